@@ -1,0 +1,61 @@
+"""What this process may use of the machine."""
+
+import math
+import mmap
+import os
+from pathlib import Path
+
+MB = 1 << 20
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def _cgroup_settings(controller: str, *names: str) -> list[list[str]]:
+    """The words in these files, for the process's group and each one above it."""
+    try:
+        lines = _MEMBERSHIP.read_text().splitlines()
+    except OSError:
+        return []
+    found = []
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if controllers and controller not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            files = [_CGROUPS / controllers / folder / name for name in names]
+            try:
+                found.append([word for file in files for word in file.read_text().split()])
+            except OSError:
+                continue
+    return found
+
+
+def usable_cores() -> int:
+    """The cores of the affinity mask, capped by a container's quota."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    quotas = _cgroup_settings("cpu", "cpu.max")
+    quotas += _cgroup_settings("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    limits = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit()]
+    return max(1, min([cores, *limits]))
+
+
+def usable_memory() -> float:
+    """Bytes of physical memory, capped by a container's limit."""
+    limits = _cgroup_settings("memory", "memory.max")
+    limits += _cgroup_settings("memory", "memory.limit_in_bytes")
+    sizes = [float(words[0]) for words in limits if words and words[0].isdigit()]
+    if hasattr(os, "sysconf"):
+        sizes.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    return min(sizes, default=math.inf)
+
+
+def release_pages(mapping: object) -> None:
+    """Takes a mapped file's pages out of this process's memory; they return when read again."""
+    if isinstance(mapping, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def megabytes(size: float) -> str:
+    return f"{size / MB:.1f} MB" if size < 10 * MB else f"{math.ceil(size / MB):,} MB"
