@@ -1,0 +1,117 @@
+"""The graph as the file states it: its own indices, types and batch size. Immutable."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from ..kernels.arrays import Array, Shape
+
+OMITTED = -1
+"""Stands for an optional input that an operation does not have."""
+
+
+def show(shape: Iterable[object]) -> str:
+    return f"[{','.join(map(str, shape))}]"
+
+
+@dataclass(frozen=True, eq=False)
+class Quantization:
+    """`real = scale * (stored - zero_point)`, with one pair in all or per index of `axis`."""
+
+    scale: Array
+    zero_point: Array
+    axis: int = 0
+
+    def broadcast(self, rank: int) -> tuple[Array, Array]:
+        shape = [1] * rank
+        if self.scale.size > 1:
+            shape[self.axis] = -1
+        return self.scale.reshape(shape), self.zero_point.reshape(shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    shape: Shape
+    dtype: np.dtype[Any]
+    data: Array | None = None  # A constant's stored values; flat if it is sparse.
+    quantization: Quantization | None = None
+    signature: Shape | None = None  # The shape with -1 where the converter left a size open.
+    positions: Array | None = None  # Sparse only: where each stored value lies in the flat tensor.
+    variable: bool = False
+    unreadable: str | None = None  # Why it cannot be computed with, such as its type.
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def open_axes(self) -> list[int]:
+        """The axes behind the batch whose size the data decides."""
+        signature = self.signature if len(self.signature or ()) == len(self.shape) else None
+        return [axis for axis, size in enumerate(signature or ()) if axis and size == -1]
+
+    @property
+    def is_real(self) -> bool:
+        """Whether it stands for real numbers, in a float type or quantized."""
+        return self.dtype.kind == "f" or self.quantization is not None
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    index: int
+    kind: str  # The schema's name, such as CONV_2D.
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def input(self, slot: int) -> int:
+        return self.inputs[slot] if slot < len(self.inputs) else OMITTED
+
+    def with_input(self, slot: int, tensor: int) -> Self:
+        inputs = [self.input(i) for i in range(max(slot + 1, len(self.inputs)))]
+        inputs[slot] = tensor
+        return replace(self, inputs=tuple(inputs))
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    tensors: tuple[Tensor, ...]
+    operations: tuple[Operation, ...]  # In file order.
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    aliases: Mapping[int, str] = field(default_factory=dict)  # Names in the file's signature.
+
+    @cached_property
+    def producers(self) -> dict[int, Operation]:
+        return {tensor: operation for operation in self.operations for tensor in operation.outputs}
+
+    @cached_property
+    def consumers(self) -> list[list[tuple[Operation, int]]]:
+        """For each tensor, the operations that read it and at which slot."""
+        uses: list[list[tuple[Operation, int]]] = [[] for _ in self.tensors]
+        for operation in self.operations:
+            for slot, tensor in enumerate(operation.inputs):
+                if tensor != OMITTED:
+                    uses[tensor].append((operation, slot))
+        return uses
+
+    def describe(self, index: int) -> str:
+        name = self.tensors[index].name
+        return f"%{index} '{name}'" if name else f"%{index}"
+
+    def edited(
+        self, tensors: Mapping[int, Tensor], operations: Sequence[Operation] = ()
+    ) -> "Graph":
+        """A copy with these tensors and operations replaced. New tensors take the next indices."""
+        merged = dict(enumerate(self.tensors)) | dict(tensors)
+        changed = {operation.index: operation for operation in operations}
+        return replace(
+            self,
+            tensors=tuple(merged[index] for index in range(len(merged))),
+            operations=tuple(changed.get(old.index, old) for old in self.operations),
+        )

@@ -1,0 +1,186 @@
+"""Functions of one tensor, element by element, and the two softmaxes."""
+
+import math
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ...kernels.arrays import Array, as_rows, blockwise
+from ...kernels.special import log_softmax, logistic, normal_cdf, normal_density, softmax, sum_last
+from .base import OUTPUT, Call, Op, Spec, define, op
+from .site import Site
+
+
+class Bounds(NamedTuple):
+    low: float = -math.inf
+    high: float = math.inf
+    step: float = 0.0  # The spacing of a quantized tensor's values.
+
+
+RELU_BOUNDS = {
+    "RELU": Bounds(0),
+    "RELU6": Bounds(0, 6),
+    "RELU_N1_TO_1": Bounds(-1, 1),
+    "RELU_0_TO_1": Bounds(0, 1),
+}
+
+
+class Clamp(Op):
+    """The gradient passes strictly inside the bounds, and straight through the rounding."""
+
+    in_place = True
+
+    def __init__(self, site: Site, bounds: Bounds) -> None:
+        x = site.value(0, kinds="fiu")
+        self.bounds = bounds
+        self.outputs = [Spec(x.shape, x.dtype)]
+
+    def forward(self, c: Call) -> None:
+        if c.x.dtype.kind == "f":
+            c.backend.clamp(c.x, c.y, *self.bounds)
+        else:
+            c.y[...] = np.where(c.x > self.bounds.high, self.bounds.high, c.x.clip(self.bounds.low))
+
+    def reads(self, slot: int) -> Collection[int]:
+        return (OUTPUT,)
+
+    def backward(self, c: Call) -> None:
+        c.backend.clamp_gradient(
+            as_rows(c.dy), as_rows(c.y), as_rows(c.dx), None, self.bounds.low, self.bounds.high
+        )
+
+
+for _kind, _bounds in RELU_BOUNDS.items():
+    define(_kind, "ReLU", partial(Clamp, bounds=_bounds))
+
+Function = Callable[[Array], Array]
+
+
+class Formula(NamedTuple):
+    """A function and its derivative, in terms of the input `x` or, to save memory, the output."""
+
+    function: Function
+    slope: Function | None = None
+    slope_from_output: Function | None = None
+    kinds: str = "f"
+
+
+class Unary(Op):
+    in_place = True
+
+    def __init__(self, site: Site, formula: Formula | Callable[[Site], Formula]) -> None:
+        self.formula = formula if isinstance(formula, Formula) else formula(site)
+        x = site.value(0, kinds=self.formula.kinds)
+        self.outputs = [Spec(x.shape, x.dtype)]
+
+    def forward(self, c: Call) -> None:
+        blockwise(self.formula.function, c.y, c.x)
+
+    def reads(self, slot: int) -> Collection[int]:
+        return (0,) if self.formula.slope else (OUTPUT,)
+
+    def backward(self, c: Call) -> None:
+        slope = self.formula.slope or self.formula.slope_from_output
+        assert slope is not None
+        blockwise(lambda dy, at: dy * slope(at), c.dx, c.dy, c.x if self.formula.slope else c.y)
+
+
+def _unary(kind: str, name: str, formula: Formula | Callable[[Site], Formula]) -> None:
+    flat = isinstance(formula, Formula) and not (formula.slope or formula.slope_from_output)
+    define(kind, name, partial(Unary, formula=formula), gradient=not flat)
+
+
+def leaky_slope(x: Array, alpha: Array | float) -> Array:
+    """1 or `alpha`. Arithmetic, since `np.where` is slow on signs that look random."""
+    positive = (x > 0).astype(x.dtype)
+    result: Array = positive + alpha * (1 - positive)
+    return result
+
+
+def _leaky_relu(site: Site) -> Formula:
+    slope = partial(leaky_slope, alpha=site.number("alpha"))
+    return Formula(lambda x: x * slope(x), slope)
+
+
+def _gelu(site: Site) -> Formula:
+    if not site.flag("approximate"):
+        return Formula(lambda x: x * normal_cdf(x), lambda x: normal_cdf(x) + x * normal_density(x))
+    root, cubic = math.sqrt(2 / math.pi), 0.044715
+
+    def gate(x: Array) -> Array:
+        return logistic(2 * root * x * (1 + cubic * x * x))  # Equals (1 + tanh(u)) / 2.
+
+    def slope(x: Array) -> Array:
+        s = gate(x)
+        result: Array = s + x * s * (1 - s) * 2 * root * (1 + 3 * cubic * x * x)
+        return result
+
+    return Formula(lambda x: x * gate(x), slope)
+
+
+def _hard_swish_slope(x: Array) -> Array:
+    result: Array = (x / 6 + 0.5).clip(0, 1) + x / 6 * (np.abs(x) < 3)
+    return result
+
+
+def _elu(x: Array) -> Array:
+    result: Array = np.maximum(x, 0) + np.expm1(np.minimum(x, 0))
+    return result
+
+
+_unary("LOGISTIC", "Logistic", Formula(logistic, slope_from_output=lambda y: y * (1 - y)))
+_unary("TANH", "Tanh", Formula(np.tanh, slope_from_output=lambda y: 1 - y * y))
+_unary("ELU", "ELU", Formula(_elu, slope_from_output=lambda y: np.minimum(y, 0) + 1))
+_unary("GELU", "GELU", _gelu)
+_unary("LEAKY_RELU", "LeakyRelu", _leaky_relu)
+_unary(
+    "HARD_SWISH", "HardSwish", Formula(lambda x: x * (x / 6 + 0.5).clip(0, 1), _hard_swish_slope)
+)
+_unary("ABS", "Abs", Formula(np.abs, np.sign, kinds="fi"))
+_unary("NEG", "Neg", Formula(np.negative, lambda x: np.full_like(x, -1), kinds="fi"))
+_unary("EXP", "Exp", Formula(np.exp, slope_from_output=lambda y: y))
+_unary("LOG", "Log", Formula(np.log, np.reciprocal))
+_unary("SQRT", "Sqrt", Formula(np.sqrt, slope_from_output=lambda y: 0.5 / y))
+_unary("RSQRT", "RSqrt", Formula(lambda x: 1 / np.sqrt(x), None, lambda y: -0.5 * y * y * y))
+_unary("SQUARE", "Square", Formula(np.square, lambda x: 2 * x, kinds="fi"))
+_unary("SIN", "Sin", Formula(np.sin, np.cos))
+_unary("COS", "Cos", Formula(np.cos, lambda x: -np.sin(x)))
+_unary("FLOOR", "Floor", Formula(np.floor))
+_unary("CEIL", "Ceil", Formula(np.ceil))
+_unary("ROUND", "Round", Formula(np.rint))
+_unary("SIGN", "Sign", Formula(np.sign, kinds="fi"))
+_unary("LOGICAL_NOT", "LogicalNot", Formula(np.logical_not, kinds="b"))
+
+
+@op("SOFTMAX", "Softmax")
+class Softmax(Op):
+    in_place = True
+
+    def __init__(self, site: Site) -> None:
+        x = site.vectors(0)
+        self.beta = site.number("beta", 1.0)
+        self.outputs = [Spec(x.shape, x.dtype)]
+
+    def forward(self, c: Call) -> None:
+        softmax(c.x, c.y, self.beta)
+
+    def reads(self, slot: int) -> Collection[int]:
+        return (OUTPUT,)
+
+    def backward(self, c: Call) -> None:
+        # dy_i/dx_j = beta * y_i * ([i = j] - y_j), so dx = beta * y * (dy - sum(dy * y)).
+        np.subtract(c.dy, np.einsum("...i,...i", c.dy, c.y)[..., None], out=c.dx)
+        c.dx *= c.y
+        if self.beta != 1:
+            c.dx *= self.beta
+
+
+@op("LOG_SOFTMAX", "LogSoftmax")
+class LogSoftmax(Softmax):
+    def forward(self, c: Call) -> None:
+        c.y[...] = log_softmax(c.x)
+
+    def backward(self, c: Call) -> None:
+        np.subtract(c.dy, np.exp(c.y) * sum_last(c.dy), out=c.dx)

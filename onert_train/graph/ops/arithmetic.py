@@ -1,0 +1,181 @@
+"""Functions of several tensors that broadcast against each other."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, NamedTuple, Unpack
+
+import numpy as np
+
+from ...kernels.arrays import Array, Shape
+from .activations import leaky_slope
+from .base import Call, Op, Role, Spec, Traits, define, op, with_rank
+from .site import Site
+
+
+class Broadcasting(Op):
+    """Gradients have the output's shape; the schedule sums them down to each input's."""
+
+    in_place = True
+
+    def gradient_shape(self, slot: int, shape: Shape) -> Shape:
+        return self.outputs[0].shape
+
+    def aligned(self, c: Call) -> list[Any]:
+        ndim = len(self.outputs[0].shape) + 1
+        return [None if x is None else with_rank(x, ndim) for x in c.inputs]
+
+
+class Partial(NamedTuple):
+    """The derivative by one operand, from the operands that it reads."""
+
+    slope: Callable[[Array, Array], Array | float]
+    reads: Collection[int] = (0, 1)
+
+
+_ONE = Partial(lambda a, b: 1, ())
+
+
+class Binary(Broadcasting):
+    def __init__(
+        self, site: Site, function: Callable[..., Any], partials: tuple[Partial, ...], kinds: str
+    ) -> None:
+        a, b = site.alike((0, 1), kinds)
+        self.function, self.partials = function, partials
+        self.passes_gradient = [slot for slot, by in enumerate(partials) if by is _ONE]
+        self.outputs = [Spec(site.broadcast(a.shape, b.shape), a.dtype)]
+
+    def forward(self, c: Call) -> None:
+        self.function(*self.aligned(c)[:2], out=c.y)
+
+    def reads(self, slot: int) -> Collection[int]:
+        return self.partials[slot].reads
+
+    def backward(self, c: Call) -> None:
+        np.multiply(c.dy, self.partials[c.slot].slope(*self.aligned(c)[:2]), out=c.dx)
+
+
+def _binary(
+    kind: str,
+    name: str,
+    function: Callable[..., Any],
+    *partials: Partial,
+    kinds: str = "fiu",
+    **traits: Unpack[Traits],
+) -> None:
+    traits["gradient"] = bool(partials)
+    define(kind, name, partial(Binary, function=function, partials=partials, kinds=kinds), **traits)
+
+
+def _divide(a: Array, b: Array, out: Array) -> None:
+    if out.dtype.kind == "f":
+        np.divide(a, b, out=out)
+    else:
+        out[...] = (a - np.fmod(a, b)) // b  # Integers round towards zero.
+
+
+def _power(a: Array, b: Array, out: Array) -> None:
+    if b.size == 1 and b.item() == 3:
+        out[...] = a * a * a  # GELU's cube; `power` is very slow on negative numbers.
+    else:
+        out[...] = a ** (b.item() if b.size == 1 and out.dtype.kind == "f" else b * 1.0)
+
+
+def _power_by_base(a: Array, b: Array) -> Array:
+    if b.size == 1 and b.item() != 0:
+        return float(b.item()) * a ** float(b.item() - 1)
+    return np.where(b == 0, 0, b * a ** (b - 1))
+
+
+def _squared_difference(a: Array, b: Array, out: Array) -> None:
+    np.square(np.subtract(a, b, out=out), out=out)
+
+
+def _prelu(x: Array, alpha: Array, out: Array) -> None:
+    negative = np.minimum(x, 0) * alpha
+    np.add(np.maximum(x, 0, out=out), negative, out=out)
+
+
+_binary("ADD", "Add", np.add, _ONE, _ONE, roles={0: Role.OFFSET, 1: Role.OFFSET})
+_binary("SUB", "Sub", np.subtract, _ONE, Partial(lambda a, b: -1, ()))
+_binary(
+    "MUL",
+    "Mul",
+    np.multiply,
+    Partial(lambda a, b: b, (1,)),
+    Partial(lambda a, b: a, (0,)),
+    kinds="fiub",
+    roles={0: Role.SCALE, 1: Role.SCALE},
+)
+_binary("DIV", "Div", _divide, Partial(lambda a, b: 1 / b, (1,)), Partial(lambda a, b: -a / b / b))
+_binary(
+    "POW",
+    "Pow",
+    _power,
+    Partial(_power_by_base),
+    Partial(lambda a, b: np.where(a > 0, a**b * np.log(a), 0)),
+)
+_binary(
+    "MAXIMUM",
+    "Max",
+    np.maximum,
+    Partial(np.greater_equal),
+    Partial(np.less),
+    keeps_scale=True,
+)
+_binary(
+    "MINIMUM",
+    "Min",
+    np.minimum,
+    Partial(np.less_equal),
+    Partial(np.greater),
+    keeps_scale=True,
+)
+_binary(
+    "SQUARED_DIFFERENCE",
+    "SquaredDifference",
+    _squared_difference,
+    Partial(lambda a, b: 2 * (a - b)),
+    Partial(lambda a, b: 2 * (b - a)),
+)
+_binary(
+    "PRELU",
+    "PReLU",
+    _prelu,
+    Partial(leaky_slope),
+    Partial(lambda x, alpha: np.minimum(x, 0), (0,)),
+    kinds="f",
+    roles={1: Role.SLOPE},
+)
+_binary("FLOOR_DIV", "FloorDiv", np.floor_divide)
+_binary("FLOOR_MOD", "FloorMod", np.mod)
+_binary("LOGICAL_AND", "LogicalAnd", np.logical_and, kinds="b")
+_binary("LOGICAL_OR", "LogicalOr", np.logical_or, kinds="b")
+
+
+@op("ADD_N", "AddN")
+class AddN(Broadcasting):
+    in_place = False
+
+    def __init__(self, site: Site) -> None:
+        self.passes_gradient = range(len(site.inputs))
+        terms = site.alike(self.passes_gradient, "fiu")
+        self.outputs = [Spec(site.broadcast(*(term.shape for term in terms)), terms[0].dtype)]
+
+    def forward(self, c: Call) -> None:
+        c.y[...], *rest = self.aligned(c)
+        for term in rest:
+            c.y += term
+
+
+@op("BROADCAST_TO", "BroadcastTo", static=[1], keeps_scale=True)
+class BroadcastTo(Broadcasting):
+    passes_gradient = (0,)
+
+    def __init__(self, site: Site) -> None:
+        x, shape = site.value(0), tuple(site.ints(1, "shape", least=0))
+        if site.broadcast(x.shape, shape) != shape:
+            site.reject(1, "shape", f"the input of {list(x.shape)} is larger")
+        self.outputs = [Spec(shape, x.dtype)]
+
+    def forward(self, c: Call) -> None:
+        c.y[...] = with_rank(c.x, c.y.ndim)

@@ -1,0 +1,161 @@
+"""What an operator provides, and the table of all operators."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, cast
+
+import numpy as np
+
+from ...kernels.arrays import Array, Shape
+from ...kernels.backend import Backend
+from ..ir import Operation
+from .site import Site
+
+OUTPUT = -1
+"""Among what a gradient reads: the operator's own outputs."""
+
+
+class Spec(NamedTuple):
+    shape: Shape
+    dtype: np.dtype[Any]
+
+
+class Call:
+    """The arrays of one step, each with its lane axis. What a gradient does not read is absent."""
+
+    __slots__ = ("backend", "dx", "dxs", "dy", "dys", "inputs", "outputs", "slot", "x", "y")
+
+    def __init__(
+        self,
+        backend: Backend,
+        inputs: Sequence[Array | None],
+        outputs: Sequence[Array | None],
+        dys: Sequence[Array | None] = (None,),
+        dxs: Sequence[Array | None] = (None,),
+    ) -> None:
+        self.backend = backend
+        self.inputs = cast(Sequence[Array], inputs)
+        self.outputs = cast(Sequence[Array], outputs)
+        self.dys = dys  # Per output; None where the loss does not depend on it.
+        self.dxs = dxs  # Per input; None where no gradient is wanted.
+        self.slot = next((slot for slot, dx in enumerate(dxs) if dx is not None), 0)
+        self.x, self.y = self.inputs[0], self.outputs[0]
+        self.dy, self.dx = cast(Array, dys[0]), cast(Array, dxs[self.slot])
+
+    def optional(self, slot: int) -> Array | None:
+        return self.inputs[slot] if slot < len(self.inputs) else None
+
+
+class Op:
+    """One operator at one place in a graph. The constructor checks it and sets `outputs`."""
+
+    outputs: Sequence[Spec]
+    """More than the file lists, if the forward pass keeps something for the backward pass."""
+    flops = 0
+    """Of one lane's forward pass. Only products count."""
+    scratch_elements = 0
+    """The temporary memory that one lane needs, where that is large."""
+    shared: Collection[int] = ()
+    """Inputs taken to have one lane. If one varies after all, the lanes run one by one."""
+    accumulates: Collection[int] = ()
+    """Inputs whose gradient `backward` adds to `dx`. The others overwrite it."""
+    passes_gradient: Collection[int] = ()
+    """Inputs whose gradient is `dy` itself."""
+    in_place = False
+    """`y` may be an input's memory, and `dx` may be `dy`'s."""
+    joint = False
+    """`backward` fills all of `dxs` in one call, instead of `dx` for one input at a time."""
+
+    def __init__(self, site: Site) -> None:
+        raise NotImplementedError
+
+    def forward(self, c: Call) -> None:
+        raise NotImplementedError
+
+    def backward(self, c: Call) -> None:
+        raise NotImplementedError
+
+    def reads(self, slot: int) -> Collection[int]:
+        """The inputs, or OUTPUT, that must stay in memory for the gradient of input `slot`."""
+        return ()
+
+    def gradient_shape(self, slot: int, shape: Shape) -> Shape:
+        """The shape of `dx` for an input of `shape`. The schedule sums what was broadcast."""
+        return shape
+
+
+class Role(Enum):
+    """What a constant is when it stands at an input."""
+
+    FILTER = "weights"  # Output channels first.
+    DEPTHWISE_FILTER = "depthwise weights"  # Output channels last.
+    MATRIX = "matrix"
+    BIAS = "bias"
+    EMBEDDING = "embedding"
+    SLOPE = "slope"
+    SCALE = "scale"
+    OFFSET = "offset"
+
+
+class Traits(TypedDict, total=False):
+    static: Collection[int]
+    roles: Mapping[int, Role]
+    gradient: bool
+    keeps_scale: bool
+    reads_values: bool
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str  # As upstream's GraphDumper prints it.
+    build: Callable[[Site], Op]
+    static: Collection[int] = ()  # Inputs that decide shapes, so must be known when planning.
+    roles: Mapping[int, Role] = field(default_factory=dict)
+    gradient: bool = True
+    keeps_scale: bool = False  # Runtimes want one quantization for its data inputs and outputs.
+    reads_values: bool = True  # False if it looks at its input's shape alone.
+
+
+RULES: dict[str, Rule] = {}
+_OpClass = TypeVar("_OpClass", bound=type[Op])
+
+
+def define(kind: str, name: str, build: Callable[[Site], Op], **traits: Unpack[Traits]) -> None:
+    RULES[kind] = Rule(name, build, **traits)
+
+
+def op(kind: str, name: str, **traits: Unpack[Traits]) -> Callable[[_OpClass], _OpClass]:
+    def register(cls: _OpClass) -> _OpClass:
+        define(kind, name, cls, **traits)
+        return cls
+
+    return register
+
+
+def printed_name(operation: Operation) -> str:
+    if operation.kind in RULES:
+        return RULES[operation.kind].name
+    if operation.kind == "CUSTOM":
+        return f"Custom<{operation.options.get('code', '')}>"
+    return operation.kind.title().replace("_", "")
+
+
+def label(operation: Operation) -> str:
+    return f"@{operation.index}_{printed_name(operation)}"
+
+
+def with_rank(array: Array, ndim: int) -> Array:
+    """Inserts axes behind the lanes, so that the tensor's own axes broadcast as they should."""
+    if array.ndim == ndim:
+        return array
+    return array.reshape(len(array), *[1] * (ndim - array.ndim), *array.shape[1:])
+
+
+def replaced(shape: Shape, axis: int, *sizes: int) -> Shape:
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def along(axis: int, index: int | slice) -> tuple[int | slice, ...]:
+    """An index into an array with lanes, at the tensor's `axis`."""
+    return (*[slice(None)] * (axis + 1), index)

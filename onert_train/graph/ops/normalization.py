@@ -1,0 +1,148 @@
+"""Operators that rescale or rotate features, and keep the shape."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from ...kernels.arrays import Array, Shape
+from ...kernels.special import sum_last
+from ..ir import show
+from .arithmetic import Broadcasting
+from .base import OUTPUT, Call, Op, Role, Spec, op, with_rank
+from .site import Site
+
+
+class Norm(Op):
+    """`y = gamma * n + beta`, where `n` is `x` over its root mean square along `axes`."""
+
+    joint = True
+    shared = (1, 2)
+    centres = False  # Whether the mean is taken off first.
+    channel_axis = -1
+
+    def lay_out(self, site: Site, axes: Shape, default_epsilon: float) -> None:
+        x = site.vectors(0)
+        for slot in range(1, len(site.inputs)):
+            site.sized(slot, "scale or offset", x.shape[self.channel_axis], 1)
+        self.axes = axes
+        self.epsilon = site.number("epsilon") or default_epsilon
+        site.require(self.epsilon > 0, f"the option epsilon is {self.epsilon}")
+        self.outputs = [Spec(x.shape, x.dtype)]
+
+    def _mean(self, array: Array) -> Array:
+        mean: Array = array.mean(axis=self.axes, keepdims=True)
+        return mean
+
+    def _per_channel(self, array: Array) -> Array:
+        return array.reshape(-1, *[1] * (-self.channel_axis - 1))
+
+    def _normalized(self, x: Array) -> tuple[Array, Array]:
+        x = x - self._mean(x) if self.centres else x
+        factor = 1 / np.sqrt(self._mean(x * x) + self.epsilon)
+        return x * factor, factor
+
+    def forward(self, c: Call) -> None:
+        np.multiply(self._normalized(c.x)[0], self._per_channel(c.inputs[1]), out=c.y)
+        if (beta := c.optional(2)) is not None:
+            c.y += self._per_channel(beta)
+
+    def reads(self, slot: int) -> Collection[int]:
+        return (0, 1)
+
+    def backward(self, c: Call) -> None:
+        n, factor = self._normalized(c.x)
+        dx, *affine = c.dxs
+        for dparameter, term in zip(affine, (c.dy * n, c.dy), strict=False):
+            if dparameter is not None:
+                by_channel = np.moveaxis(term, self.channel_axis, -1)
+                lanes = dparameter.reshape(len(dparameter), -1)
+                lanes[...] = by_channel.reshape(len(lanes), -1, lanes.shape[1]).sum(axis=1)
+        if dx is not None:
+            # With n = x * f and f = (mean(x^2) + eps)^-1/2, dn_i/dx_j = f * ([i = j] - n_i n_j / N).
+            # Centring is a projection, so it takes the mean off the gradient as well.
+            dn = c.dy * self._per_channel(c.inputs[1])
+            np.multiply(dn - n * self._mean(dn * n), factor, out=dx)
+            if self.centres:
+                dx -= self._mean(dx)
+
+
+@op("INSTANCE_NORM", "InstanceNorm", roles={1: Role.SCALE, 2: Role.OFFSET})
+class InstanceNorm(Norm):
+    centres = True
+
+    def __init__(self, site: Site) -> None:
+        rank = len(site.floats(0).shape)
+        site.require(rank in (3, 4), f"its input must have rank 3 or 4, not {rank}")
+        site.floats(1, "scale")
+        self.channel_axis = -1 if rank == 4 else -2  # At rank 3, circle puts channels second.
+        self.lay_out(site, (-3, -2) if rank == 4 else (-1,), 1e-5)
+
+
+@op("RMS_NORM", "RmsNorm", roles={1: Role.SCALE, 2: Role.OFFSET})
+class RmsNorm(Norm):
+    def __init__(self, site: Site) -> None:
+        site.floats(1, "scale")
+        self.lay_out(site, (-1,), 1e-6)
+
+
+@op("L2_NORMALIZATION", "L2Normalization")
+class L2Normalization(Op):
+    _SHORTEST = 1e-6
+
+    def __init__(self, site: Site) -> None:
+        x = site.vectors(0)
+        self.outputs = [Spec(x.shape, x.dtype)]
+
+    def forward(self, c: Call) -> None:
+        np.divide(c.x, np.maximum(np.sqrt(sum_last(c.x * c.x)), self._SHORTEST), out=c.y)
+
+    def reads(self, slot: int) -> Collection[int]:
+        return (0, OUTPUT)
+
+    def backward(self, c: Call) -> None:
+        length = np.sqrt(sum_last(c.x * c.x))
+        radial = c.y * (sum_last(c.dy * c.y) * (length > self._SHORTEST))
+        np.divide(c.dy - radial, np.maximum(length, self._SHORTEST), out=c.dx)
+
+
+@op("ROPE", "RoPE")
+class RoPE(Broadcasting):
+    """`y = x * cos + turn(x) * sin`, where `turn` takes each pair (a, b) to (-b, a)."""
+
+    in_place = False
+
+    def __init__(self, site: Site) -> None:
+        x, sin, cos = (
+            site.vectors(0),
+            site.vectors(1, "sine table"),
+            site.vectors(2, "cosine table"),
+        )
+        site.require(
+            x.shape[-1] % 2 == 0 and site.broadcast(x.shape, sin.shape, cos.shape) == x.shape,
+            f"tables of {show(sin.shape)} and {show(cos.shape)} do not fit {show(x.shape)}",
+        )
+        half = x.shape[-1] // 2
+        self.pair = (slice(half), slice(half, None))
+        if site.choice("mode", "GPT_NEOX", "GPT_J") == "GPT_J":
+            self.pair = (slice(0, None, 2), slice(1, None, 2))
+        self.outputs = [Spec(x.shape, x.dtype)]
+
+    def _turned(self, x: Array) -> Array:
+        first, second = self.pair
+        turned = np.empty_like(x)
+        turned[..., first], turned[..., second] = -x[..., second], x[..., first]
+        return turned
+
+    def forward(self, c: Call) -> None:
+        x, sin, cos = self.aligned(c)[:3]
+        np.add(x * cos, self._turned(x) * sin, out=c.y)
+
+    def reads(self, slot: int) -> Collection[int]:
+        return (1, 2) if slot == 0 else (0,)
+
+    def backward(self, c: Call) -> None:
+        if c.slot == 0:
+            sin, cos = (with_rank(table, c.dy.ndim) for table in c.inputs[1:3])
+            np.subtract(c.dy * cos, self._turned(c.dy * sin), out=c.dx)
+        else:
+            np.multiply(c.dy, self._turned(c.x) if c.slot == 1 else c.x, out=c.dx)

@@ -1,0 +1,105 @@
+"""Pools."""
+
+import math
+from collections.abc import Collection
+from functools import cached_property
+
+import numpy as np
+
+from ...kernels.arrays import Array
+from ...kernels.reduce import sum_to
+from .base import OUTPUT, Call, Op, Spec, op
+from .site import Site
+from .windows import images, slide
+
+
+class Pool(Op):
+    def __init__(self, site: Site) -> None:
+        x = site.floats(0, rank=4)
+        self.image = x.shape[1:3]
+        cells = site.positive("filter_h"), site.positive("filter_w")
+        self.window, size = slide(site, self.image, cells)
+        self.outputs = [Spec((x.shape[0], *size, x.shape[3]), x.dtype)]
+
+
+@op("MAX_POOL_2D", "MaxPool2D", keeps_scale=True)
+class MaxPool2D(Pool):
+    def forward(self, c: Call) -> None:
+        c.backend.max_pool(images(c.x), images(c.y), self.window)
+
+    def reads(self, slot: int) -> Collection[int]:
+        return (0, OUTPUT)
+
+    def backward(self, c: Call) -> None:
+        c.backend.max_pool_gradient(
+            images(c.x), images(c.y), images(c.dy), images(c.dx), self.window
+        )
+
+
+@op("AVERAGE_POOL_2D", "AvgPool2D", keeps_scale=True)
+class AveragePool2D(Pool):
+    """Divides by the cells inside the image. A Pad that a pass folds in still counts as image."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.counted = self.window
+        site.require(min(self.image) > 0, "a window lies wholly in the padding")
+
+    @cached_property
+    def _shares(self) -> Array:
+        """One over each window's cell count, as (OH, OW, 1)."""
+        window, (shape, dtype) = self.counted, self.outputs[0]
+        top = np.arange(shape[1]) * window.stride_h - window.top
+        left = np.arange(shape[2]) * window.stride_w - window.left
+        rows = np.minimum(top + window.height, self.image[0]) - np.maximum(top, 0)
+        columns = np.minimum(left + window.width, self.image[1]) - np.maximum(left, 0)
+        return (1 / np.outer(rows, columns)[..., None]).astype(dtype)
+
+    @cached_property
+    def _ones(self) -> Array:
+        shape, dtype = self.outputs[0]
+        return np.ones((*self.window[:2], shape[3]), dtype)
+
+    def _is_global(self, x: Array) -> bool:
+        return (
+            self.window[:2] == x.shape[2:4] and self._shares.size == 1 and not any(self.window[6:])
+        )
+
+    def average(self, c: Call, x: Array) -> None:
+        if self._is_global(x):
+            sum_to(x, c.y)
+        else:
+            c.backend.depthwise(
+                images(x), self._ones, images(c.y), self.window, None, -math.inf, math.inf
+            )
+        c.y *= self._shares
+
+    def spread(self, c: Call, dy: Array) -> None:
+        shared = dy * self._shares
+        if self._is_global(c.dx):
+            c.dx[...] = shared
+        else:
+            c.backend.depthwise_input_gradient(
+                images(shared), self._ones, images(c.dx), self.window
+            )
+
+    def forward(self, c: Call) -> None:
+        self.average(c, c.x)
+
+    def backward(self, c: Call) -> None:
+        self.spread(c, c.dy)
+
+
+@op("L2_POOL_2D", "L2Pool2D")
+class L2Pool2D(AveragePool2D):
+    def forward(self, c: Call) -> None:
+        self.average(c, np.square(c.x))
+        np.sqrt(c.y, out=c.y)
+
+    def reads(self, slot: int) -> Collection[int]:
+        return (0, OUTPUT)
+
+    def backward(self, c: Call) -> None:
+        # y = sqrt(mean(x^2)), so dy/dx = x / (cells * y); an all-zero window passes nothing.
+        self.spread(c, np.divide(c.dy, c.y, out=np.zeros_like(c.y), where=c.y > 0))
+        c.dx *= c.x
