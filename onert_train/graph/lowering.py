@@ -1,0 +1,200 @@
+"""Graph to Program: checks each operator, infers shapes, folds constants, simulates rounding."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..errors import ModelError
+from ..kernels.arrays import Array, Shape
+from ..kernels.backend import NUMPY
+from .ir import OMITTED, Graph, Operation, Tensor, show
+from .limits import MAX_ELEMENTS, MAX_RANK
+from .ops import RULES, label
+from .ops.activations import RELU_BOUNDS, Bounds, Clamp
+from .ops.base import Call, Op
+from .ops.recurrent import Recurrent
+from .ops.site import Site
+from .ops.slicing import Selection
+from .ops.views import View
+from .program import Node, Program, outputs_of
+from .storage import real_values
+from .structure import operations_for
+from .value import Value, constant
+
+_FOLDING_BUDGET = 1 << 26  # Elements and FLOPs; what lies beyond is computed in each step instead.
+
+
+@dataclass(frozen=True)
+class Bindings:
+    """What a program computes with, where that is not simply the file's contents."""
+
+    weights: Mapping[int, Array] = field(default_factory=dict)  # Trained; read at every step.
+    fixed_inputs: Mapping[int, Array] = field(default_factory=dict)  # Inputs that decide shapes.
+    input_shapes: Mapping[int, Shape] = field(
+        default_factory=dict
+    )  # Where the file leaves sizes open.
+    open_ranges: Collection[int] = ()  # Quantized tensors whose range will be measured again.
+    rounds: bool = True
+    float_type: np.dtype[Any] = field(default_factory=lambda: np.dtype(np.float32))
+
+
+def lower(graph: Graph, outputs: Sequence[int], bindings: Bindings) -> Program:
+    """The program's inputs are the graph's, less the fixed ones."""
+    lowering = Lowering(graph, bindings)
+    for operation in operations_for(graph, outputs):
+        lowering.add(operation)
+    results = [lowering.value(index) for index in outputs]
+    return Program(lowering.nodes, lowering.inputs, results).pruned()
+
+
+def quantized_bounds(tensor: Tensor, is_open: bool = False) -> Bounds:
+    """The real values that a quantized activation can take."""
+    assert tensor.quantization is not None
+    step, zero_point = tensor.quantization.scale[0], int(tensor.quantization.zero_point[0])
+    limits = np.iinfo(tensor.dtype)
+    low, high = (float(np.float32(code - zero_point) * step) for code in (limits.min, limits.max))
+    if not is_open:
+        return Bounds(low, high, float(step))
+    # Old files have no activation operator: a range from 0, or from 0 to 6, is all that is left.
+    return Bounds(0, high if abs(high - 6) < 0.01 else math.inf) if low == 0 else Bounds()
+
+
+def same_quantization(a: Tensor, b: Tensor) -> bool:
+    return bool(a.quantization and b.quantization) and quantized_bounds(a) == quantized_bounds(b)
+
+
+class Lowering:
+    def __init__(self, graph: Graph, bindings: Bindings) -> None:
+        self.graph, self.bindings = graph, bindings
+        self.nodes: list[Node] = []
+        self.inputs: list[Value] = []
+        self.values: dict[int, Value] = {}
+        self._folded = 0
+        for index in graph.inputs:
+            if index in bindings.fixed_inputs:
+                self.values[index] = self._constant(bindings.fixed_inputs[index], index)
+            else:
+                self.inputs.append(self.declared(index))
+                self._publish(index, self.inputs[-1], None, Bounds())
+
+    def compute_type(self, tensor: Tensor) -> np.dtype[Any]:
+        return self.bindings.float_type if tensor.is_real else tensor.dtype
+
+    def declared(self, index: int) -> Value:
+        tensor = self.graph.tensors[index]
+        shape = self.bindings.input_shapes.get(index, tensor.shape)
+        return Value(shape, self.compute_type(tensor), tensor=index)
+
+    def value(self, index: int) -> Value:
+        if index in self.bindings.weights and index not in self.values:
+            weights = self.bindings.weights[index]
+            self.values[index] = Value(
+                weights.shape, weights.dtype, False, weights[None], index, True
+            )
+        elif index not in self.values:
+            self.values[index] = self._constant(real_values(self.graph.tensors[index]), index)
+        return self.values[index]
+
+    def _constant(self, array: Array, index: int) -> Value:
+        return constant(np.asarray(array, self.compute_type(self.graph.tensors[index])), index)
+
+    def add(self, operation: Operation) -> None:
+        rule = RULES[operation.kind]
+        inputs = [None if index == OMITTED else self.value(index) for index in operation.inputs]
+        types = [self.compute_type(self.graph.tensors[index]) for index in operation.outputs]
+        site = Site(label(operation), inputs, operation.options, types)
+        site.require(inputs and types, "it has no input or no output")
+        op = rule.build(site)
+        site.require(len(op.outputs) >= len(types), f"it cannot have {len(types)} outputs")
+        results = self._emit(site, op, operation, rule.gradient, rule.reads_values)
+
+        activation = "NONE"
+        if not isinstance(op, Recurrent):
+            activation = site.choice("activation", "NONE", "TANH", *RELU_BOUNDS)
+        for index, value, declared in zip(operation.outputs, results, types, strict=False):
+            site.require(
+                value.dtype == declared,
+                f"it computes {value.dtype}, but {self.graph.describe(index)} is declared {declared}",
+            )
+            if activation == "TANH":
+                fused = Site(site.label, [value], {}, types)
+                (value,) = self._emit(fused, RULES["TANH"].build(fused), operation)
+            only_moves = isinstance(op, View | Selection) and any(
+                same_quantization(self.graph.tensors[source], self.graph.tensors[index])
+                for source in operation.inputs[:2]
+            )
+            self._publish(
+                index, value, operation, RELU_BOUNDS.get(activation, Bounds()), only_moves
+            )
+
+    def _publish(
+        self,
+        index: int,
+        value: Value,
+        operation: Operation | None,
+        bounds: Bounds,
+        is_rounded: bool = False,
+    ) -> None:
+        """Names `value` as the tensor, after the activation and the tensor's own rounding."""
+        tensor = self.graph.tensors[index]
+        if tensor.quantization and not is_rounded:
+            low, high, step = quantized_bounds(tensor, index in self.bindings.open_ranges)
+            if step:
+                snapped = np.rint(np.float32(bounds[:2]) / np.float32(step)) * np.float32(step)
+                bounds = Bounds(*np.atleast_1d(snapped).tolist())
+            bounds = Bounds(
+                max(low, bounds.low), min(high, bounds.high), step * self.bindings.rounds
+            )
+        if bounds != Bounds():
+            site = Site(label(operation) if operation else f"input %{index}", [value], {}, [])
+            (value,) = self._emit(site, Clamp(site, bounds), operation)
+        value.tensor = index
+        self.values[index] = value
+
+    def _emit(
+        self,
+        site: Site,
+        op: Op,
+        operation: Operation | None,
+        has_gradient: bool = True,
+        reads_values: bool = True,
+    ) -> Sequence[Value]:
+        inputs = site.inputs if reads_values else [None]
+        node = Node(op, inputs, outputs_of(op, inputs), site.label, operation, has_gradient)
+        for value in node.outputs:
+            site.require(
+                len(value.shape) <= MAX_RANK and value.size <= MAX_ELEMENTS,
+                f"its output {show(value.shape)} is beyond the limits of rank {MAX_RANK} and "
+                f"{MAX_ELEMENTS:,} elements",
+            )
+        if all(value.is_constant for value in node.present_inputs) and self._fold(node):
+            return node.outputs
+        if any(value.varies and not value.size for value in (*node.present_inputs, *node.outputs)):
+            site.fail("tensors without elements are not supported")
+        self.nodes.append(node)
+        return node.outputs
+
+    def _fold(self, node: Node) -> bool:
+        arrays = [None if value is None else value.data for value in node.inputs]
+        if isinstance(node.op, View):
+            node.outputs[0].data = np.reshape(node.operand().data, node.outputs[0].array_shape(1))
+            return True
+        cost = node.op.flops // 16 + sum(value.size for value in node.outputs)
+        if cost > 64 and self._folded + cost > _FOLDING_BUDGET:
+            return False
+        self._folded += cost
+        results = [np.zeros(value.array_shape(1), value.dtype) for value in node.outputs]
+        if any(result.size for result in results):
+            try:
+                with np.errstate(all="ignore"):
+                    node.op.forward(Call(NUMPY, arrays, results))
+            except ValueError as error:  # Empty operands, which NumPy refuses in many ways.
+                raise ModelError(
+                    f"{node.label}: its constant inputs do not fit ({error})"
+                ) from None
+        for value, result in zip(node.outputs, results, strict=True):
+            value.data = result
+        return True

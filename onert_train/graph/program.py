@@ -1,0 +1,79 @@
+"""The graph ready to compute: real numbers, known shapes, constants folded."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from .ir import Operation
+from .ops.base import Op
+from .value import Value
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    op: Op
+    inputs: Sequence[Value | None]
+    outputs: Sequence[Value]
+    label: str
+    operation: Operation | None = None  # What it stands for in the file.
+    has_gradient: bool = True
+
+    @property
+    def present_inputs(self) -> list[Value]:
+        return [value for value in self.inputs if value is not None]
+
+    def input(self, slot: int) -> Value | None:
+        return self.inputs[slot] if slot < len(self.inputs) else None
+
+    def operand(self, slot: int = 0) -> Value:
+        value = self.inputs[slot]
+        assert value is not None
+        return value
+
+    def rebuilt(self, inputs: Sequence[Value | None]) -> "Node":
+        """The same operator on other inputs of the same shapes."""
+        return replace(self, inputs=inputs, outputs=outputs_of(self.op, inputs))
+
+
+def outputs_of(op: Op, inputs: Iterable[Value | None]) -> list[Value]:
+    varies = any(value.varies for value in inputs if value is not None)
+    return [Value(spec.shape, spec.dtype, varies) for spec in op.outputs]
+
+
+@dataclass(frozen=True)
+class Program:
+    nodes: Sequence[Node]
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+
+    def producers(self) -> dict[Value, Node]:
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    def pruned(self) -> "Program":
+        """Without the nodes that no output needs."""
+        needed, kept = set(self.outputs), []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.outputs):
+                kept.append(node)
+                needed.update(node.present_inputs)
+        return replace(self, nodes=kept[::-1])
+
+    def flops(self) -> int:
+        return sum(node.op.flops for node in self.nodes)
+
+
+def split_frozen_front(program: Program, feeds: Sequence[Value]) -> tuple[Program, Program]:
+    """Cuts off the part that depends on `feeds` alone and on nothing trained.
+
+    The front's outputs are the first inputs of the rest, whose other inputs follow.
+    """
+    frozen, front, rest = set(feeds), [], []
+    for node in program.nodes:
+        if all(value in frozen or value.is_constant for value in node.present_inputs):
+            frozen.update(node.outputs)
+            front.append(node)
+        else:
+            rest.append(node)
+    read = [*(value for node in rest for value in node.present_inputs), *program.outputs]
+    border = list(dict.fromkeys(value for value in read if value in frozen))
+    others = [value for value in program.inputs if value not in frozen]
+    return Program(front, feeds, border), Program(rest, [*border, *others], program.outputs)

@@ -1,0 +1,65 @@
+"""The unit of a schedule, and the steps that only combine gradients."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ..kernels.reduce import sum_to
+from .ops.base import Call, with_rank
+from .program import Node
+from .value import Value
+
+Phase = Literal["forward", "recompute", "backward"]
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """`run` is called with the arrays of the four lists of values."""
+
+    run: Callable[[Call], None]
+    node: Node
+    phase: Phase
+    inputs: Sequence[Value | None] = (None,)
+    outputs: Sequence[Value | None] = (None,)
+    dys: Sequence[Value | None] = (None,)
+    dxs: Sequence[Value | None] = (None,)
+    overwritable: Sequence[Value | None] = ()  # Its first result may take one of these's memory.
+    flops: int = 0
+    lane_by_lane: bool = False
+
+    @property
+    def results(self) -> list[Value]:
+        written = self.dxs if self.phase == "backward" else self.outputs
+        return [value for value in written if value is not None]
+
+    @property
+    def touched(self) -> list[Value]:
+        values = (*self.inputs, *self.outputs, *self.dys, *self.dxs)
+        return [value for value in values if value is not None]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: Sequence[Step]
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    shared: Sequence[Value]  # The results of View operators that took no memory of their own.
+    gradient_flow: Sequence[tuple[Node, Sequence[int]]]  # Each backward node, with its slots.
+
+
+def clear(c: Call) -> None:
+    c.dx.fill(0)
+
+
+def add(c: Call) -> None:
+    np.add(c.x, c.dy, out=c.dx)
+
+
+def add_into(c: Call) -> None:
+    c.dx += c.dy
+
+
+def undo_broadcast(c: Call) -> None:
+    sum_to(c.dy, with_rank(c.dx, c.dy.ndim))

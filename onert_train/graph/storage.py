@@ -1,0 +1,94 @@
+"""Between how the file stores a constant (float16, quantized, sparse) and its real values."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..kernels.arrays import Array
+from .ir import Quantization, Tensor
+
+
+def real_values(tensor: Tensor) -> Array:
+    """Dense float32 for a tensor of real numbers, else the stored values. May be read-only."""
+    if tensor.data is None or tensor.variable:
+        return np.zeros(tensor.shape, np.float32 if tensor.is_real else tensor.dtype)
+    values = tensor.data
+    if tensor.positions is not None:
+        values = np.zeros(tensor.shape, tensor.dtype)
+        if tensor.quantization:
+            values += tensor.quantization.broadcast(values.ndim)[1].astype(tensor.dtype)
+        values.reshape(-1)[tensor.positions] = tensor.data
+    if tensor.quantization:
+        return dequantize(values, tensor.quantization)
+    return values.astype(np.float32, copy=False) if tensor.is_real else values
+
+
+def dequantize(stored: Array, quantization: Quantization) -> Array:
+    scale, zero_point = quantization.broadcast(stored.ndim)
+    wide = np.float32 if stored.itemsize < 4 else np.float64
+    return np.asarray((stored.astype(wide) - zero_point.astype(wide)) * scale, np.float32)
+
+
+def stored_range(tensor: Tensor) -> tuple[int, int]:
+    """Weights avoid the lowest code, as integer kernels assume, unless the file already uses it."""
+    limits = np.iinfo(tensor.dtype)
+    uses_lowest = tensor.data is None or tensor.data.min(initial=limits.max) == limits.min
+    return limits.min + (not uses_lowest), limits.max
+
+
+def _codes(tensor: Tensor, values: Array, quantization: Quantization) -> Array:
+    scale, zero_point = quantization.broadcast(values.ndim)
+    wide = np.float32 if tensor.dtype.itemsize < 4 else np.float64
+    codes = np.rint(values.astype(wide, copy=False) / scale) + zero_point.astype(wide)
+    return np.asarray(codes).clip(*stored_range(tensor))
+
+
+def rounded(tensor: Tensor, values: Array, quantization: Quantization) -> Array:
+    """What `values` become when they are stored in this tensor and read again."""
+    scale, zero_point = quantization.broadcast(values.ndim)
+    result: Array = (_codes(tensor, values, quantization) - zero_point.astype(np.float32)) * scale
+    return result
+
+
+def holding(tensor: Tensor, values: Array, quantization: Quantization | None = None) -> Tensor:
+    """The tensor with these real values in its own type and sparsity."""
+    quantization = quantization or tensor.quantization
+    if quantization:
+        values = _codes(tensor, values, quantization)
+    with np.errstate(over="ignore"):  # The writer refuses what overflows float16.
+        data = values.astype(tensor.dtype, copy=False).reshape(tensor.shape)
+    if tensor.positions is not None:
+        data = data.reshape(-1)[tensor.positions]
+    return replace(tensor, data=data, quantization=quantization)
+
+
+def covering(tensor: Tensor, low: Array, high: Array) -> Quantization:
+    """The tensor's quantization, widened for those channels where it misses [low, high]."""
+    old = tensor.quantization
+    assert old is not None
+    least, most = stored_range(tensor)
+    low, high = np.minimum(low, 0), np.maximum(high, 0)
+    below, above = old.zero_point - least, most - old.zero_point
+    fits = (np.rint(-low / old.scale) <= below) & (np.rint(high / old.scale) <= above)
+    if fits.all():
+        return old
+    # Keeping the zero point keeps most codes, so little is rounded a second time.
+    stretched = np.maximum(-low / np.maximum(below, 1e-9), high / np.maximum(above, 1e-9))
+    scale, zero_point = stretched, old.zero_point
+    is_weight = tensor.data is not None
+    if tensor.dtype == np.uint8 or not is_weight or old.zero_point.any():
+        tight = np.maximum((high - low) / (most - least), old.scale)
+        moves = ~fits & (stretched > (1.25 if is_weight else 1) * tight)
+        scale = np.where(moves, tight, stretched)
+        zero_point = np.where(moves, least + np.rint(-low / tight), zero_point).astype(np.int64)
+    return replace(
+        old, scale=np.where(fits, old.scale, scale).astype(np.float32), zero_point=zero_point
+    )
+
+
+def fitted(tensor: Tensor, values: Array) -> Quantization:
+    """A quantization under which none of `values` is clipped."""
+    assert tensor.quantization is not None
+    per_channel = tensor.quantization.scale.size > 1
+    axes = tuple(a for a in range(values.ndim) if not per_channel or a != tensor.quantization.axis)
+    return covering(tensor, values.min(axis=axes).reshape(-1), values.max(axis=axes).reshape(-1))
