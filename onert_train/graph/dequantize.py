@@ -1,0 +1,78 @@
+"""Turns a reduced-precision graph into a plain float32 one."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from ..errors import ModelError
+from .edits import float_constant
+from .ir import OMITTED, Graph, Operation, Tensor
+from .lowering import quantized_bounds
+from .ops import RULES, label
+from .storage import real_values
+from .structure import execution_order
+
+_CONVERSIONS = ("QUANTIZE", "DEQUANTIZE", "DENSIFY")
+_FUSES_ACTIVATION = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "SUB", "MUL")
+_FLOAT = np.dtype(np.float32)
+
+
+def as_float32(graph: Graph) -> Graph:
+    """Every index stays. The conversion operators are left in place, with nothing to do."""
+    for operation in graph.operations:
+        involved = (
+            graph.tensors[i] for i in (*operation.inputs, *operation.outputs) if i != OMITTED
+        )
+        if operation.kind not in RULES and any(tensor.quantization for tensor in involved):
+            raise ModelError(f"{label(operation)} is not supported, so it cannot be dequantized")
+    return replace(
+        graph,
+        tensors=tuple(map(_as_float, graph.tensors)),
+        operations=tuple(_with_activation(graph, operation) for operation in graph.operations),
+    )
+
+
+def without_conversions(graph: Graph) -> Graph:
+    """For writing a float32 graph. Tensors keep their indices; some become unused."""
+    source: dict[int, int] = {}
+    kept = []
+    for operation in execution_order(graph):
+        if operation.kind in _CONVERSIONS:
+            source[operation.outputs[0]] = source.get(operation.inputs[0], operation.inputs[0])
+        else:
+            kept.append(replace(operation, inputs=_mapped(operation.inputs, source)))
+    # An output keeps its index and name, so the operator ahead of a conversion writes it now.
+    renamed = {source[i]: i for i in graph.outputs if source.get(i) in graph.producers}
+    operations = tuple(
+        replace(op, inputs=_mapped(op.inputs, renamed), outputs=_mapped(op.outputs, renamed))
+        for op in kept
+    )
+    return replace(
+        graph, operations=operations, outputs=_mapped(_mapped(graph.outputs, source), renamed)
+    )
+
+
+def _mapped(indices: Collection[int], mapping: Mapping[int, int]) -> tuple[int, ...]:
+    return tuple(mapping.get(index, index) for index in indices)
+
+
+def _as_float(tensor: Tensor) -> Tensor:
+    is_plain = tensor.dtype == _FLOAT and tensor.positions is None
+    if is_plain or not tensor.is_real or tensor.unreadable:
+        return tensor
+    if tensor.data is None:
+        return replace(tensor, dtype=_FLOAT, quantization=None)
+    return float_constant(tensor.name, real_values(tensor))
+
+
+def _with_activation(graph: Graph, operation: Operation) -> Operation:
+    """Old quantized files hold their ReLU only in the output's range; float needs it spelled out."""
+    output = graph.tensors[operation.outputs[0]]
+    if not output.quantization or operation.kind not in _FUSES_ACTIVATION:
+        return operation
+    low, high, _ = quantized_bounds(output)
+    if low != 0 or operation.options.get("activation", "NONE") not in ("NONE", "RELU"):
+        return operation
+    activation = "RELU6" if abs(high - 6) < 0.01 else "RELU"
+    return replace(operation, options={**operation.options, "activation": activation})

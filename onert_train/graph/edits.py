@@ -1,0 +1,119 @@
+"""Small changes to the graph before training. New tensors go at the end."""
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from .ir import OMITTED, Graph, Operation, Quantization, Tensor
+from .parameters import Census, Parameter, Use, stored_constant
+from .storage import real_values
+
+LAYER_SLOTS = {
+    "CONV_2D": (0, 1, 2),
+    "DEPTHWISE_CONV_2D": (0, 1, 2),
+    "FULLY_CONNECTED": (0, 1, 2),
+    "TRANSPOSE_CONV": (2, 1, 3),
+}
+"""Where each layer takes its data, weights and bias."""
+
+
+class Editor:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.tensors: dict[int, Tensor] = {}
+        self.operations: dict[int, Operation] = {}
+        self._count = len(graph.tensors)
+
+    def append(self, tensor: Tensor) -> int:
+        self.tensors[self._count] = tensor
+        self._count += 1
+        return self._count - 1
+
+    def current(self, operation: Operation) -> Operation:
+        return self.operations.get(operation.index, operation)
+
+    def connect(self, operation: Operation, slot: int, tensor: int) -> None:
+        self.operations[operation.index] = self.current(operation).with_input(slot, tensor)
+
+    def result(self) -> Graph:
+        if not self.tensors and not self.operations:
+            return self.graph
+        return self.graph.edited(self.tensors, list(self.operations.values()))
+
+
+def float_constant(name: str, values: np.typing.ArrayLike) -> Tensor:
+    data = np.array(values, np.float32)
+    return Tensor(name, data.shape, data.dtype, data)
+
+
+def split_merged(
+    graph: Graph, census: Census, chosen: Sequence[Parameter]
+) -> tuple[Graph, list[Parameter]]:
+    """Gives each chosen parameter a tensor of its own. Returns them as the new graph has them."""
+    editor = Editor(graph)
+    others = Counter(p.tensor for p in set(census.parameters).difference(chosen))
+    claimed = {use for parameter in census.parameters for use in parameter.uses}
+    others.update(p.tensor for p in chosen if not claimed.issuperset(graph.consumers[p.tensor]))
+    indices = []
+    for parameter in chosen:
+        index, (operation, slot) = parameter.tensor, parameter.uses[0]
+        is_direct = operation.inputs[slot] == index
+        if parameter.merged and (others[index] or not is_direct):
+            tensor = graph.tensors[index]
+            name = f"{tensor.name}/split_{operation.index}_{slot}"
+            # A copy behind a Dequantize would need a new operator, and shift the others' indices.
+            copy = (
+                replace(tensor, name=name)
+                if is_direct
+                else float_constant(name, real_values(tensor))
+            )
+            index = editor.append(copy)
+            for use in parameter.uses:
+                editor.connect(*use, index)
+        others[index] += 1
+        indices.append(index)
+    edited = editor.result()
+    return edited, [
+        replace(
+            p, tensor=index, uses=tuple(Use(edited.operations[op.index], s) for op, s in p.uses)
+        )
+        for p, index in zip(chosen, indices, strict=True)
+    ]
+
+
+def bias_quantization(data: Tensor, weights: Quantization) -> Quantization:
+    """Integer kernels add the bias to sums of input codes times weight codes."""
+    assert data.quantization is not None
+    scale = (data.quantization.scale.astype(np.float64) * weights.scale).astype(np.float32)
+    return Quantization(scale, np.zeros(scale.size, np.int64))
+
+
+def zero_bias(name: str, size: int, data: Tensor, weights: Tensor) -> Tensor:
+    if not (data.quantization and weights.quantization):
+        return float_constant(name, np.zeros(size))
+    codes = np.zeros(size, np.int64 if data.dtype == np.int16 else np.int32)
+    return Tensor(name, (size,), codes.dtype, codes, bias_quantization(data, weights.quantization))
+
+
+def add_biases(graph: Graph, operations: Collection[Operation]) -> Graph:
+    """Gives these layers a zero bias where they have none. A layer used twice gets one."""
+    editor = Editor(graph)
+    added: dict[Hashable, int] = {}
+    for operation in graph.operations:
+        if operation not in operations or operation.kind not in LAYER_SLOTS:
+            continue
+        data, weights, bias = map(operation.input, LAYER_SLOTS[operation.kind])
+        stored = stored_constant(graph, weights)
+        if bias != OMITTED or graph.tensors[stored].data is None:
+            continue
+        key = operation if graph.tensors[data].quantization else stored
+        if key not in added:
+            size = graph.tensors[weights].shape[-1 if operation.kind.startswith("DEPTH") else 0]
+            name = f"{graph.tensors[weights].name}/bias_{operation.index}"
+            added[key] = editor.append(
+                zero_bias(name, size, graph.tensors[data], graph.tensors[weights])
+            )
+        editor.connect(operation, LAYER_SLOTS[operation.kind][2], added[key])
+    return editor.result()

@@ -1,0 +1,201 @@
+"""Replaces a classifier's last layer with a fresh one for another number of classes."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..errors import ModelError, SettingsError
+from ..kernels.arrays import Array, Shape
+from .edits import Editor, float_constant, zero_bias
+from .ir import OMITTED, Graph, Operation, Quantization, Tensor
+from .ops import RULES, label
+from .ops.base import replaced
+from .parameters import stored_constant
+from .storage import fitted, holding
+from .survey import survey
+
+_INITIAL_SPREAD = 1e-3  # Near zero, so that the first gradients do not shake a pretrained body.
+
+
+def find_head(graph: Graph, output: int) -> tuple[Operation, list[Operation]]:
+    """The last layer before `output`, and the operators from there on."""
+    tail: list[Operation] = []
+    while operation := graph.producers.get(output):
+        if operation.kind in ("FULLY_CONNECTED", "CONV_2D"):
+            weights = graph.tensors[stored_constant(graph, operation.inputs[1])]
+            if weights.data is not None and weights.shape[1:-1] in ((), (1, 1)):
+                return operation, tail[::-1]
+            break
+        sources = _varying_inputs(graph, operation)
+        if len(sources) != 1:
+            break
+        tail.append(operation)
+        output = sources[0]
+    where = label(operation) if operation else "the model's input"
+    raise SettingsError(
+        "--num-classes needs a FullyConnected or 1x1 convolution as the model's last layer, "
+        f"but the way back from the output ends at {where}"
+    )
+
+
+def _varying_inputs(graph: Graph, operation: Operation) -> list[int]:
+    static = RULES[operation.kind].static if operation.kind in RULES else ()
+    return [
+        index
+        for slot, index in enumerate(operation.inputs)
+        if slot not in static
+        and index != OMITTED
+        and graph.tensors[stored_constant(graph, index)].data is None
+    ]
+
+
+def replace_head(graph: Graph, output: int, classes: int, seed: int) -> Graph:
+    head, tail = find_head(graph, output)
+    shapes = survey(graph).shapes
+    old = shapes[head.outputs[0]][-1]
+    editor = Editor(graph)
+    _replace_layer(editor, head, classes, seed)
+
+    axis: int | None = len(shapes[head.outputs[0]]) - 1
+    is_logit = True
+    for operation in (head, *tail):
+        result = operation.outputs[0]
+        if operation is not head and axis is not None:
+            axis = _class_axis(operation, shapes, axis, old, graph)
+        if axis is None:
+            break
+        shape = replaced(shapes[result], axis, classes)
+        if operation.kind == "RESHAPE":
+            _reshape_to(editor, operation, shape)
+        elif operation.kind in ("ADD", "MUL"):
+            _reset_operand(editor, operation, old, classes)
+        is_logit &= operation.kind not in ("SOFTMAX", "LOGISTIC", "LOG_SOFTMAX")
+        editor.tensors[result] = _resized(graph.tensors[result], shape, axis, is_logit)
+    edited = editor.result()
+    try:
+        survey(edited)
+    except ModelError as error:
+        raise SettingsError(
+            f"--num-classes cannot follow the classes to the output: {error}"
+        ) from None
+    return edited
+
+
+def _class_axis(
+    operation: Operation, shapes: dict[int, Shape], axis: int, classes: int, graph: Graph
+) -> int | None:
+    """Where the classes lie in the operator's output; None once they are reduced away."""
+    before, after = shapes[_varying_inputs(graph, operation)[0]], shapes[operation.outputs[0]]
+    order = graph.tensors[operation.input(1)].data if operation.kind == "TRANSPOSE" else None
+    if order is not None:
+        return (order % len(after)).tolist().index(axis)  # type: ignore[no-any-return]
+    if operation.kind in ("ARG_MAX", "ARG_MIN"):
+        return None
+    candidates = [i for i, size in enumerate(after) if size == classes]
+    if not candidates:
+        raise SettingsError(f"--num-classes cannot follow the classes through {label(operation)}")
+    if len(before) == len(after) and axis in candidates:
+        return axis
+    return candidates[-1]
+
+
+def _resized(tensor: Tensor, shape: Shape, axis: int, is_logit: bool) -> Tensor:
+    signature = tensor.signature
+    if signature and len(signature) == len(shape):
+        signature = replaced(signature, axis, shape[axis])
+    quantization = tensor.quantization
+    if quantization and is_logit and tensor.dtype.itemsize == 1:
+        # A narrow start around zero, which grows to the range that training measures.
+        middle = np.iinfo(tensor.dtype).min + 128
+        quantization = Quantization(np.full(1, 1 / 128, np.float32), np.full(1, middle, np.int64))
+    return replace(tensor, shape=shape, signature=signature, quantization=quantization)
+
+
+def _replace_layer(editor: Editor, head: Operation, classes: int, seed: int) -> None:
+    tensors = editor.graph.tensors
+    shape = (classes, *tensors[head.inputs[1]].shape[1:])
+    values = np.random.default_rng(seed).normal(0, _INITIAL_SPREAD, shape).astype(np.float32)
+    weights = _set_constant(editor, head, 1, values)
+    data = tensors[head.inputs[0]]
+    if data.quantization or head.input(2) == OMITTED:
+        name = tensors[head.inputs[2]].name if head.input(2) != OMITTED else f"{weights.name}/bias"
+        _place(editor, head, 2, zero_bias(name, classes, data, weights))
+    else:
+        _set_constant(editor, head, 2, np.zeros(classes, np.float32))
+
+
+def _chain(graph: Graph, index: int) -> list[int]:
+    """From a layer's input back to the stored constant."""
+    chain = [index]
+    while chain[-1] != stored_constant(graph, index):
+        chain.append(graph.producers[chain[-1]].inputs[0])
+    return chain
+
+
+def _is_private(graph: Graph, index: int) -> bool:
+    return index != OMITTED and all(len(graph.consumers[i]) == 1 for i in _chain(graph, index))
+
+
+def _place(editor: Editor, operation: Operation, slot: int, tensor: Tensor) -> None:
+    """Puts a constant at an input: in the old one's place, unless something else reads that."""
+    index = operation.input(slot)
+    if _is_private(editor.graph, index) and editor.graph.tensors[index].data is not None:
+        editor.tensors[index] = tensor
+    else:
+        named = replace(tensor, name=f"{tensor.name}/head_{operation.index}")
+        editor.connect(operation, slot, editor.append(named))
+
+
+def _set_constant(editor: Editor, operation: Operation, slot: int, values: Array) -> Tensor:
+    """Stores values of a new shape the way the old ones were stored."""
+    graph = editor.graph
+    *decoded, stored = _chain(graph, operation.inputs[slot])
+    old = graph.tensors[stored]
+    if old.positions is not None and decoded and _is_private(graph, operation.inputs[slot]):
+        raise SettingsError(
+            f"--num-classes cannot replace the sparse weights of {label(operation)}"
+        )
+    tensor = replace(old, shape=values.shape, signature=None, positions=None)
+    if old.quantization:
+        count = len(values) if old.quantization.scale.size > 1 else 1
+        middle = 128 if old.dtype == np.uint8 else 0
+        start = Quantization(np.full(count, 1e-6, np.float32), np.full(count, middle, np.int64))
+        tensor = replace(tensor, data=np.ones(1, old.dtype), quantization=start)
+        tensor = holding(tensor, values, fitted(tensor, values))
+    else:
+        tensor = holding(tensor, values)
+    if not decoded:
+        _place(editor, operation, slot, tensor)
+    elif _is_private(graph, operation.inputs[slot]):
+        editor.tensors[stored] = tensor
+        for index in decoded:
+            editor.tensors[index] = replace(
+                graph.tensors[index], shape=values.shape, signature=None
+            )
+    else:
+        _place(editor, operation, slot, float_constant(old.name, values))
+    return tensor
+
+
+def _reshape_to(editor: Editor, operation: Operation, shape: Shape) -> None:
+    graph = editor.graph
+    signature = graph.tensors[operation.outputs[0]].signature or ()
+    old = graph.tensors[operation.inputs[1]] if operation.input(1) != OMITTED else None
+    sizes = old.data.reshape(-1).tolist() if old and old.data is not None else signature
+    target = np.array((-1, *shape[1:]) if len(shape) > 1 and -1 in sizes[:1] else shape, np.int32)
+    if old:
+        _place(editor, operation, 1, Tensor(old.name, target.shape, target.dtype, target))
+    if operation.options.get("new_shape"):
+        options = {**operation.options, "new_shape": tuple(target.tolist())}
+        editor.operations[operation.index] = replace(editor.current(operation), options=options)
+
+
+def _reset_operand(editor: Editor, operation: Operation, old: int, classes: int) -> None:
+    """A bias or scale per class that stands as an operator of its own."""
+    for slot, index in enumerate(operation.inputs):
+        tensor = editor.graph.tensors[stored_constant(editor.graph, index)]
+        if tensor.data is not None and tensor.size == old > 1:
+            shape = tuple(classes if size == old else size for size in tensor.shape)
+            _set_constant(
+                editor, operation, slot, np.full(shape, operation.kind == "MUL", np.float32)
+            )

@@ -1,0 +1,201 @@
+"""Which constants are parameters. docs/fine-tuning.md states the rule."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..kernels.arrays import Array
+from .ir import Graph, Operation
+from .ops import RULES
+from .ops.base import Role
+from .storage import real_values
+from .structure import execution_order
+
+WEIGHT_ROLES = (Role.FILTER, Role.DEPTHWISE_FILTER, Role.MATRIX, Role.EMBEDDING)
+DECODERS = ("DEQUANTIZE", "DENSIFY")
+_CARRIERS = (
+    *DECODERS,
+    *("QUANTIZE", "CAST", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "TILE"),
+    *("BROADCAST_TO", "SLICE", "STRIDED_SLICE", "GATHER", "REVERSE_V2", "UNPACK"),
+)
+_PRODUCTS = ("BATCH_MATMUL", "FULLY_CONNECTED")
+_MASKING = -1e4
+
+
+class Use(NamedTuple):
+    operation: Operation
+    slot: int
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """One set of trainable numbers. Several that a converter merged may share a tensor."""
+
+    tensor: int
+    role: Role
+    uses: tuple[Use, ...]
+    merged: bool = False  # Its tensor has other uses, from which it must be split to train.
+
+    @property
+    def is_tied(self) -> bool:
+        return len(self.uses) > 1
+
+
+@dataclass(frozen=True)
+class Census:
+    parameters: list[Parameter]  # In the order of their first use.
+    fixed: dict[int, str]  # Real-valued constants that never train, with the reason.
+
+
+def take_census(graph: Graph) -> Census:
+    flow = _Flow(graph)
+    groups: defaultdict[int, dict[Hashable, list[tuple[Use, Role]]]] = defaultdict(dict)
+    fixed = {}
+    for use, origin in flow.constant_uses():
+        verdict = flow.judge(use, origin)
+        if isinstance(verdict, str):
+            fixed[origin] = verdict
+        else:
+            groups[origin].setdefault(flow.identity(use, origin, verdict), []).append(
+                (use, verdict)
+            )
+    parameters = [
+        Parameter(
+            origin,
+            members[0][1],
+            tuple(use for use, _ in members),
+            merged=identity is not None and (len(identities) > 1 or origin in fixed),
+        )
+        for origin, identities in groups.items()
+        for identity, members in identities.items()
+    ]
+    parameters.sort(key=lambda p: (flow.position[p.uses[0].operation], p.uses[0].slot))
+    return Census(parameters, {index: why for index, why in fixed.items() if index not in groups})
+
+
+def stored_constant(graph: Graph, index: int) -> int:
+    """The tensor that holds the numbers of `index`, behind any Dequantize or Densify."""
+    while (producer := graph.producers.get(index)) and producer.kind in DECODERS:
+        index = producer.inputs[0]
+    return index
+
+
+class _Flow:
+    """What each tensor is computed from."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.order = [op for op in execution_order(graph) if op.kind in RULES]
+        self.position = {operation: i for i, operation in enumerate(self.order)}
+        self.origin = {
+            index: index
+            for index, tensor in enumerate(graph.tensors)
+            if tensor.data is not None and tensor.is_real and tensor.size and not tensor.variable
+        }
+        self.varying = set(graph.inputs)
+        self.latest_layer: dict[int, tuple[int, int]] = {}  # Its position and its weights.
+        self.scores: set[int] = set()  # Products of two activations, up to the next layer.
+        self.before_softmax: set[int] = set()
+        for operation in self.order:
+            self._follow(operation)
+        for operation in reversed(self.order):
+            leads_on = self.before_softmax.intersection(operation.outputs)
+            if operation.kind == "SOFTMAX" or (leads_on and operation.kind not in _PRODUCTS):
+                self.before_softmax.update(operation.inputs)
+
+    def _is_carrier(self, operation: Operation) -> bool:
+        return operation.kind in _CARRIERS and not self.varying.intersection(operation.inputs)
+
+    def _weights(self, operation: Operation) -> int | None:
+        roles = RULES[operation.kind].roles.items()
+        inputs = (operation.input(slot) for slot, role in roles if role in WEIGHT_ROLES)
+        return next((self.origin[index] for index in inputs if index in self.origin), None)
+
+    def _follow(self, operation: Operation) -> None:
+        inputs, outputs = operation.inputs, operation.outputs
+        if self._is_carrier(operation):
+            if inputs[0] in self.origin:
+                self.origin.update(dict.fromkeys(outputs, self.origin[inputs[0]]))
+            return
+        if not RULES[operation.kind].reads_values or not self.varying.intersection(inputs):
+            return
+        self.varying.update(outputs)
+        weights = self._weights(operation)
+        layers = [self.latest_layer[index] for index in inputs if index in self.latest_layer]
+        if weights is not None:
+            layers.append((self.position[operation], weights))
+        elif operation.kind in _PRODUCTS or self.scores.intersection(inputs):
+            self.scores.update(outputs)
+        if layers:
+            self.latest_layer.update(dict.fromkeys(outputs, max(layers)))
+
+    def constant_uses(self) -> Iterator[tuple[Use, int]]:
+        for operation in self.order:
+            if RULES[operation.kind].reads_values and not self._is_carrier(operation):
+                for slot, index in enumerate(operation.inputs):
+                    if index in self.origin:
+                        yield Use(operation, slot), self.origin[index]
+
+    def judge(self, use: Use, origin: int) -> Role | str:
+        """The constant's role at this use, or why it has none."""
+        operation, tensor = use.operation, self.graph.tensors[origin]
+        role = RULES[operation.kind].roles.get(use.slot)
+        is_arithmetic = operation.kind in ("ADD", "MUL")
+        if tensor.size == 1 and (role is None or is_arithmetic or not tensor.shape):
+            return role if role is Role.BIAS else "scalar"
+        if role is None:
+            return f"operand of {RULES[operation.kind].name}"
+        if not is_arithmetic and role is not Role.EMBEDDING:
+            return role
+        values = real_values(tensor)
+        if _is_mask(values, role):
+            return "mask"
+        if _is_sinusoid(values) or (role is Role.SCALE and _is_window(values)):
+            return "position table"
+        if not is_arithmetic:
+            return role
+        output = operation.outputs[0]
+        if output not in self.latest_layer:
+            return "input normalisation" if output in self.varying else "constant expression"
+        return "attention mask" if output in self.scores and output in self.before_softmax else role
+
+    def identity(self, use: Use, origin: int, role: Role) -> Hashable:
+        """Uses with one identity are one parameter; None is the tensor as a whole.
+
+        Converters merge equal constants. Only uniform ones, such as fresh biases, are equal by
+        accident. Those belong together where they go with the same weights.
+        """
+        operation, slot = use
+        if role in WEIGHT_ROLES or stored_constant(self.graph, operation.inputs[slot]) != origin:
+            return None
+        values = real_values(self.graph.tensors[origin])
+        if values.min() != values.max():
+            return None
+        layer = self.latest_layer.get(operation.outputs[0])
+        return operation.kind, slot, layer[1] if layer else operation
+
+
+def _is_mask(values: Array, role: Role) -> bool:
+    if not values.min() > _MASKING:
+        return True
+    is_binary = values.min() == 0 and values.max() == 1 and np.isin(values, (0, 1)).all()
+    return bool(is_binary) and role is not Role.OFFSET
+
+
+def _is_sinusoid(values: Array) -> bool:
+    """Position 0 gives only zeros and ones, and position 1 starts with sin(1) or cos(1)."""
+    rows = np.abs(values.reshape(-1, values.shape[-1])[:2])
+    if len(rows) < 2 or not np.isin(rows[0], (0, 1)).all():
+        return False
+    return bool(np.isclose(rows[1, 0], [math.sin(1), math.cos(1)], atol=1e-3).any())
+
+
+def _is_window(values: Array) -> bool:
+    """A factor over several axes that stays within 1 and touches 0 or 1, as rotary tables do."""
+    if sum(size > 1 for size in values.shape) < 2 or values.min() == values.max():
+        return False
+    return bool(np.abs(values).max() <= 1 and np.isin(values, (0, 1)).any())
