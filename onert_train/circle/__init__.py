@@ -1,0 +1,1 @@
+"""Private. The only code that knows flatbuffers: circle and TFLite files and their metadata."""

@@ -1,0 +1,32 @@
+"""A private copy of a model file's bytes, so that the file may change or vanish during a run."""
+
+import mmap
+import shutil
+import tempfile
+from pathlib import Path
+
+from ..errors import ModelError
+
+_KEEP_IN_MEMORY = 2 << 20
+
+
+def snapshot(path: Path) -> memoryview:
+    """A large file is mapped from a temporary copy, whose pages need not stay in memory."""
+    try:
+        if path.stat().st_size > _KEEP_IN_MEMORY and (mapped := _mapped_copy(path)):
+            return memoryview(mapped)
+        if not (path.is_file() or path.is_fifo()):
+            raise ModelError("it is not a file")
+        return memoryview(path.read_bytes())
+    except OSError as error:
+        raise ModelError(f"cannot read it ({error.strerror})") from None
+
+
+def _mapped_copy(path: Path) -> mmap.mmap | None:
+    try:
+        with path.open("rb") as original, tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(original, copy)
+            copy.flush()
+            return mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError:  # No room for a copy: reading it into memory still works.
+        return None

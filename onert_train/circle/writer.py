@@ -1,0 +1,234 @@
+"""Writes a graph into the file that it came from, changing only what differs.
+
+If only numbers differ, they are overwritten where they lie. Otherwise the file's own tables are
+edited and laid out again.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+
+from ..errors import ModelError
+from ..graph.ir import Graph, Operation, Quantization, Tensor
+from ..kernels.arrays import Array
+from . import schema
+from .attachments import append_zip, read_attachments
+from .options import options_table, table_code
+from .reader import ModelFile, buffer_content, operator_kind
+from .tree import Chunk, Table, Vector, parse, serialize
+
+_LARGEST_FLATBUFFER = 2**31 - 2**24
+_EMPTY = Graph((), (), (), ())
+_CODES = {name: code for code, name in schema.OPERATOR_NAMES.items()}
+
+
+def write_model(
+    source: ModelFile,
+    graph: Graph,
+    metadata: Mapping[str, bytes] | None = None,
+    attachments: Mapping[str, bytes] | None = None,
+) -> list[Chunk]:
+    """`metadata` and `attachments` replace or add entries; all others stay."""
+    editor = _Editor(source.data, parse(source.data, schema.MODEL))
+    editor.apply(source.graph, graph)
+    for name, content in (metadata or {}).items():
+        editor.set_metadata(name, content)
+    if not editor.restructured and not attachments:
+        return editor.patched()
+    chunks = editor.rewritten(source.identifier)
+    return append_zip(chunks, read_attachments(source.data) | dict(attachments or {}))
+
+
+def new_model(graph: Graph, identifier: bytes) -> list[Chunk]:
+    subgraph = Table(children={schema.Subgraph.NAME: Vector.text("main")})
+    root = Table(children={schema.Model.SUBGRAPHS: [subgraph], schema.Model.BUFFERS: [Table()]})
+    editor = _Editor(memoryview(b""), root.set(schema.Model.VERSION, "I", 3))
+    editor.apply(_EMPTY, graph)
+    return editor.rewritten(identifier)
+
+
+def _list(table: Table, slot: int) -> list[Table]:
+    tables = table.children[slot] = table.tables(slot)
+    return tables
+
+
+class _Editor:
+    def __init__(self, data: memoryview, root: Table) -> None:
+        self.data, self.root = data, root
+        self.subgraph = root.tables(schema.Model.SUBGRAPHS)[0]
+        self.buffers = _list(root, schema.Model.BUFFERS)
+        self.contents = [buffer_content(data, buffer) for buffer in self.buffers]
+        self.restructured = False
+        self.patches: dict[int, Array] = {}
+        tensors = [
+            t
+            for s in root.tables(schema.Model.SUBGRAPHS)
+            for t in s.tables(schema.Subgraph.TENSORS)
+        ]
+        self.owners = Counter(table.get(schema.Tensor.BUFFER, "I") for table in tensors)
+        self.owners.update(
+            e.get(schema.Entry.INDEX, "I") for e in root.tables(schema.Model.METADATA)
+        )
+        self.at_position = Counter(vector.position for vector in self.contents if vector.array.size)
+
+    def apply(self, old: Graph, new: Graph) -> None:
+        tables = _list(self.subgraph, schema.Subgraph.TENSORS)
+        for index, tensor in enumerate(new.tensors):
+            before = old.tensors[index] if index < len(old.tensors) else None
+            if before is None:
+                tables.append(Table(children={schema.Tensor.NAME: Vector.text(tensor.name)}))
+            if tensor is not before:
+                self._set_tensor(tables[index], before, tensor)
+        if new.operations != old.operations:
+            existing = self.subgraph.tables(schema.Subgraph.OPERATORS)
+            self.subgraph.children[schema.Subgraph.OPERATORS] = [
+                self._operator(existing[op.index], old.operations[op.index], op)
+                if op.index < len(existing)
+                else self._operator(self._new_operator(op.kind), None, op)
+                for op in new.operations
+            ]
+            self.restructured = True
+        self._set_numbers(self.subgraph, schema.Subgraph.INPUTS, new.inputs, schema.INTS)
+        self._set_numbers(self.subgraph, schema.Subgraph.OUTPUTS, new.outputs, schema.INTS)
+
+    def _set_numbers(self, table: Table, slot: int, values: object, dtype: str) -> None:
+        vector = Vector.of(np.asarray(values), dtype)
+        if slot not in table.children or not np.array_equal(table.array(slot), vector.array):
+            table.children[slot] = vector
+            self.restructured = True
+
+    def _set_tensor(self, table: Table, before: Tensor | None, tensor: Tensor) -> None:
+        if not before or (before.shape, before.signature) != (tensor.shape, tensor.signature):
+            self._set_numbers(table, schema.Tensor.SHAPE, tensor.shape, schema.INTS)
+            table.children.pop(schema.Tensor.SIGNATURE, None)
+            if tensor.signature:
+                self._set_numbers(table, schema.Tensor.SIGNATURE, tensor.signature, schema.INTS)
+        if not before or before.dtype != tensor.dtype:
+            table.set(schema.Tensor.TYPE, "b", schema.TYPE_CODES[tensor.dtype])
+            self.restructured = True
+        if not before and tensor.variable:
+            table.set(schema.Tensor.IS_VARIABLE, "B", 1)
+        if tensor.positions is None and table.children.pop(schema.Tensor.SPARSITY, None):
+            self.restructured = True
+        if tensor.quantization is not (before and before.quantization):
+            self._set_quantization(table, tensor.quantization)
+        if tensor.data is not None and tensor.data is not (before and before.data):
+            self._set_data(table, before, tensor)
+
+    def _set_quantization(self, table: Table, quantization: Quantization | None) -> None:
+        """Starts a new table, since a recorded minimum and maximum would be stale."""
+        self.restructured = True
+        table.children.pop(schema.Tensor.QUANTIZATION, None)
+        if quantization:
+            parameters = Table().set(schema.Quantization.DIMENSION, "i", quantization.axis)
+            parameters.children[schema.Quantization.SCALE] = Vector.of(
+                quantization.scale, schema.FLOATS
+            )
+            parameters.children[schema.Quantization.ZERO_POINT] = Vector.of(
+                quantization.zero_point, "<i8"
+            )
+            table.children[schema.Tensor.QUANTIZATION] = parameters
+
+    def _set_data(self, table: Table, before: Tensor | None, tensor: Tensor) -> None:
+        content = Vector.of(np.asarray(tensor.data), tensor.dtype).array
+        old = before.data if before else None
+        if old is not None and not np.isfinite(content).all() and np.isfinite(old).all():
+            raise ModelError(f"'{tensor.name}' holds values that are not finite in {tensor.dtype}")
+        index = self._replace_buffer(table.get(schema.Tensor.BUFFER, "I"), content.view(np.uint8))
+        table.set(schema.Tensor.BUFFER, "I", index)
+
+    def _replace_buffer(self, index: int, content: Array) -> int:
+        """Returns the buffer that holds `content`: a new one if others still need the old."""
+        old = self.contents[index]
+        if index and self.owners[index] <= 1:
+            self.contents[index] = Vector(content)
+            if content.size == old.array.size and self.at_position[old.position] == 1:
+                self.patches[old.position] = content
+            else:
+                self.restructured = True
+            return index
+        if index and np.array_equal(old.array, content):
+            return index
+        self.owners[index] -= 1
+        self.buffers.append(Table())
+        self.contents.append(Vector(content))
+        self.restructured = True
+        return len(self.buffers) - 1
+
+    def _new_operator(self, kind: str) -> Table:
+        codes = _list(self.root, schema.Model.OPERATOR_CODES)
+        kinds = [operator_kind(code) for code in codes]
+        if kind not in kinds:
+            # onert reads the narrow field and LiteRT the larger of the two, so both are filled.
+            code = Table().set(schema.OperatorCode.DEPRECATED_CODE, "b", min(_CODES[kind], 127))
+            codes.append(code.set(schema.OperatorCode.CODE, "i", _CODES[kind]))
+            kinds.append(kind)
+        return Table().set(schema.Operator.OPCODE_INDEX, "I", kinds.index(kind))
+
+    def _operator(self, table: Table, before: Operation | None, operation: Operation) -> Table:
+        self._set_numbers(table, schema.Operator.INPUTS, operation.inputs, schema.INTS)
+        self._set_numbers(table, schema.Operator.OUTPUTS, operation.outputs, schema.INTS)
+        changed = not before or before.options != operation.options
+        if changed and (options := options_table(operation.kind, operation.options)):
+            table.set(schema.Operator.OPTIONS_TYPE, "B", table_code(operation.kind))
+            table.children[schema.Operator.OPTIONS] = options
+        return table
+
+    def set_metadata(self, name: str, content: bytes) -> None:
+        entries = _list(self.root, schema.Model.METADATA)
+        entry = next((e for e in entries if e.text(schema.Entry.NAME) == name), None)
+        if entry is None:
+            entries.append(entry := Table(children={schema.Entry.NAME: Vector.text(name)}))
+        old = entry.get(schema.Entry.INDEX, "I")
+        entry.set(
+            schema.Entry.INDEX, "I", self._replace_buffer(old, np.frombuffer(content, np.uint8))
+        )
+
+    def patched(self) -> list[Chunk]:
+        chunks: list[Chunk] = []
+        done = 0
+        for position, content in sorted(self.patches.items()):
+            if position < done:
+                raise ModelError("its buffers overlap")
+            chunks += [self.data[done:position], content.data]
+            done = position + content.size
+        return [*chunks, self.data[done:]]
+
+    def rewritten(self, identifier: bytes) -> list[Chunk]:
+        """Buffers that lay behind the flatbuffer stay there, and all go there if they must."""
+        too_large = sum(vector.array.size for vector in self.contents) > _LARGEST_FLATBUFFER
+        outside: list[tuple[Table, int, Array]] = []
+        for buffer, vector in zip(self.buffers, self.contents, strict=True):
+            if buffer.get(schema.Buffer.OFFSET, "Q") > 1 or (too_large and vector.array.size):
+                buffer.children.clear()
+                buffer.set(schema.Buffer.SIZE, "Q", vector.array.size)
+                outside.append((buffer, schema.Buffer.OFFSET, vector.array))
+            elif vector.array.size:
+                buffer.children[schema.Buffer.DATA] = Vector(
+                    vector.array, -1, schema.BUFFER_ALIGNMENT
+                )
+                buffer.scalars.pop(schema.Buffer.SIZE, None)
+        for subgraph in self.root.tables(schema.Model.SUBGRAPHS):
+            for table in subgraph.tables(schema.Subgraph.OPERATORS):
+                if (start := table.get(schema.Operator.LARGE_OPTIONS_OFFSET, "Q")) > 1:
+                    stop = start + table.get(schema.Operator.LARGE_OPTIONS_SIZE, "Q")
+                    content = np.frombuffer(self.data[start:stop], np.uint8)
+                    outside.append((table, schema.Operator.LARGE_OPTIONS_OFFSET, content))
+        return _with_outside_data(self.root, identifier, outside)
+
+
+def _with_outside_data(
+    root: Table, identifier: bytes, outside: list[tuple[Table, int, Array]]
+) -> list[Chunk]:
+    """The offsets depend on the flatbuffer's size, but its size not on their values."""
+    for table, slot, _ in outside:
+        table.set(slot, "Q", 1)
+    end = sum(map(len, serialize(root, identifier))) if outside else 0
+    tail: list[Chunk] = []
+    for table, slot, content in outside:
+        padding = -end % schema.BUFFER_ALIGNMENT
+        table.set(slot, "Q", end + padding)
+        tail += [bytes(padding), content.data]
+        end += padding + content.size
+    return serialize(root, identifier) + tail
