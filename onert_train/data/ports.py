@@ -1,0 +1,73 @@
+"""A model's inputs and outputs, as the data sees them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..errors import DataError
+from ..graph.ir import Graph, Tensor
+from ..kernels.arrays import Shape
+
+
+@dataclass(frozen=True)
+class Port:
+    index: int
+    tensor: Tensor
+    names: tuple[str, ...]  # The first is for messages.
+    shape: Shape  # For one run of the file.
+    is_batched: bool  # Whether axis 0 counts samples. If not, a sample is the whole tensor.
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def sample_shape(self) -> Shape:
+        return self.shape[1:] if self.is_batched else self.shape
+
+
+def tensor_names(graph: Graph, index: int) -> tuple[str, ...]:
+    name = graph.tensors[index].name
+    short = name.removeprefix("serving_default_").removesuffix(":0")
+    return tuple(filter(None, (graph.aliases.get(index), name, short, f"%{index}")))
+
+
+def port(graph: Graph, index: int, shape: Shape, batch: int) -> Port:
+    return Port(
+        index, graph.tensors[index], tensor_names(graph, index), shape, shape[:1] == (batch,)
+    )
+
+
+def file_batch(input_shapes: Sequence[Shape], output_shapes: Sequence[Shape]) -> int:
+    """The samples in one run of the file: the first axis, if the inputs and outputs agree on it."""
+    first = next((shape[0] for shape in input_shapes if shape), 1)
+    return first if all(shape[:1] == (first,) for shape in output_shapes) else 1
+
+
+def assign(
+    graph: Graph, indices: Sequence[int], names: Sequence[str | None], side: str
+) -> list[int]:
+    """The tensor for each name. Entries without one take the tensors that are left, in order."""
+    listing = ", ".join(f"'{tensor_names(graph, index)[0]}'" for index in indices)
+    taken: dict[int, int] = {}
+    for position, name in enumerate(names):
+        if name is None:
+            continue
+        known = {index: tensor_names(graph, index) for index in indices}
+        found = [i for i in known if name in known[i]]
+        found = found or [i for i in known if name.casefold() in map(str.casefold, known[i])]
+        if len(found) != 1:
+            raise DataError(f"the model has no single {side} '{name}'; its {side}s are {listing}")
+        if found[0] in taken.values():
+            raise DataError(f"the {side} '{name}' is given twice")
+        taken[position] = found[0]
+    if len(names) > len(indices):
+        raise DataError(
+            f"there is data for {len(names)} {side}s, but the model's {side}s are {listing}"
+        )
+    left = (index for index in indices if index not in taken.values())
+    return [taken[position] if position in taken else next(left) for position in range(len(names))]
+
+
+def squeezed(shape: Shape) -> Shape:
+    """Axes of length 1 move no number, so shapes that differ only in them fit each other."""
+    return tuple(size for size in shape if size != 1)

@@ -1,0 +1,61 @@
+"""Seeded random samples for a smoke run."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ..graph.lowering import quantized_bounds
+from ..kernels.arrays import Array, Shape
+from .columns import Column
+from .ports import Port
+from .targets import Classes
+
+Draw = Callable[[np.random.Generator, Shape], Array]
+
+
+class RandomColumn(Column):
+    """Each row has a generator of its own, so nothing is stored."""
+
+    origin = "synthetic data"
+
+    def __init__(self, count: int, shape: Shape, seed: tuple[int, ...], draw: Draw) -> None:
+        self.shape, self.seed, self.draw = (count, *shape), seed, draw
+        self.dtype = draw(np.random.default_rng(0), (1,)).dtype
+
+    def read(self, rows: Array) -> Array:
+        generators = (np.random.default_rng([*self.seed, row]) for row in rows.tolist())
+        return np.stack([self.draw(generator, self.shape[1:]) for generator in generators])
+
+    def digest(self) -> str:
+        return f"{self.origin} {self.shape} {self.seed}"
+
+
+def _uniform(low: float, high: float) -> Draw:
+    return lambda rng, shape: np.asarray(
+        low + (high - low) * rng.random(shape, np.float32), np.float32
+    )
+
+
+def _integers(count: int) -> Draw:
+    return lambda rng, shape: rng.integers(count, size=shape)
+
+
+def random_input(port: Port, count: int, seed: int, limit: int | None) -> Column:
+    """Floats from 0 to 1 are valid under a logarithm or root too."""
+    draw = (
+        _uniform(0, 1)
+        if port.tensor.is_real
+        else _integers(limit or (256 if port.tensor.dtype == np.uint8 else 2))
+    )
+    if port.tensor.quantization:
+        draw = _uniform(*quantized_bounds(port.tensor)[:2])
+    return RandomColumn(count, port.sample_shape, (seed, 3, port.index), draw)
+
+
+def random_target(port: Port, count: int, seed: int, loss: str, classes: Classes) -> Column:
+    shape, draw = port.sample_shape, _integers(2) if loss == "bce" else _uniform(0, 1)
+    if loss == "cce":
+        positions = math.prod(shape) // classes.count
+        shape, draw = (positions,), _integers(classes.count)
+    return RandomColumn(count, shape, (seed, 4, port.index), draw)
