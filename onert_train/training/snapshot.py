@@ -1,0 +1,36 @@
+"""A copy of the flat weights that takes no memory."""
+
+import tempfile
+import weakref
+from collections.abc import Iterator
+
+from ..errors import WriteError
+from ..kernels.arrays import Array
+
+
+class Snapshot:
+    def __init__(self, flat: Array) -> None:
+        # Small copies stay in memory, where a read-only system has room for them too.
+        self._file = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115 - closed with this object
+        weakref.finalize(self, self._file.close)
+        self.nbytes = flat.nbytes
+        self.take(flat)
+
+    def take(self, flat: Array) -> None:
+        try:
+            if flat.nbytes > 1 << 20:
+                self._file.rollover()
+            self._file.seek(0)
+            self._file.write(flat.data)
+        except OSError as error:
+            raise WriteError(
+                f"cannot keep a copy of the weights in {tempfile.gettempdir()}: {error}"
+            ) from None
+
+    def restore(self, flat: Array) -> None:
+        self._file.seek(0)
+        self._file.readinto(flat.data.cast("B"))
+
+    def chunks(self) -> Iterator[bytes]:
+        self._file.seek(0)
+        return iter(lambda: self._file.read(1 << 20), b"")
