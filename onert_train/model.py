@@ -1,20 +1,20 @@
 """`load`, `Model` and `Stepper`: the library as its users see it."""
 
-from collections.abc import Callable
+import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from .circle.packages import check_package_writable, new_package, wants_package, write_package
 from .circle.reader import read_model
-from .circle.source import snapshot
+from .circle.source import read_source
 from .data.source import Data, Sources
 from .errors import ModelError, SettingsError
-from .files import PathLike, write_file
+from .files import PathLike, check_writable, write_file
 from .kernels.arrays import Array
 from .settings import Settings
 from .training import evaluation
-from .training.cluster import get_cluster
-from .training.fit import fit
+from .training.fit import start_run
 from .training.network import Network
 from .training.optimizers import rate_at
 from .training.preparation import prepare, require_parameters
@@ -24,22 +24,22 @@ from .training.trainer import Trainer
 
 
 def load(path: PathLike) -> "Model":
-    """Reads and validates a circle or TFLite file. The file itself is not needed afterwards."""
-    return Model._from_bytes(partial(snapshot, Path(path)), str(path))
+    """Reads and validates a circle file, a TFLite file or an nnpackage.
+
+    The file itself is not needed afterwards.
+    """
+    try:
+        package, data = read_source(Path(path))
+        return Model(Network(read_model(data), os.fspath(path), package))
+    except ModelError as error:
+        raise ModelError(f"{os.fspath(path)}: {error}") from None
 
 
 class Model:
-    """A model file in memory, from `load` or `GraphBuilder.build`."""
+    """A model file in memory. Get one from `load` or `GraphBuilder.build`."""
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
-
-    @classmethod
-    def _from_bytes(cls, read: Callable[[], memoryview], name: str) -> "Model":
-        try:
-            return cls(Network(read_model(read()), name))
-        except ModelError as error:
-            raise ModelError(f"{name}: {error}") from None
+    def __init__(self, _network: Network) -> None:
+        self._network = _network
 
     def replace_head(self, classes: int, *, seed: int = 0, loss_at: str | None = None) -> None:
         """Gives the model a fresh last layer with that many outputs."""
@@ -61,7 +61,7 @@ class Model:
         observer: Observer | None = None,
     ) -> History:
         """Trains, with a fresh optimizer. Without data it is a smoke run on synthetic samples."""
-        return fit(self._network, data, settings or Settings(), observer or Observer())
+        return start_run(self._network, data, settings or Settings(), observer or Observer()).fit()
 
     def stepper(self, settings: Settings | None = None) -> "Stepper":
         """For a training loop of your own."""
@@ -77,14 +77,7 @@ class Model:
     ) -> Evaluation:
         """Loss and metrics of the model as `save` would write it."""
         settings, observer = settings or Settings(), observer or Observer()
-        task = Task(self._network, data, settings, observer.on_note)
-        runner, cluster = (
-            evaluation.forward_runner(task, settings),
-            get_cluster(settings.distributed),
-        )
-        return evaluation.evaluate(
-            runner, task.dataset, cluster, top_k, partial(observer.on_progress, "Evaluating")
-        )
+        return next(evaluation.evaluate_all(self._network, data, settings, observer, top_k))
 
     def predict(
         self,
@@ -100,8 +93,23 @@ class Model:
         return evaluation.predict(runner, task.dataset, partial(observer.on_progress, "Predicting"))
 
     def save(self, path: PathLike) -> None:
-        """Writes the file atomically, in the format and types that it was read in."""
-        write_file(path, self._network.serialized())
+        """Writes the model atomically, in the format and types that it was read in.
+
+        A path that ends in `.zip` or a slash gets an nnpackage.
+        """
+        network = self._network
+        if wants_package(os.fspath(path), network.package):
+            package = network.package or new_package(network.source.identifier)
+            write_package(Path(path), package, network.serialized())
+        else:
+            write_file(path, network.serialized())
+
+    def _check_writable(self, path: str) -> None:
+        size = len(self._network.source.data)
+        if wants_package(path, self._network.package):
+            check_package_writable(Path(path), size)
+        else:
+            check_writable(path, size)
 
 
 class Stepper:

@@ -6,18 +6,21 @@ import tempfile
 from pathlib import Path
 
 from ..errors import ModelError
+from .packages import Package, is_package, read_package
 
 _KEEP_IN_MEMORY = 2 << 20
 
 
-def snapshot(path: Path) -> memoryview:
+def read_source(path: Path) -> tuple[Package | None, memoryview]:
     """A large file is mapped from a temporary copy, whose pages need not stay in memory."""
     try:
+        if is_package(path):
+            return read_package(path)
         if path.stat().st_size > _KEEP_IN_MEMORY and (mapped := _mapped_copy(path)):
-            return memoryview(mapped)
+            return None, memoryview(mapped)
         if not (path.is_file() or path.is_fifo()):
             raise ModelError("it is not a file")
-        return memoryview(path.read_bytes())
+        return None, memoryview(path.read_bytes())
     except OSError as error:
         raise ModelError(f"cannot read it ({error.strerror})") from None
 

@@ -44,7 +44,7 @@ def read_training_info(content: Chunk) -> TrainingInfo:
     def named(slot: int, names: tuple[str, ...], what: str) -> str:
         if not 0 <= (code := root.get(slot, "b")) < len(names):
             raise ModelError(f"its {what} has the unknown code {code}")
-        return names[code]
+        return names[int(code)]
 
     try:
         if bytes(content[4:8]) != _IDENTIFIER:

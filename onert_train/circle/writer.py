@@ -109,7 +109,8 @@ class _Editor:
             self.restructured = True
         if not before and tensor.variable:
             table.set(schema.Tensor.IS_VARIABLE, "B", 1)
-        if tensor.positions is None and table.children.pop(schema.Tensor.SPARSITY, None):
+        if tensor.positions is None and schema.Tensor.SPARSITY in table.children:
+            del table.children[schema.Tensor.SPARSITY]
             self.restructured = True
         if tensor.quantization is not (before and before.quantization):
             self._set_quantization(table, tensor.quantization)

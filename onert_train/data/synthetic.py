@@ -56,6 +56,6 @@ def random_input(port: Port, count: int, seed: int, limit: int | None) -> Column
 def random_target(port: Port, count: int, seed: int, loss: str, classes: Classes) -> Column:
     shape, draw = port.sample_shape, _integers(2) if loss == "bce" else _uniform(0, 1)
     if loss == "cce":
-        positions = math.prod(shape) // classes.count
-        shape, draw = (positions,), _integers(classes.count)
+        positions = math.prod(shape) // classes.size
+        shape, draw = (positions,), _integers(classes.size)
     return RandomColumn(count, shape, (seed, 4, port.index), draw)

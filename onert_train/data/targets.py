@@ -18,13 +18,13 @@ from .ports import Port, squeezed
 
 
 class Classes(NamedTuple):
-    """Where the classes lie in a sample: it reads as (positions, count, inner)."""
+    """Where the classes lie in a sample: it reads as (positions, size, inner)."""
 
-    count: int
+    size: int
     inner: int = 1
 
     def view(self, samples: Array) -> Array:
-        return samples.reshape(len(samples), -1, self.count, self.inner)
+        return samples.reshape(len(samples), -1, self.size, self.inner)
 
 
 def last_axis(shape: Shape) -> Classes:
@@ -40,7 +40,7 @@ def classes_for_labels(shape: Shape, labels: Shape, known: Classes | None) -> Cl
     if squeezed(labels) == squeezed(shape):
         return None
     if known:
-        return known if math.prod(labels) * known.count == math.prod(shape) else None
+        return known if math.prod(labels) * known.size == math.prod(shape) else None
     for axis in reversed(range(len(shape))):
         if squeezed(replaced(shape, axis)) == squeezed(labels):
             return Classes(shape[axis], math.prod(shape[axis + 1 :]))
@@ -50,7 +50,7 @@ def classes_for_labels(shape: Shape, labels: Shape, known: Classes | None) -> Cl
 class LabelFeed(Feed):
     def __init__(self, column: Column, classes: Classes) -> None:
         self.column, self.classes = column, classes
-        self._indices = np.arange(classes.count)[:, None]
+        self._indices = np.arange(classes.size)[:, None]
 
     def fill(self, rows: Array, out: Array, augmentation: Augmentation | None) -> None:
         labels = self.column.read(rows).reshape(len(rows), -1, 1, self.classes.inner)
@@ -68,7 +68,7 @@ class Form:
 
 def describe_values(column: Column, classes: Classes) -> Form:
     is_unit = is_binary = True
-    is_one_hot = classes.count > 1
+    is_one_hot = classes.size > 1
     for _, chunk in column.chunks():
         is_unit = is_unit and bool(chunk.min() >= 0 and chunk.max() <= 1)
         is_binary = is_unit and is_binary and bool(((chunk == 0) | (chunk == 1)).all())
@@ -122,7 +122,7 @@ def target_feed(column: Column, port: Port, known: Classes | None) -> Feed:
     require_numbers(column)
     if column.shape and (classes := classes_for_labels(port.sample_shape, column.shape[1:], known)):
         try:
-            require_whole(column, 0, classes.count - 1, f"the class labels of '{port.name}'")
+            require_whole(column, 0, classes.size - 1, f"the class labels of '{port.name}'")
         except DataError as error:
             raise DataError(
                 f"{error} (--num-classes gives the model another number of classes)"

@@ -88,7 +88,7 @@ def _class_axis(
     before, after = shapes[_varying_inputs(graph, operation)[0]], shapes[operation.outputs[0]]
     order = graph.tensors[operation.input(1)].data if operation.kind == "TRANSPOSE" else None
     if order is not None:
-        return (order % len(after)).tolist().index(axis)  # type: ignore[no-any-return]
+        return int(np.argmax(order % len(after) == axis))
     if operation.kind in ("ARG_MAX", "ARG_MIN"):
         return None
     candidates = [i for i, size in enumerate(after) if size == classes]

@@ -143,8 +143,10 @@ class Lowering:
         if tensor.quantization and not is_rounded:
             low, high, step = quantized_bounds(tensor, index in self.bindings.open_ranges)
             if step:
-                snapped = np.rint(np.float32(bounds[:2]) / np.float32(step)) * np.float32(step)
-                bounds = Bounds(*np.atleast_1d(snapped).tolist())
+                snapped = np.rint(np.array(bounds[:2], np.float32) / np.float32(step)) * np.float32(
+                    step
+                )
+                bounds = Bounds(*snapped.tolist())
             bounds = Bounds(
                 max(low, bounds.low), min(high, bounds.high), step * self.bindings.rounds
             )
@@ -180,7 +182,7 @@ class Lowering:
     def _fold(self, node: Node) -> bool:
         arrays = [None if value is None else value.data for value in node.inputs]
         if isinstance(node.op, View):
-            node.outputs[0].data = np.reshape(node.operand().data, node.outputs[0].array_shape(1))
+            node.outputs[0].data = node.operand().array.reshape(node.outputs[0].array_shape(1))
             return True
         cost = node.op.flops // 16 + sum(value.size for value in node.outputs)
         if cost > 64 and self._folded + cost > _FOLDING_BUDGET:

@@ -106,7 +106,7 @@ def _sink_transposes(node: Node, context: _Context) -> Sequence[Node] | None:
         if value.varies:
             inputs.append(context.producers[value].operand())
         elif value.is_constant:
-            inputs.append(constant(np.reshape(value.data, full).transpose(inverse)))
+            inputs.append(constant(value.array.reshape(full).transpose(inverse)))
         else:
             nodes.append(_viewed(value, full, node.label))
             nodes.append(_transposed(nodes[-1].outputs[0], inverse, node.label))

@@ -86,7 +86,8 @@ def output_groups(graph: Graph, outputs: Sequence[int]) -> list[list[int]]:
     Inside the network, training runs through each tensor's clamp, so the weights learn to fit the
     ranges. New labels can move the outputs anywhere, so their ranges follow the weights instead.
     """
-    groups, seen, pending = [], set(), list(outputs)
+    groups: list[list[int]] = []
+    seen, pending = set(), list(outputs)
     while pending:
         index = pending.pop()
         producer = graph.producers.get(index)

@@ -55,7 +55,8 @@ def trained_dependents(program: Program) -> set[Value]:
 def _local_values(program: Program, segments: int) -> set[Value]:
     """Values that are made and read within one segment, other than the last."""
     sizes = [0, *accumulate(sum(value.nbytes(1) for value in n.outputs) for n in program.nodes)]
-    home, local = {}, set()
+    home: dict[Value, int] = {}
+    local: set[Value] = set()
     for node, before in zip(program.nodes, sizes, strict=False):
         segment = before * segments // max(1, sizes[-1])
         local.difference_update(v for v in node.present_inputs if home.get(v) != segment)

@@ -17,7 +17,7 @@ _RANGE = re.compile(r"@?(\d+)(?:(-|\.\.)@?(\d+)?)?")
 
 def match_operations(graph: Graph, patterns: Sequence[str]) -> set[Operation]:
     """Each pattern lists indices, ranges with both ends, or names, between commas."""
-    found = set()
+    found: set[Operation] = set()
     for term in (term.strip() for pattern in patterns for term in pattern.split(",")):
         if numbers := _RANGE.fullmatch(term):
             first, dash, last = numbers.groups()

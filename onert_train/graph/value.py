@@ -38,6 +38,11 @@ class Value:
     def owner(self) -> "Value":
         return self.base or self
 
+    @property
+    def array(self) -> Array:
+        assert self.data is not None
+        return self.data
+
     def array_shape(self, lanes: int) -> Shape:
         return (lanes if self.varies else 1, *self.shape)
 
@@ -46,5 +51,5 @@ class Value:
 
 
 def constant(array: Array, tensor: int | None = None) -> Value:
-    data = np.require(array[None], requirements="CA")
+    data = np.require(array[None], requirements=("C", "A"))
     return Value(array.shape, array.dtype, varies=False, data=data, tensor=tensor)

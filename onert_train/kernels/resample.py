@@ -1,5 +1,7 @@
 """Weighted picks along one axis, for resizing and mirrored padding."""
 
+from typing import Any
+
 import numpy as np
 
 from .arrays import Array
@@ -25,7 +27,7 @@ class AxisMap:
     def transpose(self, dy: Array, axis: int) -> Array:
         """The gradient of `apply`."""
         dx = np.zeros((*dy.shape[:axis], self.size, *dy.shape[axis + 1 :]), dy.dtype)
-        before = (slice(None),) * axis
+        before: tuple[Any, ...] = (slice(None),) * axis
         for term, picks in enumerate(self.indices):
             weighted = self._weigh(dy, term, axis)
             # Fancy `+=` counts a repeated index once, so add in rounds of distinct indices.

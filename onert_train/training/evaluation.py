@@ -1,15 +1,21 @@
 """Forward passes over a dataset: figures and predictions."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 from ..data.dataset import Dataset
+from ..data.source import Data
+from ..errors import DivergedError
 from ..kernels.arrays import Array, blocks
 from ..settings import Settings
-from .cluster import Cluster
+from .cluster import Cluster, get_cluster
+from .inspection import locate_fault
 from .losses import Objective
-from .results import Evaluation, OutputFigures
+from .network import Network
+from .results import Evaluation, Observer, OutputFigures
 from .runner import Mode, Runner, Setup
 from .task import Task
 
@@ -56,7 +62,7 @@ def summarize(objectives: Sequence[Objective], tally: Array) -> tuple[float, flo
 
 class _ClassCounts:
     def __init__(self, objective: Objective, top_k: int) -> None:
-        self.objective, count = objective, objective.classes.count
+        self.objective, count = objective, objective.classes.size
         self.top_k = top_k if objective.metric == "argmax" and top_k < count else None
         size = count if objective.metric == "argmax" else 2
         self.size = size if objective.metric and size <= _MOST_CLASSES_IN_MATRIX else 0
@@ -119,4 +125,20 @@ def evaluate(
             )
         )
     loss, mean_accuracy = summarize(objectives, tally)
+    if not math.isfinite(loss):
+        raise DivergedError(
+            f"the loss is not finite, {locate_fault(runner, dataset, Mode.MEASURE) or 'in its sum'}"
+        )
     return Evaluation(samples=len(dataset), loss=loss, accuracy=mean_accuracy, outputs=outputs)
+
+
+def evaluate_all(
+    network: Network, data: Data, settings: Settings, observer: Observer, top_k: int
+) -> Iterator[Evaluation]:
+    """The figures of the data, and then those of its validation part, if it has one."""
+    task = Task(network, data, settings, observer.on_note)
+    runner, cluster = forward_runner(task, settings), get_cluster(settings.distributed)
+    tick = partial(observer.on_progress, "Evaluating")
+    yield evaluate(runner, task.dataset, cluster, top_k, tick)
+    if held_out := data._contents.validation:
+        yield evaluate(runner, task.bind(held_out), cluster, top_k, tick)

@@ -1,6 +1,7 @@
 """A whole run: the data's split, the recipe, the checkpoints, the epochs and the final figures."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from ..data.dataset import Dataset, split_positions
 from ..data.inputs import ImageFeed
 from ..data.source import Data
-from ..errors import DivergedError, SettingsError
+from ..errors import SettingsError
 from ..settings import Settings
 from .checkpoints import Checkpoints, identify
 from .evaluation import evaluate
@@ -19,7 +20,7 @@ from .preparation import prepare, require_parameters
 from .progress import Progress, steps_per_epoch
 from .recipe import Tuner, recipe_flags, smoke_recipe
 from .results import Evaluation, History, Observer, RunInfo, StopRequested
-from .runner import Mode, Runner, Setup
+from .runner import Runner, Setup
 from .task import Task
 from .trainer import Trainer
 
@@ -44,7 +45,7 @@ def split(task: Task, settings: Settings, observer: Observer) -> tuple[Dataset, 
     if task.data._validation:
         raise SettingsError("--validation-data and --validation-split exclude each other")
     objective, labels = task.objectives[0], None
-    if objective.metric and math.prod(objective.port.sample_shape) == objective.classes.count:
+    if objective.metric and math.prod(objective.port.sample_shape) == objective.classes.size:
         labels = class_indices(objective, dataset.targets[0], dataset.rows)[:, 0]
     seed = settings.seed if settings.shuffle else None
     kept, held = split_positions(len(dataset), settings.validation_split, labels, seed)
@@ -87,6 +88,7 @@ class Run:
             self.trainer.runner.open_ranges
         )
         self._final: Evaluation | None = None
+        self.after_epoch: Callable[[], None] | None = None
 
     def adopt(self) -> None:
         """From here on the model is what this run has learned."""
@@ -120,6 +122,7 @@ class Run:
             validate,
             self.checkpoints,
             after_step=self.adopt,
+            after_epoch=self.after_epoch,
         )
 
     def _begin(self) -> Loop:
@@ -157,12 +160,7 @@ class Run:
             runner = Runner(
                 self.task, self.trainer.stored(), runner.settings, Setup(), runner.engine
             )
-        figures = evaluate(runner, dataset, self.trainer.cluster, 5 if as_written else None, tick)
-        if not math.isfinite(figures.loss):
-            raise DivergedError(
-                f"after step {self.trainer.optimizer.updates} the loss is not finite, {self.trainer.locate_fault(dataset, Mode.MEASURE)}"
-            )
-        return figures
+        return evaluate(runner, dataset, self.trainer.cluster, 5 if as_written else None, tick)
 
     def _validate(self, is_last: bool) -> Evaluation:
         assert self.validation
@@ -190,7 +188,7 @@ class Run:
         network = self.task.network
         for objective in self.task.objectives:
             index, names = objective.port.index, list(objective.names)
-            if len(names) == objective.classes.count and names != network.labels(index):
+            if len(names) == objective.classes.size and names != network.labels(index):
                 network.class_names[index] = names
 
     def _info(self, recipe: Settings) -> RunInfo:
@@ -213,10 +211,10 @@ class Run:
         )
 
 
-def fit(network: Network, data: Data | None, settings: Settings, observer: Observer) -> History:
+def start_run(network: Network, data: Data | None, settings: Settings, observer: Observer) -> Run:
     task = make_task(network, data, settings, observer)
     run = Run(task, *split(task, settings, observer), settings, observer)
     require_parameters(run.prepared, network.name, settings)
     for note in network.caveats({parameter.tensor for parameter in run.prepared.parameters}):
         observer.on_note(note)
-    return run.fit()
+    return run

@@ -7,9 +7,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from ..data.dataset import Augmentation, Dataset
 from ..kernels.arrays import Array
 from .engine import BoundStep
 from .results import OperatorTime
+from .runner import Mode, Runner
 
 
 class Profiler:
@@ -45,7 +47,7 @@ def _are_finite(arrays: Iterable[Array | None]) -> bool:
     return all(np.isfinite(array).all() for array in arrays if array is not None)
 
 
-class FaultFinder:
+class _FaultFinder:
     """Notes the first step that makes NaN, or infinity out of finite numbers.
 
     Infinity that is only passed on is no fault: masks and the padding of max pools hold it.
@@ -67,3 +69,16 @@ class FaultFinder:
             self.found = (
                 f"the {'backward' if is_backward else 'forward'} pass of {bound.step.node.label}"
             )
+
+
+def locate_fault(
+    runner: Runner, dataset: Dataset, mode: Mode, changes: Augmentation | None = None
+) -> str | None:
+    """Runs the samples again one by one. What they add to the gradient stays there."""
+    finder = _FaultFinder()
+    with runner.engine.active():
+        for row in dataset.rows.reshape(-1, 1):
+            runner.run(mode, dataset, row, 1 / len(dataset), changes, finder)
+            if finder.found:
+                return f"first in {finder.found}, on {dataset.inputs[0].column.locate(row[0])}"
+    return None

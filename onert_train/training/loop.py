@@ -29,6 +29,7 @@ class Loop:
     checkpoints: Checkpoints | None = None
     best: Snapshot | None = None
     after_step: Callable[[], None] | None = None
+    after_epoch: Callable[[], None] | None = None
 
     def run(self) -> None:
         progress, settings = self.progress, self.settings
@@ -40,6 +41,8 @@ class Loop:
                 self._save()
                 raise
             self._save()
+            if self.after_epoch:
+                self.after_epoch()
 
     def _train_epoch(self) -> None:
         progress, settings, size = self.progress, self.settings, self.settings.batch_size

@@ -97,7 +97,7 @@ class Loss(Op):
 
         smoothed = t
         if objective.smoothing:
-            choices = 2 if objective.loss == "bce" else objective.classes.count
+            choices = 2 if objective.loss == "bce" else objective.classes.size
             smoothed = t * (1 - objective.smoothing) + objective.smoothing / choices
         losses, gradient = self.formula(z, smoothed)
         if self.weights.size:

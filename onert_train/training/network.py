@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Protocol
 
 from ..circle.description import Description, read_description
+from ..circle.packages import Package
 from ..circle.reader import ModelFile
 from ..circle.tree import Chunk
 from ..circle.writer import write_model
@@ -15,6 +16,7 @@ from ..graph.dequantize import as_float32, without_conversions
 from ..graph.head import find_head, replace_head
 from ..graph.ir import Graph
 from ..graph.parameters import stored_constant
+from ..graph.storage import holding
 from ..graph.survey import survey
 from ..kernels.arrays import Array
 from ..machine import release_pages
@@ -31,8 +33,8 @@ class Learned(Protocol):
 
 
 class Network:
-    def __init__(self, source: ModelFile, name: str) -> None:
-        self.source, self.name = source, name
+    def __init__(self, source: ModelFile, name: str, package: Package | None = None) -> None:
+        self.source, self.name, self.package = source, name, package
         self.survey = survey(source.graph)
         self.learned: Learned | None = None
         self.edits: dict[str, object] = {}  # By the flag that makes them.
@@ -70,6 +72,10 @@ class Network:
     def _adopt(self, graph: Graph, **edit: object) -> None:
         self.survey, self._graph, self.learned = survey(graph), graph, None
         self.edits |= edit
+
+    def set_constants(self, values: Mapping[int, Array], **edit: object) -> None:
+        graph = self.graph()
+        self._adopt(graph.edited({i: holding(graph.tensors[i], values[i]) for i in values}), **edit)
 
     def dequantize(self) -> None:
         self._adopt(as_float32(self.graph()), dequantize=True)

@@ -64,14 +64,14 @@ def choose_objective(
         loss = loss or ("cce" if form.is_one_hot else "bce" if is_labels else "mse")
         metric = "threshold" if form.is_binary and (loss == "bce" or ending.squash) else None
         metric = "argmax" if loss == "cce" or form.is_one_hot else metric
-    if loss == "cce" and classes.count == 1:
+    if loss == "cce" and classes.size == 1:
         raise SettingsError(
             f"the output '{port.name}' has one class, so its cross-entropy is always 0; use --loss bce"
         )
     if loss in ("cce", "bce"):
         require_probabilities(feed, loss)
-    count = max(classes.count, 2)
-    if len(names) > count or (names and classes.count > 1 and not isinstance(feed, LabelFeed)):
+    count = max(classes.size, 2)
+    if len(names) > count or (names and classes.size > 1 and not isinstance(feed, LabelFeed)):
         raise DataError(
             f"{column.origin} has {len(names)} classes, but the output '{port.name}' has room for "
             f"{count}; use --num-classes {len(names)}"
@@ -96,7 +96,7 @@ def class_indices(objective: Objective, feed: Feed, rows: Array) -> Array:
         dense = np.empty((block.stop - block.start, *objective.port.sample_shape), np.float32)
         feed.fill(rows[block], dense, None)
         by_class = objective.classes.view(dense)
-        indices = by_class.argmax(axis=2) if objective.classes.count > 1 else by_class > 0.5
+        indices = by_class.argmax(axis=2) if objective.classes.size > 1 else by_class > 0.5
         parts.append(indices.reshape(len(dense), -1).astype(np.int32))
     return np.concatenate(parts)
 
@@ -122,10 +122,10 @@ def for_training(
 def _class_weights(
     objective: Objective, feed: Feed, rows: Array, settings: Settings
 ) -> tuple[float, ...]:
-    given, count = settings.class_weights, max(objective.classes.count, 2)
+    given, count = settings.class_weights, max(objective.classes.size, 2)
     if not given or not objective.metric:
         return ()
-    if objective.metric == "threshold" and objective.classes.count > 1:
+    if objective.metric == "threshold" and objective.classes.size > 1:
         raise SettingsError(
             "--class-weights needs one class per sample, but the targets have several"
         )

@@ -172,7 +172,7 @@ class Task:
     def _input_feeds(self, columns: Mapping[int, Column], data: Data, notify: Notify) -> list[Feed]:
         mean = self.data._mean if data._mean is None else data._mean
         std = self.data._std if data._std is None else data._std
-        feeds = []
+        feeds: list[Feed] = []
         for position, port_ in enumerate(self.inputs):
             column, limit = columns.get(port_.index), self._limits.get(port_.index)
             is_scaled = port_.tensor.is_real and (mean is not None or std is not None)

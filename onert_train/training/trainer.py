@@ -19,7 +19,7 @@ from ..kernels.arrays import Array, blocks
 from ..machine import usable_cores
 from ..settings import Settings
 from .cluster import get_cluster
-from .inspection import FaultFinder, Profiler
+from .inspection import Profiler, locate_fault
 from .objectives import for_training
 from .optimizers import Optimizer, state_count
 from .preparation import Prepared, last_layer, require_gradients
@@ -152,7 +152,7 @@ class Trainer:
             and rate * max(1, norm * gain) < _LARGEST_STEP
             and norm < math.inf
         ):
-            where = self.locate_fault(replace(dataset, rows=rows), Mode.TRAIN, augmentation)
+            where = self._locate_fault(replace(dataset, rows=rows), augmentation)
             raise DivergedError(
                 f"in step {self.optimizer.updates + 1} the loss or a gradient is not finite, {where}. "
                 "Try a lower --learning-rate or --clip-norm, and check the scale of the inputs"
@@ -178,29 +178,20 @@ class Trainer:
         self.runner.engine.each_slice(self.plan, len(gradient), add)
         return math.sqrt(math.fsum(squares.values()))
 
-    def locate_fault(
-        self, dataset: Dataset, mode: Mode, changes: Augmentation | None = None
-    ) -> str:
-        """Runs the samples again one by one, to name the operator where the numbers go wrong."""
-        finder, gradient = FaultFinder(), self.runner.engine.workers[0].gradient
-        try:
-            for row in dataset.rows.reshape(-1, 1):
-                gradient.fill(0)
-                self.runner.run(mode, dataset, row, 1.0, changes, finder)
-                if finder.found:
-                    return f"first in {finder.found}, on {dataset.inputs[0].column.locate(row[0])}"
-            sizes = {
-                p: np.abs(gradient[self.weights.slices[p.tensor]]).max()
-                for p in self.weights.parameters
-            }
-            steepest = max(sizes, key=sizes.__getitem__, default=None)
-            return (
-                f"first in the update of {label(steepest.uses[0].operation)}"
-                if steepest
-                else "in the loss"
-            )
-        finally:
-            gradient.fill(0)
+    def _locate_fault(self, batch: Dataset, changes: Augmentation | None) -> str:
+        gradient = self.runner.engine.workers[0].gradient
+        gradient.fill(0)
+        where = locate_fault(self.runner, batch, Mode.TRAIN, changes)
+        sizes = {
+            p: np.abs(gradient[self.weights.slices[p.tensor]]).max()
+            for p in self.weights.parameters
+        }
+        gradient.fill(0)
+        if where or not sizes:
+            return where or "in its sum"
+        return (
+            f"first in the update of {label(max(sizes, key=sizes.__getitem__).uses[0].operation)}"
+        )
 
     def masters(self) -> Mapping[int, Array]:
         return self.weights.masters()

@@ -53,7 +53,7 @@ class AveragePool2D(Pool):
         left = np.arange(shape[2]) * window.stride_w - window.left
         rows = np.minimum(top + window.height, self.image[0]) - np.maximum(top, 0)
         columns = np.minimum(left + window.width, self.image[1]) - np.maximum(left, 0)
-        return (1 / np.outer(rows, columns)[..., None]).astype(dtype)
+        return np.asarray(1 / np.outer(rows, columns)[..., None], dtype)
 
     @cached_property
     def _ones(self) -> Array:

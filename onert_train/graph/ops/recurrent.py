@@ -137,8 +137,9 @@ class SequenceLstm(Recurrent):
             strict=True,
         )
         for slots, stack in stacks:
-            for gate, slot in enumerate(slots if stack is not None else ()):
-                self.add_gradient(c, slot, np.reshape(stack, (len(slots), -1))[gate])
+            if stack is not None:
+                for slot, gate in zip(slots, stack.reshape(len(slots), -1), strict=True):
+                    self.add_gradient(c, slot, gate)
         self.add_gradient(c, _PROJECTION, dw.projection)
         self.add_gradient(c, _PROJECTION_BIAS, dw.projection_bias)
 
