@@ -1,0 +1,137 @@
+"""Private. The command line: parse, call the command, turn errors into exit codes.
+
+Commands are imported when they run, so that `--help` does not wait for NumPy.
+"""
+
+import importlib
+import io
+import signal
+import sys
+import time
+from typing import Any
+
+import click
+
+from . import __version__
+from .commands import options as o
+from .commands.parsing import GroupedCommand
+from .errors import Error
+
+_EXAMPLES = """\b
+Examples:
+  onert-train model.circle --epochs 3
+  onert-train model.tflite --data arrays.npz -o trained.tflite
+  onert-train mobilenet.tflite --data photos/ --num-classes 5 -o mine.tflite
+  onert-train check model.tflite
+
+\b
+Shell completion (for zsh or fish, replace bash):
+  eval "$(_ONERT_TRAIN_COMPLETE=bash_source onert-train)"
+"""
+
+
+class _TrainByDefault(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        is_own = not args or args[0] in (*self.commands, "-h", "--help", "--version")
+        return super().parse_args(ctx, args if is_own else ["train", *args])
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        self.format_commands(ctx, formatter)
+        self.commands["train"].format_options(ctx, formatter)
+
+
+cli = _TrainByDefault(
+    "onert-train",
+    help="Train the circle or TFLite file that you deploy. Without a command it trains; the "
+    "options below are those of train.",
+    epilog=_EXAMPLES,
+    subcommand_metavar="[COMMAND] MODEL [OPTIONS]",
+    options_metavar="",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+_with_version = click.version_option(__version__, message="onert-train %(version)s")
+_with_version(cli)
+
+
+def _command(
+    name: str, target: str, help: str, params: list[click.Parameter], **more: Any
+) -> click.Command:
+    def callback(**options: Any) -> None:
+        module, function = target.split(":")
+        given = {key: value for key, value in options.items() if value is not None and value != ()}
+        getattr(importlib.import_module(f".commands.{module}", __package__), function)(given)
+
+    cli.add_command(GroupedCommand(name, callback=callback, params=params, help=help, **more))
+    return cli.commands[name]
+
+
+_TRAINING = [*o.DATA, *o.VALIDATION, *o.SAVING, *o.RESULTS, *o.TRAINING, *o.SELECTION, *o.OPTIMIZER]
+_TRAINING += [*o.LOSS, *o.LOSS_IN_TRAINING, *o.MACHINE, *o.SCALING, *o.UPSTREAM]
+_PLANNING = [*o.SELECTION, *o.PLANNING, *o.LOSS, *o.SHAPE_INPUTS, *o.MACHINE]
+_EVALUATING = [*o.DATA, *o.LOSS, *o.TOP_K, *o.RESULTS, *o.BATCHING, *o.MACHINE]
+_PREDICTING = [*(p for p in o.DATA if p.name != "targets"), *o.PREDICTIONS, *o.BATCHING, *o.MACHINE]
+
+_with_version(
+    _command(
+        "train",
+        "train:run",
+        "Train MODEL; without data, as a smoke run.",
+        [o.OPTIONAL_MODEL, *_TRAINING],
+        epilog=_EXAMPLES,
+    )
+)
+_command("dump", "inspect:dump", "List the graph.", [o.MODEL, *o.DUMP, *_PLANNING])
+_command(
+    "check",
+    "inspect:check",
+    "Say what trains and what blocks, and check the gradients.",
+    [o.MODEL, *_PLANNING],
+)
+_command("eval", "infer:evaluate", "Measure loss and metrics on data.", [o.MODEL, *_EVALUATING])
+_command("predict", "infer:predict", "Compute the model's outputs.", [o.MODEL, *_PREDICTING])
+
+
+def run(arguments: list[str] | None = None) -> int:
+    """Returns the exit status."""
+    try:
+        return int(cli.main(arguments, "onert-train", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        return _fail("Interrupted.", 130)
+    except (Error, OSError) as error:
+        return _fail(f"Error: {error}", 1)
+    except MemoryError:
+        return _fail("Error: out of memory. Try --memory-budget, or train fewer layers.", 1)
+
+
+def _fail(message: str, status: int) -> int:
+    from .console.screen import inert
+
+    # Ranks often fail alike; a moment's wait lets the first speak for all.
+    if status == 1 and (cluster := _joined_cluster()) and cluster.rank:
+        time.sleep(1)
+        message = f"Rank {cluster.rank}: {message}"
+    click.echo("\n".join(map(inert, message.split("\n"))), err=True)
+    return status
+
+
+def _joined_cluster() -> Any:
+    if "mpi4py.MPI" not in sys.modules:
+        return None
+    return importlib.import_module(".training.cluster", __package__).get_cluster(True)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    status = 1
+    try:
+        status = run()
+    except Exception as error:  # A bug of ours. It must still end the other ranks.
+        sys.excepthook(type(error), error, error.__traceback__)
+    if status and (cluster := _joined_cluster()):
+        cluster.abort(status)
+    sys.exit(status)

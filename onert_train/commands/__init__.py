@@ -1,0 +1,1 @@
+"""Private. The command line's options, and what each command does with them."""

@@ -1,0 +1,87 @@
+"""From the options that were given to the library's own objects."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..data.source import Data
+from ..errors import SettingsError
+from ..model import Model, load
+from ..settings import Settings
+from ..upstream.circle_plus import last_operators, stored_settings
+
+Options = Mapping[str, Any]
+_SELECTING = ("train", "train_last", "num_of_trainable_ops")
+
+
+def open_model(options: Options) -> Model:
+    paths = {options[name] for name in ("model", "modelfile") if name in options}
+    if len(paths) != 1:
+        raise click.UsageError("Give one MODEL: a .circle file, a .tflite file or an nnpackage.")
+    return load(paths.pop())
+
+
+def edit_model(model: Model, options: Options, settings: Settings) -> None:
+    if options.get("dequantize"):
+        model.dequantize()
+    if "num_classes" in options:
+        model.replace_head(
+            options["num_classes"], seed=settings.seed, loss_at=next(iter(settings.loss_at), None)
+        )
+
+
+def make_settings(model: Model, options: Options) -> Settings:
+    """What a circle+ file stores, overridden by the options."""
+    names = {field.name for field in fields(Settings)}
+    given = {name.removeprefix("upstream_"): value for name, value in options.items()}
+    given = {name: value for name, value in given.items() if name in names}
+    if options.get("no_shuffle"):
+        given["shuffle"] = False
+    stored = stored_settings(model._network)
+    if any(name in options for name in _SELECTING):
+        stored.pop("train", None)
+    if "num_of_trainable_ops" in options:
+        given = last_operators(model._network, options["num_of_trainable_ops"]) | given
+    try:
+        return Settings(**stored | given)
+    except SettingsError as error:
+        raise click.UsageError(str(error)) from None
+
+
+def named_paths(arguments: Iterable[str]) -> list[tuple[str | None, str]]:
+    """Splits NAME=FILE. A file whose own path holds an equals sign is taken whole."""
+    pairs: list[tuple[str | None, str]] = []
+    for argument in arguments:
+        name, equals, path = argument.partition("=")
+        pairs.append((name, path) if equals and not Path(argument).exists() else (None, argument))
+    return pairs
+
+
+def make_data(options: Options) -> Data:
+    """No file is opened yet, so a model that cannot run is refused first."""
+    column, mean, std = (options.get(name) for name in ("label_column", "input_mean", "input_std"))
+    inputs, targets = (named_paths(options.get(side, ())) for side in ("inputs", "targets"))
+    validation = None
+    if "validation_data" in options:
+        validation = Data.open(options["validation_data"], label_column=column)
+    if "data" not in options:
+        if targets and not inputs:
+            raise click.UsageError("--target needs --input.")
+        return Data(inputs, targets, validation=validation, input_mean=mean, input_std=std)
+    return Data.open(
+        options["data"],
+        label_column=column,
+        inputs=inputs,
+        targets=targets,
+        validation=validation,
+        input_mean=mean,
+        input_std=std,
+    )
+
+
+def require_data(options: Options) -> None:
+    if "data" not in options and "inputs" not in options:
+        raise click.UsageError("Give the data with --data or --input.")

@@ -1,0 +1,82 @@
+"""Value types for click, and help with its options in groups."""
+
+import json
+import re
+from collections import defaultdict
+from typing import Any
+
+import click
+
+
+class GroupedOption(click.Option):
+    group = "Options"
+
+
+class GroupedCommand(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups = defaultdict(list)
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                groups[getattr(parameter, "group", "Other")].append(record)
+        for title, records in groups.items():
+            with formatter.section(title):
+                formatter.write_dl(records, col_max=26)
+
+
+def group(title: str, *options: GroupedOption) -> list[click.Parameter]:
+    for member in options:
+        member.group = title
+    return list(options)
+
+
+def option(
+    names: str, kind: Any, help: str, metavar: str | None = None, **more: Any
+) -> GroupedOption:
+    """No option has a default here, so that a model's stored settings can fill the gaps."""
+    if kind is bool:
+        return GroupedOption(names.split(), is_flag=True, default=None, help=help, **more)
+    if isinstance(kind, tuple):
+        kind, metavar = click.Choice(kind), metavar or "|".join(kind)
+    metavar = metavar or {int: "N", float: "F"}.get(kind)
+    return GroupedOption(names.split(), type=kind, help=help, metavar=metavar, **more)
+
+
+def numbers(text: str) -> tuple[float, ...]:
+    try:
+        return tuple(float(part) for part in text.replace(",", " ").split() or [""])
+    except ValueError:
+        raise ValueError(f"'{text}' is not a number, or numbers between commas") from None
+
+
+def class_weights(text: str) -> tuple[float, ...] | str:
+    return "balanced" if text in ("balanced", "auto") else numbers(text)
+
+
+def byte_size(text: str) -> int:
+    """MB and MiB both mean 2**20 bytes, as tools that report memory count them."""
+    match = re.fullmatch(r"(\d+\.?\d*)\s*([KMG])(I?B)?", text.strip().upper())
+    if not match:
+        raise ValueError(f"'{text}' is not a size such as 128MB or 1.5GB")
+    return int(float(match[1]) * (1 << 10 * (1 + "KMG".index(match[2]))))
+
+
+def output_sizes(text: str) -> str:
+    sizes = json.loads(text)
+    if (
+        not isinstance(sizes, list)
+        or len(sizes) % 2
+        or not all(type(n) is int and n >= 0 for n in sizes)
+    ):
+        raise ValueError("it must be a JSON list of index, size, index, size ...")
+    return text
+
+
+class Coded(click.Choice[str]):
+    """Names, or upstream's numbers for some of them."""
+
+    def __init__(self, names: tuple[str, ...], codes: dict[str, str]) -> None:
+        super().__init__(names)
+        self.codes = codes
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return super().convert(self.codes.get(value, value), param, ctx)

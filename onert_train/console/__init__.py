@@ -1,0 +1,1 @@
+"""Private. Everything that is drawn."""

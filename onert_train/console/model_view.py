@@ -1,0 +1,138 @@
+"""What `dump --format table` and `check` show."""
+
+from collections.abc import Mapping, Sequence
+
+from rich.text import Text
+
+from ..graph.ir import show
+from ..graph.ops import label
+from ..machine import megabytes
+from ..training.check import TOLERANCE, Comparison
+from ..training.overview import Overview
+from .screen import Screen, counted
+
+_LONGEST_NAME = 28  # In a terminal. Names differ at their ends, so the ends are kept.
+
+
+def _name(screen: Screen, name: str) -> str:
+    is_long = screen.console.is_terminal and len(name) > _LONGEST_NAME + 3
+    return "..." + name[-_LONGEST_NAME:] if is_long else name
+
+
+def show_operators(screen: Screen, overview: Overview) -> None:
+    graph, survey = overview.graph, overview.survey
+    owned: dict[int, int] = {}
+    for parameter in overview.prepared.parameters:
+        for use in parameter.uses:
+            owned[use.operation.index] = (
+                owned.get(use.operation.index, 0) + graph.tensors[parameter.tensor].size
+            )
+    rows = []
+    for op in graph.operations:
+        remark = f"blocks: {survey.blockers[op]}" if op in survey.blockers else ""
+        if op.outputs and op.outputs[0] in overview.shared:
+            owner = overview.shared[op.outputs[0]]
+            remark = "shares memory" + (f" with %{owner}" if owner is not None else "")
+        rows.append(
+            (
+                label(op),
+                " ".join(f"%{i} {show(survey.shapes[i])}" for i in op.outputs),
+                " ".join(dict.fromkeys(str(graph.tensors[i].dtype) for i in op.outputs)),
+                f"{owned[op.index]:,}" if op.index in owned else "",
+                f"{survey.flops[op]:,}" if survey.flops.get(op) else "",
+                remark,
+                _name(screen, graph.tensors[op.outputs[0]].name)
+                if op.outputs and screen.console.width >= 120
+                else "",
+            )
+        )
+    screen.heading("Operators")
+    screen.table(["Operator", "Output", "Type", ">Trained", ">FLOPs", "Remark", "Name"], rows)
+
+
+def show_constants(screen: Screen, overview: Overview, only_special: bool = False) -> None:
+    rows = []
+    for index, decision in overview.decisions.items():
+        tensor = overview.graph.tensors[index]
+        if only_special and decision.trains and "," not in decision.reason:
+            continue
+        verdict = Text("trains", "green") if decision.trains else Text("fixed", "dim")
+        name = _name(screen, tensor.name) if screen.console.width >= 120 else ""
+        rows.append(
+            (f"%{index}", show(tensor.shape), str(tensor.dtype), verdict, decision.reason, name)
+        )
+    if rows:
+        screen.heading("Constants that are tied, split or fixed" if only_special else "Constants")
+        screen.table(["Tensor", "Shape", "Type", "Decision", "Why", "Name"], rows)
+
+
+def show_summary(screen: Screen, overview: Overview) -> None:
+    graph, plan, task = overview.graph, overview.plan, overview.task
+
+    def ports(indices: Sequence[int]) -> str:
+        return "; ".join(
+            f"{graph.describe(i)} {graph.tensors[i].dtype} {show(overview.survey.shapes[i])}"
+            for i in indices
+        )
+
+    parameters = overview.prepared.parameters
+    count = overview.trained_count or sum(graph.tensors[p.tensor].size for p in parameters)
+    facts = [
+        ("Model", f"{overview.name}, {counted(len(graph.operations), 'operator')}"),
+        ("Inputs", ports(graph.inputs)),
+        ("Outputs", ports(graph.outputs)),
+        ("Trains", f"{counted(count, 'parameter')} in {counted(len(parameters), 'tensor')}"),
+        ("FLOPs", f"{sum(overview.survey.flops.values()):,} forward"),
+    ]
+    if plan and task:
+        settings = overview.settings
+        memory = (
+            f"{megabytes(plan.total_bytes)} planned at batch {settings.batch_size} with {settings.optimizer}: "
+            f"{counted(plan.workers, 'arena')} of {megabytes(plan.arena.size)} for "
+            f"{counted(plan.lanes * task.batch, 'sample')} at a time"
+        )
+        sharing = f"{counted(len(overview.shared), 'view')}, {overview.shared_bytes // task.batch:,} bytes saved per sample"
+        facts += [
+            ("Loss", ", ".join(o.loss for o in task.objectives)),
+            ("Memory", memory),
+            ("Sharing", sharing),
+        ]
+    else:
+        facts.append(
+            ("Memory", f"not planned: {(overview.problem or '').splitlines()[0].rstrip(':')}")
+        )
+    screen.facts(facts)
+
+
+def circle_plus_lines(stored: Mapping[str, object]) -> list[str]:
+    unset = {"version"} | {name for name, value in stored.items() if not value}
+    return [
+        "circle+ settings (CIRCLE_TRAINING):",
+        *(f"  {name} = {stored[name]}" for name in stored if name not in unset),
+    ]
+
+
+def show_gradient_check(
+    screen: Screen, overview: Overview, comparisons: Sequence[Comparison]
+) -> None:
+    screen.heading("Gradient check, against float64 central differences")
+    failed = [comparison for comparison in comparisons if not comparison.error < TOLERANCE]
+    screen.table(
+        ["Tensors", ">Analytic", ">Numeric", ">Error"],
+        [
+            (
+                " ".join(f"%{i}" for i in c.tensors),
+                f"{c.analytic:.6g}",
+                f"{c.numeric:.6g}",
+                f"{c.error:.1e}",
+            )
+            for c in failed
+        ],
+    )
+    worst = max(comparison.error for comparison in comparisons)
+    tensors = counted(len(overview.prepared.parameters), "tensor")
+    screen.line(
+        f"{'Failed' if failed else 'Passed'}: {tensors} along {counted(len(comparisons), 'random direction')}; "
+        f"the largest relative error is {worst:.1e}, and the limit {TOLERANCE:.0e}.",
+        "red" if failed else "green",
+    )

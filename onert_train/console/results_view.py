@@ -1,0 +1,161 @@
+"""What stands at the end of a run or an evaluation."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from rich.text import Text
+
+from ..kernels.arrays import Array
+from ..training.results import Epoch, Evaluation, OperatorTime, OutputFigures
+from .screen import Cell, Screen, counted, number, percent
+
+_CURVE_HEIGHT, _CURVE_WIDTH = 8, 60
+_MOST_CLASS_ROWS, _MOST_MIXUPS = 40, 10
+
+
+def show_loss_curve(screen: Screen, epochs: Sequence[Epoch]) -> None:
+    if len(epochs) < 2:
+        return
+    series = {"*": ("loss", "cyan", [epoch.loss for epoch in epochs])}
+    if epochs[0].val_loss is not None:
+        series["o"] = ("validation loss", "magenta", [epoch.val_loss or 0 for epoch in epochs])
+    every = [value for _, _, values in series.values() for value in values]
+    low, high = min(every), max(every)
+    width = max(10, min(_CURVE_WIDTH, screen.console.width - 14))
+    grid = np.full((_CURVE_HEIGHT, width), " ")
+    for mark, (_, _, values) in reversed(series.items()):
+        line = np.interp(np.linspace(0, len(values) - 1, width), range(len(values)), values)
+        heights = np.rint((high - line) / (high - low or 1) * (_CURVE_HEIGHT - 1)).astype(int)
+        grid[heights, range(width)] = mark
+    screen.line()
+    for i, row in enumerate(grid):
+        tick = number({0: high, _CURVE_HEIGHT - 1: low}.get(i))
+        cells = ((c, series[c][1]) if c in series else c for c in "".join(row).rstrip())
+        screen.console.print(Text.assemble(f"{tick:>10} |", *cells))
+    legend = "   ".join(f"{mark} {name}" for mark, (name, _, _) in series.items())
+    screen.lines(
+        [f"{'':>10} +{'-' * width}", f"{'epoch':>10}  1{legend:^{width - 5}}{len(epochs):>4}"]
+    )
+
+
+def summary(evaluation: Evaluation) -> str:
+    accuracy = "" if evaluation.accuracy is None else f", accuracy {percent(evaluation.accuracy)}"
+    return f"loss {number(evaluation.loss)}{accuracy} on {counted(evaluation.samples, 'sample')}"
+
+
+def show_evaluation(screen: Screen, title: str, evaluation: Evaluation) -> None:
+    screen.heading(f"{title}: {summary(evaluation)}")
+    for output in evaluation.outputs:
+        figures = [f"{output.loss_name} {number(output.loss)}"]
+        figures += [f"accuracy {percent(output.accuracy)}"] * (output.accuracy is not None)
+        figures += [f"top-{output.top_k} accuracy {percent(output.top_k_accuracy)}"] * bool(
+            output.top_k
+        )
+        screen.line(f"Output '{output.name}': {', '.join(figures)}")
+        if output.confusion is not None:
+            _show_classes(screen, output, output.confusion)
+
+
+def class_name(output: OutputFigures, index: int) -> str:
+    return output.class_names[index] if index < len(output.class_names) else str(index)
+
+
+def class_figures(confusion: Array) -> dict[str, Array]:
+    """A share without cases, such as the precision of a class that is never predicted, is 0."""
+    hits, true, predicted = confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0)
+    return {
+        "precision": hits / np.maximum(predicted, 1),
+        "recall": hits / np.maximum(true, 1),
+        "f1": 2 * hits / np.maximum(true + predicted, 1),
+        "support": true,
+    }
+
+
+def occurring_classes(confusion: Array) -> list[int]:
+    return [int(i) for i in np.flatnonzero(confusion.sum(axis=0) + confusion.sum(axis=1))]
+
+
+def _show_classes(screen: Screen, output: OutputFigures, confusion: Array) -> None:
+    figures, classes = class_figures(confusion), occurring_classes(confusion)
+    shown = classes
+    screen.line()
+    if len(classes) > _MOST_CLASS_ROWS:
+        present = [i for i in classes if figures["support"][i]]
+        shown = sorted(present, key=lambda i: figures["recall"][i])[:_MOST_CLASS_ROWS]
+        screen.line(f"The {len(shown)} classes with the lowest recall; --report has all.")
+    screen.table(
+        ["Class", ">Precision", ">Recall", ">F1", ">Samples"],
+        [
+            (
+                class_name(output, i),
+                *(percent(figures[f][i]) for f in ("precision", "recall", "f1")),
+                str(figures["support"][i]),
+            )
+            for i in shown
+        ],
+    )
+    cell_width = 2 + len(str(max(confusion.max(), classes[-1])))
+    if len(classes) <= _MOST_CLASS_ROWS and 16 + cell_width * len(classes) <= screen.console.width:
+        screen.heading("Confusion matrix: true classes down, predicted ones across")
+        rows: list[Sequence[Cell]] = [
+            (
+                " ".join(dict.fromkeys((str(i), class_name(output, i)[:10]))),
+                *(
+                    Text(
+                        str(confusion[i, j]),
+                        "green" if i == j else "" if confusion[i, j] else "dim",
+                    )
+                    for j in classes
+                ),
+            )
+            for i in classes
+        ]
+        screen.table(["", *(f">{j}" for j in classes)], rows)
+        return
+    screen.heading("Confusion matrix: the largest entries off its diagonal")
+    wrong = confusion - np.diag(confusion.diagonal())
+    largest = (
+        divmod(int(flat), len(wrong)) for flat in np.argsort(-wrong, axis=None)[:_MOST_MIXUPS]
+    )
+    screen.table(
+        ["True", "Predicted", ">Samples"],
+        [
+            (class_name(output, i), class_name(output, j), str(wrong[i, j]))
+            for i, j in largest
+            if wrong[i, j]
+        ],
+    )
+
+
+def show_profile(screen: Screen, profile: Sequence[OperatorTime], steps: int) -> None:
+    """Per operator in the order of their time, then per kind of operator."""
+    if not profile or not steps:
+        return
+    each = {
+        p.label: np.array(
+            [p.forward_seconds, p.forward_flops, p.backward_seconds, p.backward_flops]
+        )
+        for p in profile
+    }
+    kinds: defaultdict[str, Array] = defaultdict(lambda: np.zeros(4))
+    for name, figures in each.items():
+        kinds[name.partition("_")[2] or name] += figures
+    total = sum(figures[0] + figures[2] for figures in each.values())
+
+    def cells(seconds: float, flops: float) -> tuple[str, str]:
+        return (
+            f"{1000 * seconds / steps:.3f}" if seconds else "",
+            f"{flops / seconds / 1e9:.1f}" if flops else "",
+        )
+
+    for title, entries in ("Operator", each), ("Kind", kinds):
+        screen.heading(f"Profile by {title.lower()}: ms per step, summed over the workers")
+        ranked = sorted(entries.items(), key=lambda entry: -entry[1][0] - entry[1][2])
+        screen.table(
+            [title, ">Forward ms", ">GFLOP/s", ">Backward ms", ">GFLOP/s", ">Share"],
+            [
+                (name, *cells(*f[:2]), *cells(*f[2:]), f"{(f[0] + f[2]) / total:.1%}")
+                for name, f in ranked
+            ],
+        )
