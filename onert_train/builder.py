@@ -119,6 +119,6 @@ class GraphBuilder:
 
 
 def _value(tensor: Tensor) -> Value:
-    if tensor.data is not None:
+    if tensor.data is not None or tensor.variable:
         return constant(real_values(tensor))
     return Value(tensor.shape, np.dtype(np.float32) if tensor.is_real else tensor.dtype)

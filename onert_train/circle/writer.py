@@ -19,6 +19,7 @@ from .reader import ModelFile, buffer_content, operator_kind
 from .tree import Chunk, Table, Vector, parse, serialize
 
 _LARGEST_FLATBUFFER = 2**31 - 2**24
+_FIRST_VERSIONS = {"BROADCAST_TO": 2}  # LiteRT never released its version 1.
 _EMPTY = Graph((), (), (), ())
 _CODES = {name: code for code, name in schema.OPERATOR_NAMES.items()}
 
@@ -163,6 +164,7 @@ class _Editor:
         if kind not in kinds:
             # onert reads the narrow field and LiteRT the larger of the two, so both are filled.
             code = Table().set(schema.OperatorCode.DEPRECATED_CODE, "b", min(_CODES[kind], 127))
+            code.set(schema.OperatorCode.VERSION, "i", _FIRST_VERSIONS.get(kind, 1))
             codes.append(code.set(schema.OperatorCode.CODE, "i", _CODES[kind]))
             kinds.append(kind)
         return Table().set(schema.Operator.OPCODE_INDEX, "I", kinds.index(kind))

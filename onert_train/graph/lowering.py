@@ -122,9 +122,13 @@ class Lowering:
             if activation == "TANH":
                 fused = Site(site.label, [value], {}, types)
                 (value,) = self._emit(fused, RULES["TANH"].build(fused), operation)
-            only_moves = isinstance(op, View | Selection) and any(
-                same_quantization(self.graph.tensors[source], self.graph.tensors[index])
-                for source in operation.inputs[:2]
+            only_moves = (
+                operation.kind == "DENSIFY"
+                or isinstance(op, View | Selection)
+                and any(
+                    same_quantization(self.graph.tensors[source], self.graph.tensors[index])
+                    for source in operation.inputs[:2]
+                )
             )
             self._publish(
                 index, value, operation, RELU_BOUNDS.get(activation, Bounds()), only_moves

@@ -87,7 +87,10 @@ def _contradicts(tensor: Tensor, shape: Shape) -> bool:
 def _tensor_problem(graph: Graph, index: int) -> str | None:
     tensor = graph.tensors[index]
     problem = tensor.unreadable
-    if tensor.quantization and tensor.quantization.scale.size > 1 and tensor.data is None:
+    is_constant = tensor.data is not None or (
+        index in graph.producers and graph.producers[index].kind == "DENSIFY"
+    )
+    if tensor.quantization and tensor.quantization.scale.size > 1 and not is_constant:
         problem = "is quantized per channel but is no constant"
     return problem and f"{graph.describe(index)} {problem}"
 

@@ -10,7 +10,7 @@ from ...kernels.arrays import Array, blocks, scratch
 from ...kernels.clamp import bias_and_clamp
 from ...kernels.window import Window
 from ..ir import show
-from .base import Call, Role, op
+from .base import Call, Role, define, op
 from .linear import Layer
 from .site import Site
 from .windows import images, slide
@@ -20,7 +20,6 @@ def _patch_scratch(window: Window, patch_size: int) -> int:
     return 0 if window == Window(1, 1) else patch_size * convolution.piece_pixels(patch_size)
 
 
-@op("CONV_2D", "Conv2D", roles={1: Role.FILTER, 2: Role.BIAS})
 class Conv2D(Layer):
     def __init__(self, site: Site) -> None:
         x, w = site.floats(0, rank=4), site.floats(1, "filter", rank=4)
@@ -78,17 +77,24 @@ class Conv2D(Layer):
 class DepthwiseConv2D(Layer):
     """With a multiplier, the input's channels are repeated so that one kernel serves."""
 
+    channel_axis = 3  # Of the filter; the axis at its other end has length 1.
+
     def __init__(self, site: Site) -> None:
         x, w = site.floats(0, rank=4), site.floats(1, "filter", rank=4)
-        self.multiplier, rest = divmod(w.shape[3], max(1, x.shape[3]))
+        channels = w.shape[self.channel_axis]
+        self.multiplier, rest = divmod(channels, max(1, x.shape[3]))
         site.require(
-            w.shape[0] == 1 and self.multiplier and not rest,
+            w.shape[3 - self.channel_axis] == 1 and self.multiplier and not rest,
             f"the input {show(x.shape)} does not fit a filter of {show(w.shape)}",
         )
         self.window, size = slide(site, x.shape[1:3], w.shape[1:3])
         self.scratch_elements = x.size * self.multiplier if self.multiplier > 1 else 0
         pixels = x.shape[0] * math.prod(size)
-        self.lay_out(site, (x.shape[0], *size, w.shape[3]), 2 * pixels * w.size)
+        self.lay_out(site, (x.shape[0], *size, channels), 2 * pixels * w.size)
+
+    def _channels_last(self, w: Array) -> Array:
+        """A view of the filter as (KH, KW, C)."""
+        return w[0].swapaxes(self.channel_axis, 3)[0]
 
     def _widened(self, x: Array, filled: bool = True) -> Array:
         x = images(x)
@@ -100,18 +106,39 @@ class DepthwiseConv2D(Layer):
         return repeated.reshape(*x.shape[:3], -1)
 
     def apply(self, c: Call, bias: Array | None, low: float, high: float) -> None:
-        x, w = self._widened(c.x), c.inputs[1][0, 0]
+        x, w = self._widened(c.x), np.ascontiguousarray(self._channels_last(c.inputs[1]))
         c.backend.depthwise(x, w, images(c.y), self.window, bias, low, high)
 
     def backward(self, c: Call) -> None:
         dy = images(c.dy)
         if c.slot == 1:
-            c.backend.depthwise_weight_gradient(self._widened(c.x), dy, c.dx[0, 0], self.window)
+            total = self._channels_last(c.dx)
+            dw = np.ascontiguousarray(total)
+            c.backend.depthwise_weight_gradient(self._widened(c.x), dy, dw, self.window)
+            if dw is not total:
+                total[...] = dw
             return
-        dx = self._widened(c.dx, filled=False)
-        c.backend.depthwise_input_gradient(dy, c.inputs[1][0, 0], dx, self.window)
+        dx, w = (
+            self._widened(c.dx, filled=False),
+            np.ascontiguousarray(self._channels_last(c.inputs[1])),
+        )
+        c.backend.depthwise_input_gradient(dy, w, dx, self.window)
         if self.multiplier > 1:
             dx.reshape(*c.dx.shape, self.multiplier).sum(axis=-1, out=c.dx)
+
+
+class _GroupPerChannel(DepthwiseConv2D):
+    """How Keras writes the depthwise layers of ConvNeXt."""
+
+    channel_axis = 0
+
+
+def _conv_2d(site: Site) -> Layer:
+    channels, per_group = site.floats(0, rank=4).shape[3], site.floats(1, "filter", rank=4).shape[3]
+    return _GroupPerChannel(site) if per_group == 1 < channels else Conv2D(site)
+
+
+define("CONV_2D", "Conv2D", _conv_2d, roles={1: Role.FILTER, 2: Role.BIAS})
 
 
 @op("TRANSPOSE_CONV", "TransposeConv", static=[0], roles={1: Role.FILTER, 3: Role.BIAS})

@@ -1,0 +1,160 @@
+"""Time and peak memory of a training step: onert-train, onert, PyTorch and TensorFlow.
+
+Every engine trains the same file on the same data in a process of its own. The engines take turns
+for several rounds, and each figure is the median of the rounds.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import onert_train
+from onert_train.machine import usable_cores
+
+from .models import ROOT, VOCABULARY, find_model
+
+PEERS = ("onert", "pytorch", "tensorflow")
+VARIANTS = {
+    "native": {"engine": "native"},
+    "numpy": {"engine": "numpy"},
+    "native, 1 thread": {"engine": "native", "threads": 1},
+    "native, 140MB budget": {"engine": "native", "budget": 140 << 20},
+    **{peer: {"engine": peer} for peer in PEERS},
+}
+EVERYONE = ("native", "numpy", *PEERS)
+
+
+class Case(NamedTuple):
+    model: str
+    batch: int
+    batches: int
+    variants: tuple[str, ...] = EVERYONE
+    optimizer: str = "adam"
+    rate: float = 1e-4
+
+
+CASES = {
+    "mobilenetv2": Case("mobilenetv2", 8, 2, tuple(VARIANTS)),
+    "mobilenetv2-batch1": Case("mobilenetv2", 1, 4, ("native, 1 thread", *EVERYONE)),
+    "mobilenetv2-batch64": Case("mobilenetv2", 64, 1, ("native", "numpy")),
+    "inceptionv3": Case("inceptionv3", 4, 2),
+    "inceptionv3-sgd": Case("inceptionv3", 4, 1, ("native", "pytorch"), "sgd", 1e-3),
+    "keras_cnn_flatten": Case("keras_cnn_flatten", 32, 50),
+    "keras_mlp": Case("keras_mlp", 32, 50),
+    "transformer": Case("transformer", 32, 10),
+}
+
+
+def sgemm_peak() -> float:
+    """GFLOP/s of BLAS on all cores, at its best."""
+    a, best = np.ones((2048, 2048), np.float32), np.inf
+    for _ in range(8):
+        started = time.perf_counter()
+        a @ a
+        best = min(best, time.perf_counter() - started)
+    return 2 * 2048**3 / best / 1e9
+
+
+def measure(job: dict) -> dict | None:
+    command = [sys.executable, "-m", "benchmarks.one_engine", json.dumps(job)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    if done.returncode:
+        reason = (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1]
+        print(f"  {job['engine']} did not run: {reason[:150]}", file=sys.stderr)
+        return None
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def make_job(case: Case, model: Path, folder: Path, seconds: float) -> tuple[dict, float]:
+    """The job for `one_engine`, and the step's GFLOP."""
+    network = onert_train.load(model)._network
+    graph, rng, count = network.graph(), np.random.default_rng(0), case.batch * case.batches
+    source, classes = graph.tensors[graph.inputs[0]], graph.tensors[graph.outputs[0]].shape[-1]
+    shape = (count, *source.shape[1:])
+    x = rng.standard_normal(shape) if source.is_real else rng.integers(VOCABULARY, size=shape)
+    np.save(folder / "x.npy", x.astype(source.dtype))
+    np.save(folder / "y.npy", rng.integers(classes, size=count))
+    # Each product is done three times, but the first layer needs no gradient for its input.
+    flops = sum(
+        n * (2 if graph.inputs[0] in op.inputs else 3) for op, n in network.survey.flops.items()
+    )
+    job = {
+        "model": str(model),
+        "x": str(folder / "x.npy"),
+        "y": str(folder / "y.npy"),
+        "classes": classes,
+    }
+    job |= {"batch": case.batch, "optimizer": case.optimizer, "rate": case.rate}
+    return job | {"threads": usable_cores(), "seconds": seconds}, flops * case.batch / 1e9
+
+
+def run_case(case: Case, job: dict, variants: list[str], rounds: int) -> dict[str, dict]:
+    results = {name: [] for name in variants}
+    for _ in range(rounds):
+        for name, earlier in results.items():
+            # An engine that failed would fail again, and a very slow one gains nothing from turns.
+            if all(result and result["ms"] < 3000 for result in earlier):
+                earlier.append(measure(job | VARIANTS[name]))
+    return {
+        name: runs[0] | {key: statistics.median(r[key] for r in runs) for key in ("ms", "peak_mb")}
+        for name, runs in results.items()
+        if all(runs)
+    }
+
+
+def print_table(results: dict[str, dict], gflop: float, peak: float) -> None:
+    fastest = min((results[peer]["ms"] for peer in PEERS if peer in results), default=None)
+    print(
+        "| Engine | ms a step | Speed against the fastest peer | Share of sgemm peak | Peak MB | Planned MB | First losses |"
+    )
+    print("|---|--:|--:|--:|--:|--:|---|")
+    for name, result in results.items():
+        speed = f"{fastest / result['ms']:.2f}x" if fastest else ""
+        planned = f"{result['planned_mb']:.0f}" if "planned_mb" in result else ""
+        losses = " ".join(f"{loss:.4f}" for loss in result["losses"])
+        share = gflop / (result["ms"] / 1000) / peak
+        print(
+            f"| {name} | {result['ms']:.4g} | {speed} | {share:.0%} | {result['peak_mb']:.0f} | {planned} | {losses} |",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)}; by default all")
+    parser.add_argument("--engines", nargs="+", default=EVERYONE, choices=EVERYONE)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=2, help="timed per engine and round")
+    parser.add_argument(
+        "--converted",
+        type=Path,
+        default=ROOT.parent / "shared/models/converted",
+        help="the folder of keras_mlp.tflite and keras_cnn_flatten.tflite",
+    )
+    arguments, peak = parser.parse_args(), sgemm_peak()
+    print(f"{usable_cores()} cores, sgemm peak {peak:.0f} GFLOP/s")
+    with tempfile.TemporaryDirectory() as folder:
+        for name in arguments.cases or CASES:
+            case = CASES[name]
+            if not (model := find_model(case.model, arguments.converted, Path(folder))):
+                print(f"\n{name}: skipped, since {arguments.converted} lacks the file")
+                continue
+            job, gflop = make_job(case, model, Path(folder), arguments.seconds)
+            print(
+                f"\n{name}: batch {case.batch}, {case.optimizer}, {gflop:.3g} GFLOP a step\n",
+                flush=True,
+            )
+            variants = [v for v in case.variants if VARIANTS[v]["engine"] in arguments.engines]
+            print_table(run_case(case, job, variants, arguments.rounds), gflop, peak)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,396 @@
+"""One row per operator and case. test_ops.py puts every row through the same checks.
+
+An input is `X` (fed by samples), `W` (a float constant), a list or array (a constant as it is), or
+None (left out). No two geometry numbers in a row are equal, so that a mix-up shows.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class X:
+    shape: tuple
+    low: float = -2
+    high: float = 2
+    dtype: type = np.float32
+
+
+class W(X):
+    pass
+
+
+class State(X):
+    pass
+
+
+@dataclass(eq=False)
+class Row:
+    kind: str
+    inputs: tuple
+    options: dict = field(default_factory=dict)
+    outputs: int = 1
+    dtype: type | None = None
+    judge: object = "litert"  # Or "onert", or a function of the inputs where neither has the case.
+
+
+def row(kind, *inputs, outputs=1, dtype=None, judge="litert", **options):
+    return Row(kind, inputs, options, outputs, dtype, judge)
+
+
+def x(*shape):
+    return X(shape)
+
+
+def w(*shape):
+    return W(shape, -1, 1)
+
+
+def positive(*shape):
+    return X(shape, 0.3, 2)
+
+
+def ints(high, *shape, dtype=np.int32):
+    return X(shape, 0, high, dtype)
+
+
+def flags(*shape):
+    return X(shape, 0, 2, bool)
+
+
+def i32(value):
+    return np.array(value, np.int32)
+
+
+def i64(value):
+    return np.array(value, np.int64)
+
+
+def f32(value):
+    return np.array(value, np.float32)
+
+
+def lstm(batch=1, coupled=False, peephole=False, projection=0, time_major=False, **options):
+    units, features, width = 4, 3, projection or 4
+
+    def gates(make, count=4):
+        return [None if coupled and i == 0 else make for i in range(count)]
+
+    return row(
+        "UNIDIRECTIONAL_SEQUENCE_LSTM",
+        x(5, batch, features) if time_major else x(batch, 5, features),
+        *gates(w(units, features)),
+        *gates(w(units, width)),
+        *gates(w(units) if peephole else None, 3),
+        *gates(w(units)),
+        *([w(width, units), w(width)] if projection else [None, None]),
+        State((batch, width)),
+        State((batch, units)),
+        *[None] * 4,
+        time_major=time_major,
+        **{"activation": "TANH", **options},
+    )
+
+
+def gru_states(x, w_in, b_in, w_state, b_state, state):
+    states = []
+    for step in x:
+        a, b = np.split(step @ w_in.T + b_in, 3, -1), np.split(state @ w_state.T + b_state, 3, -1)
+        update, reset = (1 / (1 + np.exp(-a[i] - b[i])) for i in (0, 1))
+        state = update * state + (1 - update) * np.tanh(a[2] + reset * b[2])
+        states.append(state)
+    return np.stack(states)
+
+
+def rotated(x, sin, cos, pairs):
+    first, second = pairs
+    y = np.empty_like(x)
+    y[..., first] = x[..., first] * cos[..., first] - x[..., second] * sin[..., first]
+    y[..., second] = x[..., second] * cos[..., second] + x[..., first] * sin[..., second]
+    return y
+
+
+def standardised(x, gamma, beta, axes):
+    return (x - x.mean(axes, keepdims=True)) / np.sqrt(
+        x.var(axes, keepdims=True) + 1e-3
+    ) * gamma + beta
+
+
+IMAGE = x(1, 5, 7, 4)
+POOL = {"filter_h": 2, "filter_w": 3, "stride_h": 1, "stride_w": 2}
+GRU = (x(4, 1, 3), w(6, 3), w(6), w(6, 2), w(6), x(1, 2))
+HALVES, NEIGHBOURS = (slice(3), slice(3, 6)), (slice(0, 6, 2), slice(1, 6, 2))
+CORNERS = ({}, {"align_corners": True}, {"half_pixel_centers": True})
+
+LAYERS = [
+    row("CONV_2D", IMAGE, w(6, 1, 1, 4), w(6), activation="RELU"),
+    row("CONV_2D", IMAGE, w(6, 1, 1, 4), w(6), stride_h=2, stride_w=3),
+    row("CONV_2D", IMAGE, w(6, 2, 3, 4), w(6), stride_w=2, activation="RELU6"),
+    row(
+        "CONV_2D",
+        x(2, 8, 9, 3),
+        w(5, 3, 2, 3),
+        w(5),
+        stride_h=2,
+        padding="VALID",
+        activation="RELU_N1_TO_1",
+    ),
+    row("CONV_2D", x(1, 9, 11, 2), w(3, 2, 3, 2), w(3), dilation_h=3, dilation_w=2, stride_h=2),
+    row("CONV_2D", x(1, 5, 7, 6), w(9, 2, 3, 2), w(9), activation="RELU"),
+    row("CONV_2D", IMAGE, w(8, 2, 3, 1), w(8), stride_w=2),
+    row("CONV_2D", IMAGE, x(2, 2, 3, 4), x(2)),
+    row("DEPTHWISE_CONV_2D", x(1, 5, 11, 19), w(1, 3, 2, 19), w(19), activation="RELU6"),
+    row("DEPTHWISE_CONV_2D", IMAGE, w(1, 2, 3, 8), w(8), depth_multiplier=2, stride_h=2),
+    row(
+        "DEPTHWISE_CONV_2D",
+        x(2, 9, 12, 8),
+        w(1, 2, 3, 8),
+        w(8),
+        dilation_h=3,
+        dilation_w=2,
+        padding="VALID",
+    ),
+    row(
+        "DEPTHWISE_CONV_2D",
+        x(1, 9, 14, 4),
+        w(1, 3, 4, 4),
+        w(4),
+        stride_h=2,
+        stride_w=3,
+        dilation_w=2,
+    ),
+    row(
+        "TRANSPOSE_CONV", [1, 6, 12, 5], w(5, 3, 4, 2), x(1, 3, 4, 2), w(5), stride_h=2, stride_w=3
+    ),
+    row(
+        "TRANSPOSE_CONV",
+        [1, 7, 13, 5],
+        w(5, 3, 4, 2),
+        x(1, 3, 4, 2),
+        stride_h=2,
+        stride_w=3,
+        padding="VALID",
+    ),
+    row(
+        "TRANSPOSE_CONV",
+        [1, 5, 8, 3],
+        w(3, 1, 2, 2),
+        x(1, 3, 4, 2),
+        w(3),
+        stride_h=2,
+        stride_w=2,
+        activation="RELU",
+    ),
+    row("FULLY_CONNECTED", x(1, 5), w(9, 5), w(9), activation="RELU"),
+    row("FULLY_CONNECTED", x(1, 5), w(3, 5), None),
+    row("FULLY_CONNECTED", x(1, 2, 4, 5), w(3, 5), w(3), keep_num_dims=True),
+    row("FULLY_CONNECTED", x(1, 2, 2, 3), w(4, 6)),
+    row("FULLY_CONNECTED", x(2, 5), x(3, 5), None),
+    row("FULLY_CONNECTED", w(2, 5), x(3, 5), w(3), activation="RELU"),
+    *(
+        row(
+            "BATCH_MATMUL",
+            make_a(*lead_a, *(3, 4)[:: -1 if left else 1]),
+            make_b(*lead_b, *(4, 5)[:: -1 if right else 1]),
+            adjoint_lhs=left,
+            adjoint_rhs=right,
+        )
+        for make_a, lead_a, make_b, lead_b in [
+            (x, (1, 2), x, (6, 1)),
+            (x, (1, 2), w, ()),
+            (w, (), x, (1, 2)),
+        ]
+        for left in (False, True)
+        for right in (False, True)
+    ),
+    row("GATHER", w(7, 3), ints(7, 1, 9)),
+    row("GATHER", x(1, 7, 3), i64([[6, 0], [6, 2]]), axis=-2),
+    row("GATHER", x(2, 3, 7, 4), ints(7, 2, 5), axis=2, batch_dims=1),
+    row("GATHER", x(1, 4, 3), i32(2), axis=1),
+    row("GATHER_ND", w(4, 5, 3), ints(4, 1, 6, 2)),
+    row("GATHER_ND", x(1, 5, 3), [[0, 4, 1], [0, 4, 1], [0, 2, 2]]),
+    row("EMBEDDING_LOOKUP", ints(7, 9), w(7, 3)),
+    *(
+        row(kind, IMAGE, padding=padding, **POOL)
+        for kind in ("MAX_POOL_2D", "AVERAGE_POOL_2D", "L2_POOL_2D")
+        for padding in ("SAME", "VALID")
+    ),
+    row("AVERAGE_POOL_2D", IMAGE, filter_h=5, filter_w=7, padding="VALID", activation="RELU"),
+    row("AVERAGE_POOL_2D", IMAGE, filter_h=5, filter_w=7, stride_h=3, stride_w=9),
+    lstm(),
+    lstm(batch=2, time_major=True, cell_clip=0.7),
+    lstm(peephole=True, projection=2, proj_clip=0.6),
+    lstm(coupled=True, peephole=True, activation="RELU"),
+    row("GRU", *GRU, judge=lambda *inputs: gru_states(*inputs)[-1]),
+    row("GRU", *GRU, return_sequences=True, time_major=True, judge=gru_states),
+    row(
+        "INSTANCE_NORM",
+        IMAGE,
+        w(4),
+        w(4),
+        epsilon=1e-3,
+        judge=lambda *inputs: standardised(*inputs, axes=(1, 2)),
+    ),
+    row(
+        "INSTANCE_NORM",
+        x(1, 3, 7),
+        w(3),
+        w(3),
+        epsilon=1e-3,
+        judge=lambda x, gamma, beta: standardised(x, gamma[:, None], beta[:, None], axes=2),
+    ),
+    row("RMS_NORM", x(1, 3, 7), w(7), judge="onert"),
+    row("RMS_NORM", IMAGE, w(1), epsilon=0.1, judge="onert"),
+    row("ROPE", x(1, 2, 1, 6), x(1, 1, 1, 6), w(1, 1, 1, 6), judge="onert"),
+    row(
+        "ROPE",
+        x(1, 2, 3, 6),
+        w(1, 1, 3, 6),
+        x(1, 1, 3, 6),
+        judge=lambda *inputs: rotated(*inputs, HALVES),
+    ),
+    row(
+        "ROPE",
+        x(1, 2, 3, 6),
+        w(3, 6),
+        w(3, 6),
+        mode="GPT_J",
+        judge=lambda *inputs: rotated(*inputs, NEIGHBOURS),
+    ),
+    row("L2_NORMALIZATION", x(1, 3, 5)),
+]
+
+ELEMENTWISE = [
+    *(
+        row(kind, X((1, 3, 9), -7, 7))
+        for kind in "RELU RELU6 RELU_N1_TO_1 RELU_0_TO_1 LOGISTIC TANH HARD_SWISH GELU ELU ABS NEG EXP SQUARE SIN COS FLOOR CEIL ROUND SIGN LOG_SOFTMAX".split()
+    ),
+    *(row(kind, positive(1, 3, 5)) for kind in ("LOG", "SQRT", "RSQRT")),
+    row("GELU", x(1, 9), approximate=True),
+    row("LEAKY_RELU", x(1, 9), alpha=0.3),
+    row("SOFTMAX", x(1, 5)),
+    row("SOFTMAX", x(1, 3, 5), beta=2.0),
+    row("PRELU", IMAGE, w(1, 1, 4)),
+    *(
+        row(kind, a, b)
+        for kind in ("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE")
+        for a, b in [
+            (x(1, 3, 4), x(1, 3, 4)),
+            (x(1, 3, 1), x(2, 1, 4)),
+            (w(4), x(1, 3, 4)),
+            (x(1, 2, 3, 4), w(2, 1, 4)),
+        ]
+    ),
+    row("ADD", x(1, 4), x(), activation="RELU6"),
+    row("ADD", ints(9, 1, 4), i32(-4), activation="RELU"),
+    row("DIV", x(1, 3, 4), positive(3, 1)),
+    row("DIV", X((1, 9), -9, 9, np.int32), i32([2])),
+    row("POW", positive(1, 3, 4), x(4)),
+    row("POW", x(1, 4), f32(3)),
+    row("POW", x(1, 4), f32(2)),
+    row("FLOOR_DIV", x(1, 9), positive(1)),
+    row("FLOOR_MOD", x(1, 9), positive(1)),
+    row("ADD_N", x(1, 4), x(1, 4), w(1, 4)),
+    *(
+        row(kind, ints(3, 1, 9), ints(3, 1))
+        for kind in "EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL".split()
+    ),
+    *(row(kind, flags(1, 9), flags(1, 9)) for kind in ("LOGICAL_AND", "LOGICAL_OR")),
+    row("LOGICAL_NOT", flags(1, 9)),
+    row("SELECT", flags(1, 3, 4), x(1, 3, 4), x(1, 3, 4)),
+    row("SELECT", flags(3), x(3, 4), w(3, 4)),
+    row("SELECT_V2", flags(3, 1), x(1, 3, 4), x(4)),
+    row("CAST", x(1, 9), dtype=np.int32),
+    row("CAST", flags(1, 9), dtype=np.float32),
+    row("CAST", x(1, 9), dtype=np.float32),
+]
+
+REDUCTIONS = [
+    *(
+        row(kind, x(1, 3, 4, 2), axes, keep_dims=keep)
+        for kind in ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD")
+        for axes, keep in [
+            ([1, 2], False),
+            (i32(-1), True),
+            ([3, 1, 1], True),
+            ([0, 1, 2, 3], False),
+        ]
+    ),
+    row("MEAN", x(1, 3, 4), i64([1]), judge=lambda x, axes: x.mean(1)),
+    *(row(kind, flags(1, 9, 2), [2]) for kind in ("REDUCE_ANY", "REDUCE_ALL")),
+    row("ARG_MAX", x(1, 3, 4), i32(1), dtype=np.int64, output_type=4),
+    row("ARG_MIN", x(1, 3, 4), i64([-1]), output_type=2),
+    *(
+        row("CUMSUM", x(1, 3, 4), i32(1), exclusive=a, reverse=b)
+        for a in (False, True)
+        for b in (False, True)
+    ),
+]
+
+MOVEMENT = [
+    *(row("RESHAPE", x(1, 2, 2), shape) for shape in ([1, 4], [-1, 4], [1, -1], [2, 1, 2])),
+    row("RESHAPE", x(1, 2, 2), new_shape=[1, 4]),
+    row("RESHAPE", x(1, 6), i64([3, 2]), judge=lambda x, shape: x),
+    row("SQUEEZE", x(1, 3, 1, 2)),
+    row("SQUEEZE", x(1, 3, 1, 2), squeeze_dims=[-2]),
+    row("EXPAND_DIMS", x(1, 3), i32(-1)),
+    row("EXPAND_DIMS", x(1, 3), i64([0])),
+    row("TRANSPOSE", x(1, 2, 3, 4), [0, 3, 1, 2]),
+    row("TRANSPOSE", x(1, 2, 3), [2, 0, 1]),
+    row("SLICE", IMAGE, [0, 1, 2, 0], [1, -1, 3, 2]),
+    row("SLICE", x(2, 5), i64([1, 2]), i64([1, 2])),
+    row("STRIDED_SLICE", IMAGE, [0, 1, -2, 0], [1, 9, 0, 3], [1, 2, -3, 1]),
+    row(
+        "STRIDED_SLICE",
+        IMAGE,
+        [0, 3, 1, 2],
+        [0, 0, 2, 0],
+        [1, -1, 1, 1],
+        begin_mask=3,
+        end_mask=11,
+        shrink_axis_mask=4,
+    ),
+    row("STRIDED_SLICE", IMAGE, [0, 0, 1], [0, 0, 3], [1, 1, 1], ellipsis_mask=1, new_axis_mask=2),
+    row("STRIDED_SLICE", x(1, 7), [0, 2], [1, 3], [1, 1], offset=True),
+    row("SPLIT", i32(-1), x(1, 2, 6), outputs=3, num_splits=3),
+    row("SPLIT_V", x(1, 7, 2), [2, -1, 1], i32(1), outputs=3, num_splits=3),
+    row("UNPACK", x(1, 3, 2), outputs=3, num=3, axis=1),
+    row("PACK", x(1, 3), w(1, 3), x(1, 3), values_count=3, axis=-1),
+    row("CONCATENATION", x(1, 2, 3), w(1, 1, 3), x(1, 4, 3), axis=1),
+    row("CONCATENATION", x(1, 3), x(2, 3), axis=0),
+    row("TILE", x(1, 2, 3), [2, 1, 4]),
+    row("BROADCAST_TO", x(3, 1), [2, 3, 4]),
+    row("REVERSE_V2", x(1, 3, 4), [1]),
+    row("PAD", IMAGE, [[0, 0], [1, 2], [3, 0], [0, 4]]),
+    row("PAD", x(1, 3), i64([[1, 0], [0, 2]])),
+    row("PADV2", x(1, 3, 2), [[0, 0], [1, 2], [3, 0]], x()),
+    *(
+        row("MIRROR_PAD", IMAGE, [[0, 0], [1, 4], [3, 2], [0, 0]], mode=mode)
+        for mode in ("REFLECT", "SYMMETRIC")
+    ),
+    *(
+        row(kind, IMAGE, size, **corners)
+        for kind in ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
+        for size in ([12, 3], [1, 14])
+        for corners in CORNERS
+    ),
+    row("SPACE_TO_DEPTH", x(1, 4, 6, 3), block_size=2),
+    row("DEPTH_TO_SPACE", x(1, 3, 5, 8), block_size=2),
+    row("SPACE_TO_BATCH_ND", x(2, 5, 7, 4), [2, 3], [[1, 0], [2, 3]]),
+    row("SPACE_TO_BATCH_ND", x(1, 5, 3), [2], [[0, 1]]),
+    row("BATCH_TO_SPACE_ND", x(12, 4, 5, 2), [2, 3], [[1, 0], [2, 4]]),
+]
+
+GENERATORS = [
+    row("SHAPE", IMAGE, out_type=2),
+    row("RANK", IMAGE),
+    row("ZEROS_LIKE", x(1, 3)),
+    row("FILL", [2, 3], x()),
+    row("ONE_HOT", ints(6, 1, 3), i32(5), x(), f32(-1), axis=-1),
+    row("ONE_HOT", ints(4, 1, 3, dtype=np.int64), [4], i32(7), i32(2), axis=1),
+    row("RANGE", i32(7), i32(-2), i32(-2)),
+    row("RANGE", f32(0.5), f32(2), f32(0.4)),
+]
+
+ROWS = [*LAYERS, *ELEMENTWISE, *REDUCTIONS, *MOVEMENT, *GENERATORS]
