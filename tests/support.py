@@ -168,7 +168,7 @@ def run_onert(path, inputs):
     session = pytest.importorskip("onert").infer.session(str(path))
     samples = zip(*inputs, strict=True)
     results = [
-        [np.array(y) for y in session.infer([np.array(x[None]) for x in sample])]
+        [np.array(y) for y in session.infer([np.array(x[None], np.float32) for x in sample])]
         for sample in samples
     ]
     return [np.stack(output) for output in zip(*results, strict=True)]

@@ -124,11 +124,11 @@ class Lowering:
                 (value,) = self._emit(fused, RULES["TANH"].build(fused), operation)
             only_moves = (
                 operation.kind == "DENSIFY"
-                or isinstance(op, View | Selection)
+                or (isinstance(op, View | Selection)
                 and any(
                     same_quantization(self.graph.tensors[source], self.graph.tensors[index])
                     for source in operation.inputs[:2]
-                )
+                ))
             )
             self._publish(
                 index, value, operation, RELU_BOUNDS.get(activation, Bounds()), only_moves

@@ -4,7 +4,7 @@ import importlib
 from functools import cache
 
 from ..errors import SettingsError
-from . import clamp, depthwise, matmul, patches, pooling, updates
+from . import clamp, depthwise, matmul, patches, pooling, special, updates
 
 
 class Backend:
@@ -25,6 +25,8 @@ class Backend:
     scatter_patches = staticmethod(patches.scatter_patches)
     max_pool = staticmethod(pooling.max_pool)
     max_pool_gradient = staticmethod(pooling.max_pool_gradient)
+    gelu = staticmethod(special.gelu)
+    gelu_gradient = staticmethod(special.gelu_gradient)
     drain = staticmethod(updates.drain)
     sgd = staticmethod(updates.sgd)
     adam = staticmethod(updates.adam)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from .arrays import Array
+from .arrays import Array, blockwise
 
 _exact_erf = np.vectorize(math.erf, otypes=[np.float64])
 
@@ -31,6 +31,14 @@ def normal_cdf(x: Array) -> Array:
 def normal_density(x: Array) -> Array:
     result: Array = np.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
     return result
+
+
+def gelu(x: Array, y: Array) -> None:
+    blockwise(lambda x: x * normal_cdf(x), y, x)
+
+
+def gelu_gradient(x: Array, dy: Array, dx: Array) -> None:
+    blockwise(lambda x, dy: dy * (normal_cdf(x) + x * normal_density(x)), dx, x, dy)
 
 
 def sum_last(x: Array) -> Array:

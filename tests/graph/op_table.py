@@ -264,7 +264,7 @@ LAYERS = [
 ELEMENTWISE = [
     *(
         row(kind, X((1, 3, 9), -7, 7))
-        for kind in "RELU RELU6 RELU_N1_TO_1 RELU_0_TO_1 LOGISTIC TANH HARD_SWISH GELU ELU ABS NEG EXP SQUARE SIN COS FLOOR CEIL ROUND SIGN LOG_SOFTMAX".split()
+        for kind in ["RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1", "LOGISTIC", "TANH", "HARD_SWISH", "GELU", "ELU", "ABS", "NEG", "EXP", "SQUARE", "SIN", "COS", "FLOOR", "CEIL", "ROUND", "SIGN", "LOG_SOFTMAX"]
     ),
     *(row(kind, positive(1, 3, 5)) for kind in ("LOG", "SQRT", "RSQRT")),
     row("GELU", x(1, 9), approximate=True),
@@ -294,7 +294,7 @@ ELEMENTWISE = [
     row("ADD_N", x(1, 4), x(1, 4), w(1, 4)),
     *(
         row(kind, ints(3, 1, 9), ints(3, 1))
-        for kind in "EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL".split()
+        for kind in ["EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"]
     ),
     *(row(kind, flags(1, 9), flags(1, 9)) for kind in ("LOGICAL_AND", "LOGICAL_OR")),
     row("LOGICAL_NOT", flags(1, 9)),

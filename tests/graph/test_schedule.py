@@ -22,7 +22,6 @@ from tests.support import (
     assert_close,
     blobs,
     changed,
-    cnn,
     constants,
     dense,
     gradient_of,
@@ -108,7 +107,7 @@ def test_all_pads_inner_transposes_and_activations_vanish():
 
 @pytest.mark.parametrize("segments", [2, 3, 8])
 def test_recomputation_gives_the_same_bits(segments):
-    trainer = make_trainer(cnn(), *blobs(4, (12, 12, 3)), threads=1)
+    trainer = make_trainer(mlp((6, *[8] * 20, 3)), *blobs(4), threads=1)
     expected, _ = gradient_of(trainer)
     program, seeds = trainer.runner.with_losses(trainer.runner.first_group, Mode.TRAIN)
     schedule = build_schedule(optimize(program, Passes()), Passes(), seeds, segments)

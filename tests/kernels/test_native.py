@@ -19,6 +19,7 @@ WINDOWS = [  # With the image's and the output's size.
     (Window(3, 2, 2, 1), (8, 11), (4, 11)),
     (Window(2, 3, 1, 2, left=1), (5, 14), (4, 7)),
     (Window(2, 3, 3, 2, 2, 3, 2, 4), (7, 16), (4, 9)),
+    (Window(2, 7, 1, 1, 1, 2, 0, 5), (3, 12), (2, 11)),
     (Window(1, 1, 2, 3), (5, 7), (3, 3)),
     (Window(3, 5, top=-2, left=2), (9, 3), (3, 3)),
 ]
@@ -68,7 +69,7 @@ def test_products():
         (300, 27, 33),
     ]
     for (m, k, n), (left, right) in itertools.product(sizes, ("CC", "CF", "FC")):
-        a, b = np.asarray(random(m, k), order=left), np.asarray(random(k, n), order=right)
+        a, b = np.asarray(random(m, k) / k**0.5, order=left), np.asarray(random(k, n), order=right)
         compare("matmul", a, b, unset(m, n), random(n), -1, 2)
         compare("matmul", a, b, unset(m, n), None, *OPEN)
         compare("matmul_add", a, b, random(m, n))
@@ -82,6 +83,8 @@ def test_clamps():
         compare("clamp", x, unset(rows, columns), -0.5, 1, 0.125)
         compare("clamp_gradient", dy, y, unset(rows, columns), random(columns), 0, 1)
         compare("clamp_gradient", dy, y, unset(rows, columns), None, 0, np.inf)
+        compare("gelu", 5 * x, unset(rows, columns))
+        compare("gelu_gradient", 5 * x, dy, unset(rows, columns))
         compare("bias_gradient", dy, random(columns))
 
 
@@ -113,6 +116,7 @@ def test_nan_is_not_clamped_away():
     x = random(1, 4, 6, 19)
     x[0, 1, 2] = np.nan
     compare("clamp", x, unset(*x.shape), 0, 6, 0)
+    compare("gelu", x, unset(*x.shape))
     compare("matmul", x.reshape(24, 19), random(19, 21), unset(24, 21), None, 0, 6)
     compare("depthwise", x, random(1, 1, 19), unset(*x.shape), Window(1, 1), None, 0, 6)
     compare("max_pool", x, unset(1, 2, 3, 19), Window(2, 2, 2, 2))

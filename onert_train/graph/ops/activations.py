@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...kernels.arrays import Array, as_rows, blockwise
-from ...kernels.special import log_softmax, logistic, normal_cdf, normal_density, softmax, sum_last
+from ...kernels.special import log_softmax, logistic, softmax, sum_last
 from .base import OUTPUT, Call, Op, Spec, define, op
 from .site import Site
 
@@ -104,9 +104,27 @@ def _leaky_relu(site: Site) -> Formula:
     return Formula(lambda x: x * slope(x), slope)
 
 
-def _gelu(site: Site) -> Formula:
+class _ExactGelu(Op):
+    """It takes a third of a transformer's step as a formula, so it has a loop of its own."""
+
+    in_place = True
+
+    def __init__(self, site: Site) -> None:
+        self.outputs = [Spec(site.floats(0).shape, site.floats(0).dtype)]
+
+    def forward(self, c: Call) -> None:
+        c.backend.gelu(c.x, c.y)
+
+    def reads(self, slot: int) -> Collection[int]:
+        return (0,)
+
+    def backward(self, c: Call) -> None:
+        c.backend.gelu_gradient(c.x, c.dy, c.dx)
+
+
+def _gelu(site: Site) -> Op:
     if not site.flag("approximate"):
-        return Formula(lambda x: x * normal_cdf(x), lambda x: normal_cdf(x) + x * normal_density(x))
+        return _ExactGelu(site)
     root, cubic = math.sqrt(2 / math.pi), 0.044715
 
     def gate(x: Array) -> Array:
@@ -117,7 +135,7 @@ def _gelu(site: Site) -> Formula:
         result: Array = s + x * s * (1 - s) * 2 * root * (1 + 3 * cubic * x * x)
         return result
 
-    return Formula(lambda x: x * gate(x), slope)
+    return Unary(site, Formula(lambda x: x * gate(x), slope))
 
 
 def _hard_swish_slope(x: Array) -> Array:
@@ -133,7 +151,7 @@ def _elu(x: Array) -> Array:
 _unary("LOGISTIC", "Logistic", Formula(logistic, slope_from_output=lambda y: y * (1 - y)))
 _unary("TANH", "Tanh", Formula(np.tanh, slope_from_output=lambda y: 1 - y * y))
 _unary("ELU", "ELU", Formula(_elu, slope_from_output=lambda y: np.minimum(y, 0) + 1))
-_unary("GELU", "GELU", _gelu)
+define("GELU", "GELU", _gelu)
 _unary("LEAKY_RELU", "LeakyRelu", _leaky_relu)
 _unary(
     "HARD_SWISH", "HardSwish", Formula(lambda x: x * (x / 6 + 0.5).clip(0, 1), _hard_swish_slope)

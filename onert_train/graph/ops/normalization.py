@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from ...kernels.arrays import Array, Shape
+from ...kernels.arrays import Array, Shape, scratch
+from ...kernels.reduce import sum_to
 from ...kernels.special import sum_last
 from ..ir import show
 from .arithmetic import Broadcasting
@@ -24,25 +25,33 @@ class Norm(Op):
         x = site.vectors(0)
         for slot in range(1, len(site.inputs)):
             site.sized(slot, "scale or offset", x.shape[self.channel_axis], 1)
-        self.axes = axes
+        self.axes, self.scratch_elements = axes, 2 * x.size
         self.epsilon = site.number("epsilon") or default_epsilon
         site.require(self.epsilon > 0, f"the option epsilon is {self.epsilon}")
         self.outputs = [Spec(x.shape, x.dtype)]
 
-    def _mean(self, array: Array) -> Array:
-        mean: Array = array.mean(axis=self.axes, keepdims=True)
-        return mean
+    def _mean(self, a: Array, b: Array | None = None) -> Array:
+        """Of `a`, or of `a * b`, over the normalised axes."""
+        shape = tuple(1 if axis - a.ndim in self.axes else n for axis, n in enumerate(a.shape))
+        total = np.empty(shape, a.dtype)
+        sum_to(a if b is None else np.multiply(a, b, out=scratch("product", a.shape, a.dtype)), total)
+        total *= total.size / a.size
+        return total
 
     def _per_channel(self, array: Array) -> Array:
         return array.reshape(-1, *[1] * (-self.channel_axis - 1))
 
-    def _normalized(self, x: Array) -> tuple[Array, Array]:
-        x = x - self._mean(x) if self.centres else x
-        factor = 1 / np.sqrt(self._mean(x * x) + self.epsilon)
-        return x * factor, factor
+    def _normalize(self, x: Array, n: Array) -> Array:
+        """Fills `n`, and returns the factor."""
+        if self.centres:
+            x = np.subtract(x, self._mean(x), out=n)
+        factor: Array = 1 / np.sqrt(self._mean(x, x) + self.epsilon)
+        np.multiply(x, factor, out=n)
+        return factor
 
     def forward(self, c: Call) -> None:
-        np.multiply(self._normalized(c.x)[0], self._per_channel(c.inputs[1]), out=c.y)
+        self._normalize(c.x, c.y)
+        c.y *= self._per_channel(c.inputs[1])
         if (beta := c.optional(2)) is not None:
             c.y += self._per_channel(beta)
 
@@ -50,18 +59,21 @@ class Norm(Op):
         return (0, 1)
 
     def backward(self, c: Call) -> None:
-        n, factor = self._normalized(c.x)
+        n = scratch("inputs", c.dy.shape, c.dy.dtype)
+        factor = self._normalize(c.x, n)
         dx, *affine = c.dxs
-        for dparameter, term in zip(affine, (c.dy * n, c.dy), strict=False):
+        terms = np.multiply(c.dy, n, out=scratch("product", n.shape, n.dtype)), c.dy
+        for dparameter, term in zip(affine, terms, strict=False):
             if dparameter is not None:
-                by_channel = np.moveaxis(term, self.channel_axis, -1)
-                lanes = dparameter.reshape(len(dparameter), -1)
-                lanes[...] = by_channel.reshape(len(lanes), -1, lanes.shape[1]).sum(axis=1)
+                by_lane = dparameter.reshape(len(n), -1, *[1] * (-self.channel_axis - 1))
+                sum_to(term, with_rank(by_lane, n.ndim))
         if dx is not None:
-            # With n = x * f and f = (mean(x^2) + eps)^-1/2, dn_i/dx_j = f * ([i = j] - n_i n_j / N).
+            # With n = x * f and f = (mean(x^2) + eps)^-1/2, dn_i/dx_j = f ([i = j] - n_i n_j / N).
             # Centring is a projection, so it takes the mean off the gradient as well.
-            dn = c.dy * self._per_channel(c.inputs[1])
-            np.multiply(dn - n * self._mean(dn * n), factor, out=dx)
+            np.multiply(c.dy, self._per_channel(c.inputs[1]), out=dx)
+            n *= self._mean(dx, n)
+            dx -= n
+            dx *= factor
             if self.centres:
                 dx -= self._mean(dx)
 

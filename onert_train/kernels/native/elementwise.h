@@ -1,7 +1,7 @@
-/* Clamps, bias gradients and optimizer updates. The compiler vectorises the plain loops. */
+/* Activations, bias gradients and optimizer updates. The compiler vectorises the plain loops. */
 
 static void clamp(const void *job, Share share) {
-    const Clamping c = *(const Clamping *)job;
+    const Cells c = *(const Cells *)job;
     const float inverse = c.step ? 1 / c.step : 0;
     Range range = my_range(share, c.columns, 16);
     if (c.step)
@@ -12,7 +12,7 @@ static void clamp(const void *job, Share share) {
 }
 
 /* Taking several rows at once saves loads and stores of the column sums. */
-INLINE void sum_rows(const int masks, const int rows, const Clamping c, Index row, float *sums) {
+INLINE void sum_rows(const int masks, const int rows, const Cells c, Index row, float *sums) {
     Index column = 0;
     for (; column + LANES <= c.columns; column += LANES) {
         Vector sum = SPLAT(0);
@@ -32,7 +32,7 @@ INLINE void sum_rows(const int masks, const int rows, const Clamping c, Index ro
         }
 }
 
-INLINE void sum_columns(const int masks, const Clamping c, Share share) {
+INLINE void sum_columns(const int masks, const Cells c, Share share) {
     Range rows = my_range(share, c.rows, 1);
     Index row = rows.start;
     for (; row + 2 <= rows.stop; row += 2) sum_rows(masks, 2, c, row, share.sums);
@@ -40,11 +40,42 @@ INLINE void sum_columns(const int masks, const Clamping c, Share share) {
 }
 
 static void clamp_gradient(const void *job, Share share) {
-    sum_columns(1, *(const Clamping *)job, share);
+    sum_columns(1, *(const Cells *)job, share);
 }
 
 static void bias_gradient(const void *job, Share share) {
-    sum_columns(0, *(const Clamping *)job, share);
+    sum_columns(0, *(const Cells *)job, share);
+}
+
+/* exp(x) for x <= 0, which libm's would keep from vectorising: 2^n times a Taylor polynomial. */
+INLINE float decay(float x) {
+    x = x < -87 ? -87 : x;
+    const float shifted = x * 1.44269504f + 12582912.f, n = shifted - 12582912.f; /* rounds */
+    const float r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    union { float value; uint32_t bits; } power = {shifted};
+    power.bits = (power.bits + 127) << 23;
+    float sum = 1;
+    UNROLL for (int k = 7; k > 0; k--) sum = 1 + sum * (r * (1.f / k));
+    return sum * power.value;
+}
+
+INLINE float normal_density(float x) { return 0.39894228f * decay(-0.5f * x * x); }
+
+INLINE float normal_cdf(float x) {
+    const float t = 1 / (1 + 0.2316419f * __builtin_fabsf(x));
+    const float series = 0.31938153f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f)));
+    return 0.5f + __builtin_copysignf(0.5f - normal_density(x) * t * series, x);
+}
+
+/* With `dy`, the gradient. */
+static void gelu(const void *job, Share share) {
+    const Cells c = *(const Cells *)job;
+    Range range = my_range(share, c.columns, 16);
+    if (c.dy)
+        INDEPENDENT for (Index i = range.start; i < range.stop; i++)
+            c.y[i] = c.dy[i] * (normal_cdf(c.x[i]) + c.x[i] * normal_density(c.x[i]));
+    else
+        INDEPENDENT for (Index i = range.start; i < range.stop; i++) c.y[i] = c.x[i] * normal_cdf(c.x[i]);
 }
 
 static void drain(const void *job, Share share) {

@@ -44,13 +44,14 @@ typedef struct {
 typedef struct {
     const float *row, *weights;
     Index offset;
+    int fetches;
 } Tap;
 
 typedef struct {
     Index rows, columns;
     float *x, *y, *dx, *dy;
     float low, high, step;
-} Clamping;
+} Cells;
 
 typedef struct {
     Index count;
@@ -65,7 +66,7 @@ typedef struct {
     int lanes;
     Loop *matmul, *clamp, *clamp_gradient, *bias_gradient, *depthwise, *depthwise_input_gradient,
         *depthwise_weight_gradient, *gather_patches, *scatter_patches, *max_pool,
-        *max_pool_gradient, *drain, *sgd, *adam;
+        *max_pool_gradient, *gelu, *drain, *sgd, *adam;
 } Loops;
 
 extern const Loops baseline_loops, avx2_loops, avx512_loops;

@@ -2,75 +2,78 @@
  * much of its time copying when one side is as short as in a mobile network.
  *
  * A tile of ROWS x PANEL results stays in registers. `b` is copied, a block at a time, into panels
- * that stay in the second-level cache; `a` is read where it lies. */
-enum { PANEL = 2 * LANES, DEPTH = 256, BLOCK = 256 };
+ * that stay in the second-level cache. `a` is read where it lies, unless it is transposed. */
+enum { PANEL = 2 * LANES, DEPTH = 256, BLOCK = 128 };
 
+/* A row of tiles. */
 typedef struct {
-    Index depth;
+    Index depth, columns;
     Matrix a;
-    const float *b;
-    Index b_row;
+    const float *panels;
     const float *start; /* what the sums start from, or NULL */
     Index start_row;
     float *out;
     Index out_row;
     int clamps;
     float low, high;
-} Tile;
+} Strip;
 
-INLINE void tile_of(const int rows, const int vectors, const Tile *t) {
+INLINE void tile(const int rows, const int vectors, const Strip *s, Index n) {
     Vector sum[ROWS][2];
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < vectors; v++)
-            sum[r][v] = t->start ? AT(t->start + r * t->start_row + v * LANES) : SPLAT(0);
-    const float *a = t->a.data, *b = t->b;
-    const Index a_row = t->a.row, a_column = t->a.column, b_row = t->b_row;
-    _Pragma("GCC unroll 4") for (Index k = t->depth; k > 0; k--, a += a_column, b += b_row)
+            sum[r][v] = s->start ? AT(s->start + r * s->start_row + n + v * LANES) : SPLAT(0);
+    const float *a = s->a.data, *b = s->panels + n * s->depth;
+    const Index a_row = s->a.row, a_column = s->a.column, out_row = s->out_row;
+    _Pragma("GCC unroll 4") for (Index k = s->depth; k > 0; k--, a += a_column, b += PANEL)
         UNROLL for (int r = 0; r < rows; r++)
-            UNROLL for (int v = 0; v < vectors; v++)
-                sum[r][v] += a[r * a_row] * AT(b + v * LANES);
-    float *out = t->out;
-    const Index out_row = t->out_row;
-    const float low = t->low, high = t->high;
-    const int clamps = t->clamps;
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < vectors; v++) {
-            Vector result = sum[r][v];
-            if (clamps) store_clamped(out + r * out_row + v * LANES, &result, low, high);
-            else AT(out + r * out_row + v * LANES) = result;
-        }
+            UNROLL for (int v = 0; v < vectors; v++) sum[r][v] += a[r * a_row] * AT(b + v * LANES);
+    const Vector low = SPLAT(s->low), high = SPLAT(s->high);
+    if (s->clamps)
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int v = 0; v < vectors; v++) sum[r][v] = CLAMP(sum[r][v], low, high);
+    float *out = s->out + n;
+    UNROLL for (int r = 0; r < rows; r++, out += out_row) {
+        __builtin_prefetch(out + rows * out_row, 1);
+        UNROLL for (int v = 0; v < vectors; v++) AT(out + v * LANES) = sum[r][v];
+    }
 }
 
 /* Constant sizes let the compiler keep each variant's sums in registers. */
-static void tile(Index rows, Index columns, const Tile *t) {
+static void whole_tiles(Index rows, const Strip *s) {
     UNROLL for (int r = ROWS; r > 0; r--)
-        if (rows == r) columns > LANES ? tile_of(r, 2, t) : tile_of(r, 1, t);
+        if (rows == r) {
+            Index n = 0;
+            for (; n + PANEL <= s->columns; n += PANEL) tile(r, 2, s, n);
+            if (n < s->columns) tile(r, 1, s, n);
+        }
 }
 
-/* A tile whose width is no whole number of vectors goes through a padded copy. */
-static void ragged_tile(Index rows, Index columns, Tile t) {
-    float padded[ROWS * PANEL] = {0}, *out = t.out;
-    Index out_row = t.out_row;
-    for (Index r = 0; t.start && r < rows; r++)
-        memcpy(padded + r * PANEL, t.start + r * t.start_row, columns * sizeof(float));
-    t.start = t.out = padded;
-    t.start_row = t.out_row = PANEL;
-    tile(rows, columns, &t);
-    for (Index r = 0; r < rows; r++)
-        memcpy(out + r * out_row, padded + r * PANEL, columns * sizeof(float));
+/* A last tile whose width is no whole number of vectors goes through a padded copy. */
+static void ragged_tile(Index rows, Strip s, Index n, Index width) {
+    float padded[ROWS * PANEL] = {0}, *out = s.out + n;
+    const Index out_row = s.out_row;
+    for (Index r = 0; s.start && r < rows; r++)
+        move_run(0, padded + r * PANEL, s.start + r * s.start_row + n, width);
+    s.panels += n * s.depth;
+    s.start = s.out = padded;
+    s.start_row = s.out_row = PANEL;
+    s.columns = divide_up(width, LANES) * LANES;
+    whole_tiles(rows, &s);
+    for (Index r = 0; r < rows; r++) move_run(0, out + r * out_row, padded + r * PANEL, width);
 }
 
-typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
+typedef float Four __attribute__((vector_size(16), aligned(4)));
 
 INLINE void transpose_four(const float *from, Index from_row, float *to) {
     Four a = *(Four *)from, b = *(Four *)(from + from_row);
     Four c = *(Four *)(from + 2 * from_row), d = *(Four *)(from + 3 * from_row);
-    Four ab_low = {a[0], b[0], a[1], b[1]}, ab_high = {a[2], b[2], a[3], b[3]};
-    Four cd_low = {c[0], d[0], c[1], d[1]}, cd_high = {c[2], d[2], c[3], d[3]};
-    *(Four *)to = (Four){ab_low[0], ab_low[1], cd_low[0], cd_low[1]};
-    *(Four *)(to + PANEL) = (Four){ab_low[2], ab_low[3], cd_low[2], cd_low[3]};
-    *(Four *)(to + 2 * PANEL) = (Four){ab_high[0], ab_high[1], cd_high[0], cd_high[1]};
-    *(Four *)(to + 3 * PANEL) = (Four){ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
+    Four ab_low = SHUFFLE(a, b, 0, 4, 1, 5), ab_high = SHUFFLE(a, b, 2, 6, 3, 7);
+    Four cd_low = SHUFFLE(c, d, 0, 4, 1, 5), cd_high = SHUFFLE(c, d, 2, 6, 3, 7);
+    *(Four *)to = SHUFFLE(ab_low, cd_low, 0, 1, 4, 5);
+    *(Four *)(to + PANEL) = SHUFFLE(ab_low, cd_low, 2, 3, 6, 7);
+    *(Four *)(to + 2 * PANEL) = SHUFFLE(ab_high, cd_high, 0, 1, 4, 5);
+    *(Four *)(to + 3 * PANEL) = SHUFFLE(ab_high, cd_high, 2, 3, 6, 7);
 }
 
 /* Copies depth x columns of `b` into panels of depth x PANEL, filling the last with zeros. */
@@ -78,24 +81,62 @@ static void pack(Matrix b, Index depth, Index columns, float *panels) {
     Index whole = b.column == 1 ? columns / PANEL * PANEL : 0;
     for (Index k = 0; k < depth; k++)
         for (Index n = 0; n < whole; n += PANEL)
-            UNROLL for (int v = 0; v < PANEL; v += LANES)
-                AT(panels + n * depth + k * PANEL + v) = AT(b.data + k * b.row + n + v);
+            move_run(0, panels + n * depth + k * PANEL, b.data + k * b.row + n, PANEL);
     for (Index n = whole; n < columns; n += PANEL) {
         float *panel = panels + n * depth;
         Index width = smaller(PANEL, columns - n), k = 0;
-        if (width < PANEL) memset(panel, 0, depth * PANEL * sizeof(float));
-        if (b.row == 1 && width % 4 == 0)
-            for (; k + 4 <= depth; k += 4)
-                for (Index j = 0; j < width; j += 4)
-                    transpose_four(b.data + (n + j) * b.column + k, b.column,
-                                   panel + k * PANEL + j);
+        if (width % LANES) memset(panel, 0, depth * PANEL * sizeof(float));
+        if (b.column == 1)
+            for (; k < depth; k++) move_run(0, panel + k * PANEL, b.data + k * b.row + n, width);
+        else if (b.row == 1 && width % 4 == 0)
+            for (Index j = 0; j < width; j += 4)
+                for (k = 0; k + 4 <= depth; k += 4)
+                    transpose_four(b.data + (n + j) * b.column + k, b.column, panel + k * PANEL + j);
         for (; k < depth; k++)
             for (Index j = 0; j < width; j++)
                 panel[k * PANEL + j] = b.data[k * b.row + (n + j) * b.column];
     }
 }
 
-/* One row times a transposed matrix: copying `b` would take longer than the product. */
+/* A transposed `a` has a cache line per inner step, and those lines evict each other. */
+static Matrix gather_rows(Matrix a, Index rows, Index depth, float *copy) {
+    for (Index k = 0; k < depth; k++) {
+        const float *column = a.data + k * a.column;
+        __builtin_prefetch(column + LINE + ROWS, 0, 2);
+        if (rows == ROWS) memcpy(copy + k * ROWS, column, ROWS * sizeof(float));
+        else move_run(0, copy + k * ROWS, column, rows);
+    }
+    return (Matrix){copy, 1, ROWS};
+}
+
+static void multiply_block(const Product *p, Range rows, Range inner, Range columns) {
+    static _Thread_local float memory[DEPTH * BLOCK + LINE];
+    float *panels = (float *)(((uintptr_t)memory + 63) & ~(uintptr_t)63), copy[DEPTH * ROWS];
+    const Index k = inner.start, n = columns.start, width = length(columns);
+    Matrix b = {p->b.data + k * p->b.row + n * p->b.column, p->b.row, p->b.column};
+    pack(b, length(inner), width, panels);
+
+    const Finish f = p->finish;
+    const int resumes = k > 0 || p->accumulate;
+    const int gathers = p->a.row == 1 && p->a.column > 2 * LINE && width > 2 * PANEL;
+    Strip s = {.depth = length(inner), .panels = panels, .out_row = p->out_row,
+               .columns = width % LANES ? width / PANEL * PANEL : width,
+               .start_row = resumes ? p->out_row : 0, .low = f.low, .high = f.high,
+               .clamps = inner.stop == p->k && (f.low > -INFINITY || f.high < INFINITY)};
+    for (Index m = rows.start, height; m < rows.stop; m += height) {
+        /* Two medium tiles at the end keep more sums in flight than a full and a tiny one. */
+        Index left = rows.stop - m;
+        height = left <= ROWS ? left : left < 2 * ROWS ? (left + 1) / 2 : ROWS;
+        s.a = (Matrix){p->a.data + m * p->a.row + k * p->a.column, p->a.row, p->a.column};
+        if (gathers) s.a = gather_rows(s.a, height, s.depth, copy);
+        s.out = p->out + m * p->out_row + n;
+        s.start = resumes ? s.out : f.bias ? f.bias + n : NULL;
+        whole_tiles(height, &s);
+        if (s.columns < width) ragged_tile(height, s, s.columns, width - s.columns);
+    }
+}
+
+/* For this shape and the next, copying `b` would take longer than the product. */
 static void row_times_transposed(const Product *p, Range columns) {
     for (Index n = columns.start; n < columns.stop; n++) {
         const float *a = p->a.data, *b = p->b.data + n * p->b.column;
@@ -112,32 +153,31 @@ static void row_times_transposed(const Product *p, Range columns) {
     }
 }
 
-/* All tiles of `rows` x `columns` for the slice of the inner axis that starts at `k`. */
-static void multiply_block(const Product *p, Range rows, Range columns, Index k, Index depth) {
-    static _Thread_local float memory[DEPTH * BLOCK + 16];
-    float *panels = (float *)(((uintptr_t)memory + 63) & ~(uintptr_t)63);
-    Matrix b = {p->b.data + k * p->b.row + columns.start * p->b.column, p->b.row, p->b.column};
-    pack(b, depth, columns.stop - columns.start, panels);
-
-    const int resumes = k > 0 || p->accumulate;
-    const int clamps = k + depth == p->k && (p->finish.low > -INFINITY || p->finish.high < INFINITY);
-    Tile t = {.depth = depth, .a = p->a, .b_row = PANEL, .start_row = resumes ? p->out_row : 0,
-              .out_row = p->out_row, .clamps = clamps, .low = p->finish.low,
-              .high = p->finish.high};
-    for (Index m = rows.start, height; m < rows.stop; m += height) {
-        /* Two medium tiles at the end keep more sums in flight than a full and a tiny one. */
-        Index left = rows.stop - m;
-        height = left <= ROWS ? left : left < 2 * ROWS ? (left + 1) / 2 : ROWS;
-        t.a.data = p->a.data + m * p->a.row + k * p->a.column;
-        for (Index n = columns.start; n < columns.stop; n += PANEL) {
-            Index width = smaller(PANEL, columns.stop - n);
-            t.b = panels + (n - columns.start) * depth;
-            t.out = p->out + m * p->out_row + n;
-            t.start = resumes ? t.out : p->finish.bias ? p->finish.bias + n : NULL;
-            if (width % LANES) ragged_tile(height, width, t);
-            else tile(height, width, &t);
+/* With a single row or a single inner step, each result row is a sum of scaled rows of `b`. */
+static void add_scaled_rows(const Product *p, Range rows, Range columns) {
+    for (Index m = rows.start; m < rows.stop; m++) {
+        float *out = p->out + m * p->out_row;
+        for (Index n = columns.start; !p->accumulate && n < columns.stop; n++) out[n] = 0;
+        for (Index k = 0; k < p->k; k++) {
+            const float factor = p->a.data[m * p->a.row + k * p->a.column];
+            const float *b = p->b.data + k * p->b.row;
+            for (Index n = columns.start; n < columns.stop; n++) out[n] += factor * b[n];
         }
     }
+}
+
+/* The size of equal pieces of `total` that are multiples of `unit` and at most `most`. */
+INLINE Index piece(Index total, Index most, Index unit) {
+    return divide_up(divide_up(total, divide_up(total, most / unit * unit)), unit) * unit;
+}
+
+static void multiply_in_blocks(const Product *p, Range rows, Range columns) {
+    const Index depth = piece(p->k, p->a.row == 1 ? DEPTH / 2 : DEPTH, 4);
+    const Index width = piece(length(columns), DEPTH * BLOCK / depth, PANEL);
+    for (Index k = 0; k < p->k; k += depth)
+        for (Index n = columns.start; n < columns.stop; n += width)
+            multiply_block(p, rows, (Range){k, smaller(k + depth, p->k)},
+                           (Range){n, smaller(n + width, columns.stop)});
 }
 
 static void matmul(const void *job, Share share) {
@@ -145,15 +185,9 @@ static void matmul(const void *job, Share share) {
     Range rows = {0, p->m}, columns = {0, p->n};
     if (p->n > p->m) columns = my_range(share, p->n, PANEL);
     else rows = my_range(share, p->m, ROWS);
-    if (rows.start == rows.stop) return;
-    if (p->m == 1 && p->a.column == 1 && p->b.row == 1) {
-        row_times_transposed(p, columns);
-        return;
-    }
-    Index depth = divide_up(divide_up(p->k, divide_up(p->k, DEPTH)), 4) * 4;
-    Index block = DEPTH * BLOCK / depth / PANEL * PANEL;
-    for (Index k = 0; k < p->k; k += depth)
-        for (Index n = columns.start; n < columns.stop; n += block)
-            multiply_block(p, rows, (Range){n, smaller(n + block, columns.stop)}, k,
-                           smaller(depth, p->k - k));
+    if (!length(rows) || !length(columns)) return;
+    const int is_plain = !p->finish.bias && p->finish.low == -INFINITY && p->finish.high == INFINITY;
+    if (p->m == 1 && p->a.column == 1 && p->b.row == 1) row_times_transposed(p, columns);
+    else if ((p->m == 1 || p->k == 1) && p->b.column == 1 && is_plain) add_scaled_rows(p, rows, columns);
+    else multiply_in_blocks(p, rows, columns);
 }

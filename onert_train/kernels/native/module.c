@@ -47,7 +47,7 @@ FUNCTION(matmul_add) {
 
 FUNCTION(clamp) {
     PyObject *x, *y;
-    Clamping c = {0};
+    Cells c = {0};
     PARSE("OOfff", &x, &y, &c.low, &c.high, &c.step);
     Floats input = borrow(&call, x, ANY_RANK, READ);
     c.x = input.data, c.columns = input.size;
@@ -57,7 +57,7 @@ FUNCTION(clamp) {
 
 FUNCTION(clamp_gradient) {
     PyObject *dy, *y, *dx, *dbias;
-    Clamping c = {0};
+    Cells c = {0};
     PARSE("OOOOff", &dy, &y, &dx, &dbias, &c.low, &c.high);
     Floats gradient = borrow(&call, dy, 2, READ);
     c.dy = gradient.data, c.rows = gradient.shape[0], c.columns = gradient.shape[1];
@@ -72,10 +72,30 @@ FUNCTION(bias_gradient) {
     PyObject *dy, *dbias;
     PARSE("OO", &dy, &dbias);
     Floats gradient = borrow(&call, dy, 2, READ);
-    Clamping c = {gradient.shape[0], gradient.shape[1], .dy = gradient.data};
+    Cells c = {gradient.shape[0], gradient.shape[1], .dy = gradient.data};
     float *total = borrow_sized(&call, dbias, c.columns, WRITE);
     return run(&call, fitting(c.columns)->bias_gradient, &c,
                (Needs){gradient.size, 0, c.columns, total});
+}
+
+static PyObject *apply_gelu(Call *call, PyObject *x, PyObject *dy, PyObject *out) {
+    Floats input = borrow(call, x, ANY_RANK, READ);
+    Cells c = {.columns = input.size, .x = input.data};
+    c.dy = dy ? borrow_sized(call, dy, input.size, READ) : NULL;
+    c.y = borrow_sized(call, out, input.size, WRITE);
+    return run(call, widest()->gelu, &c, (Needs){.work = 4.0 * input.size});
+}
+
+FUNCTION(gelu) {
+    PyObject *x, *y;
+    PARSE("OO", &x, &y);
+    return apply_gelu(&call, x, NULL, y);
+}
+
+FUNCTION(gelu_gradient) {
+    PyObject *x, *dy, *dx;
+    PARSE("OOO", &x, &dy, &dx);
+    return apply_gelu(&call, x, dy, dx);
 }
 
 static Needs window_needs(const Sliding *s) {
@@ -224,7 +244,8 @@ static PyMethodDef functions[] = {
     ENTRY(matmul), ENTRY(matmul_add), ENTRY(clamp), ENTRY(clamp_gradient), ENTRY(bias_gradient),
     ENTRY(depthwise), ENTRY(depthwise_input_gradient), ENTRY(depthwise_weight_gradient),
     ENTRY(gather_patches), ENTRY(scatter_patches), ENTRY(max_pool), ENTRY(max_pool_gradient),
-    ENTRY(drain), ENTRY(sgd), ENTRY(adam), ENTRY(set_team), ENTRY(instruction_sets), {0},
+    ENTRY(gelu), ENTRY(gelu_gradient), ENTRY(drain), ENTRY(sgd), ENTRY(adam), ENTRY(set_team),
+    ENTRY(instruction_sets), {0},
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", .m_size = -1,

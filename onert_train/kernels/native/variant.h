@@ -26,6 +26,6 @@ PRAGMA(GCC target(TARGET))
 
 const Loops TABLE = {
     NAME, LANES, matmul, clamp, clamp_gradient, bias_gradient, depthwise, depthwise_input_gradient,
-    depthwise_weight_gradient, gather_patches, scatter_patches, max_pool, max_pool_gradient, drain,
-    sgd, adam,
+    depthwise_weight_gradient, gather_patches, scatter_patches, max_pool, max_pool_gradient, gelu,
+    drain, sgd, adam,
 };

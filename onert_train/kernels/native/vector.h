@@ -14,20 +14,42 @@ INLINE Index smaller(Index a, Index b) { return a < b ? a : b; }
 INLINE Index larger(Index a, Index b) { return a > b ? a : b; }
 INLINE Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
 
-/* Both keep NaN, so that a diverged run is noticed. */
+enum { LINE = 16 }; /* floats in a cache line */
+
+/* Clamps keep NaN, so that a diverged run is noticed. Compilers do not find x86's instructions. */
 INLINE float clamp_one(float x, float low, float high) {
     x = x < low ? low : x;
     return x > high ? high : x;
 }
 
-INLINE void store_clamped(float *out, const Vector *x, float low, float high) {
-    Vector raised = PICK(*x < low, SPLAT(low), *x);
-    AT(out) = PICK(raised > high, SPLAT(high), raised);
+#ifndef CLAMP
+#define CLAMP(x, low, high) PICK((x) < (low), low, PICK((x) > (high), high, x))
+#endif
+
+#ifdef __clang__
+#define SHUFFLE __builtin_shufflevector
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int __attribute__((vector_size(16)))){__VA_ARGS__})
+#endif
+
+/* Copies or adds. Runs are short, so a call to memcpy would cost more than the copy. */
+INLINE void move_run(const int adds, float *to, const float *from, Index count) {
+    Index c = 0;
+    for (; c + LANES <= count; c += LANES)
+        if (adds) AT(to + c) += AT(from + c);
+        else AT(to + c) = AT(from + c);
+    if (!adds && c && c < count) AT(to + count - LANES) = AT(from + count - LANES);
+    else UNROLL for (int rest = 0; rest < LANES - 1; rest++, c++) {
+        if (c >= count) return;
+        to[c] = adds ? to[c] + from[c] : from[c];
+    }
 }
 
 typedef struct {
     Index start, stop;
 } Range;
+
+INLINE Index length(Range range) { return range.stop - range.start; }
 
 /* This thread's part of `count` items, cut at multiples of `unit`. */
 INLINE Range my_range(Share share, Index count, Index unit) {

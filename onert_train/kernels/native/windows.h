@@ -24,18 +24,6 @@ INLINE Range columns_inside(const Sliding *s, Index j) {
                    smaller(s->ow, divide_up(larger(0, s->w - offset), s->stride_w))};
 }
 
-/* Runs are short, so a call to memcpy would cost more than the copy. */
-INLINE void move_run(const int adds, float *to, const float *from, Index count) {
-    Index c = 0;
-    for (; c + LANES <= count; c += LANES)
-        if (adds) AT(to + c) += AT(from + c);
-        else AT(to + c) = AT(from + c);
-    UNROLL for (int rest = 0; rest < LANES - 1; rest++, c++) {
-        if (c >= count) return;
-        to[c] = adds ? to[c] + from[c] : from[c];
-    }
-}
-
 /* Moves filter row `i` of one row of patches from an image row, or adds it to the image row. */
 INLINE void move_patch_row(const int scatters, const Sliding s, Index row, Index i, float *image) {
     const Index run = s.kw * s.c;
