@@ -3,27 +3,11 @@
 from pathlib import Path
 
 from setuptools import Extension, setup
-from setuptools.command.build_ext import build_ext
-from setuptools.errors import CCompilerError
 
 NATIVE = Path("onert_train/kernels/native")
 
 
-class BuildWithOpenMP(build_ext):
-    """Uses OpenMP where the compiler has it. Without it, one sample runs on one core."""
-
-    def build_extension(self, ext: Extension) -> None:
-        plain = ext.extra_compile_args
-        ext.extra_compile_args, ext.extra_link_args = [*plain, "-fopenmp"], ["-fopenmp"]
-        try:
-            super().build_extension(ext)
-        except CCompilerError:
-            ext.extra_compile_args, ext.extra_link_args = plain, []
-            super().build_extension(ext)
-
-
 setup(
-    cmdclass={"build_ext": BuildWithOpenMP},
     ext_modules=[
         Extension(
             "onert_train.kernels._native",
@@ -32,12 +16,14 @@ setup(
             extra_compile_args=[
                 "-O3",
                 "-g0",
+                "-pthread",
                 "-ffp-contract=fast",
                 "-fno-math-errno",
                 "-fno-trapping-math",
                 "-fno-wrapv",
                 "-fvisibility=hidden",
             ],
+            extra_link_args=["-pthread"],
             optional=True,
             py_limited_api=True,
         )

@@ -113,7 +113,8 @@ def run_case(case: Case, job: dict, variants: list[str], rounds: int) -> dict[st
 def print_table(results: dict[str, dict], gflop: float, peak: float) -> None:
     fastest = min((results[peer]["ms"] for peer in PEERS if peer in results), default=None)
     print(
-        "| Engine | ms a step | Speed against the fastest peer | Share of sgemm peak | Peak MB | Planned MB | First losses |"
+        "| Engine | ms a step | Speed against the fastest peer | Share of sgemm peak | Peak MB | "
+        "Planned MB | First losses |"
     )
     print("|---|--:|--:|--:|--:|--:|---|")
     for name, result in results.items():
@@ -122,7 +123,8 @@ def print_table(results: dict[str, dict], gflop: float, peak: float) -> None:
         losses = " ".join(f"{loss:.4f}" for loss in result["losses"])
         share = gflop / (result["ms"] / 1000) / peak
         print(
-            f"| {name} | {result['ms']:.4g} | {speed} | {share:.0%} | {result['peak_mb']:.0f} | {planned} | {losses} |",
+            f"| {name} | {result['ms']:.4g} | {speed} | {share:.0%} | {result['peak_mb']:.0f} | "
+            f"{planned} | {losses} |",
             flush=True,
         )
 

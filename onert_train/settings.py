@@ -113,5 +113,21 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+RECIPE_FIELDS = (
+    "learning_rate",
+    "schedule",
+    "warmup",
+    "step_scale",
+    "head_first",
+    "head_learning_rate",
+)
+"""What a run chooses for itself when it has no learning rate."""
+
+
+def recipe_flags(recipe: Settings) -> str:
+    values = {name: getattr(recipe, name) for name in RECIPE_FIELDS}
+    return " ".join(f"{flag(name)} {value}" for name, value in values.items() if value is not None)
+
+
 def _refuse(name: str, value: object, wanted: str) -> None:
     raise SettingsError(f"{flag(name)} must be {wanted}, not {value}")

@@ -8,6 +8,7 @@ import struct
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -117,7 +118,7 @@ class _Parser:
             starts = struct.unpack_from(f"<{size // 2 - 2}H", self.data, vtable + 4)
             # Writers share one list between tables whose padding, and so whose size, differs.
             edges = sorted({*starts, max(table_size, max(starts, default=0) + 1)})
-            stops = dict(zip(edges, edges[1:], strict=False))
+            stops = dict(pairwise(edges))
             self.vtables[vtable] = [
                 (slot, start, min(stops[start], start + 8))
                 for slot, start in enumerate(starts)

@@ -88,7 +88,8 @@ def predict(options: Options) -> None:
                 np.save(file, results[indices[0]])
         for index in indices:
             screen.line(
-                f"Wrote '{names[index]}' {results[index].dtype} {show(results[index].shape)} to {path}",
+                f"Wrote '{names[index]}' {results[index].dtype} {show(results[index].shape)} to "
+                f"{path}",
                 "green",
             )
     for index in () if files else outputs:

@@ -87,7 +87,8 @@ class Outputs:
         screen, network = Screen(stderr=True), self.model._network
         if run.checkpoints and not folder:
             screen.line(
-                f"The run so far is saved in {run.checkpoints.folder}; the same command continues it."
+                f"The run so far is saved in {run.checkpoints.folder}; the same command continues "
+                "it."
             )
             return
         wanted = next((self.paths[name] for name in _MODELS if name in self.paths), None)

@@ -131,7 +131,8 @@ def as_dot(overview: Overview, backward: bool) -> list[str]:
     lines = ["digraph model {", "  node [shape=box];"]
     for index in dict.fromkeys((*graph.inputs, *graph.outputs)):
         lines.append(
-            f"  t{index} [shape=ellipse, label={_quoted(graph.describe(index), show(shapes[index]))}];"
+            f"  t{index} [shape=ellipse, "
+            f"label={_quoted(graph.describe(index), show(shapes[index]))}];"
         )
     sources = {i: f"t{i}" for i in graph.inputs} | {
         i: f"op{op.index}" for i, op in graph.producers.items()

@@ -87,11 +87,15 @@ def show_summary(screen: Screen, overview: Overview) -> None:
     if plan and task:
         settings = overview.settings
         memory = (
-            f"{megabytes(plan.total_bytes)} planned at batch {settings.batch_size} with {settings.optimizer}: "
+            f"{megabytes(plan.total_bytes)} planned at batch {settings.batch_size} with "
+            f"{settings.optimizer}: "
             f"{counted(plan.workers, 'arena')} of {megabytes(plan.arena.size)} for "
             f"{counted(plan.lanes * task.batch, 'sample')} at a time"
         )
-        sharing = f"{counted(len(overview.shared), 'view')}, {overview.shared_bytes // task.batch:,} bytes saved per sample"
+        sharing = (
+            f"{counted(len(overview.shared), 'view')}, {overview.shared_bytes // task.batch:,} "
+            "bytes saved per sample"
+        )
         facts += [
             ("Loss", ", ".join(o.loss for o in task.objectives)),
             ("Memory", memory),
@@ -132,7 +136,8 @@ def show_gradient_check(
     worst = max(comparison.error for comparison in comparisons)
     tensors = counted(len(overview.prepared.parameters), "tensor")
     screen.line(
-        f"{'Failed' if failed else 'Passed'}: {tensors} along {counted(len(comparisons), 'random direction')}; "
+        f"{'Failed' if failed else 'Passed'}: {tensors} along "
+        f"{counted(len(comparisons), 'random direction')}; "
         f"the largest relative error is {worst:.1e}, and the limit {TOLERANCE:.0e}.",
         "red" if failed else "green",
     )

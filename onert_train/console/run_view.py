@@ -110,7 +110,9 @@ class RunView(ProgressView):
                 ("Data", data),
                 (
                     "Run",
-                    f"{counted(settings.epochs, 'epoch')} of {counted(info.steps_per_epoch, 'step')}, batch {settings.batch_size}, seed {settings.seed}",
+                    f"{counted(settings.epochs, 'epoch')} of "
+                    f"{counted(info.steps_per_epoch, 'step')}, batch {settings.batch_size}, seed "
+                    f"{settings.seed}",
                 ),
                 (
                     "Trains",

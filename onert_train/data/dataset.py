@@ -82,7 +82,8 @@ def count_samples(feeds: Sequence[Feed]) -> int:
         if len(column) != len(columns[0]):
             raise DataError(
                 f"{columns[0].origin} has {len(columns[0])} samples, but {column.origin} has "
-                f"{len(column)}; from row {min(len(column), len(columns[0]))} on, one has no partner"
+                f"{len(column)}; from row {min(len(column), len(columns[0]))} on, one has no "
+                "partner"
             )
     return len(columns[0]) if columns else 1
 

@@ -83,14 +83,15 @@ def scaling_for(port: Port, mean: Numbers, std: Numbers) -> Scaling:
         if shape[:1] == values.shape:
             return values.reshape(-1, *[1] * (len(shape) - 1))
         raise DataError(
-            f"the input {flag} has {values.size} values, but a sample of '{port.name}' is {show(shape)}"
+            f"the input {flag} has {values.size} values, but a sample of '{port.name}' is "
+            f"{show(shape)}"
         )
 
     return Scaling(per_channel(mean, 0, "mean"), per_channel(std, 1, "std"))
 
 
-def _decoding(port: Port, first_code: int = 0) -> Scaling:
-    """From the input's own codes, counted from `first_code`, to real values."""
+def decoding(port: Port, first_code: int = 0) -> Scaling:
+    """From the tensor's own codes, counted from `first_code`, to real values."""
     assert port.tensor.quantization is not None
     scale, zero_point = port.tensor.quantization.broadcast(0)
     return Scaling((zero_point - first_code).astype(np.float32), 1 / scale)
@@ -104,7 +105,7 @@ def image_feed(
     notify: Notify,
 ) -> Feed:
     if scaling is None and port.tensor.quantization and port.tensor.dtype.itemsize == 1:
-        scaling = _decoding(port, np.iinfo(port.tensor.dtype).min)
+        scaling = decoding(port, np.iinfo(port.tensor.dtype).min)
         notify(f"Pixels 0..255 span the {port.tensor.dtype} range of the input '{port.name}'.")
     elif scaling is None and described:
         scaling = described
@@ -136,7 +137,7 @@ def array_feed(
         low, high = (0, min(high, limit - 1)) if limit else (low, high)
         require_whole(column, low, high, f"the values of '{port.name}'")
     elif scaling is None and port.tensor.quantization and column.dtype == dtype:
-        scaling = _decoding(port)
+        scaling = decoding(port)
     return ArrayFeed(column, scaling, for_all)
 
 

@@ -110,7 +110,8 @@ class _Table:
             return int(wanted) % self.width
         known = f", named {', '.join(self.header)}" if self.header else " and no header"
         raise DataError(
-            f"{self.path} has no single column '{wanted}': it has columns 0 to {self.width - 1}{known}"
+            f"{self.path} has no single column '{wanted}': it has columns 0 to {self.width - 1}"
+            f"{known}"
         )
 
     def columns(self, label_column: str | int | None) -> list[ArrayColumn]:
@@ -121,7 +122,8 @@ class _Table:
                 continue
             if len(cells) < self.width or _filled(cells) > self.width:
                 raise DataError(
-                    f"{self.path}, line {line} has {_filled(cells)} columns, but most have {self.width}"
+                    f"{self.path}, line {line} has {_filled(cells)} columns, but most have "
+                    f"{self.width}"
                 )
             cells = cells[: self.width]
             labels.append(cells.pop(position))

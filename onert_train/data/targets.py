@@ -13,7 +13,7 @@ from ..kernels.arrays import Array, Shape
 from .columns import ArrayColumn, Column, first_row, require_numbers, require_whole
 from .dataset import Augmentation, Feed
 from .images import FolderNames
-from .inputs import ArrayFeed, Scaling, require_shape
+from .inputs import ArrayFeed, decoding, require_shape
 from .ports import Port, squeezed
 
 
@@ -130,11 +130,10 @@ def target_feed(column: Column, port: Port, known: Classes | None) -> Feed:
         return LabelFeed(column, classes)
     require_shape(column, port, "output")
     quantization = port.tensor.quantization
-    if quantization and column.dtype == port.tensor.dtype:
-        # Zeros and ones are labels; anything else in the output's own type is already quantized.
-        if not describe_values(column, Classes(1)).is_binary:
-            scale, zero_point = quantization.broadcast(0)
-            return ArrayFeed(column, Scaling(zero_point.astype(np.float32), 1 / scale))
+    # Zeros and ones are labels; anything else in the output's own type is already quantized.
+    is_own_type = column.dtype == port.tensor.dtype
+    if quantization and is_own_type and not describe_values(column, Classes(1)).is_binary:
+        return ArrayFeed(column, decoding(port))
     return ArrayFeed(column)
 
 

@@ -117,18 +117,18 @@ class Lowering:
         for index, value, declared in zip(operation.outputs, results, types, strict=False):
             site.require(
                 value.dtype == declared,
-                f"it computes {value.dtype}, but {self.graph.describe(index)} is declared {declared}",
+                f"it computes {value.dtype}, but {self.graph.describe(index)} is declared "
+                f"{declared}",
             )
             if activation == "TANH":
                 fused = Site(site.label, [value], {}, types)
                 (value,) = self._emit(fused, RULES["TANH"].build(fused), operation)
-            only_moves = (
-                operation.kind == "DENSIFY"
-                or (isinstance(op, View | Selection)
+            only_moves = operation.kind == "DENSIFY" or (
+                isinstance(op, View | Selection)
                 and any(
                     same_quantization(self.graph.tensors[source], self.graph.tensors[index])
                     for source in operation.inputs[:2]
-                ))
+                )
             )
             self._publish(
                 index, value, operation, RELU_BOUNDS.get(activation, Bounds()), only_moves

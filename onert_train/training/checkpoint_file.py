@@ -69,7 +69,8 @@ def read_checkpoint(path: Path) -> CheckpointFile:
             magic, version, length = _PREFIX.unpack(file.read(_PREFIX.size))
             if magic == _MAGIC and version != FORMAT:
                 raise CheckpointError(
-                    f"{path} has format {version}, and this release reads format {FORMAT}; upgrade onert-train"
+                    f"{path} has format {version}, and this release reads format {FORMAT}; upgrade "
+                    "onert-train"
                 )
             header = json.loads(file.read(min(length, body)))
             size = len(header["arrays"]) * header["array_bytes"]

@@ -12,11 +12,10 @@ from ..data.dataset import Dataset
 from ..data.inputs import Notify
 from ..errors import CheckpointError, SettingsError
 from ..files import check_writable, make_folder
-from ..settings import Settings, flag
+from ..settings import RECIPE_FIELDS, Settings, flag
 from .checkpoint_file import CheckpointFile, DamagedError, read_checkpoint, write_checkpoint
 from .cluster import get_cluster
 from .progress import Progress
-from .recipe import RECIPE_FIELDS
 from .results import Epoch
 from .snapshot import Snapshot
 from .task import Task
@@ -125,7 +124,8 @@ class Checkpoints:
             raise CheckpointError(f"{path} has an inconsistent header") from None
         if differences:
             raise CheckpointError(
-                f"{path} belongs to another run: {'; '.join(differences)}. Use another --checkpoint-dir"
+                f"{path} belongs to another run: {'; '.join(differences)}. Use another "
+                "--checkpoint-dir"
             )
         return recipe, progress
 

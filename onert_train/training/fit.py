@@ -10,7 +10,7 @@ from ..data.dataset import Dataset, split_positions
 from ..data.inputs import ImageFeed
 from ..data.source import Data
 from ..errors import SettingsError
-from ..settings import Settings
+from ..settings import Settings, recipe_flags
 from .checkpoints import Checkpoints, identify
 from .evaluation import evaluate
 from .loop import Loop
@@ -18,7 +18,7 @@ from .network import Network
 from .objectives import class_indices
 from .preparation import prepare, require_parameters
 from .progress import Progress, steps_per_epoch
-from .recipe import Tuner, recipe_flags, smoke_recipe
+from .recipe import Tuner, smoke_recipe
 from .results import Evaluation, History, Observer, RunInfo, StopRequested
 from .runner import Runner, Setup
 from .task import Task
@@ -82,6 +82,7 @@ class Run:
         self.resumed = self.checkpoints.resumed() if self.checkpoints else None
         repeats = settings.epochs > 1 or settings.learning_rate is None
         self.trainer = Trainer(task, self.prepared, training, settings, repeats=repeats)
+        self._require_agreement()
         network.check_writable(self.prepared.graph)
         tensors = [self.prepared.graph.tensors[index] for index in self.trainer.weights.slices]
         self._is_lossy = any(tensor.dtype != np.float32 for tensor in tensors) or bool(
@@ -89,6 +90,20 @@ class Run:
         )
         self._final: Evaluation | None = None
         self.after_epoch: Callable[[], None] | None = None
+
+    def _require_agreement(self) -> None:
+        """Ranks that disagree would wait for each other forever, or sum unlike gradients."""
+        cluster, settings = (
+            self.trainer.cluster,
+            replace(self.settings, threads=None, backend="auto"),
+        )
+        if cluster.size > 1:
+            sizes = len(self.training), len(self.validation or ())
+            mine = self.task.network.digest(), sizes, settings
+            if cluster.agree(mine) != mine:
+                raise SettingsError(
+                    "this rank's model, sample count or settings differ from rank 0's"
+                )
 
     def adopt(self) -> None:
         """From here on the model is what this run has learned."""

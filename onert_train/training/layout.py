@@ -61,10 +61,12 @@ def choose_plan(
         smallest = min(smallest, plan.total_bytes)
     if smallest > ceiling:
         raise ModelError(
-            f"the model needs {megabytes(smallest)} of memory; the limit here is {megabytes(ceiling)}"
+            f"the model needs {megabytes(smallest)} of memory; the limit here is "
+            f"{megabytes(ceiling)}"
         )
     raise SettingsError(
-        f"--memory-budget {megabytes(resources.budget or 0)} is too small: the minimum for this run is "
+        f"--memory-budget {megabytes(resources.budget or 0)} is too small: the minimum for this "
+        "run is "
         f"{math.ceil(smallest / MB)}MB. Fewer trained layers or --optimizer sgd need less"
     )
 

@@ -66,7 +66,8 @@ def choose_objective(
         metric = "argmax" if loss == "cce" or form.is_one_hot else metric
     if loss == "cce" and classes.size == 1:
         raise SettingsError(
-            f"the output '{port.name}' has one class, so its cross-entropy is always 0; use --loss bce"
+            f"the output '{port.name}' has one class, so its cross-entropy is always 0; use --loss "
+            "bce"
         )
     if loss in ("cce", "bce"):
         require_probabilities(feed, loss)
@@ -138,6 +139,7 @@ def _class_weights(
         return tuple((counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)).tolist())
     if len(given) != count:
         raise SettingsError(
-            f"--class-weights has {len(given)} values, but '{objective.port.name}' has {count} classes"
+            f"--class-weights has {len(given)} values, but '{objective.port.name}' has {count} "
+            "classes"
         )
     return tuple(given)

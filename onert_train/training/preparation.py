@@ -75,7 +75,8 @@ def require_gradients(program: Program, schedule: Schedule, graph: Graph) -> Non
                 blockers.append(node)
     where = blockers[0].operation.index if blockers and blockers[0].operation else 0
     raise ModelError(
-        f"no gradient passes {', '.join(node.label for node in blockers)}, so {graph.describe(first)} "
+        f"no gradient passes {', '.join(node.label for node in blockers)}, so "
+        f"{graph.describe(first)} "
         f"cannot train. Freeze the layers ahead (--freeze 0-{where}), or attach the loss earlier "
         "(--loss-at TENSOR)"
     )

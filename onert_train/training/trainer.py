@@ -58,7 +58,9 @@ class Trainer:
         self._seen, self._ranges_are_stale = training, False
         self._ranges: dict[int, Quantization] = {}
 
-        may_scale = settings.step_scale == "rms" or settings.learning_rate is None
+        is_open = settings.learning_rate is None and settings.step_scale is None
+        # The scales take as much memory as the weights, which a budget is not spent on unasked.
+        self.may_scale = settings.step_scale == "rms" or (is_open and not settings.memory_budget)
         open_ranges = [index for group in self._groups for index in group]
         setup = Setup(
             Bindings(
@@ -66,7 +68,8 @@ class Trainer:
             ),
             self.weights.slices,
             for_training(task.objectives, training, settings),
-            self.weights.nbytes + self.weights.flat.nbytes * (state_count(settings) + may_scale),
+            self.weights.nbytes
+            + self.weights.flat.nbytes * (state_count(settings) + self.may_scale),
             may_cache=repeats and not (settings.flip or settings.crop),
             passes=passes or Passes(),
         )
@@ -87,6 +90,13 @@ class Trainer:
         head = [parameter.tensor for parameter in last_layer(self.weights.parameters)]
         self.optimizer.scale = None  # Frees the old one first.
         self.optimizer.scale = self.weights.rms_scale(head) if wanted else None
+
+    def restart(self) -> None:
+        """Forgets the steps of a trial, after its weights have been put back."""
+        self.optimizer.reset()
+        self.weights.refresh()
+        self._ranges_are_stale = False
+        self.profiler = self.profiler and Profiler()
 
     def changed(self) -> None:
         """Call this after writing to the flat weights."""
@@ -154,7 +164,8 @@ class Trainer:
         ):
             where = self._locate_fault(replace(dataset, rows=rows), augmentation)
             raise DivergedError(
-                f"in step {self.optimizer.updates + 1} the loss or a gradient is not finite, {where}. "
+                f"in step {self.optimizer.updates + 1} the loss or a gradient is not finite, "
+                f"{where}. "
                 "Try a lower --learning-rate or --clip-norm, and check the scale of the inputs"
             )
         self.optimizer.updates += 1

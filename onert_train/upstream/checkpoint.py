@@ -74,7 +74,8 @@ def _place(
             continue
         if len(blob) != tensor.size * tensor.dtype.itemsize:
             raise CheckpointError(
-                f"its tensor {position} has {len(blob)} bytes, but should be {name}, {tensor.dtype} {show(tensor.shape)}"
+                f"its tensor {position} has {len(blob)} bytes, but should be {name}, {tensor.dtype}"
+                f" {show(tensor.shape)}"
             )
         values = np.frombuffer(blob, tensor.dtype).reshape(tensor.shape).copy()
         is_fixed = not tensor.is_real or not np.isfinite(values).all()

@@ -18,7 +18,8 @@ def opening(network: Network, info: RunInfo, trainable_ops: int) -> list[str]:
         "== training parameter ==",
         f"- learning_rate        = {settings.learning_rate:g}",
         f"- batch_size           = {settings.batch_size}",
-        f"- loss_info            = {{loss = {_LOSS_NAMES.get(loss, loss)}, reduction = {reduction}}}",
+        "- loss_info            = "
+        f"{{loss = {_LOSS_NAMES.get(loss, loss)}, reduction = {reduction}}}",
         f"- optimizer            = {settings.optimizer}",
         f"- num_of_trainable_ops = {trainable_ops}",
         "=" * 24,
@@ -35,7 +36,10 @@ def epoch_line(epoch: Epoch, info: RunInfo, accuracy: bool) -> str:
         "val_categorical_accuracy": epoch.val_accuracy if accuracy else None,
     }
     pieces = (f" - {name}: [0] {value:.4f}" for name, value in figures.items() if value is not None)
-    return f"Epoch {epoch.epoch}/{info.settings.epochs} - time: {epoch.ms_per_step:.3f}ms/step{''.join(pieces)}"
+    return (
+        f"Epoch {epoch.epoch}/{info.settings.epochs} - time: {epoch.ms_per_step:.3f}"
+        f"ms/step{''.join(pieces)}"
+    )
 
 
 def timing(phases: Phases, epochs: Sequence[Epoch], steps: int) -> list[str]:

@@ -2,10 +2,11 @@ import json
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from onert_train import ModelError, WriteError, load
-from tests.support import assert_close, blobs, mlp, model_bytes, run_onert
+from onert_train import Data, ModelError, WriteError, load
+from tests.support import assert_close, blobs, mlp, model_bytes
 
 
 def contents(**manifest):
@@ -45,10 +46,12 @@ def test_packages_in_and_out(cli, project, source, top):
         assert Path("out", name).read_bytes() == zipfile.ZipFile("out.zip").read(name) == data
 
 
-def test_onert_runs_a_package_made_from_a_bare_file(tmp_path):
-    model, (x, _) = mlp(format="circle"), blobs(3)
+def test_onert_loads_a_package_made_from_a_bare_file(tmp_path):
+    model, (x, y) = mlp(format="circle"), blobs(3)
     model.save(f"{tmp_path}/pkg/")
-    assert_close(model.predict(x)[0], run_onert(tmp_path / "pkg", [x])[0])
+    sessions = pytest.importorskip("benchmarks.onert_session")
+    session = sessions.OnertSession(tmp_path / "pkg", batch_size=3, learning_rate=0.1)
+    assert_close(model.evaluate(Data(x, y)).loss, session.step(x, np.eye(3)[y]))
 
 
 @pytest.mark.parametrize("name", ["pkg", "pkg.zip"])

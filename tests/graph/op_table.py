@@ -264,7 +264,28 @@ LAYERS = [
 ELEMENTWISE = [
     *(
         row(kind, X((1, 3, 9), -7, 7))
-        for kind in ["RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1", "LOGISTIC", "TANH", "HARD_SWISH", "GELU", "ELU", "ABS", "NEG", "EXP", "SQUARE", "SIN", "COS", "FLOOR", "CEIL", "ROUND", "SIGN", "LOG_SOFTMAX"]
+        for kind in [
+            "RELU",
+            "RELU6",
+            "RELU_N1_TO_1",
+            "RELU_0_TO_1",
+            "LOGISTIC",
+            "TANH",
+            "HARD_SWISH",
+            "GELU",
+            "ELU",
+            "ABS",
+            "NEG",
+            "EXP",
+            "SQUARE",
+            "SIN",
+            "COS",
+            "FLOOR",
+            "CEIL",
+            "ROUND",
+            "SIGN",
+            "LOG_SOFTMAX",
+        ]
     ),
     *(row(kind, positive(1, 3, 5)) for kind in ("LOG", "SQRT", "RSQRT")),
     row("GELU", x(1, 9), approximate=True),

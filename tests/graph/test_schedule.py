@@ -91,9 +91,13 @@ def test_each_pass_saves_something_and_changes_nothing(name, backend):
     every = make_trainer(as_tico_writes(), *data, backend=backend, threads=1)
     for trainer in without, alone, every:
         assert_close(gradient_of(trainer)[0], gradient_of(plain)[0])
-    assert (
-        len(kinds(every)) < len(kinds(without)) or every.plan.arena.size < without.plan.arena.size
-    )
+    if len(kinds(every)) == len(kinds(without)):
+        places = [
+            set(trainer.plan.arena.offsets.values())
+            for trainer in (alone, make_trainer(as_tico_writes(), *data, NO_PASSES))
+        ]
+        assert len(places[0]) < len(places[1])
+    assert len(kinds(every)) <= len(kinds(without))
 
 
 def test_all_pads_inner_transposes_and_activations_vanish():
@@ -176,7 +180,7 @@ def test_no_backward_step_runs_below_the_trained_layer():
 def test_an_operator_without_gradient_blocks_only_behind_trained_weights():
     b = GraphBuilder()
     model = b.build(dense(b, b.op("FLOOR", dense(b, b.input((1, 6)), 4)), 3))
-    with pytest.raises(ModelError, match="no gradient passes @1_Floor.*--freeze 0-1"):
+    with pytest.raises(ModelError, match=r"no gradient passes @1_Floor.*--freeze 0-1"):
         model.fit(Data(*blobs()))
     before = constants(model)
     model.fit(Data(*blobs()), Settings(freeze="0-1", learning_rate=0.1))

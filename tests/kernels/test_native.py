@@ -1,7 +1,9 @@
 """Each C loop against its NumPy twin, for every instruction set, at the edges of the vectors."""
 
 import itertools
+import multiprocessing
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -142,3 +144,18 @@ def test_arrays_that_do_not_fit_are_refused():
     for loop, *arguments in calls:
         with pytest.raises((ValueError, BufferError)):
             getattr(native, loop)(*arguments)
+
+
+def test_threads_that_end_and_forked_children_do_not_hang():
+    def product():
+        native.set_team(2)
+        compare("matmul_add", random(200, 200), random(200, 200), random(200, 200))
+
+    for _ in range(5):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(product).result()
+    product()
+    child = multiprocessing.get_context("fork").Process(target=product)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0

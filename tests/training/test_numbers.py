@@ -80,8 +80,11 @@ def test_one_sgd_step(loss, batch, reduction, backend):
     "tail", [[], [["SOFTMAX"]], [["SOFTMAX"], ["RESHAPE", [1, 4, 1, 1]]], [["LOG_SOFTMAX"]]]
 )
 def test_cross_entropy_comes_from_logits_however_the_model_ends(tail):
-    weights, x = 100 * np.sign(W), np.eye(3, dtype=np.float32)
-    t = np.float32([[0.2, 0.2, 0.2, 0.1], [0.25] * 4, [0, 0.5, 0, 0.5]])
+    weights, x = (
+        100 * np.float32([[-1, 1, 1], [1, -1, -1], [1, 1, 1], [1, 1, -1]]),
+        np.eye(3, dtype=np.float32),
+    )
+    t = np.float32([[0.7, 0, 0, 0], [0, 0, 1, 0], [0, 0.5, 0, 0.5]])
     model, expected = one_layer(*tail, weights=weights), cross_entropy(x @ weights.T + B, t).mean()
     assert expected > 50
     assert_close(model.evaluate(Data(x, t), Settings(loss="cce")).loss, expected)

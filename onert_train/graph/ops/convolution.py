@@ -94,7 +94,7 @@ class DepthwiseConv2D(Layer):
 
     def _channels_last(self, w: Array) -> Array:
         """A view of the filter as (KH, KW, C)."""
-        return w[0].swapaxes(self.channel_axis, 3)[0]
+        return w.swapaxes(self.channel_axis + 1, 4)[0, 0, ...]
 
     def _widened(self, x: Array, filled: bool = True) -> Array:
         x = images(x)

@@ -34,7 +34,9 @@ class Norm(Op):
         """Of `a`, or of `a * b`, over the normalised axes."""
         shape = tuple(1 if axis - a.ndim in self.axes else n for axis, n in enumerate(a.shape))
         total = np.empty(shape, a.dtype)
-        sum_to(a if b is None else np.multiply(a, b, out=scratch("product", a.shape, a.dtype)), total)
+        sum_to(
+            a if b is None else np.multiply(a, b, out=scratch("product", a.shape, a.dtype)), total
+        )
         total *= total.size / a.size
         return total
 

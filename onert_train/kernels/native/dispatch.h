@@ -1,13 +1,9 @@
 /* Chooses the instruction set and spreads a loop over the calling thread's team. */
-#include <pthread.h>
+#include "team.h"
 
 static const Loops *usable[3]; /* the best first */
 static int usable_count, preferred;
-static _Thread_local int team = 1;
-static int teams_started, teams_lost;
-
-/* OpenMP's threads do not survive a fork, and waiting for them would hang the child. */
-static void after_fork(void) { teams_lost = teams_started; }
+static _Thread_local int team_size = 1;
 
 static void find_instruction_sets(void) {
 #ifdef __x86_64__
@@ -20,7 +16,6 @@ static void find_instruction_sets(void) {
         usable[usable_count++] = &avx2_loops;
 #endif
     usable[usable_count++] = &baseline_loops;
-    pthread_atfork(NULL, NULL, after_fork);
 }
 
 static const Loops *widest(void) { return usable[preferred]; }
@@ -39,26 +34,31 @@ typedef struct {
     float *total;   /* receives the threads' sums, in a fixed order; may be NULL */
 } Needs;
 
+typedef struct {
+    Loop *loop;
+    const void *job;
+    int parts;
+    uintptr_t memory; /* for each part, its sums and then its taps */
+    size_t bytes, sum_bytes;
+} Spread;
+
+static void do_part(void *context, int part) {
+    const Spread *s = context;
+    uintptr_t mine = s->memory + part * s->bytes;
+    s->loop(s->job, (Share){part, s->parts, (float *)mine, (void *)(mine + s->sum_bytes)});
+}
+
 /* Runs without the interpreter lock. Returns 0 if memory ran out. */
 static int spread(Loop *loop, const void *job, Needs needs) {
-    int parts = teams_lost ? 1 : (int)fmin(team, 1 + needs.work / 16384);
-    size_t sum_bytes = (needs.sum_count * sizeof(float) + 63) / 64 * 64;
-    size_t bytes = sum_bytes + (needs.taps * sizeof(Tap) + 63) / 64 * 64;
-    char *allocated = bytes ? calloc(parts * bytes + 64, 1) : NULL;
-    if (bytes && !allocated) return 0;
-    uintptr_t memory = ((uintptr_t)allocated + 63) / 64 * 64;
-    if (parts == 1) {
-        loop(job, (Share){0, 1, (float *)memory, (void *)(memory + sum_bytes)});
-    } else {
-        teams_started = 1;
-#pragma omp parallel for num_threads(team) schedule(static, 1)
-        for (int part = 0; part < parts; part++) {
-            uintptr_t mine = memory + part * bytes;
-            loop(job, (Share){part, parts, (float *)mine, (void *)(mine + sum_bytes)});
-        }
-    }
-    for (int part = 0; needs.total && part < parts; part++) {
-        const float *sums = (float *)(memory + part * bytes);
+    Spread s = {loop, job, (int)fmin(team_size, 1 + needs.work / 16384)};
+    s.sum_bytes = (needs.sum_count * sizeof(float) + 63) / 64 * 64;
+    s.bytes = s.sum_bytes + (needs.taps * sizeof(Tap) + 63) / 64 * 64;
+    char *allocated = s.bytes ? calloc(s.parts * s.bytes + 64, 1) : NULL;
+    if (s.bytes && !allocated) return 0;
+    s.memory = ((uintptr_t)allocated + 63) / 64 * 64;
+    share_work(do_part, &s, s.parts);
+    for (int part = 0; needs.total && part < s.parts; part++) {
+        const float *sums = (float *)(s.memory + part * s.bytes);
         for (Index i = 0; i < needs.sum_count; i++) needs.total[i] += sums[i];
     }
     free(allocated);

@@ -221,7 +221,7 @@ FUNCTION(set_team) {
     PARSE("i", &threads);
     require(&call, threads > 0, "a team has at least one thread");
     if (call.failed) return NULL;
-    team = threads;
+    team_size = threads;
     Py_RETURN_NONE;
 }
 
@@ -252,6 +252,6 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", .m_siz
                                         .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__native(void) {
-    if (!usable_count) find_instruction_sets();
+    if (!usable_count) find_instruction_sets(), prepare_teams();
     return PyModule_Create(&definition);
 }

@@ -1,0 +1,91 @@
+"""With real ranks on this machine."""
+
+import json
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from onert_train import load
+from tests.support import COMMAND, assert_close, constants
+
+MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
+pytestmark = pytest.mark.skipif(not MPIEXEC, reason="no mpiexec")
+RUN = [
+    "m.tflite",
+    "--data",
+    "d.npz",
+    "--optimizer",
+    "sgd",
+    "--batch-size",
+    "7",
+    "--validation-split",
+    "0.17",
+    "--report",
+    "r.json",
+]
+PLAIN = [*RUN, "--learning-rate", "0.1", "--momentum", "0.9"]
+
+
+def ranks(count, *arguments, status=0):
+    done = subprocess.run(
+        [MPIEXEC, "-n", str(count), *COMMAND, *arguments, "--distributed"],
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=False,
+    )
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def figures():
+    return [
+        [e["loss"], e["val_loss"], e["accuracy"]]
+        for e in json.loads(Path("r.json").read_text())["epochs"]
+    ]
+
+
+@pytest.mark.parametrize(("count", "arguments"), [(2, PLAIN), (3, PLAIN), (2, RUN)])
+def test_ranks_equal_one_process_with_uneven_and_empty_shares(cli, project, count, arguments):
+    cli(*arguments, "-o", "one.tflite")
+    expected = figures()
+    assert ranks(count, *arguments, "-o", "many.tflite").stdout.count("Wrote many.tflite") == 1
+    np.testing.assert_allclose(figures(), expected, atol=1e-5)
+    assert_close(constants(load("many.tflite"))[1], constants(load("one.tflite"))[1])
+
+
+def test_a_checkpoint_resumes_with_another_number_of_ranks(cli, project):
+    cli(*PLAIN, "--epochs", 4)
+    expected, saved = figures(), [*PLAIN, "--checkpoint-dir", "saved"]
+    ranks(2, *saved, "--epochs", "1")
+    cli(*saved, "--epochs", 2)
+    assert "Resuming" in ranks(3, *saved, "--epochs", "4").stdout
+    np.testing.assert_allclose(figures(), expected, atol=1e-5)
+
+
+def test_a_failing_rank_ends_the_job_with_its_message(cli, project):
+    broken = [*COMMAND, *PLAIN, "--distributed", "--data", "absent.npz"]
+    done = ranks(1, *PLAIN, "--distributed", ":", "-n", "1", *broken, status=1)
+    assert "Rank 1: Error: cannot read absent.npz" in done.stderr
+
+
+def test_ranks_with_different_data_are_refused(cli, project):
+    np.savez("other.npz", x=np.load("x.npy")[:30], y=np.load("y.npy")[:30])
+    done = ranks(
+        1,
+        *PLAIN,
+        "--distributed",
+        ":",
+        "-n",
+        "1",
+        *COMMAND,
+        *PLAIN,
+        "--data",
+        "other.npz",
+        status=1,
+    )
+    assert "differ from rank 0's" in done.stderr
