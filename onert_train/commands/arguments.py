@@ -41,6 +41,8 @@ def make_settings(model: Model, options: Options) -> Settings:
     if options.get("no_shuffle"):
         given["shuffle"] = False
     stored = stored_settings(model._network)
+    if "raw_inputs" in options:  # Upstream never takes the epochs from the model.
+        stored.pop("epochs", None)
     if any(name in options for name in _SELECTING):
         stored.pop("train", None)
     if "num_of_trainable_ops" in options:

@@ -85,7 +85,7 @@ class Outputs:
     def rescue(self, run: Run, why: str, folder: Path | None = None) -> None:
         """Keeps what an unfinished run has learned, under a name that replaces nothing."""
         screen, network = Screen(stderr=True), self.model._network
-        if run.checkpoints and not folder:
+        if run.checkpoints and run.checkpoints.has_saved and not folder:
             screen.line(
                 f"The run so far is saved in {run.checkpoints.folder}; the same command continues "
                 "it."

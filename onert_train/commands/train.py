@@ -9,7 +9,7 @@ from ..console.results_view import show_loss_curve, show_profile, summary
 from ..console.run_view import ProgressView, RunView
 from ..console.screen import Screen
 from ..console.upstream_view import UpstreamView
-from ..errors import DivergedError
+from ..errors import Error
 from ..model import Model
 from ..settings import Settings
 from ..training.cluster import get_cluster
@@ -47,11 +47,9 @@ def run(options: Options) -> None:
             if is_raw:
                 screen.lines(text.timing(phases, history.epochs, history.info.steps_per_epoch))
             view.close()
-            try:
-                _conclude(view.screen, history, is_raw)
-            finally:  # Even a closed pipe must not cost the model.
-                if is_first:
-                    outputs.write(started, history)
+            _conclude(view.screen, history, is_raw)
+            if is_first:
+                outputs.write(started, history)
     if phases.polls_memory:
         screen.lines(text.memory(phases))
 
@@ -102,11 +100,9 @@ def _start(model: Model, options: Options, settings: Settings, view: ProgressVie
 def _fit(started: Run, outputs: Outputs | None) -> History:
     try:
         return started.fit()
-    except (StopRequested, DivergedError) as error:
+    except (StopRequested, Error) as error:
         if outputs:
-            outputs.rescue(
-                started, "last-good" if isinstance(error, DivergedError) else "interrupted"
-            )
+            outputs.rescue(started, "last-good" if isinstance(error, Error) else "interrupted")
         raise
 
 

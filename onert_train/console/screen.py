@@ -1,5 +1,6 @@
 """The terminal or pipe, and the one way in which foreign names reach it."""
 
+import os
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -33,11 +34,18 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A reader that has left, such as `head`, must not end a run of hours."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 class Screen:
     """Strings are never read as markup."""
 
     def __init__(self, *, stderr: bool = False, quiet: bool = False) -> None:
-        self.console = Console(
+        self.console = _Console(
             stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False
         )
         if not self.console.is_terminal:

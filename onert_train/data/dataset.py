@@ -91,7 +91,7 @@ def count_samples(feeds: Sequence[Feed]) -> int:
 def split_positions(
     count: int, fraction: float, labels: Array | None, seed: int | None
 ) -> tuple[Array, Array]:
-    """Training and held-out positions: the last ones without a seed, else a draw from each class."""
+    """Training and held-out positions: the last ones or, with a seed, some of each class."""
     held = round(count * fraction)
     if not 0 < held < count:
         raise DataError(f"holding out {fraction:g} of {count} samples leaves one side empty")

@@ -33,7 +33,7 @@ def read_table(path: Path, label_column: str | int | None) -> list[ArrayColumn]:
     """Returns the features and the labels."""
     with reading(path):
         try:
-            return _Table(path).columns(label_column)
+            return _Table(path, label_column).columns()
         except (UnicodeError, csv.Error) as error:
             raise DataError(f"{path} is not CSV text in UTF-8 or UTF-16 ({error})") from None
 
@@ -43,8 +43,8 @@ def _is_number(cell: str) -> bool:
 
 
 class _Table:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, label_column: str | int | None) -> None:
+        self.path, self.label_column = path, label_column
         with path.open("rb") as file:
             is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
         self.encoding = "utf-16" if is_wide else "utf-8-sig"
@@ -93,11 +93,15 @@ class _Table:
     def _is_sample(self, cells: Sequence[str]) -> bool:
         """A damaged first sample must not pass for a header, so a few numbers are enough."""
         numbers = sum(map(_is_number, cells))
+        words = {cell.casefold() for cell in cells if not _is_number(cell)}
+        if words & {*_LABEL_NAMES, str(self.label_column).casefold()}:  # Such as label,0,1,2.
+            return False
         if _filled(cells) < self.width:
             return numbers * 2 > len(list(filter(None, cells)))
         return numbers > 0
 
-    def _label_position(self, wanted: str | int | None) -> int:
+    def _label_position(self) -> int:
+        wanted = self.label_column
         names = [name.casefold() for name in self.header[: self.width]]
         if wanted is None:
             usual = [i for i, name in enumerate(names) if name in _LABEL_NAMES]
@@ -114,8 +118,8 @@ class _Table:
             f"{known}"
         )
 
-    def columns(self, label_column: str | int | None) -> list[ArrayColumn]:
-        position = self._label_position(label_column)
+    def columns(self) -> list[ArrayColumn]:
+        position = self._label_position()
         features, lines, labels = array("f"), array("q"), []
         for line, cells in self._rows(self.delimiter):
             if line < self.first_line:

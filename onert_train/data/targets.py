@@ -1,4 +1,4 @@
-"""Fits columns to a model's outputs. Whatever their form, targets reach the loss as dense floats."""
+"""Fits columns to a model's outputs. Every form of target reaches the loss as dense floats."""
 
 import math
 from collections.abc import Sequence

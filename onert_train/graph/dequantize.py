@@ -67,7 +67,7 @@ def _as_float(tensor: Tensor) -> Tensor:
 
 
 def _with_activation(graph: Graph, operation: Operation) -> Operation:
-    """Old quantized files hold their ReLU only in the output's range; float needs it spelled out."""
+    """Old quantized files hold their ReLU only in the output's range, which float lacks."""
     output = graph.tensors[operation.outputs[0]]
     if not output.quantization or operation.kind not in _FUSES_ACTIVATION:
         return operation

@@ -130,7 +130,7 @@ class Checkpoints:
         return recipe, progress
 
     def restore(self, trainer: Trainer) -> Snapshot | None:
-        """Loads the weights and the optimizer's state. Returns the best weights, if they are kept."""
+        """Loads the weights and the optimizer's state. Returns the best weights, if kept."""
         assert self.latest is not None
         flat, best = trainer.weights.flat, None
         arrays = [
@@ -145,6 +145,10 @@ class Checkpoints:
         trainer.optimizer.updates = int(self.latest.header.get("updates", 0))
         trainer.changed()
         return best
+
+    @property
+    def has_saved(self) -> bool:
+        return self._previous is not None
 
     def is_due(self) -> bool:
         return time.monotonic() - self._saved_at >= self.settings.checkpoint_every

@@ -117,11 +117,11 @@ class Network:
     def caveats(self, trained: Collection[int]) -> Iterator[str]:
         """What in the file will no longer match once these tensors are trained."""
         if self.source.subgraph_count > 1:
-            yield f"Warning: only the first of the file's {self.source.subgraph_count} subgraphs trains."
+            yield f"Warning: only the first of {self.source.subgraph_count} subgraphs trains."
         if self.new_head and not self.new_head.intersection(trained):
             yield "Warning: the new head is not among the trained operators."
         for name in self.description.calibration_files:
-            yield f"Warning: the score calibration in the appended {name} was made for the old weights."
+            yield f"Warning: the score calibration in the appended {name} is now stale."
         if self.edits and self.description.has_metadata:
             yield "The descriptions and statistics in TFLITE_METADATA stay as they were written."
         for output in self.class_names:

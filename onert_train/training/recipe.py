@@ -91,6 +91,8 @@ class HeadStage:
         )
         head = Prepared(prepared.graph, last_layer(prepared.parameters), {})
         self.trainer = Trainer(main.task, head, dataset, self.settings, repeats=True)
+        if head.parameters == prepared.parameters:
+            self.trainer.runner.share_cache(main.runner)
         self._start = self.trainer.weights.flat.copy()
         self._observer = _Stage("Training the head", observer)
 

@@ -89,6 +89,10 @@ class Runner:
     def cache_seconds(self) -> float:
         return sum(cache.seconds for cache in self._caches.values())
 
+    def share_cache(self, other: "Runner") -> None:
+        """For a runner with the same frozen front."""
+        self._caches = other._caches
+
     def program(self, group: Group) -> Program:
         """The outputs, then the open ranges' tensors."""
         if group.key not in self._programs:

@@ -1,4 +1,4 @@
-"""Raw data files: no header, each tensor's samples in one block, the blocks in the model's order."""
+"""Raw data files: no header, and a block of samples per tensor, in the model's order."""
 
 import math
 import mmap

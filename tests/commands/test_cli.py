@@ -352,3 +352,11 @@ def test_version_and_public_names(cli):
         == f"onert-train {onert_train.__version__}\n"
     )
     assert all(getattr(onert_train, name).__name__ == name for name in onert_train.__all__)
+
+
+def test_a_closed_pipe_does_not_cost_the_model(project):
+    command = [*COMMAND, "m.tflite", "-o", "out.tflite"]
+    with subprocess.Popen(command, cwd=project, stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert process.returncode == 0
+    assert (project / "out.tflite").exists()

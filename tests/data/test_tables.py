@@ -22,6 +22,7 @@ def read(tmp_path, text, column=0, encoding="utf-8"):
         COMMAS,
         '1,"0,5",-2\n0,"1,25",3e2\n2,7,"0,125"\n',
         "kind,a,b\n" + PLAIN,
+        "label,0,1\n" + PLAIN,
         "Measurements of 2026\n\nkind,a,b\n" + PLAIN,
         "Export;;\n;;\nkind;a;b\n" + COMMAS,
         "Rows:,3\n" + PLAIN,

@@ -34,7 +34,7 @@ CODES = {
 
 
 def write_case(case):
-    """Writes the model and the raw files. Returns upstream's command line, and the tensors' indices."""
+    """Writes the model and the raw files. Returns upstream's command line, and the indices."""
     b, index = GraphBuilder(), {}
     makers = {name: op for op in case["operators"] for name in op["outputs"]}
     for t in case["tensors"]:

@@ -42,7 +42,7 @@ class Layer(Op):
 
     @staticmethod
     def finish_backward(bounds: Bounds, c: Call) -> None:
-        """`dxs` holds the product's gradient if there is a clamp, and the bias's if it is wanted."""
+        """`dxs` holds the product's gradient if there is a clamp, and the bias's if wanted."""
         dproduct, dbias = c.dxs
         dbias = None if dbias is None else dbias.reshape(-1)
         if dproduct is not None:
