@@ -1,8 +1,11 @@
 """What this process may use of the machine."""
 
+import ctypes
+import gc
 import math
 import mmap
 import os
+import sys
 from pathlib import Path
 
 MB = 1 << 20
@@ -57,5 +60,14 @@ def release_pages(mapping: object) -> None:
         mapping.madvise(mmap.MADV_DONTNEED)
 
 
+def return_free_memory() -> None:
+    """After a stage: glibc keeps freed blocks of several megabytes, and they count as used."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def megabytes(size: float) -> str:
+    if size < MB:
+        return f"{math.ceil(size / 1024)} KB"
     return f"{size / MB:.1f} MB" if size < 10 * MB else f"{math.ceil(size / MB):,} MB"

@@ -63,7 +63,8 @@ def test_the_commands_and_code_run(page, folder):
     ]
     code = "\n".join(blocks(page, "python"))
     if "added = row(" in code:
-        code += "\nfrom tests.graph import test_ops\ntest_ops.test_gradient_matches_finite_differences(added)"
+        code += "\nfrom tests.graph import test_ops"
+        code += "\ntest_ops.test_gradient_matches_finite_differences(added)"
         code += "\ntest_ops.test_forward_matches_the_judge(added, 'numpy', None)"
     for program in [*programs, [sys.executable, "-c", code]]:
         done = subprocess.run(

@@ -14,10 +14,13 @@ class GroupedOption(click.Option):
 
 class GroupedCommand(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        groups = defaultdict(list)
+        groups, others = defaultdict(list), []
         for parameter in self.get_params(ctx):
-            if record := parameter.get_help_record(ctx):
-                groups[getattr(parameter, "group", "Other")].append(record)
+            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
+                (
+                    groups[parameter.group] if isinstance(parameter, GroupedOption) else others
+                ).append(record)
+        groups["Other"] = others
         for title, records in groups.items():
             with formatter.section(title):
                 formatter.write_dl(records, col_max=26)

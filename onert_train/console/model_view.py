@@ -11,6 +11,7 @@ from ..training.check import TOLERANCE, Comparison
 from ..training.overview import Overview
 from .screen import Screen, counted
 
+_ROOM_FOR_NAMES = 120
 _LONGEST_NAME = 28  # In a terminal. Names differ at their ends, so the ends are kept.
 
 
@@ -32,7 +33,7 @@ def show_operators(screen: Screen, overview: Overview) -> None:
         remark = f"blocks: {survey.blockers[op]}" if op in survey.blockers else ""
         if op.outputs and op.outputs[0] in overview.shared:
             owner = overview.shared[op.outputs[0]]
-            remark = "shares memory" + (f" with %{owner}" if owner is not None else "")
+            remark = "shared" + (f" with %{owner}" if owner is not None else "")
         rows.append(
             (
                 label(op),
@@ -42,12 +43,14 @@ def show_operators(screen: Screen, overview: Overview) -> None:
                 f"{survey.flops[op]:,}" if survey.flops.get(op) else "",
                 remark,
                 _name(screen, graph.tensors[op.outputs[0]].name)
-                if op.outputs and screen.console.width >= 120
+                if op.outputs and screen.console.width >= _ROOM_FOR_NAMES
                 else "",
             )
         )
     screen.heading("Operators")
     screen.table(["Operator", "Output", "Type", ">Trained", ">FLOPs", "Remark", "Name"], rows)
+    if screen.console.width < _ROOM_FOR_NAMES:
+        screen.line(f"Names are shown from {_ROOM_FOR_NAMES} columns on, and in a pipe.", "dim")
 
 
 def show_constants(screen: Screen, overview: Overview, only_special: bool = False) -> None:
@@ -57,7 +60,7 @@ def show_constants(screen: Screen, overview: Overview, only_special: bool = Fals
         if only_special and decision.trains and "," not in decision.reason:
             continue
         verdict = Text("trains", "green") if decision.trains else Text("fixed", "dim")
-        name = _name(screen, tensor.name) if screen.console.width >= 120 else ""
+        name = _name(screen, tensor.name) if screen.console.width >= _ROOM_FOR_NAMES else ""
         rows.append(
             (f"%{index}", show(tensor.shape), str(tensor.dtype), verdict, decision.reason, name)
         )
@@ -138,6 +141,7 @@ def show_gradient_check(
     screen.line(
         f"{'Failed' if failed else 'Passed'}: {tensors} along "
         f"{counted(len(comparisons), 'random direction')}; "
-        f"the largest relative error is {worst:.1e}, and the limit {TOLERANCE:.0e}.",
+        f"the largest relative error beyond rounding is {worst:.1e}, and the limit {TOLERANCE:.0e}"
+        ".",
         "red" if failed else "green",
     )

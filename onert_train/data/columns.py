@@ -61,7 +61,7 @@ class ArrayColumn(Column):
         # A writable mapping may be private, and releasing it would discard the changes in it.
         is_shared = isinstance(owner, mmap.mmap) and not array.flags.writeable
         self._mapping = owner if is_shared and array.nbytes > self._MOST_RESIDENT else None
-        self.resident_bytes = 0 if self._mapping else array.nbytes
+        self.resident_bytes = self._MOST_RESIDENT // 2 if self._mapping else array.nbytes
 
     def read(self, rows: Array) -> Array:
         samples: Array = self.array[rows].astype(self.dtype, copy=False)

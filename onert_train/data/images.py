@@ -27,6 +27,7 @@ _SUFFIXES = (
     ".pgm",
 )
 _OTHER_PICTURES = (".heic", ".heif", ".avif", ".jxl", ".dng", ".raw", ".svg")
+_PARTS = ("train", "val", "valid", "validation", "test")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _SMALLEST_CROP = 0.8  # Of each side.
 
@@ -40,6 +41,13 @@ def class_folders(folder: Path) -> list[Path]:
         return sorted(
             (p for p in folder.iterdir() if p.is_dir() and _is_visible(p)), key=lambda p: p.name
         )
+
+
+def split_folders(folder: Path) -> list[Path]:
+    """The parts of a data set that is already split, training first. They are not classes."""
+    found = {path.name.casefold(): path for path in class_folders(folder)}
+    parts = [found[name] for name in _PARTS if name in found]
+    return parts if "train" in found and class_folders(found["train"]) else []
 
 
 def open_images(folder: Path) -> tuple["ImageColumn", ArrayColumn]:
@@ -70,6 +78,7 @@ class ImageColumn(Column):
     """Pictures have no shape until they are fitted to an input, so `load` replaces `read`."""
 
     dtype = np.dtype(np.uint8)
+    resident_bytes = 8 << 20  # Pillow itself.
 
     def __init__(self, folder: Path, paths: Sequence[Path]) -> None:
         self._image = import_extra("PIL.Image", "images", "Reading a folder of pictures")

@@ -13,7 +13,7 @@ from ..files import PathLike
 from ..kernels.arrays import Array
 from .arrays import Opener, list_archive, list_folder, open_array
 from .columns import ArrayColumn, Column
-from .images import class_folders, open_images
+from .images import class_folders, open_images, split_folders
 from .tables import read_table
 
 Source = Array | PathLike | Column
@@ -128,6 +128,9 @@ def _open_path(path: Path, label_column: str | int | None) -> Contents:
         )
     elif arrays := list_folder(path) if path.is_dir() else list_archive(path):
         return _from_arrays(path, arrays)
+    elif path.is_dir() and (parts := split_folders(path)):
+        held_out = Data.open(parts[1]) if len(parts) > 1 else None
+        return _open_path(parts[0], None)._replace(validation=held_out)
     elif path.is_dir() and class_folders(path):
         columns = open_images(path)
     else:

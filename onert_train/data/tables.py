@@ -24,6 +24,7 @@ _SAMPLE_ROWS = 200
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?|[+-]?(nan|inf|infinity)", re.I)
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _LABEL_NAMES = ("label", "labels", "class", "target")
+_SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
 
 Row = tuple[int, list[str]]  # A line number and its cells.
@@ -108,10 +109,11 @@ class _Table:
             if len(usual) == 1:
                 return usual[0]
             raise DataError(f"{self.path}: say which column holds the labels, with --label-column")
-        if names.count(str(wanted).casefold()) == 1:
-            return names.index(str(wanted).casefold())
+        found = {i for i, name in enumerate(names) if name == str(wanted).casefold()}
         if re.fullmatch(r"-?\d+", str(wanted)) and -self.width <= int(wanted) < self.width:
-            return int(wanted) % self.width
+            found.add(int(wanted) % self.width)
+        if len(found) == 1:
+            return found.pop()
         known = f", named {', '.join(self.header)}" if self.header else " and no header"
         raise DataError(
             f"{self.path} has no single column '{wanted}': it has columns 0 to {self.width - 1}"
@@ -146,6 +148,8 @@ class _Table:
         for line, cell in zip(lines, cells, strict=True):
             if cell.casefold() in _MISSING or (numeric * 2 > len(cells) and not _is_number(cell)):
                 raise DataError(f"{self.path}, line {line} has '{cell}' as its label")
+        if cells[-1].casefold().rstrip(":") in _SUMMARIES and cells.count(cells[-1]) == 1:
+            raise DataError(f"{self.path}, line {lines[-1]} is a '{cells[-1]}' row, not a sample")
         if numeric < len(cells):
             return np.array(cells)
         return np.array([self._numbers(n, [cell])[0] for n, cell in zip(lines, cells, strict=True)])

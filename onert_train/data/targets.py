@@ -1,6 +1,7 @@
 """Fits columns to a model's outputs. Every form of target reaches the loss as dense floats."""
 
 import math
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -94,8 +95,20 @@ def class_names(column: Column) -> list[str]:
             np.array(names).astype(np.float64)
             return []
     except ValueError:
-        pass
+        _require_one_spelling(column, names)
     return names
+
+
+def _require_one_spelling(column: Column, names: Sequence[str]) -> None:
+    """'Cat' beside 'cat' is a slip. Single letters are exempt, as 'A' and 'a' are classes."""
+    spellings: dict[str, str] = {}
+    for name in (name for name in names if len(name) > 1):
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if (other := spellings.setdefault(plain, name)) != name:
+            raise DataError(
+                f"{column.locate(first_row(0, text_labels(column) == other))} has the class "
+                f"'{other}', and others have '{name}'; spell each class one way"
+            )
 
 
 def as_numbers(column: Column, names: Sequence[str]) -> Column:

@@ -106,7 +106,6 @@ class Lowering:
         inputs = [None if index == OMITTED else self.value(index) for index in operation.inputs]
         types = [self.compute_type(self.graph.tensors[index]) for index in operation.outputs]
         site = Site(label(operation), inputs, operation.options, types)
-        site.require(inputs and types, "it has no input or no output")
         op = rule.build(site)
         site.require(len(op.outputs) >= len(types), f"it cannot have {len(types)} outputs")
         results = self._emit(site, op, operation, rule.gradient, rule.reads_values)

@@ -48,6 +48,8 @@ def _check_wiring(graph: Graph) -> None:
     for operation in graph.operations:
         check_indices(label(operation), (i for i in operation.inputs if i != OMITTED))
         check_indices(label(operation), operation.outputs)
+        if operation.kind in RULES and (operation.input(0) == OMITTED or not operation.outputs):
+            raise ModelError(f"{label(operation)} lacks its first input or its output")
         for index in operation.outputs:
             if index in filled or graph.tensors[index].data is not None:
                 raise ModelError(

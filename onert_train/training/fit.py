@@ -10,6 +10,7 @@ from ..data.dataset import Dataset, split_positions
 from ..data.inputs import ImageFeed
 from ..data.source import Data
 from ..errors import SettingsError
+from ..machine import return_free_memory
 from ..settings import Settings, recipe_flags
 from .checkpoints import Checkpoints, identify
 from .evaluation import evaluate
@@ -85,6 +86,7 @@ class Run:
         self._require_agreement()
         network.check_writable(self.prepared.graph)
         tensors = [self.prepared.graph.tensors[index] for index in self.trainer.weights.slices]
+        return_free_memory()
         self._is_lossy = any(tensor.dtype != np.float32 for tensor in tensors) or bool(
             self.trainer.runner.open_ranges
         )
@@ -172,9 +174,11 @@ class Run:
 
         runner = self.trainer.runner
         if as_written and self._is_lossy:
-            runner = Runner(
-                self.task, self.trainer.stored(), runner.settings, Setup(), runner.engine
-            )
+            return_free_memory()
+            settings = runner.settings
+            if settings.memory_budget:  # The run's plan has arenas for this many, and no more.
+                settings = replace(settings, threads=self.trainer.plan.workers)
+            runner = Runner(self.task, self.trainer.stored(), settings, Setup(), runner.engine)
         return evaluate(runner, dataset, self.trainer.cluster, 5 if as_written else None, tick)
 
     def _validate(self, is_last: bool) -> Evaluation:

@@ -18,6 +18,7 @@ INTERPRETER_BYTES = 48 * MB
 
 _CACHE_BYTES = 8 * MB
 _THREAD_BYTES = 2 * MB
+_STEP_BYTES = 8 << 10  # A step's Python objects, for the plans and widths of a run.
 _SEGMENTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 # A step shorter than this spends more time passing the interpreter lock than it saves.
 _SHORTEST_PARALLEL_STEP = 20e-6
@@ -95,6 +96,7 @@ def _candidates(
             + _scratch_bytes(steps, lanes, resources.backend)
             + resources.bytes_per_worker
         )
+        each += len(steps.steps) * _STEP_BYTES
         total = fixed + workers * each + threads * _THREAD_BYTES
         return Plan(steps, arena, lanes, workers, threads // workers, segments, total)
 

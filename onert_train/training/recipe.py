@@ -15,6 +15,7 @@ from ..data.dataset import Dataset, split_positions
 from ..errors import DivergedError, SettingsError
 from ..graph.parameters import WEIGHT_ROLES
 from ..kernels.arrays import Array
+from ..machine import return_free_memory
 from ..settings import Settings
 from .evaluation import evaluate
 from .loop import Loop
@@ -136,6 +137,7 @@ class Tuner:
             self._head = self._head_stage().fit(
                 self.dataset, recipe.head_first, recipe.head_learning_rate
             )
+            return_free_memory()
         self._begin_with(recipe, self._head)
 
     def _begin_with(self, recipe: Settings, head: Head) -> None:
@@ -204,7 +206,8 @@ class Tuner:
             return recipe
         rate = next(rate for rate in results if results[rate][0] <= _HEAD_SLACK * best)
         self._trial_head, self._head = results[rate][1], stage.fit(self.dataset, epochs, rate)
-        del stage  # Its memory is free before the trials need theirs.
+        del stage
+        return_free_memory()
 
         staged = replace(
             recipe,

@@ -158,8 +158,10 @@ class Runner:
     def _choose(self, program: Program, seeds: Mapping[Value, Value]) -> Plan:
         feeds, gradient = self.task.dataset.feeds, self.engine.workers[0].gradient.nbytes
         data_bytes = sum(feed.column.resident_bytes for feed in feeds)
+        training = self._plans.get((self.first_group.key, Mode.TRAIN))
+        # Under a budget, later plans make do with the arenas of the training plan.
         resources = Resources(
-            self.threads,
+            training.workers if training and self.settings.memory_budget else self.threads,
             self.engine.backend,
             self.settings.memory_budget,
             self.setup.fixed_bytes + self._cache_bytes + data_bytes + gradient * (not seeds),

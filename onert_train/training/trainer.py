@@ -31,6 +31,15 @@ _CALIBRATION_SAMPLES = 1024
 _LARGEST_STEP = 1e30  # Leaves float32 room, so that an update cannot overflow a weight.
 
 
+def _conversion_bytes(graph: Graph) -> int:
+    """The final figures need the file's constants encoded and decoded again, with temporaries."""
+    stored = [
+        t for t in graph.tensors if t.data is not None and t.is_real and t.dtype != np.float32
+    ]
+    copies = sum(tensor.size * (4 + 2 * tensor.dtype.itemsize) for tensor in stored)
+    return copies + 12 * max((tensor.size for tensor in stored), default=0)
+
+
 class Trainer:
     def __init__(
         self,
@@ -69,6 +78,7 @@ class Trainer:
             self.weights.slices,
             for_training(task.objectives, training, settings),
             self.weights.nbytes
+            + _conversion_bytes(self.graph)
             + self.weights.flat.nbytes * (state_count(settings) + self.may_scale),
             may_cache=repeats and not (settings.flip or settings.crop),
             passes=passes or Passes(),

@@ -91,6 +91,7 @@ def with_value(array, value, dtype=None):
         ({"y": with_value(Y, 3)}, r"y.npy, row 41 holds 3, .* 0 to 2"),
         ({"y": with_value(Y, -1)}, r"y.npy, row 41 holds -1"),
         ({"y": with_value(Y, 0.5, "f4")}, r"y.npy, row 41 holds 0.5"),
+        ({"y": with_value(np.array(["ant", "bee"])[Y % 2], "Bee")}, "row 41 has the class 'Bee'"),
         ({"y": Y[:50]}, r"x.npy has 60 samples, but .*y.npy has 50"),
         ({"x": X[:1]}, r"x.npy has 1 samples, but"),
         ({"x": X[:, :5]}, r"\[60,5\], but the input 'x' is \[1,6\]"),

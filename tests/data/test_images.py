@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -112,3 +113,12 @@ def test_a_damaged_picture_or_an_empty_class_is_named(photos):
     (photos / "empty").mkdir()
     with pytest.raises(DataError, match="empty has no pictures"):
         cnn().fit(Data.open(photos))
+
+
+def test_train_and_test_folders_are_not_classes(photos, tmp_path_factory):
+    folder, notes = tmp_path_factory.mktemp("split"), Recorder()
+    for part in "train", "test":
+        shutil.copytree(photos, folder / part)
+    info = cnn().fit(Data.open(folder), Settings(epochs=0), notes).info
+    assert (info.samples, info.validation_samples) == (24, 24)
+    assert notes.said("0 blue, 1 green, 2 red")

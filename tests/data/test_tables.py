@@ -22,7 +22,6 @@ def read(tmp_path, text, column=0, encoding="utf-8"):
         COMMAS,
         '1,"0,5",-2\n0,"1,25",3e2\n2,7,"0,125"\n',
         "kind,a,b\n" + PLAIN,
-        "label,0,1\n" + PLAIN,
         "Measurements of 2026\n\nkind,a,b\n" + PLAIN,
         "Export;;\n;;\nkind;a;b\n" + COMMAS,
         "Rows:,3\n" + PLAIN,
@@ -40,6 +39,7 @@ def test_the_label_column_by_name_or_from_the_end(tmp_path):
             [[1, 2], [3, 4]],
             ["é", "b"],
         ]
+    assert read(tmp_path, "label,0,1\ncat,1,2\n", "label") == [[[1, 2]], ["cat"]]
     assert read(tmp_path, "cat,1\ndog,2\n") == [[[1], [2]], ["cat", "dog"]]
 
 
@@ -58,6 +58,8 @@ def test_the_label_column_by_name_or_from_the_end(tmp_path):
         ('1,"1,234",3\n0,5,6\n', "cannot be told apart"),
         ("1;1.234;3\n0;5;6\n", "cannot be told apart"),
         ("0,1,2\n" + PLAIN, "may be a header"),
+        ("cat,1\ndog,2\nTotal,3\n", "line 3 is a 'Total' row"),
+        ("label,0,1\n" + PLAIN, "no single column '0'"),
         ("a,b\n", "no row of numbers"),
         ("\n", "no rows"),
     ],

@@ -258,6 +258,7 @@ LAYERS = [
         mode="GPT_J",
         judge=lambda *inputs: rotated(*inputs, NEIGHBOURS),
     ),
+    row("LOCAL_RESPONSE_NORMALIZATION", x(1, 3, 4, 7), radius=2, bias=1.5, alpha=0.3, beta=0.75),
     row("L2_NORMALIZATION", x(1, 3, 5)),
 ]
 
@@ -405,6 +406,7 @@ MOVEMENT = [
 
 GENERATORS = [
     row("SHAPE", IMAGE, out_type=2),
+    row("BROADCAST_ARGS", [3, 1], [2, 1, 4]),
     row("RANK", IMAGE),
     row("ZEROS_LIKE", x(1, 3)),
     row("FILL", [2, 3], x()),

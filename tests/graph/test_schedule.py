@@ -160,7 +160,7 @@ def test_dump_shows_the_sharing(cli):
     b = GraphBuilder()
     b.build(VIEW_CASES["chain"](b, b.input((1, 4)))).save("m.circle")
     table = cli("dump", "m.circle", "--format", "table").out
-    assert table.count("shares memory with %3") == 3
+    assert table.count("shared with %3") == 3
     assert "3 views, 48 bytes saved" in table
     assert json.loads(cli("dump", "m.circle", "--format", "json").out)["shared_bytes"] == 48
 

@@ -28,6 +28,16 @@ class Rank(Op):
         c.y.fill(self.rank)
 
 
+@op("BROADCAST_ARGS", "BroadcastArgs", static=[0, 1], gradient=False)
+class BroadcastArgs(Op):
+    def __init__(self, site: Site) -> None:
+        self.shape = site.broadcast(*(tuple(site.ints(slot, "shape", least=0)) for slot in (0, 1)))
+        self.outputs = [Spec((len(self.shape),), site.value(0).dtype)]
+
+    def forward(self, c: Call) -> None:
+        c.y[...] = self.shape
+
+
 @op("ZEROS_LIKE", "ZerosLike", gradient=False, reads_values=False)
 class ZerosLike(Op):
     def __init__(self, site: Site) -> None:

@@ -119,6 +119,36 @@ class L2Normalization(Op):
         np.divide(c.dy - radial, np.maximum(length, self._SHORTEST), out=c.dx)
 
 
+@op("LOCAL_RESPONSE_NORMALIZATION", "LocalResponseNormalization")
+class LocalResponseNormalization(Op):
+    """`y = x * d^-beta`, with `d = bias + alpha * (the sum of x^2 over nearby channels)`."""
+
+    def __init__(self, site: Site) -> None:
+        x = site.floats(0, rank=4)
+        self.radius = min(int(site.number("radius")), x.shape[3])
+        site.require(self.radius >= 0, f"the option radius is {self.radius}")
+        self.bias, self.alpha, self.beta = map(site.number, ("bias", "alpha", "beta"))
+        self.outputs = [Spec(x.shape, x.dtype)]
+
+    def _nearby(self, array: Array) -> Array:
+        total = array.copy()
+        for shift in range(1, self.radius + 1):
+            total[..., shift:] += array[..., :-shift]
+            total[..., :-shift] += array[..., shift:]
+        return total
+
+    def forward(self, c: Call) -> None:
+        np.multiply(c.x, (self.bias + self.alpha * self._nearby(c.x * c.x)) ** -self.beta, out=c.y)
+
+    def reads(self, slot: int) -> Collection[int]:
+        return (0,)
+
+    def backward(self, c: Call) -> None:
+        d = self.bias + self.alpha * self._nearby(c.x * c.x)
+        direct = c.dy * d**-self.beta
+        c.dx[...] = direct - 2 * self.alpha * self.beta * c.x * self._nearby(direct * c.x / d)
+
+
 @op("ROPE", "RoPE")
 class RoPE(Broadcasting):
     """`y = x * cos + turn(x) * sin`, where `turn` takes each pair (a, b) to (-b, a)."""
