@@ -107,6 +107,8 @@ class Lowering:
         types = [self.compute_type(self.graph.tensors[index]) for index in operation.outputs]
         site = Site(label(operation), inputs, operation.options, types)
         op = rule.build(site)
+        for slot in set(filter(site.has, range(len(inputs)))) - site.checked - set(rule.static):
+            site.fail(f"it takes no input {slot}")
         site.require(len(op.outputs) >= len(types), f"it cannot have {len(types)} outputs")
         results = self._emit(site, op, operation, rule.gradient, rule.reads_values)
 

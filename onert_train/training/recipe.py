@@ -137,8 +137,12 @@ class Tuner:
             self._head = self._head_stage().fit(
                 self.dataset, recipe.head_first, recipe.head_learning_rate
             )
-            return_free_memory()
+            self._free_head_stage()
         self._begin_with(recipe, self._head)
+
+    def _free_head_stage(self) -> None:
+        return_free_memory()
+        self.trainer.task.network.release_source()
 
     def _begin_with(self, recipe: Settings, head: Head) -> None:
         self.trainer.use_step_scale(recipe.step_scale == "rms")
@@ -207,7 +211,7 @@ class Tuner:
         rate = next(rate for rate in results if results[rate][0] <= _HEAD_SLACK * best)
         self._trial_head, self._head = results[rate][1], stage.fit(self.dataset, epochs, rate)
         del stage
-        return_free_memory()
+        self._free_head_stage()
 
         staged = replace(
             recipe,

@@ -247,6 +247,7 @@ def quantized(scale, zero_point, axis=0):
 DAMAGE = {
     "refers to tensor 99": lambda m: setattr(operator(m), "inputs", [0, 99, 2]),
     "lacks its first input": lambda m: setattr(operator(m), "inputs", []),
+    "takes no input 3": lambda m: setattr(operator(m), "inputs", [0, 1, 2, 1]),
     "cycle": lambda m: setattr(operator(m), "inputs", [6, 1, 2]),
     "already has a source": lambda m: setattr(operator(m, 1), "outputs", [3]),
     "has code 9": lambda m: setattr(operator(m), "opcodeIndex", 9),

@@ -81,6 +81,8 @@ class SequenceLstm(Recurrent):
             not site.flag("diagonal_recurrent_tensors"), "diagonal weights are not supported"
         )
         coupled, batch = not site.has(1), x[1 if self.time_major else 0]
+        is_stray = coupled and any(map(site.has, (5, 9, 12)))
+        site.require(not is_stray, "its input gate has only some of its parameters")
         for slots, size in (_INPUT, units * x[2]), (_RECURRENT, units * width), (_BIAS, units):
             for slot in slots[coupled:]:
                 site.sized(slot, "gate parameter", size)

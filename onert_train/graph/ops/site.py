@@ -1,7 +1,7 @@
 """What an operator is built from, and the one validator for its inputs and options."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import numpy as np
@@ -22,6 +22,7 @@ class Site:
     inputs: Sequence[Value | None]
     options: Mapping[str, Any]
     output_types: Sequence[np.dtype[Any]]  # As the file declares them.
+    checked: set[int] = field(default_factory=set)  # The inputs that the operator has looked at.
 
     def fail(self, problem: str) -> NoReturn:
         raise ModelError(f"{self.label}: {problem}")
@@ -40,6 +41,7 @@ class Site:
         value = self.inputs[slot] if slot < len(self.inputs) else None
         if value is None:
             self.fail(f"its {name} (input {slot}) is missing")
+        self.checked.add(slot)
         if value.dtype.kind not in kinds:
             self.fail(f"its {name} (input {slot}) cannot have type {value.dtype}")
         if rank >= 0 and len(value.shape) != rank:
