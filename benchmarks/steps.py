@@ -39,17 +39,18 @@ class Case(NamedTuple):
     variants: tuple[str, ...] = EVERYONE
     optimizer: str = "adam"
     rate: float = 1e-4
+    rounds: int = 3
 
 
 CASES = {
     "mobilenetv2": Case("mobilenetv2", 8, 2, tuple(VARIANTS)),
-    "mobilenetv2-batch1": Case("mobilenetv2", 1, 4, ("native, 1 thread", *EVERYONE)),
-    "mobilenetv2-batch64": Case("mobilenetv2", 64, 1, ("native", "numpy")),
-    "inceptionv3": Case("inceptionv3", 4, 2),
-    "inceptionv3-sgd": Case("inceptionv3", 4, 1, ("native", "pytorch"), "sgd", 1e-3),
-    "keras_cnn_flatten": Case("keras_cnn_flatten", 32, 50),
-    "keras_mlp": Case("keras_mlp", 32, 50),
-    "transformer": Case("transformer", 32, 10),
+    "mobilenetv2-batch1": Case("mobilenetv2", 1, 4, ("native, 1 thread", *EVERYONE), rounds=2),
+    "mobilenetv2-batch64": Case("mobilenetv2", 64, 1, ("native", "numpy"), rounds=1),
+    "inceptionv3": Case("inceptionv3", 4, 2, rounds=2),
+    "inceptionv3-sgd": Case("inceptionv3", 4, 1, ("native", "pytorch"), "sgd", 1e-3, rounds=1),
+    "keras_cnn_flatten": Case("keras_cnn_flatten", 32, 50, rounds=5),
+    "keras_mlp": Case("keras_mlp", 32, 50, rounds=5),
+    "transformer": Case("transformer", 32, 10, rounds=2),
 }
 
 
@@ -96,7 +97,7 @@ def make_job(case: Case, model: Path, folder: Path, seconds: float) -> tuple[dic
     return job | {"threads": usable_cores(), "seconds": seconds}, flops * case.batch / 1e9
 
 
-def run_case(case: Case, job: dict, variants: list[str], rounds: int) -> dict[str, dict]:
+def run_case(job: dict, variants: list[str], rounds: int) -> dict[str, dict]:
     results = {name: [] for name in variants}
     for _ in range(rounds):
         for name, earlier in results.items():
@@ -133,7 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)}; by default all")
     parser.add_argument("--engines", nargs="+", default=EVERYONE, choices=EVERYONE)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, help="instead of each case's own number")
     parser.add_argument("--seconds", type=float, default=2, help="timed per engine and round")
     parser.add_argument(
         "--converted",
@@ -155,7 +156,7 @@ def main() -> None:
                 flush=True,
             )
             variants = [v for v in case.variants if VARIANTS[v]["engine"] in arguments.engines]
-            print_table(run_case(case, job, variants, arguments.rounds), gflop, peak)
+            print_table(run_case(job, variants, arguments.rounds or case.rounds), gflop, peak)
 
 
 if __name__ == "__main__":
