@@ -53,16 +53,15 @@ _with_version = click.version_option(__version__, message="onert-train %(version
 _with_version(cli)
 
 
-def _command(
-    name: str, target: str, help: str, params: list[click.Parameter], **more: Any
-) -> click.Command:
+def _command(name: str, target: str, help: str, params: list[click.Parameter]) -> None:
     def callback(**options: Any) -> None:
         module, function = target.split(":")
         given = {key: value for key, value in options.items() if value is not None and value != ()}
         getattr(importlib.import_module(f".commands.{module}", __package__), function)(given)
 
-    cli.add_command(GroupedCommand(name, callback=callback, params=params, help=help, **more))
-    return cli.commands[name]
+    epilog = _EXAMPLES if name == "train" else None
+    command = GroupedCommand(name, callback=callback, params=params, help=help, epilog=epilog)
+    cli.add_command(_with_version(command))
 
 
 _TRAINING = [*o.DATA, *o.VALIDATION, *o.SAVING, *o.RESULTS, *o.TRAINING, *o.SELECTION, *o.OPTIMIZER]
@@ -71,14 +70,8 @@ _PLANNING = [*o.SELECTION, *o.PLANNING, *o.LOSS, *o.SHAPE_INPUTS, *o.MACHINE]
 _EVALUATING = [*o.DATA, *o.LOSS, *o.TOP_K, *o.RESULTS, *o.BATCHING, *o.MACHINE]
 _PREDICTING = [*(p for p in o.DATA if p.name != "targets"), *o.PREDICTIONS, *o.BATCHING, *o.MACHINE]
 
-_with_version(
-    _command(
-        "train",
-        "train:run",
-        "Train MODEL; without data, as a smoke run.",
-        [o.OPTIONAL_MODEL, *_TRAINING],
-        epilog=_EXAMPLES,
-    )
+_command(
+    "train", "train:run", "Train; without data, as a smoke run.", [o.OPTIONAL_MODEL, *_TRAINING]
 )
 _command("dump", "inspect:dump", "List the graph.", [o.MODEL, *o.DUMP, *_PLANNING])
 _command(

@@ -32,6 +32,7 @@ class Description:
     normalizations: dict[int, Normalization] = field(default_factory=dict)  # By input tensor.
     label_files: dict[int, dict[str, list[str]]] = field(default_factory=dict)  # By output tensor.
     calibration_files: list[str] = field(default_factory=list)
+    attachments: list[str] = field(default_factory=list)
     has_metadata: bool = False
 
     def labels(self, output: int) -> list[str]:
@@ -49,7 +50,7 @@ def read_description(source: ModelFile) -> Description:
         name: data.decode(errors="replace").splitlines()
         for name, data in read_attachments(source.data).items()
     }
-    description = Description(has_metadata=content is not None)
+    description = Description(attachments=list(lines), has_metadata=content is not None)
     for index, tensor in zip(graph.inputs, subgraph.tables(_INPUTS), strict=False):
         for unit in tensor.tables(_PROCESS_UNITS):
             if options := unit.table(1):
@@ -58,7 +59,8 @@ def read_description(source: ModelFile) -> Description:
     for index, tensor in zip(graph.outputs, subgraph.tables(_OUTPUTS), strict=False):
         for file in tensor.tables(_FILES):
             name, kind = file.text(_FILE_NAME), file.get(_FILE_TYPE, "b")
-            named.add(name)
+            if kind in (*_LABEL_TYPES, _CALIBRATION_TYPE):
+                named.add(name)
             if kind in _LABEL_TYPES and name in lines:
                 description.label_files.setdefault(index, {})[name] = lines[name]
             elif kind == _CALIBRATION_TYPE:

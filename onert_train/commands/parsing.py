@@ -14,7 +14,8 @@ class GroupedOption(click.Option):
 
 class GroupedCommand(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        groups, others = defaultdict(list), []
+        groups: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)
+        others: list[tuple[str, str]] = []
         for parameter in self.get_params(ctx):
             if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
                 (

@@ -9,7 +9,7 @@ from ..console.results_view import show_loss_curve, show_profile, summary
 from ..console.run_view import ProgressView, RunView
 from ..console.screen import Screen
 from ..console.upstream_view import UpstreamView
-from ..errors import Error
+from ..errors import DivergedError, Error
 from ..model import Model
 from ..settings import Settings
 from ..training.cluster import get_cluster
@@ -103,6 +103,8 @@ def _fit(started: Run, outputs: Outputs | None) -> History:
     except (StopRequested, Error) as error:
         if outputs:
             outputs.rescue(started, "last-good" if isinstance(error, Error) else "interrupted")
+        if isinstance(error, StopRequested | DivergedError):
+            started.trainer.cluster.agree(None)  # All ranks are here; none may end rank 0's saving.
         raise
 
 

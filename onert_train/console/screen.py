@@ -59,7 +59,8 @@ class Screen:
         self.console.print(Text("\n".join(map(inert, texts)), style), soft_wrap=True)
 
     def note(self, text: str) -> None:
-        self.line(text, "yellow" if text.startswith("Warning") else "")
+        """Left to the terminal to wrap, so that flags in it can be copied."""
+        self.lines([text], "yellow" if text.startswith("Warning") else "")
 
     def heading(self, text: str) -> None:
         self.line()

@@ -31,7 +31,7 @@ def tensor_names(graph: Graph, index: int) -> tuple[str, ...]:
     return tuple(filter(None, (graph.aliases.get(index), name, short, f"%{index}")))
 
 
-def port(graph: Graph, index: int, shape: Shape, batch: int) -> Port:
+def make_port(graph: Graph, index: int, shape: Shape, batch: int) -> Port:
     return Port(
         index, graph.tensors[index], tensor_names(graph, index), shape, shape[:1] == (batch,)
     )

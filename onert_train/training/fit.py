@@ -1,12 +1,9 @@
-"""A whole run: the data's split, the recipe, the checkpoints, the epochs and the final figures."""
+"""A whole run: the recipe, the checkpoints, the epochs and the final figures."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-
-from ..data.dataset import Dataset, split_positions
+from ..data.dataset import Dataset
 from ..data.inputs import ImageFeed
 from ..data.source import Data
 from ..errors import SettingsError
@@ -16,12 +13,12 @@ from .checkpoints import Checkpoints, identify
 from .evaluation import evaluate
 from .loop import Loop
 from .network import Network
-from .objectives import class_indices
 from .preparation import prepare, require_parameters
 from .progress import Progress, steps_per_epoch
 from .recipe import Tuner, smoke_recipe
 from .results import Evaluation, History, Observer, RunInfo, StopRequested
 from .runner import Runner, Setup
+from .splitting import split
 from .task import Task
 from .trainer import Trainer
 
@@ -39,27 +36,6 @@ def make_task(network: Network, data: Data | None, settings: Settings, observer:
     return task
 
 
-def split(task: Task, settings: Settings, observer: Observer) -> tuple[Dataset, Dataset | None]:
-    dataset, given = task.dataset, task.data._contents.validation
-    if not settings.validation_split:
-        return dataset, task.bind(given) if given else None
-    if task.data._validation:
-        raise SettingsError("--validation-data and --validation-split exclude each other")
-    objective, labels = task.objectives[0], None
-    if objective.metric and math.prod(objective.port.sample_shape) == objective.classes.size:
-        labels = class_indices(objective, dataset.targets[0], dataset.rows)[:, 0]
-    seed = settings.seed if settings.shuffle else None
-    kept, held = split_positions(len(dataset), settings.validation_split, labels, seed)
-    for side, positions in ("training", kept), ("validation", held):
-        if labels is not None and len(missing := np.setdiff1d(labels, labels[positions])):
-            why = "" if settings.shuffle else ", which without shuffling is cut from the end"
-            shown = ", ".join(map(str, missing[:10]))
-            observer.on_note(
-                f"Warning: the {side} part of the split{why} misses the classes {shown}."
-            )
-    return dataset.subset(kept), dataset.subset(held)
-
-
 class Run:
     def __init__(
         self,
@@ -71,9 +47,8 @@ class Run:
     ) -> None:
         self.task, self.training, self.validation = task, training, validation
         self.settings, self.observer, network = settings, observer, task.network
-        if (settings.flip or settings.crop) and not any(
-            isinstance(f, ImageFeed) for f in training.inputs
-        ):
+        has_pictures = any(isinstance(feed, ImageFeed) for feed in training.inputs)
+        if (settings.flip or settings.crop) and not has_pictures:
             raise SettingsError("--flip and --crop need a folder of pictures as --data")
         self.prepared = prepare(task.graph, task.outputs, settings, network.new_head)
         self.checkpoints = None
@@ -85,29 +60,20 @@ class Run:
         self.trainer = Trainer(task, self.prepared, training, settings, repeats=repeats)
         self._require_agreement()
         network.check_writable(self.prepared.graph)
-        tensors = [self.prepared.graph.tensors[index] for index in self.trainer.weights.slices]
         return_free_memory()
-        self._is_lossy = any(tensor.dtype != np.float32 for tensor in tensors) or bool(
-            self.trainer.runner.open_ranges
-        )
         self._final: Evaluation | None = None
         self.after_epoch: Callable[[], None] | None = None
 
     def _require_agreement(self) -> None:
         """Ranks that disagree would wait for each other forever, or sum unlike gradients."""
-        cluster, settings = (
-            self.trainer.cluster,
-            replace(self.settings, threads=None, backend="auto"),
-        )
-        if cluster.size > 1:
-            sizes = len(self.training), len(self.validation or ())
-            mine = self.task.network.digest(), sizes, settings
-            if cluster.agree(mine) != mine:
-                raise SettingsError(
-                    "this rank's model, sample count or settings differ from rank 0's"
-                )
+        if self.trainer.cluster.size == 1:
+            return
+        settings = replace(self.settings, threads=None, backend="auto")
+        mine = self.task.network.digest(), len(self.training), len(self.validation or ()), settings
+        if self.trainer.cluster.agree(mine) != mine:
+            raise SettingsError("this rank's model, sample count or settings differ from rank 0's")
 
-    def adopt(self) -> None:
+    def _adopt(self) -> None:
         """From here on the model is what this run has learned."""
         self.task.network.learned = self.trainer
 
@@ -138,20 +104,18 @@ class Run:
             progress,
             validate,
             self.checkpoints,
-            after_step=self.adopt,
+            after_step=self._adopt,
             after_epoch=self.after_epoch,
         )
 
     def _begin(self) -> Loop:
-        settings, tuner = (
-            self.settings,
-            Tuner(self.trainer, self.prepared, self.training, self.observer),
-        )
+        settings = self.settings
+        tuner = Tuner(self.trainer, self.prepared, self.training, self.observer)
         if settings.learning_rate is None and settings.epochs:
             settings = smoke_recipe(settings) if self.task.is_synthetic else tuner.choose(settings)
             self.observer.on_note(f"Chosen recipe: {recipe_flags(settings)}")
         tuner.start(settings)
-        # The first epoch pays for the frozen front's single pass, even if a probe came first.
+        # The first epoch pays for the frozen front's single pass, even if a trial came first.
         return self._loop(settings, Progress(seconds=self.trainer.runner.cache_seconds))
 
     def _resume(self) -> Loop:
@@ -159,7 +123,7 @@ class Run:
         loop = self._loop(*self.resumed)
         self.trainer.use_step_scale(loop.settings.step_scale == "rms")
         loop.best = self.checkpoints.restore(self.trainer)
-        self.adopt()
+        self._adopt()
         self.observer.on_note(
             f"Resuming from {self.checkpoints.folder} after {loop.progress.epoch} epochs and "
             f"{loop.progress.step} steps."
@@ -173,7 +137,7 @@ class Run:
                 raise StopRequested
 
         runner = self.trainer.runner
-        if as_written and self._is_lossy:
+        if as_written and self.trainer.is_lossy:
             return_free_memory()
             settings = runner.settings
             if settings.memory_budget:  # The run's plan has arenas for this many, and no more.
@@ -200,7 +164,7 @@ class Run:
             self.observer.on_note(
                 f"Keeping the weights of epoch {progress.best_epoch().epoch}, the best."
             )
-        if not self._final and progress.epoch and (self.validation or self._is_lossy):
+        if not self._final and progress.epoch and (self.validation or self.trainer.is_lossy):
             self._final = self._evaluate(self.validation or self.training, True)
 
     def _name_classes(self) -> None:

@@ -107,7 +107,7 @@ class Network:
                     "name as `onert-train dump --format table` shows it"
                 )
             found += matches
-        return found or list(graph.outputs)
+        return list(dict.fromkeys(found or graph.outputs))
 
     def require_runnable(self, outputs: Sequence[int]) -> None:
         if problems := self.survey.blocking(self._graph, outputs):
@@ -124,9 +124,16 @@ class Network:
             yield f"Warning: the score calibration in the appended {name} is now stale."
         if self.edits and self.description.has_metadata:
             yield "The descriptions and statistics in TFLITE_METADATA stay as they were written."
-        for output in self.class_names:
-            for name in self.description.label_files.get(output, {}):
+        relabelled = {
+            name
+            for output in self.class_names
+            for name in self.description.label_files.get(output, {})
+        }
+        for name in self.description.attachments if self.new_head else ():
+            if name in relabelled:
                 yield f"The appended {name} will list the new classes."
+            else:
+                yield f"Warning: the appended {name} stays as it is; check that it still applies."
 
     def check_writable(self, graph: Graph) -> None:
         """A file that cannot take these changes should say so before training."""

@@ -5,25 +5,22 @@ a pretrained one. Each trial is a small copy of the real run, judged on samples 
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from ..data.dataset import Dataset, split_positions
-from ..errors import DivergedError, SettingsError
+from ..errors import SettingsError
 from ..graph.parameters import WEIGHT_ROLES
-from ..kernels.arrays import Array
 from ..machine import return_free_memory
 from ..settings import Settings
-from .evaluation import evaluate
-from .loop import Loop
 from .optimizers import default_rate
 from .preparation import Prepared, last_layer
-from .progress import Progress, steps_per_epoch
+from .progress import steps_per_epoch
 from .results import Observer
 from .snapshot import Snapshot
+from .stages import Head, HeadStage, StageView, loss_after, run_stage
 from .trainer import Trainer
 
 _RATES = (1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1)
@@ -37,84 +34,10 @@ _BOLDNESS = 1.05
 # A head that fits the training data perfectly leaves the body nothing to learn from.
 _HEAD_SLACK = 1.15
 
-Head = dict[int, Array]
-
 
 def smoke_recipe(settings: Settings) -> Settings:
     """Random labels teach a trial nothing, so a smoke run takes a rate that is safe anywhere."""
     return replace(settings, learning_rate=default_rate(settings) / 10)
-
-
-class _Stage(Observer):
-    """Shows another loop's steps under its own name."""
-
-    def __init__(self, name: str, observer: Observer) -> None:
-        self.name, self.observer = name, observer
-
-    def on_progress(self, stage: str, done: int, total: int) -> None:
-        self.observer.on_progress(self.name, done, total)
-
-    def should_stop(self) -> bool:
-        return self.observer.should_stop()
-
-
-def _run(trainer: Trainer, dataset: Dataset, settings: Settings, observer: Observer) -> None:
-    trainer.optimizer.reset()
-    plain = replace(settings, early_stop=None, keep_best=False)
-    with trainer.runner.engine.active():
-        Loop(trainer, dataset, plain, observer, Progress()).run()
-
-
-def _loss_after(train: Callable[[], object], trainer: Trainer, held_out: Dataset) -> float:
-    try:
-        train()
-        return evaluate(trainer.runner, held_out, trainer.cluster).loss
-    except DivergedError:
-        return math.inf
-
-
-class HeadStage:
-    """Trains the last layer alone, on cached features. It has a trainer of its own."""
-
-    def __init__(
-        self, main: Trainer, prepared: Prepared, dataset: Dataset, observer: Observer
-    ) -> None:
-        self.settings = replace(
-            main.settings,
-            optimizer="adam",
-            momentum=0,
-            schedule="cosine",
-            warmup=None,
-            step_scale=None,
-            flip=False,
-            crop=False,
-            profile=False,
-        )
-        head = Prepared(prepared.graph, last_layer(prepared.parameters), {})
-        self.trainer = Trainer(main.task, head, dataset, self.settings, repeats=True)
-        if head.parameters == prepared.parameters:
-            self.trainer.runner.share_cache(main.runner)
-        self._start = self.trainer.weights.flat.copy()
-        self._observer = _Stage("Training the head", observer)
-
-    @staticmethod
-    def is_possible(prepared: Prepared) -> bool:
-        head = last_layer(prepared.parameters)
-        return bool(head) and not any(p.is_tied or p.tensor in prepared.ranks for p in head)
-
-    def fit(self, dataset: Dataset, epochs: int, rate: float | None) -> Head:
-        self.trainer.weights.flat[...] = self._start
-        self.trainer.changed()
-        _run(
-            self.trainer,
-            dataset,
-            replace(self.settings, epochs=epochs, learning_rate=rate),
-            self._observer,
-        )
-        return self.result()
-
-    def result(self) -> Head:
-        return {index: values.copy() for index, values in self.trainer.weights.direct.items()}
 
 
 class Tuner:
@@ -200,7 +123,7 @@ class Tuner:
         )
         epochs, results = recipe.head_first or epochs, {}
         for rate in [recipe.head_learning_rate] if recipe.head_learning_rate else _HEAD_RATES:
-            loss = _loss_after(
+            loss = loss_after(
                 partial(stage.fit, self._rest, epochs, rate), stage.trainer, self._held_out
             )
             results[rate] = loss, stage.result()
@@ -259,9 +182,11 @@ class Tuner:
             short = replace(
                 recipe, epochs=1, shuffle=False, batch_size=size, warmup=warmup, learning_rate=rate
             )
-            stage = _Stage(f"Trying the rate {recipe.learning_rate:g}", self.observer)
-            self._losses[key] = _loss_after(
-                partial(_run, self.trainer, batches, short, stage), self.trainer, self._held_out
+            stage = StageView(f"Trying the rate {recipe.learning_rate:g}", self.observer)
+            self._losses[key] = loss_after(
+                partial(run_stage, self.trainer, batches, short, stage),
+                self.trainer,
+                self._held_out,
             )
         return self._losses[key]
 

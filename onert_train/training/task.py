@@ -10,7 +10,7 @@ from ..data.columns import Column
 from ..data.dataset import Dataset, Feed, count_samples
 from ..data.images import ImageColumn
 from ..data.inputs import Notify
-from ..data.ports import Port, assign, file_batch, port, tensor_names
+from ..data.ports import Port, assign, file_batch, make_port, tensor_names
 from ..data.source import Data
 from ..data.targets import as_numbers, last_axis, require_probabilities, target_feed
 from ..errors import DataError, ModelError
@@ -64,7 +64,7 @@ class Task:
         self.batch = file_batch(list(shapes.values()), [value.shape for value in program.outputs])
         self.inputs = [self._port(i, shapes[i], self.batch) for i in indices]
         self.output_ports = [
-            port(graph, i, value.shape, self.batch)
+            make_port(graph, i, value.shape, self.batch)
             for i, value in zip(self.outputs, program.outputs, strict=True)
         ]
         self._limits = _table_limits(program)
@@ -135,7 +135,7 @@ class Task:
     def _port(self, index: int, shape: tuple[int, ...] | None = None, batch: int = -1) -> Port:
         """With the file's own tensor, whose quantization still explains integer data."""
         graph = self.network.source.graph
-        return port(graph, index, shape or graph.tensors[index].shape, batch)
+        return make_port(graph, index, shape or graph.tensors[index].shape, batch)
 
     def _input_columns(self, data: Data) -> dict[int, Column]:
         entries = data._contents.inputs
@@ -161,57 +161,56 @@ class Task:
 
     def _shape_feeds(self, columns: Mapping[int, Column]) -> dict[int, tuple[Feed, Array]]:
         feeds = {}
-        for port_ in map(self._port, self._shape_inputs):
-            if port_.index in columns:
-                feed = inputs.array_feed(columns[port_.index], port_, None, True, None)
+        for port in map(self._port, self._shape_inputs):
+            if port.index in columns:
+                feed = inputs.array_feed(columns[port.index], port, None, True, None)
             else:
-                feed = self._inherited(port_, ", which decides shapes")
-            feeds[port_.index] = feed, np.empty(port_.shape, port_.tensor.dtype)
+                feed = self._inherited(port, ", which decides shapes")
+            feeds[port.index] = feed, np.empty(port.shape, port.tensor.dtype)
         return feeds
 
     def _input_feeds(self, columns: Mapping[int, Column], data: Data, notify: Notify) -> list[Feed]:
         mean = self.data._mean if data._mean is None else data._mean
         std = self.data._std if data._std is None else data._std
         feeds: list[Feed] = []
-        for position, port_ in enumerate(self.inputs):
-            column, limit = columns.get(port_.index), self._limits.get(port_.index)
-            is_scaled = port_.tensor.is_real and (mean is not None or std is not None)
-            scaling = inputs.scaling_for(port_, mean, std) if is_scaled else None
+        for position, port in enumerate(self.inputs):
+            column, limit = columns.get(port.index), self._limits.get(port.index)
+            is_scaled = port.tensor.is_real and (mean is not None or std is not None)
+            scaling = inputs.scaling_for(port, mean, std) if is_scaled else None
             if isinstance(column, ImageColumn):
-                stated = self.network.description.normalizations.get(port_.index)
-                described = inputs.scaling_for(port_, *stated) if stated else None
-                feed = inputs.image_feed(column, port_, scaling, described, notify)
+                stated = self.network.description.normalizations.get(port.index)
+                described = inputs.scaling_for(port, *stated) if stated else None
+                feed = inputs.image_feed(column, port, scaling, described, notify)
             elif column is not None:
-                is_last_hope = position == len(self.inputs) - 1 and all(
-                    f.holds_for_all for f in feeds
-                )
-                may_hold = not (is_last_hope and port_.is_batched)
-                feed = inputs.array_feed(column, port_, scaling, may_hold, limit)
+                # One input must count the samples, even if there is only one sample.
+                must_count = position == len(self.inputs) - 1 and port.is_batched
+                may_hold = not must_count or any(not feed.holds_for_all for feed in feeds)
+                feed = inputs.array_feed(column, port, scaling, may_hold, limit)
             elif self._synthetic:
                 feed = inputs.ArrayFeed(
-                    synthetic.random_input(port_, self._synthetic, self._seed, limit)
+                    synthetic.random_input(port, self._synthetic, self._seed, limit)
                 )
             else:
-                feed = self._inherited(port_)
+                feed = self._inherited(port)
             if data is self.data:
-                inputs.warn_of_clipping(feed, port_, notify)
+                inputs.warn_of_clipping(feed, port, notify)
             feeds.append(feed)
         return feeds
 
     def _choose_objectives(self, program: Program, data: Data, settings: Settings) -> list[Feed]:
         columns, producers, feeds = self._target_columns(data), program.producers(), []
-        for port_, value in zip(self.output_ports, program.outputs, strict=True):
+        for port, value in zip(self.output_ports, program.outputs, strict=True):
             if not value.varies:
-                raise ModelError(f"the output '{port_.name}' does not depend on the samples")
-            ending, loss = find_ending(producers, value), settings.loss or None
-            column = columns.get(port_.index)
+                raise ModelError(f"the output '{port.name}' does not depend on the samples")
+            ending, loss = find_ending(producers, value), settings.loss
+            column = columns.get(port.index)
             if column is None:
                 kind = loss or loss_without_data(ending)
-                classes = known_classes(port_, ending) or last_axis(port_.sample_shape)
+                classes = known_classes(port, ending) or last_axis(port.sample_shape)
                 ending = ending._replace(classes=classes)
-                column = synthetic.random_target(port_, self._synthetic, self._seed, kind, classes)
-            labels = self.network.labels(port_.index)
-            objective, feed = choose_objective(port_, ending, column, loss, labels, self.notify)
+                column = synthetic.random_target(port, self._synthetic, self._seed, kind, classes)
+            labels = self.network.labels(port.index)
+            objective, feed = choose_objective(port, ending, column, loss, labels, self.notify)
             self.objectives.append(objective)
             feeds.append(feed)
         return feeds

@@ -96,6 +96,12 @@ class Trainer:
         self._workers_used = self.plan.workers if not training.shape_inputs else self.runner.threads
         self.use_step_scale(settings.step_scale == "rms")
 
+    @property
+    def is_lossy(self) -> bool:
+        """Whether the written model can differ from the one that the steps compute with."""
+        types = {self.graph.tensors[index].dtype for index in self.weights.slices}
+        return bool(self._groups or types - {np.dtype(np.float32)})
+
     def use_step_scale(self, wanted: bool) -> None:
         head = [parameter.tensor for parameter in last_layer(self.weights.parameters)]
         self.optimizer.scale = None  # Frees the old one first.

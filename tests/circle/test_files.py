@@ -193,6 +193,7 @@ def test_labels_in_the_zip_follow_the_new_classes(opened):
     model.fit(Data(X, np.array(["dog", "cat"])[Y % 2]), Settings(learning_rate=0.1), notes)
     archive = zipfile.ZipFile(io.BytesIO(model_bytes(model)))
     assert (archive.read("names.txt"), archive.read("other.txt")) == (b"cat\ndog\n", b"x")
+    assert notes.said("other.txt stays as it is")
     assert notes.said("score calibration in the appended scores.txt")
     assert run_litert(model_bytes(model), [X])[0].shape == (60, 1, 2)
 

@@ -1,8 +1,11 @@
 """With real ranks on this machine."""
 
 import json
+import os
 import shutil
+import signal
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -89,3 +92,15 @@ def test_ranks_with_different_data_are_refused(cli, project):
         status=1,
     )
     assert "differ from rank 0's" in done.stderr
+
+
+def test_a_signal_to_one_rank_stops_all_with_a_checkpoint(cli, project):
+    script = "import os, sys; print(os.getpid(), flush=True); os.execv(sys.argv[1], sys.argv[1:])"
+    run = [*COMMAND, *PLAIN, "--distributed", "--epochs", "99999", "--checkpoint-dir", "saved"]
+    command = [MPIEXEC, "-n", "1", *run, ":", "-n", "1", sys.executable, "-c", script, *run]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as job:
+        second = int(next(line for line in job.stdout if line.strip().isdigit()))
+        next(line for line in job.stdout if line.startswith(b"    2 "))
+        os.kill(second, signal.SIGTERM)
+        assert b"the same command continues it" in job.communicate(timeout=60)[1]
+    assert job.returncode == 130
