@@ -16,6 +16,7 @@ from ..machine import MB, megabytes, usable_memory
 INTERPRETER_BYTES = 48 * MB
 """Python with NumPy and the command line. A constant, so that no layout depends on chance."""
 
+_BUDGET_MARGIN = 1.04  # The plan is an estimate, and a budget a promise.
 _CACHE_BYTES = 8 * MB
 _THREAD_BYTES = 2 * MB
 _STEP_BYTES = 8 << 10  # A step's Python objects, for the plans and widths of a run.
@@ -57,9 +58,10 @@ def choose_plan(
     ceiling = min(usable_memory(), MAX_PLANNED_BYTES)
     smallest = math.inf
     for plan in _candidates(cache(schedule_for), runs, resources, passes):
-        if plan.total_bytes <= min(resources.budget or ceiling, ceiling):
+        needed = plan.total_bytes * _BUDGET_MARGIN
+        if needed <= min(resources.budget or ceiling, ceiling):
             return plan
-        smallest = min(smallest, plan.total_bytes)
+        smallest = min(smallest, needed)
     if smallest > ceiling:
         raise ModelError(
             f"the model needs {megabytes(smallest)} of memory; the limit here is "
