@@ -33,13 +33,15 @@ def variant(request):
     name, threads = request.param
     native.extension.instruction_sets(SETS.index(name))
     native.set_team(threads)
+    rng.bit_generator.state = np.random.default_rng(0).bit_generator.state
     yield
     native.extension.instruction_sets(0)
     native.set_team(1)
 
 
 def random(*shape):
-    return rng.standard_normal(shape, np.float32)
+    """Multiples of 1/16, whose sums and products are exact in any order."""
+    return np.rint(16 * rng.standard_normal(shape, np.float32)) / np.float32(16)
 
 
 def unset(*shape):
@@ -71,7 +73,7 @@ def test_products():
         (300, 27, 33),
     ]
     for (m, k, n), (left, right) in itertools.product(sizes, ("CC", "CF", "FC")):
-        a, b = np.asarray(random(m, k) / k**0.5, order=left), np.asarray(random(k, n), order=right)
+        a, b = np.asarray(random(m, k), order=left), np.asarray(random(k, n), order=right)
         compare("matmul", a, b, unset(m, n), random(n), -1, 2)
         compare("matmul", a, b, unset(m, n), None, *OPEN)
         compare("matmul_add", a, b, random(m, n))
@@ -82,7 +84,7 @@ def test_clamps():
         x, dy = random(rows, columns), random(rows, columns)
         y = x.clip(0, 1)
         compare("clamp", x, unset(rows, columns), -0.5, 1, 0)
-        compare("clamp", x, unset(rows, columns), -0.5, 1, 0.125)
+        compare("clamp", x, unset(rows, columns), -0.5, 1, 0.25)
         compare("clamp_gradient", dy, y, unset(rows, columns), random(columns), 0, 1)
         compare("clamp_gradient", dy, y, unset(rows, columns), None, 0, np.inf)
         compare("gelu", 5 * x, unset(rows, columns))
