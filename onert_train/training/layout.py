@@ -122,10 +122,10 @@ def _pays_off(schedule: Schedule, lanes: int) -> bool:
 
 
 def _scratch_bytes(schedule: Schedule, lanes: int, backend: Backend) -> int:
-    """The operators' own temporaries, the samples as read, and NumPy's padded copy of an image."""
+    """The operators' own temporaries, the samples as read, and NumPy's copies of an image."""
     own = 4 * max((step.node.op.scratch_elements for step in schedule.steps), default=0)
     samples = sum(value.nbytes(lanes) for value in schedule.inputs)
     largest = max(
         (v.nbytes(lanes) for step in schedule.steps for v in step.results if v.varies), default=0
     )
-    return own + samples + (largest * 3 // 2 if backend.name == "numpy" else 0)
+    return own + samples + (largest * 7 // 3 if backend.name == "numpy" else 0)
