@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from onert_train.edits.parameters import take_census
 from onert_train.graph.ir import Graph
-from onert_train.graph.parameters import take_census
 
 _SHAPE_ARITHMETIC = ("SHAPE", "STRIDED_SLICE", "PACK")  # They only feed Reshape here.
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from onert_train import Data, GraphBuilder, Observer, Settings
-from onert_train.graph.passes import Passes
+from onert_train.compiler.passes import Passes
 from onert_train.graph.storage import real_values
 from onert_train.training.preparation import prepare
 from onert_train.training.task import Task

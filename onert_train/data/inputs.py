@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..compiler.lowering import quantized_bounds
 from ..errors import DataError
 from ..graph.ir import show
-from ..graph.lowering import quantized_bounds
 from ..kernels.arrays import Array, Shape
 from .columns import ArrayColumn, Column, require_numbers, require_whole
 from .dataset import Augmentation, Feed

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..graph.lowering import quantized_bounds
+from ..compiler.lowering import quantized_bounds
 from ..kernels.arrays import Array, Shape
 from .columns import Column
 from .ports import Port

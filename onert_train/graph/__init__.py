@@ -1,4 +1,1 @@
-"""Private. From the file's graph to a schedule with a memory plan.
-
-Graph (`ir`) -> Program (`lowering`, `passes`) -> Schedule (`schedule`) -> Arena (`memory`).
-"""
+"""Private. The graph as the file states it, and in `ops/` every fact about each operator."""

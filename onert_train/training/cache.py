@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ..compiler.program import Program
 from ..data.columns import ArrayColumn
 from ..data.inputs import ArrayFeed
-from ..graph.program import Program
 from ..kernels.arrays import Array
 from ..machine import MB
 

@@ -11,9 +11,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from ..compiler.steps import Step
 from ..data.dataset import Augmentation, Feed
 from ..graph.ops.base import Call
-from ..graph.steps import Step
 from ..graph.value import Value
 from ..kernels.arrays import Array, aligned_bytes, aligned_zeros, blocks
 from ..kernels.backend import Backend

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
+from ..compiler.memory import Arena, plan_arena
+from ..compiler.passes import Passes
+from ..compiler.steps import Schedule
 from ..errors import ModelError, SettingsError
 from ..graph.limits import MAX_PLANNED_BYTES
-from ..graph.memory import Arena, plan_arena
-from ..graph.passes import Passes
-from ..graph.steps import Schedule
 from ..kernels.backend import Backend
 from ..machine import MB, megabytes, usable_memory
 

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from ..compiler.program import Node, outputs_of
 from ..data.targets import Classes
 from ..graph.ops.activations import Clamp, Formula, Softmax, Unary
 from ..graph.ops.joining import Concatenation
@@ -15,7 +16,6 @@ from ..graph.ops.resizing import Resize
 from ..graph.ops.site import Site
 from ..graph.ops.slicing import Selection, Transpose
 from ..graph.ops.views import View
-from ..graph.program import Node, outputs_of
 from ..graph.value import Value
 from ..kernels.special import logistic
 

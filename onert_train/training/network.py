@@ -10,14 +10,14 @@ from ..circle.packages import Package
 from ..circle.reader import ModelFile
 from ..circle.tree import Chunk
 from ..circle.writer import write_model
+from ..compiler.survey import survey
 from ..data.ports import tensor_names
+from ..edits.dequantize import as_float32, without_conversions
+from ..edits.head import find_head, replace_head
+from ..edits.parameters import stored_constant
 from ..errors import ModelError, SettingsError
-from ..graph.dequantize import as_float32, without_conversions
-from ..graph.head import find_head, replace_head
 from ..graph.ir import Graph
-from ..graph.parameters import stored_constant
 from ..graph.storage import holding
-from ..graph.survey import survey
 from ..kernels.arrays import Array
 from ..machine import release_pages
 

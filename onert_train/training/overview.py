@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from ..compiler.passes import Passes
+from ..compiler.schedule import build_schedule
+from ..compiler.survey import Survey, survey
 from ..data.source import Data
+from ..edits.parameters import take_census
 from ..errors import DataError, ModelError
 from ..graph.ir import Graph, Operation
 from ..graph.ops import label
-from ..graph.parameters import take_census
-from ..graph.passes import Passes
-from ..graph.schedule import build_schedule
-from ..graph.survey import Survey, survey
 from ..settings import Settings
 from .fit import make_task
 from .layout import Plan

@@ -3,14 +3,14 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from ..compiler.program import Program
+from ..compiler.schedule import trained_dependents
+from ..compiler.steps import Schedule
+from ..edits.editor import add_biases, split_merged
+from ..edits.parameters import WEIGHT_ROLES, Parameter, take_census
+from ..edits.selection import select_parameters, selected_operations
 from ..errors import ModelError, SettingsError
-from ..graph.edits import add_biases, split_merged
 from ..graph.ir import Graph
-from ..graph.parameters import WEIGHT_ROLES, Parameter, take_census
-from ..graph.program import Program
-from ..graph.schedule import trained_dependents
-from ..graph.selection import select_parameters, selected_operations
-from ..graph.steps import Schedule
 from ..settings import Settings
 from .weights import adapter_shape
 

@@ -11,8 +11,8 @@ from functools import partial
 import numpy as np
 
 from ..data.dataset import Dataset, split_positions
+from ..edits.parameters import WEIGHT_ROLES
 from ..errors import SettingsError
-from ..graph.parameters import WEIGHT_ROLES
 from ..machine import return_free_memory
 from ..settings import Settings
 from .optimizers import default_rate

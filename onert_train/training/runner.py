@@ -8,13 +8,13 @@ from typing import TypeVar
 
 import numpy as np
 
+from ..compiler.lowering import Bindings
+from ..compiler.passes import Passes, optimize
+from ..compiler.program import Node, Program, outputs_of, split_frozen_front
+from ..compiler.schedule import build_schedule
 from ..data.dataset import Augmentation, Dataset, Feed, Group
 from ..errors import DataError
 from ..graph.ir import Graph, show
-from ..graph.lowering import Bindings
-from ..graph.passes import Passes, optimize
-from ..graph.program import Node, Program, outputs_of, split_frozen_front
-from ..graph.schedule import build_schedule
 from ..graph.value import Value
 from ..kernels.arrays import Array
 from ..kernels.backend import NUMPY, load_backend

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..compiler.lowering import Bindings, lower
+from ..compiler.program import Program
 from ..data import inputs, synthetic
 from ..data.columns import Column
 from ..data.dataset import Dataset, Feed, count_samples
@@ -15,10 +17,8 @@ from ..data.source import Data
 from ..data.targets import as_numbers, last_axis, require_probabilities, target_feed
 from ..errors import DataError, ModelError
 from ..graph.ir import Graph, show
-from ..graph.lowering import Bindings, lower
 from ..graph.ops.lookup import Lookup
 from ..graph.ops.views import View
-from ..graph.program import Program
 from ..graph.structure import upstream_of
 from ..kernels.arrays import Array
 from ..settings import Settings

@@ -8,13 +8,13 @@ from functools import partial
 
 import numpy as np
 
+from ..compiler.lowering import Bindings
+from ..compiler.passes import Passes
 from ..data.dataset import Augmentation, Dataset
+from ..edits.requantize import output_groups, store, widened
 from ..errors import DivergedError
 from ..graph.ir import Graph, Quantization
-from ..graph.lowering import Bindings
 from ..graph.ops import label
-from ..graph.passes import Passes
-from ..graph.requantize import output_groups, store, widened
 from ..kernels.arrays import Array, blocks
 from ..machine import usable_cores
 from ..settings import Settings

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ..edits.parameters import Parameter
+from ..edits.requantize import may_rescale
 from ..graph.ir import Graph
 from ..graph.ops.base import Role
-from ..graph.parameters import Parameter
-from ..graph.requantize import may_rescale
 from ..graph.storage import fitted, real_values, rounded
 from ..kernels.arrays import Array, Shape, aligned_zeros
 

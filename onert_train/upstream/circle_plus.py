@@ -10,8 +10,8 @@ from ..circle.training_info import (
     write_training_info,
 )
 from ..circle.tree import Chunk
+from ..edits.selection import match_operations, selected_operations
 from ..errors import ModelError, SettingsError
-from ..graph.selection import match_operations, selected_operations
 from ..settings import Settings
 from ..training.fit import Run
 from ..training.network import Network

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from onert_train import GraphBuilder, Settings
+from onert_train.edits.parameters import Parameter, Use
 from onert_train.graph.ops import RULES
 from onert_train.graph.ops.base import Role
-from onert_train.graph.parameters import Parameter, Use
 from onert_train.training.check import check_gradients
 from onert_train.training.preparation import Prepared
 from onert_train.training.trainer import Trainer

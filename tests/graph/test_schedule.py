@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onert_train import Data, GraphBuilder, ModelError, Settings
-from onert_train.graph.memory import plan_arena
+from onert_train.compiler.memory import plan_arena
+from onert_train.compiler.passes import Passes, optimize
+from onert_train.compiler.schedule import build_schedule
 from onert_train.graph.ops.views import View
-from onert_train.graph.passes import Passes, optimize
-from onert_train.graph.schedule import build_schedule
 from onert_train.training.check import check_gradients
 from onert_train.training.layout import Plan
 from onert_train.training.preparation import prepare

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from ..errors import SettingsError
+from ..graph.ir import OMITTED, Graph, Operation
+from ..graph.ops import label, printed_name
+from ..graph.ops.base import Role
+from ..graph.structure import operations_for
 from ..settings import Settings
-from .ir import OMITTED, Graph, Operation
-from .ops import label, printed_name
-from .ops.base import Role
 from .parameters import WEIGHT_ROLES, Parameter, stored_constant
-from .structure import operations_for
 
 _RANGE = re.compile(r"@?(\d+)(?:(-|\.\.)@?(\d+)?)?")
 

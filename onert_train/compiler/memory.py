@@ -4,9 +4,9 @@ import bisect
 from collections import defaultdict
 from dataclasses import dataclass
 
+from ..graph.value import Value
 from .passes import Passes
 from .steps import Schedule
-from .value import Value
 
 _ALIGNMENT = 64
 

@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 
 from ..errors import ModelError
+from ..graph.ir import OMITTED, Graph, Operation, Tensor, show
+from ..graph.limits import MAX_ELEMENTS, MAX_RANK
+from ..graph.ops import RULES, label
+from ..graph.ops.activations import RELU_BOUNDS, Bounds, Clamp
+from ..graph.ops.base import Call, Op
+from ..graph.ops.recurrent import Recurrent
+from ..graph.ops.site import Site
+from ..graph.ops.slicing import Selection
+from ..graph.ops.views import View
+from ..graph.storage import real_values
+from ..graph.structure import operations_for
+from ..graph.value import Value, constant
 from ..kernels.arrays import Array, Shape
 from ..kernels.backend import NUMPY
-from .ir import OMITTED, Graph, Operation, Tensor, show
-from .limits import MAX_ELEMENTS, MAX_RANK
-from .ops import RULES, label
-from .ops.activations import RELU_BOUNDS, Bounds, Clamp
-from .ops.base import Call, Op
-from .ops.recurrent import Recurrent
-from .ops.site import Site
-from .ops.slicing import Selection
-from .ops.views import View
 from .program import Node, Program, outputs_of
-from .storage import real_values
-from .structure import operations_for
-from .value import Value, constant
 
 _FOLDING_BUDGET = 1 << 26  # Elements and FLOPs; what lies beyond is computed in each step instead.
 

@@ -9,16 +9,16 @@ from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
+from ..graph.ops.activations import Bounds
+from ..graph.ops.base import OUTPUT
+from ..graph.ops.linear import Layer
+from ..graph.ops.views import View
+from ..graph.value import Value
 from ..kernels.arrays import Shape
 from . import steps
-from .ops.activations import Bounds
-from .ops.base import OUTPUT
-from .ops.linear import Layer
-from .ops.views import View
 from .passes import Passes
 from .program import Node, Program
 from .steps import Phase, Schedule, Step
-from .value import Value
 
 
 def build_schedule(

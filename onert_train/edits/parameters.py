@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..graph.ir import Graph, Operation
+from ..graph.ops import RULES
+from ..graph.ops.base import Role
+from ..graph.storage import real_values
+from ..graph.structure import execution_order
 from ..kernels.arrays import Array
-from .ir import Graph, Operation
-from .ops import RULES
-from .ops.base import Role
-from .storage import real_values
-from .structure import execution_order
 
 WEIGHT_ROLES = (Role.FILTER, Role.DEPTHWISE_FILTER, Role.MATRIX, Role.EMBEDDING)
 DECODERS = ("DEQUANTIZE", "DENSIFY")

@@ -6,10 +6,10 @@ from typing import Literal
 
 import numpy as np
 
+from ..graph.ops.base import Call, with_rank
+from ..graph.value import Value
 from ..kernels.reduce import sum_to
-from .ops.base import Call, with_rank
 from .program import Node
-from .value import Value
 
 Phase = Literal["forward", "recompute", "backward"]
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..compiler.lowering import quantized_bounds
 from ..errors import ModelError
-from .edits import float_constant
-from .ir import OMITTED, Graph, Operation, Tensor
-from .lowering import quantized_bounds
-from .ops import RULES, label
-from .storage import real_values
-from .structure import execution_order
+from ..graph.ir import OMITTED, Graph, Operation, Tensor
+from ..graph.ops import RULES, label
+from ..graph.storage import real_values
+from ..graph.structure import execution_order
+from .editor import float_constant
 
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE", "DENSIFY")
 _FUSES_ACTIVATION = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "SUB", "MUL")

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..compiler.survey import survey
 from ..errors import ModelError, SettingsError
+from ..graph.ir import OMITTED, Graph, Operation, Quantization, Tensor
+from ..graph.ops import RULES, label
+from ..graph.ops.base import replaced
+from ..graph.storage import fitted, holding
 from ..kernels.arrays import Array, Shape
-from .edits import Editor, float_constant, zero_bias
-from .ir import OMITTED, Graph, Operation, Quantization, Tensor
-from .ops import RULES, label
-from .ops.base import replaced
+from .editor import Editor, float_constant, zero_bias
 from .parameters import stored_constant
-from .storage import fitted, holding
-from .survey import survey
 
 _INITIAL_SPREAD = 1e-3  # Near zero, so that the first gradients do not shake a pretrained body.
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..compiler.lowering import quantized_bounds, same_quantization
+from ..graph.ir import OMITTED, Graph, Operation, Quantization, Tensor
+from ..graph.ops import RULES
+from ..graph.storage import covering, fitted, holding, real_values
 from ..kernels.arrays import Array
-from .edits import LAYER_SLOTS, bias_quantization
-from .ir import OMITTED, Graph, Operation, Quantization, Tensor
-from .lowering import quantized_bounds, same_quantization
-from .ops import RULES
-from .storage import covering, fitted, holding, real_values
+from .editor import LAYER_SLOTS, bias_quantization
 
 _FREE_SCALE = (*LAYER_SLOTS, "BATCH_MATMUL", "ADD", "SUB", "MUL", "MEAN", "PRELU", "QUANTIZE")
 _READ_ANY_SCALE = (*_FREE_SCALE, "DEQUANTIZE")

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from .ir import OMITTED, Graph, Operation, Quantization, Tensor
+from ..graph.ir import OMITTED, Graph, Operation, Quantization, Tensor
+from ..graph.storage import real_values
 from .parameters import Census, Parameter, Use, stored_constant
-from .storage import real_values
 
 LAYER_SLOTS = {
     "CONV_2D": (0, 1, 2),

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..errors import ModelError
+from ..graph.ir import OMITTED, Graph, Operation, Tensor, show
+from ..graph.ops import RULES, label
+from ..graph.ops.site import UnknownValueError
+from ..graph.structure import execution_order, operations_for, upstream_of
 from ..kernels.arrays import Shape
-from .ir import OMITTED, Graph, Operation, Tensor, show
 from .lowering import Bindings, Lowering
-from .ops import RULES, label
-from .ops.site import UnknownValueError
-from .structure import execution_order, operations_for, upstream_of
 
 _LARGEST_SHAPE_INPUT = 64
 _CONTROL_FLOW = ("WHILE", "IF", "CALL", "CALL_ONCE")

@@ -8,19 +8,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..graph.ops.activations import Bounds, Clamp, Unary
+from ..graph.ops.arithmetic import Binary
+from ..graph.ops.base import Spec
+from ..graph.ops.convolution import Conv2D, DepthwiseConv2D
+from ..graph.ops.joining import Pad
+from ..graph.ops.linear import Layer
+from ..graph.ops.pooling import AveragePool2D, MaxPool2D
+from ..graph.ops.site import Site
+from ..graph.ops.slicing import Transpose
+from ..graph.ops.views import View
+from ..graph.value import Value, constant
 from ..kernels.window import taps
-from .ops.activations import Bounds, Clamp, Unary
-from .ops.arithmetic import Binary
-from .ops.base import Spec
-from .ops.convolution import Conv2D, DepthwiseConv2D
-from .ops.joining import Pad
-from .ops.linear import Layer
-from .ops.pooling import AveragePool2D, MaxPool2D
-from .ops.site import Site
-from .ops.slicing import Transpose
-from .ops.views import View
 from .program import Node, Program, outputs_of
-from .value import Value, constant
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from .ir import Operation
-from .ops.base import Op
-from .value import Value
+from ..graph.ir import Operation
+from ..graph.ops.base import Op
+from ..graph.value import Value
 
 
 @dataclass(frozen=True, eq=False)
