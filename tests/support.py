@@ -98,8 +98,17 @@ def make_trainer(model, x, y, passes=None, float_type=np.float32, **settings):
     return Trainer(task, prepared, task.dataset, settings, passes=passes, float_type=float_type)
 
 
+def by_tensor(trainer, flat):
+    """Views of `flat` by tensor index. An adapted matrix has (index, "up") and (index, "down")."""
+    weights = trainer.weights
+    views = {i: flat[weights.slices[i]].reshape(w.shape) for i, w in weights.direct.items()}
+    for i, adapter in weights._adapters.items():
+        views[i, "up"], views[i, "down"] = adapter.factors(flat)
+    return views
+
+
 def gradient_of(trainer, rows=None):
-    """The flat gradient and the summed loss, with every arena full of NaN beforehand."""
+    """The gradients by tensor and the summed loss, with every arena full of NaN beforehand."""
     dataset = trainer.task.dataset
     with trainer.runner.engine.active():
         for worker in trainer.runner.engine.workers:
@@ -108,7 +117,7 @@ def gradient_of(trainer, rows=None):
         gradient, tally = trainer.gradient(
             dataset, dataset.rows if rows is None else np.array(rows)
         )
-    result = gradient.copy()
+    result = by_tensor(trainer, gradient.copy())
     gradient.fill(0)
     return result, tally[:-1, 0].sum()
 
@@ -174,14 +183,29 @@ def run_onert(path, inputs):
     return [np.stack(output) for output in zip(*results, strict=True)]
 
 
-def assert_close(ours, theirs, tolerance=1e-5):
-    """Relative to the largest value, as rounding errors of sums are."""
-    ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
-    assert ours.size == theirs.size
-    assert np.isfinite(ours).all()
-    np.testing.assert_allclose(
-        ours.ravel(), theirs.ravel(), rtol=0, atol=tolerance * np.abs(theirs).max()
-    )
+def assert_close(ours, theirs, tolerance=1e-5, where="the value"):
+    """Equal shapes, and values within `tolerance` of the largest one, as rounding leaves sums.
+
+    A dict, or a list or tuple of arrays, is judged a tensor at a time, each on its own scale.
+    """
+    if isinstance(theirs, dict):
+        assert isinstance(ours, dict), f"{where} is no dict"
+        assert ours.keys() == theirs.keys(), f"{where} has {list(ours)}, not {list(theirs)}"
+        keys = list(theirs)
+    elif isinstance(theirs, list | tuple) and not all(map(np.isscalar, theirs)):
+        assert isinstance(ours, list | tuple), f"{where} is no list"
+        assert len(ours) == len(theirs), f"{where} has {len(ours)} tensors, not {len(theirs)}"
+        keys = range(len(theirs))
+    else:
+        ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
+        assert ours.shape == theirs.shape, f"{where} has shape {ours.shape}, not {theirs.shape}"
+        assert np.isfinite(ours).all() and np.isfinite(theirs).all(), f"{where} is not finite"
+        bound = tolerance * np.abs(theirs).max()
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=bound, err_msg=where)
+        return
+    assert keys, f"{where} has no tensor to compare"
+    for key in keys:
+        assert_close(ours[key], theirs[key], tolerance, f"{where}[{key!r}]")
 
 
 def run_example(script, *arguments):

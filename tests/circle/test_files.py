@@ -111,7 +111,7 @@ def test_two_tensors_on_one_buffer_train_apart_and_all_else_survives(opened):
     result.subgraphs[0].tensors[2].buffer = source.subgraphs[0].tensors[2].buffer
     result.buffers = source.buffers
     assert plain(result) == plain(source)
-    assert_close(opened(written).predict(X)[0], run_litert(written, [X])[0])
+    assert_close(opened(written).predict(X)[0], run_litert(written, [X])[0][:, 0])
 
 
 def with_unknown_field(value):
@@ -141,11 +141,11 @@ def test_buffers_behind_the_flatbuffer_are_read_and_written(opened, monkeypatch)
     model = opened(content)
     assert len(train(model)) == len(content)
     train(inline)
-    assert_close(inline.predict(X)[0], run_litert(model_bytes(model), [X])[0])
+    assert_close(inline.predict(X)[0], run_litert(model_bytes(model), [X])[0][:, 0])
     model.replace_head(5)
     written = train(model)
     assert all(buffer.offset > 1 for buffer in unpack(written).buffers[1:])
-    assert_close(model.predict(X)[0], run_litert(written, [X])[0])
+    assert_close(model.predict(X)[0], run_litert(written, [X])[0][:, 0])
 
 
 @pytest.mark.parametrize("block", [1, 2])
@@ -174,7 +174,7 @@ def test_sparse_weights_keep_their_pattern(opened, block):
     assert len(written) == len(pack(source))
     assert ((model._network.masters()[8] != dense) & (constants(model)[8] != 0)).any()
     np.testing.assert_array_equal(model._network.masters()[8] != 0, kept.repeat(block, 1))
-    assert_close(model.predict(X)[0], run_litert(written, [X])[0])
+    assert_close(model.predict(X)[0], run_litert(written, [X])[0][:, 0])
 
 
 def described(calibrated=False):
@@ -208,7 +208,7 @@ def test_onert_runs_what_we_trained(tmp_path):
     model, (x, y) = cnn(format="circle"), blobs(16, (12, 12, 3))
     model.fit(Data(x, y), Settings(learning_rate=0.01, batch_size=8))
     model.save(tmp_path / "m.circle")
-    assert_close(model.predict(x)[0], run_onert(tmp_path / "m.circle", [x])[0])
+    assert_close(model.predict(x)[0], run_onert(tmp_path / "m.circle", [x])[0][:, 0])
 
 
 def test_the_source_may_vanish_or_be_overwritten(tmp_path):

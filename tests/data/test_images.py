@@ -57,7 +57,7 @@ def test_exif_rotation(tmp_path):
 @pytest.mark.parametrize(("dtype", "shift"), [("uint8", 0), ("int8", -128)])
 def test_pixels_span_a_quantized_input(tmp_path, dtype, shift):
     (y,) = identity((1, 4, 6, 3), dtype).predict(folder_with(tmp_path, Image.fromarray(PIXELS)))
-    assert_close(y, (PIXELS.astype(int) + shift - 3) / 2)
+    assert_close(y, (PIXELS[None].astype(int) + shift - 3) / 2)
 
 
 def test_the_metadatas_normalisation_is_used_and_announced(tmp_path):
@@ -71,10 +71,10 @@ def test_the_metadatas_normalisation_is_used_and_announced(tmp_path):
     model, notes = load(tmp_path / "m.circle"), Recorder()
     assert_close(
         model.predict(folder_with(tmp_path, Image.fromarray(PIXELS)), None, notes)[0],
-        PIXELS / 50 - 2,
+        PIXELS[None] / 50 - 2,
     )
     assert notes.said("mean 100, std 50")
-    assert_close(model.predict(Data.open(tmp_path, input_std=255))[0], PIXELS / 255)
+    assert_close(model.predict(Data.open(tmp_path, input_std=255))[0], PIXELS[None] / 255)
 
 
 @pytest.fixture

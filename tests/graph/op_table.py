@@ -222,7 +222,7 @@ LAYERS = [
     lstm(batch=2, time_major=True, cell_clip=0.7),
     lstm(peephole=True, projection=2, proj_clip=0.6),
     lstm(coupled=True, peephole=True, activation="RELU"),
-    row("GRU", *GRU, judge=lambda *inputs: gru_states(*inputs)[-1]),
+    row("GRU", *GRU, judge=lambda *inputs: gru_states(*inputs)[-1:]),
     row("GRU", *GRU, return_sequences=True, time_major=True, judge=gru_states),
     row(
         "INSTANCE_NORM",
@@ -353,7 +353,7 @@ REDUCTIONS = [
 MOVEMENT = [
     *(row("RESHAPE", x(1, 2, 2), shape) for shape in ([1, 4], [-1, 4], [1, -1], [2, 1, 2])),
     row("RESHAPE", x(1, 2, 2), new_shape=[1, 4]),
-    row("RESHAPE", x(1, 6), i64([3, 2]), judge=lambda x, shape: x),
+    row("RESHAPE", x(1, 6), i64([3, 2]), judge=np.reshape),
     row("SQUEEZE", x(1, 3, 1, 2)),
     row("SQUEEZE", x(1, 3, 1, 2), squeeze_dims=[-2]),
     row("EXPAND_DIMS", x(1, 3), i32(-1)),

@@ -19,7 +19,7 @@ CASES = {  # A good value and what it does to one run; a bad value and the input
         [[0, 0], [-1, 0], [0, 0], [0, 0]],
         "paddings",
     ),
-    "RESHAPE": ([1, -1], lambda x: x.reshape(1, -1), [1, 17], "shape"),
+    "RESHAPE": ([1, -1], lambda x: x.reshape(len(x), 18), [1, 17], "shape"),
     "EXPAND_DIMS": (2, lambda x: x[:, :, None], 5, "axis"),
 }
 
@@ -35,7 +35,6 @@ def with_input(kind, value, dtype, shape):
 def test_a_value_from_the_data_holds_for_all_samples(kind, dtype):
     good, expected, _, _ = CASES[kind]
     (y,) = with_input(kind, good, dtype, (1,)).predict([X, np.array(good, dtype)])
-    assert y.shape == expected(X).shape if kind != "RESHAPE" else y.shape == (4, 18)
     assert_close(y, expected(X))
 
 

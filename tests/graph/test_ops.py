@@ -103,7 +103,7 @@ def test_the_table_has_every_operator():
 def test_forward_matches_the_judge(row, backend, tmp_path):
     case = Case(row)
     if row.judge == "litert":
-        expected = run_litert(model_bytes(case.model), case.feeds)
+        expected = [y[:, 0] for y in run_litert(model_bytes(case.model), case.feeds)]
         litert = pytest.importorskip("ai_edge_litert.interpreter").Interpreter(
             model_content=model_bytes(case.model)
         )
@@ -112,9 +112,12 @@ def test_forward_matches_the_judge(row, backend, tmp_path):
         assert [tuple(litert._get_tensor_details(i, 0)["shape"]) for i in outputs] == case.shapes
     elif row.judge == "onert":
         case.model.save(tmp_path / "m.circle")
-        expected = run_onert(tmp_path / "m.circle", [feed[:, 0] for feed in case.feeds])
+        runs = run_onert(tmp_path / "m.circle", [feed[:, 0] for feed in case.feeds])
+        expected = [y[:, 0] for y in runs]
     else:
-        expected = [np.stack([row.judge(*sample) for sample in zip(*case.arguments, strict=True)])]
+        runs = np.stack([row.judge(*sample) for sample in zip(*case.arguments, strict=True)])
+        assert [runs.shape[1:]] == case.shapes
+        expected = [runs.reshape(SAMPLES, -1)]
     for ours, theirs in zip(
         case.model.predict(case.feeds, Settings(backend=backend)), expected, strict=True
     ):
@@ -136,7 +139,8 @@ def test_gradient_matches_finite_differences(row):
 def test_a_batch_equals_its_samples_alone_in_float64_without_passes(row, backend):
     case = Case(row, probed=True)
     plain = case.trainer(np.float64, NO_PASSES)
-    expected = sum(gradient_of(plain, [sample])[0] for sample in range(SAMPLES))
+    alone = [gradient_of(plain, [sample])[0] for sample in range(SAMPLES)]
+    expected = {index: sum(gradients[index] for gradients in alone) for index in case.variables}
     assert_close(gradient_of(case.trainer(backend=backend))[0], expected)
 
 
@@ -149,7 +153,7 @@ def test_gru_gives_the_figures_of_upstreams_interpreter():
     weights = np.reshape(first, (6, 2)), None, np.reshape(second, (6, 2)), None
     model = b.build(b.op("GRU", b.input((2, 1, 2)), *weights, np.zeros((1, 2))))
     x = np.reshape([0.98045033, 0.39546537, 0.5209594, 0.72873044], (1, 2, 1, 2))
-    assert_close(model.predict(x)[0], [0.22777566, -0.1976251], 1e-6)
+    assert_close(model.predict(x)[0], np.array([[[0.22777566, -0.1976251]]]), 1e-6)
 
 
 def test_the_checker_catches_a_wrong_gradient(monkeypatch):

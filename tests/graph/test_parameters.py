@@ -8,6 +8,7 @@ from onert_train.training.overview import make_overview
 from tests.support import (
     assert_close,
     blobs,
+    by_tensor,
     changed,
     cnn,
     constants,
@@ -76,7 +77,7 @@ def test_a_zero_bias_that_the_converter_merged_trains_apart():
     assert train(model, data) == [3, 5, 7, 8]
     first, second = (constants(model)[i] for i in (7, 8))
     assert first.any() and second.any() and not np.allclose(first, second)
-    assert_close(model.predict(data[0])[0], run_litert(model_bytes(model), data[:1])[0])
+    assert_close(model.predict(data[0])[0], run_litert(model_bytes(model), data[:1])[0][:, 0])
 
 
 def test_a_layer_used_twice_keeps_one_bias_and_gets_one_update():
@@ -91,7 +92,7 @@ def test_a_layer_used_twice_keeps_one_bias_and_gets_one_update():
     error = (left + right) @ normal(2, 3).T - y
     assert list(constants(model)) == [w, bias]
     assert_close(constants(model)[w], normal(2, 3) - 0.1 * error.T @ (left + right))
-    assert_close(constants(model)[bias], -0.2 * error)
+    assert_close(constants(model)[bias], -0.2 * error[0])
 
 
 def test_an_embedding_tied_to_the_head_is_one_parameter():
@@ -144,7 +145,7 @@ def test_add_bias_restores_a_dropped_bias(omitted):
     )
     assert train(model, data) == [1]
     assert train(model, data, add_bias=True, train_bias_only=True) == [3]
-    assert_close(model.predict(data[0])[0], run_litert(model_bytes(model), data[:1])[0])
+    assert_close(model.predict(data[0])[0], run_litert(model_bytes(model), data[:1])[0][:, 0])
 
 
 def test_lora_makes_changes_of_that_rank_and_no_new_tensor():
@@ -161,14 +162,18 @@ def test_lora_follows_the_exact_gradient_of_its_factors():
     trainer = make_trainer(mlp(), *blobs(6), float_type=np.float64, lora_rank=2, reduction="sum")
     flat = trainer.weights.flat
     flat += normal(flat.size) / 10
-    direction, start = normal(flat.size, seed=1), flat.copy()
-
-    def at(step):
-        flat[...] = start + step * direction.astype(np.float64)
-        trainer.changed()
-        return gradient_of(trainer)
-
-    assert_close(at(0)[0] @ direction, (at(1e-6)[1] - at(-1e-6)[1]) / 2e-6, 1e-6)
+    trainer.changed()
+    gradients, _ = gradient_of(trainer)
+    assert {(1, "up"), (1, "down")} <= gradients.keys()
+    for key, values in by_tensor(trainer, flat).items():
+        direction, start = normal(*values.shape, seed=1).astype(np.float64), values.copy()
+        losses = {}
+        for step in 1e-6, -1e-6, 0:
+            values[...] = start + step * direction
+            trainer.changed()
+            losses[step] = gradient_of(trainer)[1]
+        slope = (losses[1e-6] - losses[-1e-6]) / 2e-6
+        assert_close(np.vdot(gradients[key], direction), slope, 1e-6, f"the slope along {key}")
 
 
 @pytest.mark.parametrize("head", ["dense", "convolution", "separate bias"])
@@ -195,7 +200,7 @@ def test_a_new_head_changes_the_shapes_behind_it(head):
     train(model, data, epochs=10)
     (theirs,) = run_litert(model_bytes(model), data[:1])
     assert theirs.shape == (60, 1, 3)
-    assert_close(model.predict(data[0])[0], theirs)
+    assert_close(model.predict(data[0])[0], theirs[:, 0])
     assert np.mean(theirs.argmax(-1).ravel() == data[1]) > 0.95
 
 

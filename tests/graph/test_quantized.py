@@ -185,7 +185,7 @@ def test_dequantize_writes_plain_float32(kind, tmp_path):
     written = reloaded(model, tmp_path)
     assert {str(t.dtype) for t in tensors(written) if t.is_real} == {"float32"}
     assert "DEQUANTIZE" not in {op.kind for op in written._network.graph().operations}
-    assert_close(model.predict(X)[0], run_litert(model_bytes(written), [X])[0])
+    assert_close(model.predict(X)[0], run_litert(model_bytes(written), [X])[0][:, 0])
 
 
 @pytest.mark.parametrize("kind", KINDS)

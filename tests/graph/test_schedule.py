@@ -120,7 +120,7 @@ def test_recomputation_gives_the_same_bits(segments):
         schedule, plan_arena(schedule, lanes, Passes()), lanes, 1, 1, segments, 0
     )
     assert any(step.phase == "recompute" for step in schedule.steps)
-    np.testing.assert_array_equal(gradient_of(trainer)[0], expected)
+    assert_close(gradient_of(trainer)[0], expected, tolerance=0)
 
 
 def views(b, x):
@@ -145,7 +145,7 @@ def test_views_share_memory_and_touch_no_array_of_the_caller(case):
     x, y = normal(3, 4), normal(3, 4, seed=1)
     x.flags.writeable = y.flags.writeable = False
     shared, copied = make_trainer(model, x, y), make_trainer(model, x, y, Passes(share_views=False))
-    np.testing.assert_array_equal(gradient_of(shared)[0], gradient_of(copied)[0])
+    assert_close(gradient_of(shared)[0], gradient_of(copied)[0], tolerance=0)
     assert len(shared.plan.schedule.shared) == 3
     assert len(copied.plan.schedule.steps) >= len(shared.plan.schedule.steps) + 3
     assert not any(

@@ -145,7 +145,7 @@ def test_format_1_still_resumes(tmp_path):
     models[0].fit(data, Settings(**settings, checkpoint_dir=str(tmp_path)), notes)
     models[1].fit(data, Settings(**settings))
     assert notes.steps == 4
-    assert_close(constants(models[0])[1], constants(models[1])[1])
+    assert_close(constants(models[0]), constants(models[1]))
 
 
 def test_divergence_leaves_a_checkpoint_of_the_last_good_state(tmp_path):

@@ -58,7 +58,7 @@ def test_ranks_equal_one_process_with_uneven_and_empty_shares(cli, project, coun
     expected = figures()
     assert ranks(count, *arguments, "-o", "many.tflite").stdout.count("Wrote many.tflite") == 1
     np.testing.assert_allclose(figures(), expected, atol=1e-5)
-    assert_close(constants(load("many.tflite"))[1], constants(load("one.tflite"))[1])
+    assert_close(constants(load("many.tflite")), constants(load("one.tflite")))
 
 
 def test_a_checkpoint_resumes_with_another_number_of_ranks(cli, project):

@@ -91,7 +91,7 @@ def test_cross_entropy_comes_from_logits_however_the_model_ends(tail):
     gradient, loss = gradient_of(make_trainer(model, x, t, loss="cce"))
     assert_close(loss / 3, expected)
     assert_close(
-        gradient[:12], numeric_gradient(lambda w: cross_entropy(x @ w.T + B, t).mean(), weights)
+        gradient[1], numeric_gradient(lambda w: cross_entropy(x @ w.T + B, t).mean(), weights)
     )
 
 
@@ -108,7 +108,7 @@ def test_cross_entropy_per_pixel(layout):
 
     gradient, total = gradient_of(make_trainer(model, x, labels))
     assert_close(total / 3, loss(W))
-    assert_close(gradient[:12], numeric_gradient(loss, W))
+    assert_close(gradient[1], numeric_gradient(loss, W).reshape(4, 1, 1, 3))
 
 
 def test_probabilities_without_logits_of_their_own_are_not_squashed_twice():
@@ -153,7 +153,7 @@ def test_optimizers_have_keras_form(settings, backend):
         else:
             m, v = s.beta1 * m + (1 - s.beta1) * g, s.beta2 * v + (1 - s.beta2) * g * g
             w -= 0.1 * np.sqrt(1 - s.beta2**k) / (1 - s.beta1**k) * m / (np.sqrt(v) + s.epsilon)
-    assert_close(np.c_[constants(model)[1], constants(model)[2]], w)
+    assert_close(constants(model), {1: w[:, :3], 2: w[:, 3]})
 
 
 def test_adam_adds_epsilon_to_the_uncorrected_root(backend):
@@ -162,7 +162,7 @@ def test_adam_adds_epsilon_to_the_uncorrected_root(backend):
     model.stepper(Settings(learning_rate=1, loss="mae", backend=backend)).step(
         np.full((1, 1), 1e-7), np.ones((1, 1))
     )
-    assert_close(constants(model)[1], 0.001**0.5 / (0.001**0.5 + 1))
+    assert_close(constants(model)[1], np.full((1, 1), 0.001**0.5 / (0.001**0.5 + 1)))
 
 
 def test_schedules():
@@ -255,8 +255,7 @@ def test_a_seed_and_a_thread_count_give_the_same_bytes(backend):
     )
     assert history.info.workers == 3
     assert model_bytes(first) == model_bytes(again) != model_bytes(trained(threads=3, seed=1)[0])
-    for index, values in constants(first).items():
-        assert_close(values, constants(single)[index])
+    assert_close(constants(first), constants(single))
 
 
 @pytest.mark.parametrize(

@@ -36,8 +36,7 @@ def test_the_frozen_front_runs_once_per_sample(monkeypatch, most_in_memory):
     assert sorted(through_front) == list(range(40))
     monkeypatch.setattr(cache, "_FLOPS_PER_BYTE", 10**9)
     assert not plain.fit(Data(*IMAGES), settings).info.caches_front
-    for index, values in constants(plain).items():
-        assert_close(constants(cached)[index], values)
+    assert_close(constants(cached), constants(plain))
 
 
 def measured(model, *options):

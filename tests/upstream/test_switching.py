@@ -225,8 +225,8 @@ def test_mobilenet_follows_onert_and_both_runtimes_run_the_result(cli, mobilenet
         )
     model.save("out.circle")
     content, (ours,) = model_bytes(model), model.predict(x[:2])
-    assert_close(ours, run_onert("out.circle", [x[:2]])[0], 1e-4)
-    assert_close(ours, run_litert(content[:4] + b"TFL3" + content[8:], [x[:2]])[0], 1e-4)
+    assert_close(ours, run_onert("out.circle", [x[:2]])[0][:, 0], 1e-4)
+    assert_close(ours, run_litert(content[:4] + b"TFL3" + content[8:], [x[:2]])[0][:, 0], 1e-4)
 
 
 def sharing_biases(layers):
