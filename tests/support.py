@@ -1,7 +1,12 @@
 """Small models, the independent judges, and ways into the engine."""
 
+import importlib
+import os
+import platform
+import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +26,27 @@ needs_shared = pytest.mark.skipif(
     not SHARED.is_dir(), reason="no folder of shared models beside the checkout"
 )
 NO_PASSES = Passes(**dict.fromkeys(vars(Passes()), False))
+# The same condition as on the dependency in pyproject.toml.
+ONERT_HAS_A_WHEEL = (
+    sys.platform == "linux" and platform.machine() == "x86_64" and sys.version_info < (3, 13)
+)
+
+
+def require(name, program=False):
+    """A module, or a program's path. Without it a test skips, except in CI, where it fails."""
+    __tracebackhide__ = True
+    if program:
+        if path := shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name):
+            return path
+        reason = f"{name} is not on the PATH"
+    else:
+        try:
+            return importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            reason = f"{name} is not installed: {error}"
+    if os.environ.get("CI") and (name != "onert" or ONERT_HAS_A_WHEEL):
+        pytest.fail(f"{reason}; CI must have it", pytrace=False)
+    pytest.skip(reason, allow_module_level=True)
 
 
 def shared_model(name):
@@ -141,7 +167,7 @@ class Recorder(Observer):
 
 def run_litert(content, inputs, accelerated=False):
     """Real values in and out, a sample at a time, each from a fresh state."""
-    litert = pytest.importorskip("ai_edge_litert.interpreter")
+    litert = require("ai_edge_litert.interpreter")
     resolver = (
         litert.OpResolverType.AUTO
         if accelerated
@@ -174,7 +200,7 @@ def run_litert(content, inputs, accelerated=False):
 
 
 def run_onert(path, inputs):
-    session = pytest.importorskip("onert").infer.session(str(path))
+    session = require("onert").infer.session(str(path))
     samples = zip(*inputs, strict=True)
     results = [
         [np.array(y) for y in session.infer([np.array(x[None], np.float32) for x in sample])]

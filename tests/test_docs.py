@@ -14,7 +14,7 @@ import pytest
 from examples.mobilenetv2.prepare_data import SOURCE as FASHION_MNIST
 from onert_train.graph import limits
 from scripts.operator_table import PAGE, current_page
-from tests.support import ROOT, blobs, cnn, mlp
+from tests.support import ROOT, blobs, cnn, mlp, require
 
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")])
 ENVIRONMENT = os.environ | {
@@ -30,7 +30,7 @@ def blocks(page, language):
 
 @pytest.fixture
 def folder(project):
-    image, (x, y) = pytest.importorskip("PIL.Image"), blobs()
+    image, (x, y) = require("PIL.Image"), blobs()
     shutil.copytree(ROOT / "examples", project / "examples")
     (project / "m.tflite").rename(project / "model.tflite")
     (project / "d.npz").rename(project / "data.npz")

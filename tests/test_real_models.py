@@ -15,6 +15,7 @@ from tests.support import (
     assert_close,
     model_bytes,
     needs_shared,
+    require,
     run_litert,
     run_onert,
     shared_model,
@@ -118,7 +119,7 @@ def test_the_keypoint_classifier_trains_on_its_csv(cli):
 
 
 def test_the_quantized_mobilenet_learns_a_folder_of_pictures(cli):
-    image = pytest.importorskip("PIL.Image")
+    image = require("PIL.Image")
     pictures = np.random.default_rng(0).integers(0, 60, (15, 224, 224, 3), dtype=np.uint8)
     for i, pixels in enumerate(pictures):
         pixels[:: 2 + 6 * (i // 3)] += 190

@@ -1,9 +1,12 @@
 """The helpers that other tests rely on to fail."""
 
+import sys
+
 import numpy as np
 import pytest
 
-from tests.support import assert_close, normal
+from tests import support
+from tests.support import assert_close, normal, require
 
 LARGE, SMALL = 1e3 * normal(4, 3), 1e-4 * normal(3)
 
@@ -48,3 +51,24 @@ def test_a_wrong_sign_in_a_small_tensor_fails_beside_a_large_one(container):
 def test_missing_tensors_and_numbers_that_are_not_finite_fail(ours, theirs):
     with pytest.raises(AssertionError):
         assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("name", "program", "ci", "has_wheel", "outcome"),
+    [
+        ("matplotlib", False, "", True, pytest.skip),
+        ("matplotlib", False, "true", False, pytest.fail),
+        ("no-such-program", True, "", True, pytest.skip),
+        ("no-such-program", True, "true", True, pytest.fail),
+        ("onert", False, "true", True, pytest.fail),
+        ("onert", False, "true", False, pytest.skip),
+    ],
+)
+def test_what_is_missing_fails_in_ci(monkeypatch, name, program, ci, has_wheel, outcome):
+    monkeypatch.setenv("CI", ci)
+    monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.setattr(support, "ONERT_HAS_A_WHEEL", has_wheel)
+    # Both are caught, since a skip that escaped would not fail this test.
+    with pytest.raises((pytest.skip.Exception, pytest.fail.Exception), match=name) as raised:
+        require(name, program)
+    assert raised.type is outcome.Exception

@@ -18,11 +18,12 @@ from tests.support import (
     constants,
     mlp,
     model_bytes,
+    require,
     run_litert,
     run_onert,
 )
 
-tflite = pytest.importorskip("ai_edge_litert.schema_py_generated")
+tflite = require("ai_edge_litert.schema_py_generated")
 X, Y = blobs()
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from onert_train import Data, ModelError, WriteError, load
-from tests.support import assert_close, blobs, mlp, model_bytes
+from tests.support import assert_close, blobs, mlp, model_bytes, require
 
 
 def contents(**manifest):
@@ -49,7 +49,8 @@ def test_packages_in_and_out(cli, project, source, top):
 def test_onert_loads_a_package_made_from_a_bare_file(tmp_path):
     model, (x, y) = mlp(format="circle"), blobs(3)
     model.save(f"{tmp_path}/pkg/")
-    sessions = pytest.importorskip("benchmarks.onert_session")
+    require("onert")
+    sessions = require("benchmarks.onert_session")
     session = sessions.OnertSession(tmp_path / "pkg", batch_size=3, learning_rate=0.1)
     assert_close(model.evaluate(Data(x, y)).loss, session.step(x, np.eye(3)[y]))
 

@@ -21,6 +21,7 @@ from tests.support import (
     mlp,
     needs_shared,
     normal,
+    require,
 )
 
 TAG = "[   GraphDumper  ] "
@@ -153,7 +154,7 @@ def test_profile(cli, project):
 
 @pytest.mark.parametrize(("name", "start"), [("p.png", b"\x89PNG"), ("p.svg", b"<?xml")])
 def test_plots(cli, project, name, start):
-    pytest.importorskip("matplotlib")
+    require("matplotlib")
     for command in ["train", "--validation-split", 0.2, "--learning-rate", 0.1], ["eval"]:
         cli(*command, "m.tflite", "--data", "d.npz", "--plot", name)
         assert Path(name).read_bytes().startswith(start)

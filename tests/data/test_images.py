@@ -7,9 +7,9 @@ import pytest
 from onert_train import Data, DataError, GraphBuilder, Settings, load
 from onert_train.circle.tree import Table, Vector, serialize
 from onert_train.graph.ir import Quantization
-from tests.support import Recorder, assert_close, cnn, model_bytes
+from tests.support import Recorder, assert_close, cnn, model_bytes, require
 
-Image = pytest.importorskip("PIL.Image")
+Image = require("PIL.Image")
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), dtype=np.uint8)
 
 

@@ -20,6 +20,7 @@ from tests.support import (
     make_trainer,
     model_bytes,
     normal,
+    require,
     run_litert,
     run_onert,
 )
@@ -104,7 +105,7 @@ def test_forward_matches_the_judge(row, backend, tmp_path):
     case = Case(row)
     if row.judge == "litert":
         expected = [y[:, 0] for y in run_litert(model_bytes(case.model), case.feeds)]
-        litert = pytest.importorskip("ai_edge_litert.interpreter").Interpreter(
+        litert = require("ai_edge_litert.interpreter").Interpreter(
             model_content=model_bytes(case.model)
         )
         litert.allocate_tensors()

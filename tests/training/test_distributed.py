@@ -2,21 +2,18 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from onert_train import load
-from tests.support import COMMAND, assert_close, constants
+from tests.support import COMMAND, assert_close, constants, require
 
-MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
-pytestmark = pytest.mark.skipif(not MPIEXEC, reason="no mpiexec")
+MPIEXEC = require("mpiexec", program=True)
 RUN = [
     "m.tflite",
     "--data",

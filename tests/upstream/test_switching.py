@@ -20,6 +20,7 @@ from tests.support import (
     mlp,
     model_bytes,
     normal,
+    require,
     run_litert,
     run_onert,
 )
@@ -40,7 +41,8 @@ FLAGS = [
 
 
 def onert_session(*arguments, **settings):
-    return pytest.importorskip("benchmarks.onert_session").OnertSession(*arguments, **settings)
+    require("onert")
+    return require("benchmarks.onert_session").OnertSession(*arguments, **settings)
 
 
 def write_raw(x, targets):
