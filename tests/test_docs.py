@@ -21,11 +21,42 @@ ENVIRONMENT = os.environ | {
     "PATH": f"{sysconfig.get_path('scripts')}{os.pathsep}{os.environ['PATH']}",
     "PYTHONPATH": str(ROOT),
 }
-RUN_BY_CI = ("scripts/", "pip install", "python -m benchmarks")  # Or too slow for it.
+NOT_RUN_HERE = {  # By how a command starts.
+    "scripts/": "run by .ci/run",
+    "pip install": "scripts/test-install covers installing",
+    "python -m benchmarks": "too slow, and needs PyTorch and TensorFlow",
+}
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+def page_name(page):
+    return str(page.relative_to(ROOT))
+
+
+def blocks(page):
+    """Each fenced block's language, which may be empty, and its text."""
+    return re.findall(r"^ *```(\w*)\n(.*?)^ *```", page.read_text(), re.M | re.S)
+
+
+def is_excused(block):
+    return all(line.startswith(tuple(NOT_RUN_HERE)) for line in block.splitlines())
+
+
+def programs(page):
+    """In the page's order. Its Python blocks build on each other, so they are one last program."""
+    commands, code = [], ""
+    for language, block in blocks(page):
+        if language == "sh" and not is_excused(block):
+            commands.append(block)
+        elif language == "yaml":
+            commands += re.findall(r"run: (onert-train .*)", block)
+        elif language == "python":
+            code += block
+    if "added = row(" in code:
+        code += "\nfrom tests.graph import test_ops"
+        code += "\ntest_ops.test_gradient_matches_finite_differences(added)"
+        code += "\ntest_ops.test_forward_matches_the_judge(added, 'numpy', None)"
+    shell = [["bash", "-ec", command] for command in commands]
+    return [*shell, [sys.executable, "-c", code]] if code else shell
 
 
 @pytest.fixture
@@ -50,30 +81,29 @@ def folder(project):
     return project
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=page_name)
+def test_a_page_with_code_runs_some_or_has_a_reason(page):
+    assert programs(page) or all(is_excused(block) for _, block in blocks(page)), (
+        "no block runs: mark one as sh or python, or give the reason in NOT_RUN_HERE"
+    )
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if programs(page)], ids=page_name)
 def test_the_commands_and_code_run(page, folder):
-    commands = [block for block in blocks(page, "sh") if not block.startswith(RUN_BY_CI)]
-    commands += [
-        line for job in blocks(page, "yaml") for line in re.findall(r"run: (onert-train .*)", job)
-    ]
-    programs = [
-        ["bash", "-ec", block]
-        for block in commands
-        if "fashion" not in block or FASHION_MNIST.is_dir()
-    ]
-    code = "\n".join(blocks(page, "python"))
-    if "added = row(" in code:
-        code += "\nfrom tests.graph import test_ops"
-        code += "\ntest_ops.test_gradient_matches_finite_differences(added)"
-        code += "\ntest_ops.test_forward_matches_the_judge(added, 'numpy', None)"
-    for program in [*programs, [sys.executable, "-c", code]]:
+    for program in programs(page):
+        if "fashion" in program[-1] and not FASHION_MNIST.is_dir():
+            pytest.skip("the rest of the page needs Debian's dataset-fashion-mnist")
+        if "mpiexec" in program[-1]:
+            require("mpiexec", program=True)
+        if "--plot" in program[-1]:
+            require("matplotlib")
         done = subprocess.run(
             program, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True, check=False
         )
         assert done.returncode == 0, f"{program[-1]}\n{done.stderr}"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize("page", PAGES, ids=page_name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
