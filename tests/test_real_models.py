@@ -3,6 +3,7 @@
 import json
 import zipfile
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -22,7 +23,14 @@ from tests.support import (
 )
 
 pytestmark = needs_shared
-REFUSED = {"person_detect_vela": "compiled for an NPU", "while_000": "control flow"}
+REFUSED = {
+    "person_detect_vela": "compiled for an NPU",
+    "while_000": "control flow",
+    "microwakeword_okay_nabu_v2": "the operator VAR_HANDLE is not supported",
+    "selfie_segmentation_landscape": "<Convolution2DTransposeBias>: custom operators are not",
+    "ssd_mobilenet_v1_coco_uint8": "<TFLite_Detection_PostProcess>: custom operators are not",
+    "yamnet": "the operator RFFT2D is not supported",
+}
 REDUCED = [
     "face_detection_short_range",
     "palm_detection_lite",
@@ -31,10 +39,41 @@ REDUCED = [
     "model_ToyCar_quant",
     "pretrainedResnet_quant",
     "mobilenet_v2_1.0_224_quant",
+    "openmv_yolov8n_192",
 ]
 NAMES = sorted(
     path.stem for path in SHARED.glob("models/*/*.*") if path.suffix in (".tflite", ".circle")
 )
+FLOAT32 = [name for name in NAMES if name not in (*REFUSED, *REDUCED)]
+
+
+class Lesson(NamedTuple):
+    """After this training, each output keeps at most `error_left` of its mean squared error."""
+
+    steps: int = 60
+    learning_rate: float = 1e-3
+    error_left: float = 0.25
+
+
+LESSONS = {  # Large models get few steps, for the time that they take.
+    "deeplabv3_float": Lesson(4, 1e-4),
+    "face_detection_short_range": Lesson(12, 1e-4, 0.4),
+    "hand_recrop": Lesson(12),
+    "keras_conv1d": Lesson(learning_rate=1e-2),
+    "keras_inception_block": Lesson(learning_rate=1e-2),
+    "keras_siamese_two_heads": Lesson(learning_rate=1e-2),
+    "keras_squeeze_excite": Lesson(learning_rate=1e-2),
+    "knift_float": Lesson(8, error_left=0.4),
+    "kws_ref_model": Lesson(12),
+    # Half of their error is left when the two classes of noise have displaced the other 999.
+    "mobilenet_v1_0.25_224_1_metadata_1": Lesson(30, 1e-4, 0.6),
+    "mobilenet_v2_1.0_224_quant": Lesson(12, 3e-4, 0.85),
+    "openmv_yolov8n_192": Lesson(12, error_left=0.5),
+    "palm_detection_lite": Lesson(12, 1e-4, 0.4),
+    "pretrainedResnet": Lesson(learning_rate=3e-4),
+    "pretrainedResnet_quant": Lesson(error_left=0.5),
+    "test_onnx": Lesson(20),
+}
 
 
 def samples(model, count):
@@ -42,45 +81,62 @@ def samples(model, count):
     return [feed.column.read(np.arange(count)) for feed in task.dataset.inputs]
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in (*REFUSED, *REDUCED)])
+def judged(name, path, inputs):
+    """The outputs of the file at `path`, from the runtime of its format."""
+    if name == "tico_style":  # Neither runtime has InstanceNorm on the CPU; the table has its rows.
+        return load(path).predict(inputs)
+    if path.suffix == ".circle":
+        return [y[:, 0] for y in run_onert(path, inputs)]
+    return [y[:, 0] for y in run_litert(path.read_bytes(), inputs, accelerated=name in REDUCED)]
+
+
+def assert_learns(name, count, out):
+    """Trains on `count` samples towards other outputs, and writes the model to `out`."""
+    model, lesson = load(shared_model(name)), LESSONS.get(name, Lesson())
+    inputs = samples(model, count)
+    before = judged(name, shared_model(name), inputs)
+    is_classifier = model._network.source.graph.operations[-1].kind == "SOFTMAX"
+
+    def target_for(y):
+        if is_classifier and y.shape[-1] > 1:
+            return np.eye(y.shape[-1])[np.arange(count) % 2]
+        return -y if name == "knift_float" else y / 2  # Its outputs always have length 1.
+
+    targets = [target_for(y) for y in before]
+    model.fit(
+        Data(inputs, targets),
+        Settings(epochs=lesson.steps, batch_size=count, learning_rate=lesson.learning_rate),
+    )
+    model.save(out)
+    for old, new, target in zip(before, judged(name, out, inputs), targets, strict=True):
+        assert old.shape == new.shape == target.shape
+        error_left = np.mean((new - target) ** 2) / np.mean((old - target) ** 2)
+        assert error_left < lesson.error_left
+
+
+@pytest.mark.parametrize("name", FLOAT32)
 def test_float32_files_train_check_and_run(cli, name):
     path = shared_model(name)
     assert "Passed" in cli("check", path).out
-    out = f"out{path.suffix}"
+    out = Path(f"out{path.suffix}")
     for batch in 1, 3, 32:
         cli(path, "--epochs", 1, "--batch-size", batch, "-o", out)
-    assert Path(out).read_bytes() != path.read_bytes()
-    if name == "tico_style":  # Neither runtime has InstanceNorm on the CPU; the table has its rows.
-        return
-    model = load(out)
-    inputs = samples(model, 2)
-    expected = (
-        run_onert(out, inputs)
-        if path.suffix == ".circle"
-        else [y[:, 0] for y in run_litert(model_bytes(model), inputs)]
-    )
-    for ours, theirs in zip(model.predict(inputs), expected, strict=True):
-        assert_close(ours, theirs, 1e-4)
+    assert out.read_bytes() != path.read_bytes()
+    if name != "tico_style":  # Its only judge would be ourselves.
+        model = load(out)
+        inputs = samples(model, 2)
+        assert_close(model.predict(inputs), judged(name, out, inputs), 1e-4)
+
+
+@pytest.mark.parametrize("name", FLOAT32)
+def test_float32_files_learn(name, tmp_path):
+    assert_learns(name, 2, tmp_path / shared_model(name).name)
 
 
 @pytest.mark.parametrize("name", REDUCED)
 def test_reduced_precision_files_learn_in_their_own_types(name, tmp_path):
-    model = load(shared_model(name))
-    source, inputs = model._network.source, samples(model, 8)
-    before = run_litert(model_bytes(model), inputs, accelerated=True)
-    is_classifier = source.graph.operations[-1].kind == "SOFTMAX"
-    targets = [
-        np.eye(y.shape[-1])[np.arange(8) % 2] if is_classifier else y[:, 0] / 2 for y in before
-    ]
-    model.fit(
-        Data(inputs, targets),
-        Settings(
-            epochs=12,
-            batch_size=8,
-            learning_rate=1e-4 if "mobilenet" in name or not is_classifier else 1e-3,
-        ),
-    )
-    model.save(tmp_path / "out.tflite")
+    assert_learns(name, 8, tmp_path / "out.tflite")
+    source = load(shared_model(name))._network.source
     written = load(tmp_path / "out.tflite")._network.source
     assert all(
         a.dtype == b.dtype
@@ -89,11 +145,6 @@ def test_reduced_precision_files_learn_in_their_own_types(name, tmp_path):
     assert {k: v.tobytes() for k, v in written.metadata.items()} == {
         k: v.tobytes() for k, v in source.metadata.items()
     }
-
-    def error(outputs):
-        return sum(np.mean((y[:, 0] - t) ** 2) for y, t in zip(outputs, targets, strict=True))
-
-    assert error(run_litert(model_bytes(model), inputs, accelerated=True)) < error(before)
 
 
 @pytest.mark.parametrize("name", REFUSED)
