@@ -11,12 +11,12 @@ from ..errors import ModelError
 from ..graph.ir import OMITTED, Graph, Operation, Tensor, show
 from ..graph.limits import MAX_ELEMENTS, MAX_RANK
 from ..graph.ops import RULES, label
-from ..graph.ops.activations import RELU_BOUNDS, Bounds, Clamp
+from ..graph.ops.activations import FUSED_ACTIVATIONS, RELU_BOUNDS, Bounds, Clamp
 from ..graph.ops.base import Call, Op
 from ..graph.ops.recurrent import Recurrent
 from ..graph.ops.site import Site
 from ..graph.ops.slicing import Selection
-from ..graph.ops.views import View
+from ..graph.ops.views import Densify, View
 from ..graph.storage import real_values
 from ..graph.structure import operations_for
 from ..graph.value import Value, constant
@@ -33,9 +33,7 @@ class Bindings:
 
     weights: Mapping[int, Array] = field(default_factory=dict)  # Trained; read at every step.
     fixed_inputs: Mapping[int, Array] = field(default_factory=dict)  # Inputs that decide shapes.
-    input_shapes: Mapping[int, Shape] = field(
-        default_factory=dict
-    )  # Where the file leaves sizes open.
+    input_shapes: Mapping[int, Shape] = field(default_factory=dict)  # Where sizes are left open.
     open_ranges: Collection[int] = ()  # Quantized tensors whose range will be measured again.
     rounds: bool = True
     float_type: np.dtype[Any] = field(default_factory=lambda: np.dtype(np.float32))
@@ -90,10 +88,8 @@ class Lowering:
 
     def value(self, index: int) -> Value:
         if index in self.bindings.weights and index not in self.values:
-            weights = self.bindings.weights[index]
-            self.values[index] = Value(
-                weights.shape, weights.dtype, False, weights[None], index, True
-            )
+            array = self.bindings.weights[index]
+            self.values[index] = Value(array.shape, array.dtype, False, array[None], index, True)
         elif index not in self.values:
             self.values[index] = self._constant(real_values(self.graph.tensors[index]), index)
         return self.values[index]
@@ -114,26 +110,24 @@ class Lowering:
 
         activation = "NONE"
         if not isinstance(op, Recurrent):
-            activation = site.choice("activation", "NONE", "TANH", *RELU_BOUNDS)
+            activation = site.choice("activation", "NONE", *FUSED_ACTIVATIONS)
         for index, value, declared in zip(operation.outputs, results, types, strict=False):
             site.require(
                 value.dtype == declared,
                 f"it computes {value.dtype}, but {self.graph.describe(index)} is declared "
                 f"{declared}",
             )
-            if activation == "TANH":
+            if activation not in ("NONE", *RELU_BOUNDS):
                 fused = Site(site.label, [value], {}, types)
-                (value,) = self._emit(fused, RULES["TANH"].build(fused), operation)
-            only_moves = operation.kind == "DENSIFY" or (
-                isinstance(op, View | Selection)
-                and any(
-                    same_quantization(self.graph.tensors[source], self.graph.tensors[index])
-                    for source in operation.inputs[:2]
-                )
-            )
-            self._publish(
-                index, value, operation, RELU_BOUNDS.get(activation, Bounds()), only_moves
-            )
+                (value,) = self._emit(fused, RULES[activation].build(fused), operation)
+            bounds = RELU_BOUNDS.get(activation, Bounds())
+            self._publish(index, value, operation, bounds, self._moves_codes(op, operation, index))
+
+    def _moves_codes(self, op: Op, operation: Operation, output: int) -> bool:
+        """Whether the output holds an input's codes, which need no second rounding."""
+        tensors = self.graph.tensors
+        alike = (same_quantization(tensors[i], tensors[output]) for i in operation.inputs[:2])
+        return isinstance(op, Densify) or (isinstance(op, View | Selection) and any(alike))
 
     def _publish(
         self,
@@ -148,13 +142,10 @@ class Lowering:
         if tensor.quantization and not is_rounded:
             low, high, step = quantized_bounds(tensor, index in self.bindings.open_ranges)
             if step:
-                snapped = np.rint(np.array(bounds[:2], np.float32) / np.float32(step)) * np.float32(
-                    step
-                )
-                bounds = Bounds(*snapped.tolist())
-            bounds = Bounds(
-                max(low, bounds.low), min(high, bounds.high), step * self.bindings.rounds
-            )
+                codes = np.rint(np.array(bounds[:2], np.float32) / np.float32(step))
+                bounds = Bounds(*(codes * np.float32(step)).tolist())
+            step *= self.bindings.rounds
+            bounds = Bounds(max(low, bounds.low), min(high, bounds.high), step)
         if bounds != Bounds():
             site = Site(label(operation) if operation else f"input %{index}", [value], {}, [])
             (value,) = self._emit(site, Clamp(site, bounds), operation)
@@ -199,9 +190,8 @@ class Lowering:
                 with np.errstate(all="ignore"):
                     node.op.forward(Call(NUMPY, arrays, results))
             except ValueError as error:  # Empty operands, which NumPy refuses in many ways.
-                raise ModelError(
-                    f"{node.label}: its constant inputs do not fit ({error})"
-                ) from None
+                message = f"{node.label}: its constant inputs do not fit ({error})"
+                raise ModelError(message) from None
         for value, result in zip(node.outputs, results, strict=True):
             value.data = result
         return True

@@ -25,9 +25,8 @@ class _Gaps:
         self.end = 0
 
     def take(self, size: int) -> int:
-        fitting = [
-            (stop - start, i) for i, (start, stop) in enumerate(self.gaps) if stop - start >= size
-        ]
+        rooms = (stop - start for start, stop in self.gaps)
+        fitting = [(room, i) for i, room in enumerate(rooms) if room >= size]
         if fitting:
             room, i = min(fitting)
             start, stop = self.gaps[i]
@@ -71,9 +70,8 @@ def plan_arena(schedule: Schedule, lanes: int, passes: Passes) -> Arena:
             if result in offsets or result.is_parameter_gradient:
                 continue
             layout = (result.size, result.dtype, result.varies)
-            donor = next(
-                (v for v in candidates if v in dead and (v.size, v.dtype, v.varies) == layout), None
-            )
+            alike = (v for v in candidates if (v.size, v.dtype, v.varies) == layout)
+            donor = next((value for value in alike if value in dead), None)
             offsets[result] = offsets[donor] if donor else gaps.take(room(result))
             if donor:
                 dead.remove(donor)

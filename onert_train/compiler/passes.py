@@ -36,7 +36,7 @@ class Passes:
 
 
 class _Context:
-    """What a rule may ask about the nodes before the one that it rewrites."""
+    """What a rewrite may ask about the nodes before the one that it replaces."""
 
     def __init__(self, program: Program) -> None:
         self.producers: dict[Value, Node] = {}
@@ -51,20 +51,20 @@ class _Context:
         return self.producer(value) if value is None or self.readers[value] <= 1 else None
 
 
-Rule = Callable[[Node, _Context], Sequence[Node] | None]
+Rewrite = Callable[[Node, _Context], Sequence[Node] | None]
 
 
 def optimize(program: Program, passes: Passes) -> Program:
-    rules: list[tuple[bool, Rule]] = [
+    rewrites: list[tuple[bool, Rewrite]] = [
         (passes.cancel_transposes, _sink_transposes),
         (passes.fold_pads, _fold_pad),
         (passes.fuse_layers, _fuse_into_layer),
     ]
-    for enabled, rule in rules:
+    for enabled, rewrite in rewrites:
         if enabled:
             context, nodes = _Context(program), []
             for old in program.nodes:
-                for node in rule(old, context) or [old]:
+                for node in rewrite(old, context) or [old]:
                     nodes.append(node)
                     context.producers.update(dict.fromkeys(node.outputs, node))
             program = replace(program, nodes=nodes).pruned()

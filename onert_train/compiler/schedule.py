@@ -142,14 +142,12 @@ class _Builder:
     def _differentiate(self, node: Node, slots: Sequence[int], dys: Sequence[Value | None]) -> None:
         op = node.op
         reads = {read for slot in slots for read in op.reads(slot)}
-        inputs = [
-            v and self.available(v) if i in reads else None for i, v in enumerate(node.inputs)
-        ]
+        kept = [value if slot in reads else None for slot, value in enumerate(node.inputs)]
+        inputs = [value and self.available(value) for value in kept]
         outputs = [self.available(value) if OUTPUT in reads else None for value in node.outputs]
         dxs = [self._target(node, i) if i in slots else None for i in range(len(node.inputs))]
-        step = replace(
-            self._step(node, "backward"), inputs=inputs, outputs=outputs, dys=dys, dxs=dxs
-        )
+        step = self._step(node, "backward")
+        step = replace(step, inputs=inputs, outputs=outputs, dys=dys, dxs=dxs)
         flops = step.flops * (2 if op.joint else 1)
         self.steps.append(replace(step, overwritable=dys if op.in_place else (), flops=flops))
         for value, dx in zip(node.inputs, dxs, strict=True):
@@ -192,9 +190,8 @@ class _Builder:
 
     @staticmethod
     def _parameter_gradient(value: Value) -> Value:
-        return Value(
-            value.shape, value.dtype, False, tensor=value.tensor, is_parameter_gradient=True
-        )
+        shape, dtype = value.shape, value.dtype
+        return Value(shape, dtype, False, tensor=value.tensor, is_parameter_gradient=True)
 
     def contribute(self, node: Node, value: Value, part: Value) -> None:
         """Adds `part` to the gradient of `value`: the one place that sums and un-broadcasts."""
@@ -202,9 +199,8 @@ class _Builder:
             return
         if (part.size, part.varies) != (value.size, value.varies):
             summed = Value(value.shape, value.dtype, value.varies)
-            self.steps.append(
-                Step(steps.undo_broadcast, node, "backward", dys=[part], dxs=[summed])
-            )
+            step = Step(steps.undo_broadcast, node, "backward", dys=[part], dxs=[summed])
+            self.steps.append(step)
             part = summed
         elif part.shape != value.shape:
             part = _view(part, value.shape)
@@ -213,17 +209,7 @@ class _Builder:
             self.steps.append(Step(steps.add_into, node, "backward", dys=[part], dxs=[total]))
         elif earlier := self.gradients.get(value):
             total = self.gradients[value] = Value(value.shape, value.dtype, value.varies)
-            terms = [earlier, part]
-            self.steps.append(
-                Step(
-                    steps.add,
-                    node,
-                    "backward",
-                    [earlier],
-                    dys=[part],
-                    dxs=[total],
-                    overwritable=terms,
-                )
-            )
+            step = Step(steps.add, node, "backward", [earlier], dys=[part], dxs=[total])
+            self.steps.append(replace(step, overwritable=[earlier, part]))
         else:
             self.gradients[value] = part

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from ..errors import ModelError
 from ..graph.ir import OMITTED, Graph, Operation, Tensor, show
-from ..graph.ops import RULES, label
+from ..graph.ops import RULES, label, rule_of
+from ..graph.ops.logic import Cast
 from ..graph.ops.site import UnknownValueError
+from ..graph.ops.views import Densify
 from ..graph.structure import execution_order, operations_for, upstream_of
 from ..kernels.arrays import Shape
 from .lowering import Bindings, Lowering
@@ -49,7 +51,7 @@ def survey(graph: Graph) -> Survey:
             if problem is None:
                 lowering.add(operation)
         except UnknownValueError as error:
-            static = [operation.input(slot) for slot in RULES[operation.kind].static]
+            static = [operation.input(slot) for slot in rule_of(operation).static]
             if not unsettled.intersection(static):
                 problem = str(error).partition(": ")[2]
         except ModelError:
@@ -87,9 +89,8 @@ def _contradicts(tensor: Tensor, shape: Shape) -> bool:
 def _tensor_problem(graph: Graph, index: int) -> str | None:
     tensor = graph.tensors[index]
     problem = tensor.unreadable
-    is_constant = tensor.data is not None or (
-        index in graph.producers and graph.producers[index].kind == "DENSIFY"
-    )
+    producer = graph.producers.get(index)
+    is_constant = tensor.data is not None or (producer and rule_of(producer).is_a(Densify))
     if tensor.quantization and tensor.quantization.scale.size > 1 and not is_constant:
         problem = "is quantized per channel but is no constant"
     return problem and f"{graph.describe(index)} {problem}"
@@ -106,22 +107,14 @@ def _blocker(graph: Graph, operation: Operation) -> str | None:
     if operation.kind not in RULES:
         return f"the operator {operation.kind} is not supported"
     tensors = [index for index in (*operation.inputs, *operation.outputs) if index != OMITTED]
-    if operation.kind == "CAST" and any(graph.tensors[index].quantization for index in tensors):
+    if rule_of(operation).is_a(Cast) and any(graph.tensors[i].quantization for i in tensors):
         return "a cast of a quantized tensor is not supported"
     return next(filter(None, (_tensor_problem(graph, index) for index in tensors)), None)
 
 
 def _shape_inputs(graph: Graph) -> tuple[int, ...]:
-    static = [
-        operation.input(slot)
-        for operation in graph.operations
-        if operation.kind in RULES
-        for slot in RULES[operation.kind].static
-    ]
-    sources = upstream_of(
-        graph, static, lambda op: op.kind in RULES and RULES[op.kind].reads_values
-    )
-    found = [
-        i for i in graph.inputs if i in sources and graph.tensors[i].size <= _LARGEST_SHAPE_INPUT
-    ]
+    static = [op.input(slot) for op in graph.operations for slot in rule_of(op).static]
+    sources = upstream_of(graph, static, lambda op: op.kind in RULES and rule_of(op).reads_values)
+    small = [index for index in graph.inputs if graph.tensors[index].size <= _LARGEST_SHAPE_INPUT]
+    found = [index for index in small if index in sources]
     return tuple(found) if len(found) < len(graph.inputs) else ()

@@ -8,23 +8,21 @@ import numpy as np
 from ..compiler.lowering import quantized_bounds
 from ..errors import ModelError
 from ..graph.ir import OMITTED, Graph, Operation, Tensor
-from ..graph.ops import RULES, label
+from ..graph.ops import RULES, label, rule_of
+from ..graph.ops.activations import implied_activation
+from ..graph.ops.base import Effect, Scale
 from ..graph.storage import real_values
 from ..graph.structure import execution_order
 from .editor import float_constant
 
-_CONVERSIONS = ("QUANTIZE", "DEQUANTIZE", "DENSIFY")
-_FUSES_ACTIVATION = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "SUB", "MUL")
 _FLOAT = np.dtype(np.float32)
 
 
 def as_float32(graph: Graph) -> Graph:
     """Every index stays. The conversion operators are left in place, with nothing to do."""
     for operation in graph.operations:
-        involved = (
-            graph.tensors[i] for i in (*operation.inputs, *operation.outputs) if i != OMITTED
-        )
-        if operation.kind not in RULES and any(tensor.quantization for tensor in involved):
+        involved = {*operation.inputs, *operation.outputs} - {OMITTED}
+        if operation.kind not in RULES and any(graph.tensors[i].quantization for i in involved):
             raise ModelError(f"{label(operation)} is not supported, so it cannot be dequantized")
     return replace(
         graph,
@@ -38,7 +36,7 @@ def without_conversions(graph: Graph) -> Graph:
     source: dict[int, int] = {}
     kept = []
     for operation in execution_order(graph):
-        if operation.kind in _CONVERSIONS:
+        if rule_of(operation).effect in (Effect.ENCODE, Effect.DECODE):
             source[operation.outputs[0]] = source.get(operation.inputs[0], operation.inputs[0])
         else:
             kept.append(replace(operation, inputs=_mapped(operation.inputs, source)))
@@ -48,9 +46,8 @@ def without_conversions(graph: Graph) -> Graph:
         replace(op, inputs=_mapped(op.inputs, renamed), outputs=_mapped(op.outputs, renamed))
         for op in kept
     )
-    return replace(
-        graph, operations=operations, outputs=_mapped(_mapped(graph.outputs, source), renamed)
-    )
+    outputs = _mapped(_mapped(graph.outputs, source), renamed)
+    return replace(graph, operations=operations, outputs=outputs)
 
 
 def _mapped(indices: Collection[int], mapping: Mapping[int, int]) -> tuple[int, ...]:
@@ -69,10 +66,10 @@ def _as_float(tensor: Tensor) -> Tensor:
 def _with_activation(graph: Graph, operation: Operation) -> Operation:
     """Old quantized files hold their ReLU only in the output's range, which float lacks."""
     output = graph.tensors[operation.outputs[0]]
-    if not output.quantization or operation.kind not in _FUSES_ACTIVATION:
+    if not output.quantization or rule_of(operation).scale is not Scale.CLAMPING:
         return operation
-    low, high, _ = quantized_bounds(output)
-    if low != 0 or operation.options.get("activation", "NONE") not in ("NONE", "RELU"):
+    written = operation.options.get("activation", "NONE")
+    activation = implied_activation(written, quantized_bounds(output))
+    if activation == written:
         return operation
-    activation = "RELU6" if abs(high - 6) < 0.01 else "RELU"
     return replace(operation, options={**operation.options, "activation": activation})

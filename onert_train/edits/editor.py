@@ -7,16 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from ..graph.ir import OMITTED, Graph, Operation, Quantization, Tensor
+from ..graph.ops import rule_of
+from ..graph.ops.base import Role
 from ..graph.storage import real_values
 from .parameters import Census, Parameter, Use, stored_constant
-
-LAYER_SLOTS = {
-    "CONV_2D": (0, 1, 2),
-    "DEPTHWISE_CONV_2D": (0, 1, 2),
-    "FULLY_CONNECTED": (0, 1, 2),
-    "TRANSPOSE_CONV": (2, 1, 3),
-}
-"""Where each layer takes its data, weights and bias."""
 
 
 class Editor:
@@ -64,23 +58,18 @@ def split_merged(
             tensor = graph.tensors[index]
             name = f"{tensor.name}/split_{operation.index}_{slot}"
             # A copy behind a Dequantize would need a new operator, and shift the others' indices.
-            copy = (
-                replace(tensor, name=name)
-                if is_direct
-                else float_constant(name, real_values(tensor))
-            )
-            index = editor.append(copy)
+            copy = tensor if is_direct else float_constant(name, real_values(tensor))
+            index = editor.append(replace(copy, name=name))
             for use in parameter.uses:
                 editor.connect(*use, index)
         others[index] += 1
         indices.append(index)
     edited = editor.result()
-    return edited, [
-        replace(
-            p, tensor=index, uses=tuple(Use(edited.operations[op.index], s) for op, s in p.uses)
-        )
-        for p, index in zip(chosen, indices, strict=True)
-    ]
+    moved = []
+    for parameter, index in zip(chosen, indices, strict=True):
+        uses = tuple(Use(edited.operations[op.index], slot) for op, slot in parameter.uses)
+        moved.append(replace(parameter, tensor=index, uses=uses))
+    return edited, moved
 
 
 def bias_quantization(data: Tensor, weights: Quantization) -> Quantization:
@@ -102,18 +91,18 @@ def add_biases(graph: Graph, operations: Collection[Operation]) -> Graph:
     editor = Editor(graph)
     added: dict[Hashable, int] = {}
     for operation in graph.operations:
-        if operation not in operations or operation.kind not in LAYER_SLOTS:
+        rule = rule_of(operation)
+        if operation not in operations or not (slots := rule.layer_slots):
             continue
-        data, weights, bias = map(operation.input, LAYER_SLOTS[operation.kind])
+        data, weights, bias = map(operation.input, slots)
         stored = stored_constant(graph, weights)
         if bias != OMITTED or graph.tensors[stored].data is None:
             continue
         key = operation if graph.tensors[data].quantization else stored
         if key not in added:
-            size = graph.tensors[weights].shape[-1 if operation.kind.startswith("DEPTH") else 0]
-            name = f"{graph.tensors[weights].name}/bias_{operation.index}"
-            added[key] = editor.append(
-                zero_bias(name, size, graph.tensors[data], graph.tensors[weights])
-            )
-        editor.connect(operation, LAYER_SLOTS[operation.kind][2], added[key])
+            kernel = graph.tensors[weights]
+            size = kernel.shape[-1 if rule.roles[slots[1]] is Role.DEPTHWISE_FILTER else 0]
+            name = f"{kernel.name}/bias_{operation.index}"
+            added[key] = editor.append(zero_bias(name, size, graph.tensors[data], kernel))
+        editor.connect(operation, slots[2], added[key])
     return editor.result()

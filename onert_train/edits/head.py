@@ -7,8 +7,11 @@ import numpy as np
 from ..compiler.survey import survey
 from ..errors import ModelError, SettingsError
 from ..graph.ir import OMITTED, Graph, Operation, Quantization, Tensor
-from ..graph.ops import RULES, label
-from ..graph.ops.base import replaced
+from ..graph.ops import label, rule_of
+from ..graph.ops.base import Effect, Role, replaced
+from ..graph.ops.reductions import ArgExtreme
+from ..graph.ops.slicing import Transpose
+from ..graph.ops.views import Reshape
 from ..graph.storage import fitted, holding
 from ..kernels.arrays import Array, Shape
 from .editor import Editor, float_constant, zero_bias
@@ -21,7 +24,8 @@ def find_head(graph: Graph, output: int) -> tuple[Operation, list[Operation]]:
     """The last layer before `output`, and the operators from there on."""
     tail: list[Operation] = []
     while operation := graph.producers.get(output):
-        if operation.kind in ("FULLY_CONNECTED", "CONV_2D"):
+        rule = rule_of(operation)
+        if rule.layer_slots == (0, 1, 2) and rule.roles[1] is Role.FILTER:  # One row per class.
             weights = graph.tensors[stored_constant(graph, operation.inputs[1])]
             if weights.data is not None and weights.shape[1:-1] in ((), (1, 1)):
                 return operation, tail[::-1]
@@ -39,11 +43,10 @@ def find_head(graph: Graph, output: int) -> tuple[Operation, list[Operation]]:
 
 
 def _varying_inputs(graph: Graph, operation: Operation) -> list[int]:
-    static = RULES[operation.kind].static if operation.kind in RULES else ()
     return [
         index
         for slot, index in enumerate(operation.inputs)
-        if slot not in static
+        if slot not in rule_of(operation).static
         and index != OMITTED
         and graph.tensors[stored_constant(graph, index)].data is None
     ]
@@ -59,25 +62,24 @@ def replace_head(graph: Graph, output: int, classes: int, seed: int) -> Graph:
     axis: int | None = len(shapes[head.outputs[0]]) - 1
     is_logit = True
     for operation in (head, *tail):
-        result = operation.outputs[0]
+        rule, result = rule_of(operation), operation.outputs[0]
         if operation is not head and axis is not None:
             axis = _class_axis(operation, shapes, axis, old, graph)
         if axis is None:
             break
         shape = replaced(shapes[result], axis, classes)
-        if operation.kind == "RESHAPE":
+        if rule.is_a(Reshape):
             _reshape_to(editor, operation, shape)
-        elif operation.kind in ("ADD", "MUL"):
+        elif rule.is_arithmetic:
             _reset_operand(editor, operation, old, classes)
-        is_logit &= operation.kind not in ("SOFTMAX", "LOGISTIC", "LOG_SOFTMAX")
+        is_logit &= rule.effect is not Effect.SQUASH
         editor.tensors[result] = _resized(graph.tensors[result], shape, axis, is_logit)
     edited = editor.result()
     try:
         survey(edited)
     except ModelError as error:
-        raise SettingsError(
-            f"--num-classes cannot follow the classes to the output: {error}"
-        ) from None
+        message = f"--num-classes cannot follow the classes to the output: {error}"
+        raise SettingsError(message) from None
     return edited
 
 
@@ -86,10 +88,10 @@ def _class_axis(
 ) -> int | None:
     """Where the classes lie in the operator's output; None once they are reduced away."""
     before, after = shapes[_varying_inputs(graph, operation)[0]], shapes[operation.outputs[0]]
-    order = graph.tensors[operation.input(1)].data if operation.kind == "TRANSPOSE" else None
-    if order is not None:
+    rule = rule_of(operation)
+    if rule.is_a(Transpose) and (order := graph.tensors[operation.input(1)].data) is not None:
         return int(np.argmax(order % len(after) == axis))
-    if operation.kind in ("ARG_MAX", "ARG_MIN"):
+    if rule.is_a(ArgExtreme):
         return None
     candidates = [i for i, size in enumerate(after) if size == classes]
     if not candidates:
@@ -169,9 +171,8 @@ def _set_constant(editor: Editor, operation: Operation, slot: int, values: Array
     elif _is_private(graph, operation.inputs[slot]):
         editor.tensors[stored] = tensor
         for index in decoded:
-            editor.tensors[index] = replace(
-                graph.tensors[index], shape=values.shape, signature=None
-            )
+            resized = replace(graph.tensors[index], shape=values.shape, signature=None)
+            editor.tensors[index] = resized
     else:
         _place(editor, operation, slot, float_constant(old.name, values))
     return tensor
@@ -196,6 +197,5 @@ def _reset_operand(editor: Editor, operation: Operation, old: int, classes: int)
         tensor = editor.graph.tensors[stored_constant(editor.graph, index)]
         if tensor.data is not None and tensor.size == old > 1:
             shape = tuple(classes if size == old else size for size in tensor.shape)
-            _set_constant(
-                editor, operation, slot, np.full(shape, operation.kind == "MUL", np.float32)
-            )
+            neutral = 1 if Role.SCALE in rule_of(operation).roles.values() else 0
+            _set_constant(editor, operation, slot, np.full(shape, neutral, np.float32))

@@ -9,20 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ..graph.ir import Graph, Operation
-from ..graph.ops import RULES
-from ..graph.ops.base import Role
+from ..graph.ops import RULES, rule_of
+from ..graph.ops.activations import Softmax
+from ..graph.ops.base import Effect, Role
 from ..graph.storage import real_values
 from ..graph.structure import execution_order
 from ..kernels.arrays import Array
 
 WEIGHT_ROLES = (Role.FILTER, Role.DEPTHWISE_FILTER, Role.MATRIX, Role.EMBEDDING)
-DECODERS = ("DEQUANTIZE", "DENSIFY")
-_CARRIERS = (
-    *DECODERS,
-    *("QUANTIZE", "CAST", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "TILE"),
-    *("BROADCAST_TO", "SLICE", "STRIDED_SLICE", "GATHER", "REVERSE_V2", "UNPACK"),
-)
-_PRODUCTS = ("BATCH_MATMUL", "FULLY_CONNECTED")
+_CARRYING = (Effect.COPY, Effect.RESHAPE, Effect.ENCODE, Effect.DECODE)
 _MASKING = -1e4
 
 
@@ -60,9 +55,8 @@ def take_census(graph: Graph) -> Census:
         if isinstance(verdict, str):
             fixed[origin] = verdict
         else:
-            groups[origin].setdefault(flow.identity(use, origin, verdict), []).append(
-                (use, verdict)
-            )
+            identity = flow.identity(use, origin, verdict)
+            groups[origin].setdefault(identity, []).append((use, verdict))
     parameters = [
         Parameter(
             origin,
@@ -79,7 +73,7 @@ def take_census(graph: Graph) -> Census:
 
 def stored_constant(graph: Graph, index: int) -> int:
     """The tensor that holds the numbers of `index`, behind any Dequantize or Densify."""
-    while (producer := graph.producers.get(index)) and producer.kind in DECODERS:
+    while (producer := graph.producers.get(index)) and rule_of(producer).effect is Effect.DECODE:
         index = producer.inputs[0]
     return index
 
@@ -104,14 +98,14 @@ class _Flow:
             self._follow(operation)
         for operation in reversed(self.order):
             leads_on = self.before_softmax.intersection(operation.outputs)
-            if operation.kind == "SOFTMAX" or (leads_on and operation.kind not in _PRODUCTS):
+            if rule_of(operation).build is Softmax or (leads_on and not _is_product(operation)):
                 self.before_softmax.update(operation.inputs)
 
     def _is_carrier(self, operation: Operation) -> bool:
-        return operation.kind in _CARRIERS and not self.varying.intersection(operation.inputs)
+        return rule_of(operation).effect in _CARRYING and self.varying.isdisjoint(operation.inputs)
 
     def _weights(self, operation: Operation) -> int | None:
-        roles = RULES[operation.kind].roles.items()
+        roles = rule_of(operation).roles.items()
         inputs = (operation.input(slot) for slot, role in roles if role in WEIGHT_ROLES)
         return next((self.origin[index] for index in inputs if index in self.origin), None)
 
@@ -121,21 +115,21 @@ class _Flow:
             if inputs[0] in self.origin:
                 self.origin.update(dict.fromkeys(outputs, self.origin[inputs[0]]))
             return
-        if not RULES[operation.kind].reads_values or not self.varying.intersection(inputs):
+        if not rule_of(operation).reads_values or not self.varying.intersection(inputs):
             return
         self.varying.update(outputs)
         weights = self._weights(operation)
         layers = [self.latest_layer[index] for index in inputs if index in self.latest_layer]
         if weights is not None:
             layers.append((self.position[operation], weights))
-        elif operation.kind in _PRODUCTS or self.scores.intersection(inputs):
+        elif _is_product(operation) or self.scores.intersection(inputs):
             self.scores.update(outputs)
         if layers:
             self.latest_layer.update(dict.fromkeys(outputs, max(layers)))
 
     def constant_uses(self) -> Iterator[tuple[Use, int]]:
         for operation in self.order:
-            if RULES[operation.kind].reads_values and not self._is_carrier(operation):
+            if rule_of(operation).reads_values and not self._is_carrier(operation):
                 for slot, index in enumerate(operation.inputs):
                     if index in self.origin:
                         yield Use(operation, slot), self.origin[index]
@@ -143,20 +137,20 @@ class _Flow:
     def judge(self, use: Use, origin: int) -> Role | str:
         """The constant's role at this use, or why it has none."""
         operation, tensor = use.operation, self.graph.tensors[origin]
-        role = RULES[operation.kind].roles.get(use.slot)
-        is_arithmetic = operation.kind in ("ADD", "MUL")
-        if tensor.size == 1 and (role is None or is_arithmetic or not tensor.shape):
+        rule = rule_of(operation)
+        role = rule.roles.get(use.slot)
+        if tensor.size == 1 and (role is None or rule.is_arithmetic or not tensor.shape):
             return role if role is Role.BIAS else "scalar"
         if role is None:
-            return f"operand of {RULES[operation.kind].name}"
-        if not is_arithmetic and role is not Role.EMBEDDING:
+            return f"operand of {rule.name}"
+        if not rule.is_arithmetic and role is not Role.EMBEDDING:
             return role
         values = real_values(tensor)
         if _is_mask(values, role):
             return "mask"
         if _is_sinusoid(values) or (role is Role.SCALE and _is_window(values)):
             return "position table"
-        if not is_arithmetic:
+        if not rule.is_arithmetic:
             return role
         output = operation.outputs[0]
         if output not in self.latest_layer:
@@ -177,6 +171,10 @@ class _Flow:
             return None
         layer = self.latest_layer.get(operation.outputs[0])
         return operation.kind, slot, layer[1] if layer else operation
+
+
+def _is_product(operation: Operation) -> bool:
+    return Role.MATRIX in rule_of(operation).roles.values()
 
 
 def _is_mask(values: Array, role: Role) -> bool:

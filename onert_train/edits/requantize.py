@@ -7,14 +7,15 @@ import numpy as np
 
 from ..compiler.lowering import quantized_bounds, same_quantization
 from ..graph.ir import OMITTED, Graph, Operation, Quantization, Tensor
-from ..graph.ops import RULES
+from ..graph.ops import rule_of
+from ..graph.ops.base import Effect, Scale
 from ..graph.storage import covering, fitted, holding, real_values
+from ..graph.structure import upstream_of
 from ..kernels.arrays import Array
-from .editor import LAYER_SLOTS, bias_quantization
+from .editor import bias_quantization
 
-_FREE_SCALE = (*LAYER_SLOTS, "BATCH_MATMUL", "ADD", "SUB", "MUL", "MEAN", "PRELU", "QUANTIZE")
-_READ_ANY_SCALE = (*_FREE_SCALE, "DEQUANTIZE")
-_SQUASHING = ("SOFTMAX", "LOGISTIC", "LOG_SOFTMAX")
+_FREE = (Scale.FREE, Scale.CLAMPING)
+_READING_ANY = (*_FREE, Scale.DROPPED)
 _BIAS_CODES = 2**30  # Half of int32, which leaves room for the products.
 _RANGE_MARGIN = 1.1  # Deployment meets values a little beyond the training data's.
 
@@ -22,8 +23,8 @@ _RANGE_MARGIN = 1.1  # Deployment meets values a little beyond the training data
 def may_rescale(graph: Graph, index: int) -> bool:
     """Whether a quantized constant's scale is its own, or is bound to another tensor's."""
     return graph.tensors[index].dtype.itemsize < 4 and all(
-        operation.kind in _READ_ANY_SCALE or not graph.tensors[operation.outputs[0]].quantization
-        for operation, _ in graph.consumers[index]
+        rule_of(op).scale in _READING_ANY or not graph.tensors[op.outputs[0]].quantization
+        for op, _ in graph.consumers[index]
     )
 
 
@@ -62,7 +63,7 @@ def store(graph: Graph, values: Mapping[int, Array], ranges: Mapping[int, Quanti
 
 def _integer_layer(graph: Graph, operation: Operation) -> Sequence[int]:
     """The data, weights and bias of a layer that computes in integers."""
-    indices = [operation.input(slot) for slot in LAYER_SLOTS.get(operation.kind, ())]
+    indices = [operation.input(slot) for slot in rule_of(operation).layer_slots]
     if not indices or OMITTED in indices or any(graph.tensors[i].data is None for i in indices[1:]):
         return ()
     return indices if all(graph.tensors[index].quantization for index in indices) else ()
@@ -87,33 +88,21 @@ def output_groups(graph: Graph, outputs: Sequence[int]) -> list[list[int]]:
     ranges. New labels can move the outputs anywhere, so their ranges follow the weights instead.
     """
     groups: list[list[int]] = []
-    seen, pending = set(), list(outputs)
-    while pending:
-        index = pending.pop()
-        producer = graph.producers.get(index)
-        if index in seen or not producer or producer.kind not in RULES:
-            continue
-        seen.add(index)
-        if RULES[producer.kind].keeps_scale or producer.kind in (
-            *_SQUASHING,
-            "QUANTIZE",
-            "DEQUANTIZE",
-        ):
-            pending += producer.inputs
+    for index in sorted(upstream_of(graph, outputs, _is_epilogue), reverse=True):
         tensor = graph.tensors[index]
-        if (
-            tensor.quantization
-            and tensor.dtype.itemsize == 1
-            and not any(index in g for g in groups)
-        ):
+        is_8_bit = tensor.quantization and tensor.dtype.itemsize == 1
+        if is_8_bit and not any(index in group for group in groups):
             group = _scale_group(graph, index)
             if all(_has_free_scale(graph, member) for member in group):
                 groups.append(group)
     return groups
 
 
-def _keeps_scale(operation: Operation) -> bool:
-    return operation.kind in RULES and RULES[operation.kind].keeps_scale
+def _is_epilogue(operation: Operation) -> bool:
+    """Whether it only moves, converts or squashes what the last layer has computed."""
+    rule = rule_of(operation)
+    converts = rule.effect is Effect.ENCODE or rule.scale is Scale.DROPPED
+    return converts or rule.scale is Scale.KEPT or rule.effect is Effect.SQUASH
 
 
 def _scale_group(graph: Graph, start: int) -> list[int]:
@@ -121,7 +110,7 @@ def _scale_group(graph: Graph, start: int) -> list[int]:
     for index in group:
         around = [graph.producers.get(index), *(op for op, _ in graph.consumers[index])]
         for operation in around:
-            if operation and _keeps_scale(operation):
+            if operation and rule_of(operation).scale is Scale.KEPT:
                 group += {
                     other
                     for other in (*operation.inputs, *operation.outputs)
@@ -134,10 +123,9 @@ def _scale_group(graph: Graph, start: int) -> list[int]:
 
 def _has_free_scale(graph: Graph, index: int) -> bool:
     producer = graph.producers.get(index)
-    if not producer or not (producer.kind in _FREE_SCALE or _keeps_scale(producer)):
+    if not producer or rule_of(producer).scale not in (*_FREE, Scale.KEPT):
         return False
-    readers = (*_READ_ANY_SCALE, *_SQUASHING, "ARG_MAX", "CUSTOM")
-    return all(op.kind in readers or _keeps_scale(op) for op, _ in graph.consumers[index])
+    return all(rule_of(reader).scale is not Scale.BOUND for reader, _ in graph.consumers[index])
 
 
 def widened(tensor: Tensor, low: float, high: float) -> Quantization:

@@ -17,6 +17,6 @@ from . import (  # noqa: F401 - importing a family registers its operators
     slicing,
     views,
 )
-from .base import RULES, label, printed_name
+from .base import RULES, label, printed_name, rule_of
 
-__all__ = ["RULES", "label", "printed_name"]
+__all__ = ["RULES", "label", "printed_name", "rule_of"]

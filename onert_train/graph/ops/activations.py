@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import numpy as np
 
 from ...kernels.arrays import Array, as_rows, blockwise
 from ...kernels.special import log_softmax, logistic, softmax, sum_last
-from .base import OUTPUT, Call, Op, Spec, define, op
+from .base import OUTPUT, Call, Effect, Op, Scale, Spec, Traits, define, op
 from .site import Site
 
 
@@ -25,6 +25,15 @@ RELU_BOUNDS = {
     "RELU_N1_TO_1": Bounds(-1, 1),
     "RELU_0_TO_1": Bounds(0, 1),
 }
+FUSED_ACTIVATIONS = ("TANH", *RELU_BOUNDS)  # The operators that the option `activation` can name.
+_SQUASHING = Traits(scale=Scale.PRESCRIBED, effect=Effect.SQUASH)
+
+
+def implied_activation(activation: str, bounds: Bounds) -> str:
+    """The fused activation that also does what a quantized output's range did."""
+    if bounds.low != 0 or activation not in ("NONE", "RELU"):
+        return activation
+    return "RELU6" if abs(bounds.high - 6) < 0.01 else "RELU"
 
 
 class Clamp(Op):
@@ -67,10 +76,13 @@ class Formula(NamedTuple):
     kinds: str = "f"
 
 
+FormulaSource = Formula | Callable[[Site], Formula]
+
+
 class Unary(Op):
     in_place = True
 
-    def __init__(self, site: Site, formula: Formula | Callable[[Site], Formula]) -> None:
+    def __init__(self, site: Site, formula: FormulaSource) -> None:
         self.formula = formula if isinstance(formula, Formula) else formula(site)
         x = site.value(0, kinds=self.formula.kinds)
         self.outputs = [Spec(x.shape, x.dtype)]
@@ -87,9 +99,10 @@ class Unary(Op):
         blockwise(lambda dy, at: dy * slope(at), c.dx, c.dy, c.x if self.formula.slope else c.y)
 
 
-def _unary(kind: str, name: str, formula: Formula | Callable[[Site], Formula]) -> None:
+def _unary(kind: str, name: str, formula: FormulaSource, **traits: Unpack[Traits]) -> None:
     flat = isinstance(formula, Formula) and not (formula.slope or formula.slope_from_output)
-    define(kind, name, partial(Unary, formula=formula), gradient=not flat)
+    traits["gradient"] = not flat
+    define(kind, name, partial(Unary, formula=formula), **traits)
 
 
 def leaky_slope(x: Array, alpha: Array | float) -> Array:
@@ -138,6 +151,11 @@ def _gelu(site: Site) -> Op:
     return Unary(site, Formula(lambda x: x * gate(x), slope))
 
 
+def _hard_swish(x: Array) -> Array:
+    result: Array = x * (x / 6 + 0.5).clip(0, 1)
+    return result
+
+
 def _hard_swish_slope(x: Array) -> Array:
     result: Array = (x / 6 + 0.5).clip(0, 1) + x / 6 * (np.abs(x) < 3)
     return result
@@ -148,14 +166,12 @@ def _elu(x: Array) -> Array:
     return result
 
 
-_unary("LOGISTIC", "Logistic", Formula(logistic, slope_from_output=lambda y: y * (1 - y)))
+_unary("LOGISTIC", "Logistic", Formula(logistic, None, lambda y: y * (1 - y)), **_SQUASHING)
 _unary("TANH", "Tanh", Formula(np.tanh, slope_from_output=lambda y: 1 - y * y))
 _unary("ELU", "ELU", Formula(_elu, slope_from_output=lambda y: np.minimum(y, 0) + 1))
 define("GELU", "GELU", _gelu)
 _unary("LEAKY_RELU", "LeakyRelu", _leaky_relu)
-_unary(
-    "HARD_SWISH", "HardSwish", Formula(lambda x: x * (x / 6 + 0.5).clip(0, 1), _hard_swish_slope)
-)
+_unary("HARD_SWISH", "HardSwish", Formula(_hard_swish, _hard_swish_slope))
 _unary("ABS", "Abs", Formula(np.abs, np.sign, kinds="fi"))
 _unary("NEG", "Neg", Formula(np.negative, lambda x: np.full_like(x, -1), kinds="fi"))
 _unary("EXP", "Exp", Formula(np.exp, slope_from_output=lambda y: y))
@@ -172,7 +188,7 @@ _unary("SIGN", "Sign", Formula(np.sign, kinds="fi"))
 _unary("LOGICAL_NOT", "LogicalNot", Formula(np.logical_not, kinds="b"))
 
 
-@op("SOFTMAX", "Softmax")
+@op("SOFTMAX", "Softmax", **_SQUASHING)
 class Softmax(Op):
     in_place = True
 
@@ -195,7 +211,7 @@ class Softmax(Op):
             c.dx *= self.beta
 
 
-@op("LOG_SOFTMAX", "LogSoftmax")
+@op("LOG_SOFTMAX", "LogSoftmax", **_SQUASHING)
 class LogSoftmax(Softmax):
     def forward(self, c: Call) -> None:
         c.y[...] = log_softmax(c.x)

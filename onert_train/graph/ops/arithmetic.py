@@ -8,7 +8,7 @@ import numpy as np
 
 from ...kernels.arrays import Array, Shape
 from .activations import leaky_slope
-from .base import Call, Op, Role, Spec, Traits, define, op, with_rank
+from .base import Call, Effect, Op, Role, Scale, Spec, Traits, define, op, with_rank
 from .site import Site
 
 
@@ -95,57 +95,27 @@ def _prelu(x: Array, alpha: Array, out: Array) -> None:
     np.add(np.maximum(x, 0, out=out), negative, out=out)
 
 
-_binary("ADD", "Add", np.add, _ONE, _ONE, roles={0: Role.OFFSET, 1: Role.OFFSET})
-_binary("SUB", "Sub", np.subtract, _ONE, Partial(lambda a, b: -1, ()))
-_binary(
-    "MUL",
-    "Mul",
-    np.multiply,
-    Partial(lambda a, b: b, (1,)),
-    Partial(lambda a, b: a, (0,)),
-    kinds="fiub",
-    roles={0: Role.SCALE, 1: Role.SCALE},
-)
+_OFFSETS = Traits(roles={0: Role.OFFSET, 1: Role.OFFSET}, scale=Scale.CLAMPING)
+_binary("ADD", "Add", np.add, _ONE, _ONE, **_OFFSETS)
+_binary("SUB", "Sub", np.subtract, _ONE, Partial(lambda a, b: -1, ()), scale=Scale.CLAMPING)
+
+_FACTORS = Traits(roles={0: Role.SCALE, 1: Role.SCALE}, scale=Scale.CLAMPING)
+_slopes = Partial(lambda a, b: b, (1,)), Partial(lambda a, b: a, (0,))
+_binary("MUL", "Mul", np.multiply, *_slopes, kinds="fiub", **_FACTORS)
 _binary("DIV", "Div", _divide, Partial(lambda a, b: 1 / b, (1,)), Partial(lambda a, b: -a / b / b))
-_binary(
-    "POW",
-    "Pow",
-    _power,
-    Partial(_power_by_base),
-    Partial(lambda a, b: np.where(a > 0, a**b * np.log(a), 0)),
-)
-_binary(
-    "MAXIMUM",
-    "Max",
-    np.maximum,
-    Partial(np.greater_equal),
-    Partial(np.less),
-    keeps_scale=True,
-)
-_binary(
-    "MINIMUM",
-    "Min",
-    np.minimum,
-    Partial(np.less_equal),
-    Partial(np.greater),
-    keeps_scale=True,
-)
-_binary(
-    "SQUARED_DIFFERENCE",
-    "SquaredDifference",
-    _squared_difference,
-    Partial(lambda a, b: 2 * (a - b)),
-    Partial(lambda a, b: 2 * (b - a)),
-)
-_binary(
-    "PRELU",
-    "PReLU",
-    _prelu,
-    Partial(leaky_slope),
-    Partial(lambda x, alpha: np.minimum(x, 0), (0,)),
-    kinds="f",
-    roles={1: Role.SLOPE},
-)
+
+_slopes = Partial(_power_by_base), Partial(lambda a, b: np.where(a > 0, a**b * np.log(a), 0))
+_binary("POW", "Pow", _power, *_slopes)
+
+_binary("MAXIMUM", "Max", np.maximum, Partial(np.greater_equal), Partial(np.less), scale=Scale.KEPT)
+_binary("MINIMUM", "Min", np.minimum, Partial(np.less_equal), Partial(np.greater), scale=Scale.KEPT)
+
+_slopes = Partial(lambda a, b: 2 * (a - b)), Partial(lambda a, b: 2 * (b - a))
+_binary("SQUARED_DIFFERENCE", "SquaredDifference", _squared_difference, *_slopes)
+
+_slopes = Partial(leaky_slope), Partial(lambda x, alpha: np.minimum(x, 0), (0,))
+_binary("PRELU", "PReLU", _prelu, *_slopes, kinds="f", roles={1: Role.SLOPE}, scale=Scale.FREE)
+
 _binary("FLOOR_DIV", "FloorDiv", np.floor_divide)
 _binary("FLOOR_MOD", "FloorMod", np.mod)
 _binary("LOGICAL_AND", "LogicalAnd", np.logical_and, kinds="b")
@@ -167,7 +137,7 @@ class AddN(Broadcasting):
             c.y += term
 
 
-@op("BROADCAST_TO", "BroadcastTo", static=[1], keeps_scale=True)
+@op("BROADCAST_TO", "BroadcastTo", static=[1], scale=Scale.KEPT, effect=Effect.COPY)
 class BroadcastTo(Broadcasting):
     passes_gradient = (0,)
 

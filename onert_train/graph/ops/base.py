@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
+from enum import Enum, auto
+from itertools import count
 from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, cast
 
 import numpy as np
@@ -98,11 +99,34 @@ class Role(Enum):
     OFFSET = "offset"
 
 
+class Effect(Enum):
+    """What becomes of the numbers at the first input."""
+
+    COMPUTE = auto()
+    SQUASH = auto()  # Logits become probabilities, or their logarithms.
+    COPY = auto()  # Picked, repeated, reordered or cast; a parameter stays one behind it.
+    RESHAPE = auto()  # The same numbers in the same order, in another shape.
+    ENCODE = auto()  # The same tensor in fewer bits.
+    DECODE = auto()  # The same tensor, out of its quantized, float16 or sparse form.
+
+
+class Scale(Enum):
+    """What the runtimes' integer kernels allow of the quantizations around an operator."""
+
+    BOUND = auto()  # Nothing is known, so all of them must stay as they are.
+    KEPT = auto()  # One for its data inputs and outputs.
+    FREE = auto()  # Any, at each input and output.
+    CLAMPING = auto()  # As FREE, and in old files the output's range stands for a fused ReLU.
+    DROPPED = auto()  # Any at the input; the output is float.
+    PRESCRIBED = auto()  # Any at an input that is an activation; the output's is not to choose.
+
+
 class Traits(TypedDict, total=False):
     static: Collection[int]
     roles: Mapping[int, Role]
     gradient: bool
-    keeps_scale: bool
+    effect: Effect
+    scale: Scale
     reads_values: bool
 
 
@@ -113,8 +137,30 @@ class Rule:
     static: Collection[int] = ()  # Inputs that decide shapes, so must be known when planning.
     roles: Mapping[int, Role] = field(default_factory=dict)
     gradient: bool = True
-    keeps_scale: bool = False  # Runtimes want one quantization for its data inputs and outputs.
+    effect: Effect = Effect.COMPUTE
+    scale: Scale = Scale.BOUND
     reads_values: bool = True  # False if it looks at its input's shape alone.
+
+    def is_a(self, family: type[Op]) -> bool:
+        """Whether it is defined as this class or a subclass, directly or through `partial`."""
+        built = getattr(self.build, "func", self.build)
+        return isinstance(built, type) and issubclass(built, family)
+
+    @property
+    def is_arithmetic(self) -> bool:
+        """A plain sum or product, where either operand may be an offset or a scale."""
+        return self.roles.get(0) in (Role.OFFSET, Role.SCALE)
+
+    @property
+    def layer_slots(self) -> tuple[int, ...]:
+        """The inputs of the data, the weights and the bias, if it has one filter and one bias."""
+        filters = (Role.FILTER, Role.DEPTHWISE_FILTER)
+        weights = [slot for slot, role in self.roles.items() if role in filters]
+        biases = [slot for slot, role in self.roles.items() if role is Role.BIAS]
+        if not len(weights) == len(biases) == 1:
+            return ()
+        data = next(slot for slot in count() if slot not in (*self.static, *weights, *biases))
+        return data, *weights, *biases
 
 
 RULES: dict[str, Rule] = {}
@@ -133,12 +179,17 @@ def op(kind: str, name: str, **traits: Unpack[Traits]) -> Callable[[_OpClass], _
     return register
 
 
-def printed_name(operation: Operation) -> str:
+def rule_of(operation: Operation) -> Rule:
+    """An unknown operator gets a rule that claims nothing and cannot be built."""
     if operation.kind in RULES:
-        return RULES[operation.kind].name
-    if operation.kind == "CUSTOM":
-        return f"Custom<{operation.options.get('code', '')}>"
-    return operation.kind.title().replace("_", "")
+        return RULES[operation.kind]
+    if operation.kind == "CUSTOM":  # Such as a detector's postprocessing, which dequantizes.
+        return Rule(f"Custom<{operation.options.get('code', '')}>", Op, scale=Scale.PRESCRIBED)
+    return Rule(operation.kind.title().replace("_", ""), Op)
+
+
+def printed_name(operation: Operation) -> str:
+    return rule_of(operation).name
 
 
 def label(operation: Operation) -> str:

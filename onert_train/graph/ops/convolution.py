@@ -10,7 +10,7 @@ from ...kernels.arrays import Array, blocks, scratch
 from ...kernels.clamp import bias_and_clamp
 from ...kernels.window import Window
 from ..ir import show
-from .base import Call, Role, define, op
+from .base import Call, Role, Scale, define, op
 from .linear import Layer
 from .site import Site
 from .windows import images, slide
@@ -73,7 +73,10 @@ class Conv2D(Layer):
                 convolution.weight_gradient(c.backend, x, dy, dw, self.window)
 
 
-@op("DEPTHWISE_CONV_2D", "DepthwiseConv2D", roles={1: Role.DEPTHWISE_FILTER, 2: Role.BIAS})
+_DEPTHWISE_ROLES = {1: Role.DEPTHWISE_FILTER, 2: Role.BIAS}
+
+
+@op("DEPTHWISE_CONV_2D", "DepthwiseConv2D", roles=_DEPTHWISE_ROLES, scale=Scale.CLAMPING)
 class DepthwiseConv2D(Layer):
     """With a multiplier, the input's channels are repeated so that one kernel serves."""
 
@@ -118,10 +121,8 @@ class DepthwiseConv2D(Layer):
             if dw is not total:
                 total[...] = dw
             return
-        dx, w = (
-            self._widened(c.dx, filled=False),
-            np.ascontiguousarray(self._channels_last(c.inputs[1])),
-        )
+        dx = self._widened(c.dx, filled=False)
+        w = np.ascontiguousarray(self._channels_last(c.inputs[1]))
         c.backend.depthwise_input_gradient(dy, w, dx, self.window)
         if self.multiplier > 1:
             dx.reshape(*c.dx.shape, self.multiplier).sum(axis=-1, out=c.dx)
@@ -138,10 +139,13 @@ def _conv_2d(site: Site) -> Layer:
     return _GroupPerChannel(site) if per_group == 1 < channels else Conv2D(site)
 
 
-define("CONV_2D", "Conv2D", _conv_2d, roles={1: Role.FILTER, 2: Role.BIAS})
+define("CONV_2D", "Conv2D", _conv_2d, roles={1: Role.FILTER, 2: Role.BIAS}, scale=Scale.CLAMPING)
 
 
-@op("TRANSPOSE_CONV", "TransposeConv", static=[0], roles={1: Role.FILTER, 3: Role.BIAS})
+_TRANSPOSED_ROLES = {1: Role.FILTER, 3: Role.BIAS}
+
+
+@op("TRANSPOSE_CONV", "TransposeConv", static=[0], roles=_TRANSPOSED_ROLES, scale=Scale.FREE)
 class TransposeConv(Layer):
     """The input gradient of a convolution from this output to this input, and the reverse."""
 
@@ -157,9 +161,8 @@ class TransposeConv(Layer):
         if (shape[0], shape[3]) != (x.shape[0], w.shape[0]):
             site.reject(0, "output shape", f"it must be [{x.shape[0]}, H, W, {w.shape[0]}]")
         window, _ = slide(site, shape[1:3], w.shape[1:3])
-        self.window = window._replace(
-            stride_h=site.positive("stride_h"), stride_w=site.positive("stride_w")
-        )
+        stride_h, stride_w = site.positive("stride_h"), site.positive("stride_w")
+        self.window = window._replace(stride_h=stride_h, stride_w=stride_w)
         site.require(
             (x.shape[1] - 1) * self.window.stride_h < shape[1] + w.shape[1]
             and (x.shape[2] - 1) * self.window.stride_w < shape[2] + w.shape[2],

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...kernels.arrays import Array, Shape
 from ..ir import show
-from .base import Call, Op, Spec, along, op, replaced
+from .base import Call, Effect, Op, Scale, Spec, along, op, replaced
 from .site import Site
 
 
@@ -25,7 +25,7 @@ class Placement(Op):
         c.dx[...] = c.dy[self.places[c.slot]]
 
 
-@op("CONCATENATION", "Concat", keeps_scale=True)
+@op("CONCATENATION", "Concat", scale=Scale.KEPT)
 class Concatenation(Placement):
     def __init__(self, site: Site) -> None:
         parts = site.alike(range(len(site.inputs)))
@@ -42,7 +42,7 @@ class Concatenation(Placement):
         self.outputs = [Spec(replaced(first, axis, edges[-1]), parts[0].dtype)]
 
 
-@op("PACK", "Pack", keeps_scale=True)
+@op("PACK", "Pack", scale=Scale.KEPT)
 class Pack(Placement):
     def __init__(self, site: Site) -> None:
         parts = site.alike(range(len(site.inputs)))
@@ -61,8 +61,8 @@ def _padded(shape: Shape, amounts: Sequence[tuple[int, int]]) -> tuple[Shape, tu
     return tuple(size + sum(pair) for size, pair in sides), (slice(None), *inner)
 
 
-@op("PAD", "Pad", static=[1], keeps_scale=True)
-@op("PADV2", "Pad", static=[1], keeps_scale=True)
+@op("PAD", "Pad", static=[1], scale=Scale.KEPT)
+@op("PADV2", "Pad", static=[1], scale=Scale.KEPT)
 class Pad(Placement):
     def __init__(self, site: Site) -> None:
         x = site.value(0)
@@ -87,7 +87,7 @@ class Pad(Placement):
         c.dx.reshape(-1)[...] = border.reshape(len(border), -1).sum(axis=1)
 
 
-@op("TILE", "Tile", static=[1], keeps_scale=True)
+@op("TILE", "Tile", static=[1], scale=Scale.KEPT, effect=Effect.COPY)
 class Tile(Op):
     def __init__(self, site: Site) -> None:
         x = site.value(0)
@@ -144,7 +144,7 @@ class BlocksInBatch(Op):
         images[...] = inner
 
 
-@op("SPACE_TO_BATCH_ND", "SpaceToBatchND", static=[1, 2], keeps_scale=True)
+@op("SPACE_TO_BATCH_ND", "SpaceToBatchND", static=[1, 2], scale=Scale.KEPT)
 class SpaceToBatch(BlocksInBatch):
     def __init__(self, site: Site) -> None:
         images = self.read_block(site)
@@ -158,7 +158,7 @@ class SpaceToBatch(BlocksInBatch):
         self.to_space(c.dy, c.dx)
 
 
-@op("BATCH_TO_SPACE_ND", "BatchToSpaceND", static=[1, 2], keeps_scale=True)
+@op("BATCH_TO_SPACE_ND", "BatchToSpaceND", static=[1, 2], scale=Scale.KEPT)
 class BatchToSpace(BlocksInBatch):
     def __init__(self, site: Site) -> None:
         batch = self.read_block(site)

@@ -8,7 +8,7 @@ import numpy as np
 from ...kernels.arrays import Array, Shape, as_rows
 from ..ir import show
 from .activations import Bounds
-from .base import Call, Op, Role, Spec, op, with_rank
+from .base import Call, Op, Role, Scale, Spec, op, with_rank
 from .site import Site
 
 
@@ -53,7 +53,10 @@ class Layer(Op):
             c.backend.bias_gradient(as_rows(c.dy), dbias)
 
 
-@op("FULLY_CONNECTED", "FullyConnected", roles={0: Role.MATRIX, 1: Role.FILTER, 2: Role.BIAS})
+_DENSE_ROLES = {0: Role.MATRIX, 1: Role.FILTER, 2: Role.BIAS}
+
+
+@op("FULLY_CONNECTED", "FullyConnected", roles=_DENSE_ROLES, scale=Scale.CLAMPING)
 class FullyConnected(Layer):
     def __init__(self, site: Site) -> None:
         x = site.vectors(0)
@@ -81,7 +84,7 @@ class FullyConnected(Layer):
             c.backend.matmul_add(as_rows(c.dy).T, c.x.reshape(-1, self.features), c.dx[0])
 
 
-@op("BATCH_MATMUL", "BatchMatMul", roles={0: Role.MATRIX, 1: Role.MATRIX})
+@op("BATCH_MATMUL", "BatchMatMul", roles={0: Role.MATRIX, 1: Role.MATRIX}, scale=Scale.FREE)
 class BatchMatMul(Op):
     def __init__(self, site: Site) -> None:
         a, b = site.alike((0, 1), "f")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .arithmetic import Broadcasting
-from .base import Call, Op, Spec, define, op
+from .base import Call, Effect, Op, Scale, Spec, define, op
 from .site import Site
 
 
@@ -28,7 +28,7 @@ for _kind in ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQ
     define(_kind, "Comparison", partial(Comparison, compare=_compare), gradient=False)
 
 
-@op("SELECT_V2", "Select", keeps_scale=True)
+@op("SELECT_V2", "Select", scale=Scale.KEPT)
 class Select(Broadcasting):
     def __init__(self, site: Site, picks_rows: bool = False) -> None:
         condition = site.value(0, "condition", kinds="b").shape
@@ -55,10 +55,10 @@ class Select(Broadcasting):
 
 
 # The first version lets a vector of conditions choose along the first axis.
-define("SELECT", "Select", partial(Select, picks_rows=True), keeps_scale=True)
+define("SELECT", "Select", partial(Select, picks_rows=True), scale=Scale.KEPT)
 
 
-@op("CAST", "Cast")
+@op("CAST", "Cast", effect=Effect.COPY)
 class Cast(Op):
     passes_gradient = (0,)
 

@@ -8,7 +8,7 @@ import numpy as np
 from ...errors import DataError
 from ...kernels.arrays import Array, Shape
 from ..ir import show
-from .base import Call, Op, Role, Spec, op
+from .base import Call, Effect, Op, Role, Scale, Spec, op
 from .site import Site
 
 
@@ -62,7 +62,7 @@ class Lookup(Op):
         np.add.at(table.reshape(-1), flat.reshape(-1), c.dy.reshape(-1))
 
 
-@op("GATHER", "Gather", roles={0: Role.EMBEDDING}, keeps_scale=True)
+@op("GATHER", "Gather", roles={0: Role.EMBEDDING}, scale=Scale.KEPT, effect=Effect.COPY)
 class Gather(Lookup):
     def __init__(self, site: Site) -> None:
         table, indices = site.value(0).shape, site.value(1, "indices").shape
@@ -72,13 +72,11 @@ class Gather(Lookup):
             0 <= batch <= min(axis, len(indices)) and table[:batch] == indices[:batch],
             f"the option batch_dims is {batch}, for {show(table)} and indices of {show(indices)}",
         )
-        rows = table[axis : axis + 1]
-        self.lay_out(
-            site, table[:batch], table[batch:axis], rows, indices[batch:], table[axis + 1 :]
-        )
+        outer, rows, inner = table[batch:axis], table[axis : axis + 1], table[axis + 1 :]
+        self.lay_out(site, table[:batch], outer, rows, indices[batch:], inner)
 
 
-@op("GATHER_ND", "GatherNd", roles={0: Role.EMBEDDING}, keeps_scale=True)
+@op("GATHER_ND", "GatherNd", roles={0: Role.EMBEDDING}, scale=Scale.KEPT)
 class GatherNd(Lookup):
     def __init__(self, site: Site) -> None:
         table, indices = site.value(0).shape, site.value(1, "indices").shape
@@ -89,7 +87,7 @@ class GatherNd(Lookup):
         self.lay_out(site, (), (), table[: indices[-1]], indices[:-1], table[indices[-1] :])
 
 
-@op("EMBEDDING_LOOKUP", "EmbeddingLookup", roles={1: Role.EMBEDDING}, keeps_scale=True)
+@op("EMBEDDING_LOOKUP", "EmbeddingLookup", roles={1: Role.EMBEDDING}, scale=Scale.KEPT)
 class EmbeddingLookup(Lookup):
     table_slot, index_slot = 1, 0
 

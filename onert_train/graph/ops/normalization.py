@@ -34,9 +34,8 @@ class Norm(Op):
         """Of `a`, or of `a * b`, over the normalised axes."""
         shape = tuple(1 if axis - a.ndim in self.axes else n for axis, n in enumerate(a.shape))
         total = np.empty(shape, a.dtype)
-        sum_to(
-            a if b is None else np.multiply(a, b, out=scratch("product", a.shape, a.dtype)), total
-        )
+        terms = a if b is None else np.multiply(a, b, out=scratch("product", a.shape, a.dtype))
+        sum_to(terms, total)
         total *= total.size / a.size
         return total
 
@@ -156,11 +155,8 @@ class RoPE(Broadcasting):
     in_place = False
 
     def __init__(self, site: Site) -> None:
-        x, sin, cos = (
-            site.vectors(0),
-            site.vectors(1, "sine table"),
-            site.vectors(2, "cosine table"),
-        )
+        x = site.vectors(0)
+        sin, cos = site.vectors(1, "sine table"), site.vectors(2, "cosine table")
         site.require(
             x.shape[-1] % 2 == 0 and site.broadcast(x.shape, sin.shape, cos.shape) == x.shape,
             f"tables of {show(sin.shape)} and {show(cos.shape)} do not fit {show(x.shape)}",

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...kernels.arrays import Array
 from ...kernels.reduce import sum_to
-from .base import OUTPUT, Call, Op, Spec, op
+from .base import OUTPUT, Call, Op, Scale, Spec, op
 from .site import Site
 from .windows import images, slide
 
@@ -22,7 +22,7 @@ class Pool(Op):
         self.outputs = [Spec((x.shape[0], *size, x.shape[3]), x.dtype)]
 
 
-@op("MAX_POOL_2D", "MaxPool2D", keeps_scale=True)
+@op("MAX_POOL_2D", "MaxPool2D", scale=Scale.KEPT)
 class MaxPool2D(Pool):
     def forward(self, c: Call) -> None:
         c.backend.max_pool(images(c.x), images(c.y), self.window)
@@ -31,12 +31,11 @@ class MaxPool2D(Pool):
         return (0, OUTPUT)
 
     def backward(self, c: Call) -> None:
-        c.backend.max_pool_gradient(
-            images(c.x), images(c.y), images(c.dy), images(c.dx), self.window
-        )
+        x, y, dy, dx = map(images, (c.x, c.y, c.dy, c.dx))
+        c.backend.max_pool_gradient(x, y, dy, dx, self.window)
 
 
-@op("AVERAGE_POOL_2D", "AvgPool2D", keeps_scale=True)
+@op("AVERAGE_POOL_2D", "AvgPool2D", scale=Scale.KEPT)
 class AveragePool2D(Pool):
     """Divides by the cells inside the image. A Pad that a pass folds in still counts as image."""
 
@@ -69,9 +68,8 @@ class AveragePool2D(Pool):
         if self._is_global(x):
             sum_to(x, c.y)
         else:
-            c.backend.depthwise(
-                images(x), self._ones, images(c.y), self.window, None, -math.inf, math.inf
-            )
+            x, y = images(x), images(c.y)
+            c.backend.depthwise(x, self._ones, y, self.window, None, -math.inf, math.inf)
         c.y *= self._shares
 
     def spread(self, c: Call, dy: Array) -> None:
@@ -79,9 +77,8 @@ class AveragePool2D(Pool):
         if self._is_global(c.dx):
             c.dx[...] = shared
         else:
-            c.backend.depthwise_input_gradient(
-                images(shared), self._ones, images(c.dx), self.window
-            )
+            dy, dx = images(shared), images(c.dx)
+            c.backend.depthwise_input_gradient(dy, self._ones, dx, self.window)
 
     def forward(self, c: Call) -> None:
         self.average(c, c.x)

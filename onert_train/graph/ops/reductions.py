@@ -8,7 +8,7 @@ import numpy as np
 
 from ...kernels.arrays import Array
 from ...kernels.reduce import sum_to
-from .base import OUTPUT, Call, Op, Spec, define, op, replaced
+from .base import OUTPUT, Call, Op, Scale, Spec, define, op, replaced
 from .site import Site
 
 
@@ -41,7 +41,7 @@ class Sum(Reduction):
         c.dx[...] = self.kept(c.dy)
 
 
-@op("MEAN", "ReduceMean", static=[1])
+@op("MEAN", "ReduceMean", static=[1], scale=Scale.FREE)
 class Mean(Sum):
     def forward(self, c: Call) -> None:
         if c.y.dtype.kind == "f":
@@ -78,8 +78,8 @@ class Product(Reduction):
         c.dx[...] = self.kept(c.dy) * others * (zero.sum(axis=self.axes, keepdims=True) == zero)
 
 
-define("REDUCE_MAX", "ReduceMax", partial(Extreme, ufunc=np.maximum), static=[1], keeps_scale=True)
-define("REDUCE_MIN", "ReduceMin", partial(Extreme, ufunc=np.minimum), static=[1], keeps_scale=True)
+define("REDUCE_MAX", "ReduceMax", partial(Extreme, ufunc=np.maximum), static=[1], scale=Scale.KEPT)
+define("REDUCE_MIN", "ReduceMin", partial(Extreme, ufunc=np.minimum), static=[1], scale=Scale.KEPT)
 define("REDUCE_PROD", "ReduceProd", partial(Product, ufunc=np.multiply), static=[1])
 for _kind, _name, _ufunc in (
     ("REDUCE_ANY", "ReduceAny", np.logical_or),
@@ -99,7 +99,8 @@ class ArgExtreme(Op):
         c.y[...] = self.find(c.x, axis=self.axis + 1)
 
 
-define("ARG_MAX", "ArgMinMax", partial(ArgExtreme, find=np.argmax), static=[1], gradient=False)
+_arg_max = partial(ArgExtreme, find=np.argmax)
+define("ARG_MAX", "ArgMinMax", _arg_max, static=[1], gradient=False, scale=Scale.PRESCRIBED)
 define("ARG_MIN", "ArgMinMax", partial(ArgExtreme, find=np.argmin), static=[1], gradient=False)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from ...kernels.arrays import Array
 from ...kernels.resample import AxisMap
 from ..ir import show
-from .base import Call, Op, Spec, op
+from .base import Call, Op, Scale, Spec, op
 from .site import Site
 
 
@@ -41,7 +41,7 @@ class Resampling(Op):
         c.dx[...] = array
 
 
-@op("MIRROR_PAD", "MirrorPad", static=[1], keeps_scale=True)
+@op("MIRROR_PAD", "MirrorPad", static=[1], scale=Scale.KEPT)
 class MirrorPad(Resampling):
     def __init__(self, site: Site) -> None:
         shape = site.value(0).shape
@@ -73,7 +73,7 @@ class Resize(Resampling):
         return (np.arange(after, dtype=np.float32) + np.float32(0.5 * self.half_pixel)) * scale
 
 
-@op("RESIZE_BILINEAR", "ResizeBilinear", static=[1], keeps_scale=True)
+@op("RESIZE_BILINEAR", "ResizeBilinear", static=[1], scale=Scale.KEPT)
 class ResizeBilinear(Resize):
     kinds = "f"
 
@@ -84,7 +84,7 @@ class ResizeBilinear(Resize):
         return AxisMap(before, cells, np.stack([1 - (position - lower), position - lower]))
 
 
-@op("RESIZE_NEAREST_NEIGHBOR", "ResizeNearestNeighbor", static=[1], keeps_scale=True)
+@op("RESIZE_NEAREST_NEIGHBOR", "ResizeNearestNeighbor", static=[1], scale=Scale.KEPT)
 class ResizeNearestNeighbor(Resize):
     def axis_map(self, axis: int, before: int, after: int) -> AxisMap:
         cells = np.floor(self.centres(before, after).astype(np.float64) + 0.5 * self.align_corners)

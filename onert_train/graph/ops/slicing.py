@@ -1,7 +1,7 @@
 """Operators whose outputs are parts of the input, or the input in another order."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from types import EllipsisType
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from ...kernels.arrays import Array, Shape
 from ..ir import show
 from ..value import Value
-from .base import Call, Op, Spec, along, op, replaced
+from .base import Call, Effect, Op, Scale, Spec, along, op, replaced
 from .site import Site
 
 Index = tuple[int | slice | EllipsisType | None, ...]
@@ -41,7 +41,7 @@ class Selection(Op):
             part[...] = 0 if dy is None else dy.reshape(part.shape)
 
 
-@op("SLICE", "Slice", static=[1, 2], keeps_scale=True)
+@op("SLICE", "Slice", static=[1, 2], scale=Scale.KEPT, effect=Effect.COPY)
 class Slice(Selection):
     def __init__(self, site: Site) -> None:
         x = site.value(0)
@@ -52,14 +52,13 @@ class Slice(Selection):
             if start > length:
                 site.reject(1, "begin", f"the input is {show(x.shape)}")
             if start + size > length:
-                site.reject(
-                    2, "size", f"the input is {show(x.shape)} and the slice starts at {begin}"
-                )
+                reason = f"the input is {show(x.shape)} and the slice starts at {begin}"
+                site.reject(2, "size", reason)
             index.append(slice(start, None if size == -1 else start + size))
         self.select(x, [tuple(index)])
 
 
-@op("STRIDED_SLICE", "StridedSlice", static=[1, 2, 3], keeps_scale=True)
+@op("STRIDED_SLICE", "StridedSlice", static=[1, 2, 3], scale=Scale.KEPT, effect=Effect.COPY)
 class StridedSlice(Selection):
     def __init__(self, site: Site) -> None:
         x, begin = site.value(0), site.ints(1, "begin")
@@ -80,13 +79,8 @@ class StridedSlice(Selection):
                 index.append(0 if masked("begin", i) else start)
             else:
                 stop += start if site.flag("offset") else 0
-                index.append(
-                    slice(
-                        None if masked("begin", i) else start,
-                        None if masked("end", i) else stop,
-                        stride,
-                    )
-                )
+                first = None if masked("begin", i) else start
+                index.append(slice(first, None if masked("end", i) else stop, stride))
         try:
             self.select(x, [tuple(index)])
         except (IndexError, OverflowError):
@@ -95,13 +89,11 @@ class StridedSlice(Selection):
 
 class Splitting(Selection):
     def split(self, x: Value, axis: int, sizes: Sequence[int]) -> None:
-        stops = accumulate(sizes)
-        self.select(
-            x, [along(axis, slice(stop - n, stop)) for stop, n in zip(stops, sizes, strict=True)]
-        )
+        spans = pairwise(accumulate(sizes, initial=0))
+        self.select(x, [along(axis, slice(*span)) for span in spans])
 
 
-@op("SPLIT", "Split", static=[0], keeps_scale=True)
+@op("SPLIT", "Split", static=[0], scale=Scale.KEPT)
 class Split(Splitting):
     def __init__(self, site: Site) -> None:
         x, count = site.value(1), len(site.output_types)
@@ -112,7 +104,7 @@ class Split(Splitting):
         self.source = 1
 
 
-@op("SPLIT_V", "SplitV", static=[1, 2], keeps_scale=True)
+@op("SPLIT_V", "SplitV", static=[1, 2], scale=Scale.KEPT)
 class SplitV(Splitting):
     def __init__(self, site: Site) -> None:
         x, sizes = site.value(0), site.ints(1, "sizes", len(site.output_types), least=-1)
@@ -124,7 +116,7 @@ class SplitV(Splitting):
         self.split(x, axis, sizes)
 
 
-@op("UNPACK", "Unpack", keeps_scale=True)
+@op("UNPACK", "Unpack", scale=Scale.KEPT, effect=Effect.COPY)
 class Unpack(Selection):
     def __init__(self, site: Site) -> None:
         x, count = site.value(0), len(site.output_types)
@@ -133,7 +125,7 @@ class Unpack(Selection):
         self.select(x, [along(axis, part) for part in range(count)])
 
 
-@op("REVERSE_V2", "Reverse", static=[1], keeps_scale=True)
+@op("REVERSE_V2", "Reverse", static=[1], scale=Scale.KEPT, effect=Effect.COPY)
 class Reverse(Selection):
     def __init__(self, site: Site) -> None:
         x = site.value(0)
@@ -160,7 +152,7 @@ class Transpose(Permutation):
         super().__init__(x, x.shape, order, tuple(x.shape[axis] for axis in order))
 
 
-@op("TRANSPOSE", "Transpose", static=[1], keeps_scale=True)
+@op("TRANSPOSE", "Transpose", static=[1], scale=Scale.KEPT, effect=Effect.COPY)
 class _TransposeFromFile(Transpose):
     def __init__(self, site: Site) -> None:
         x = site.value(0)
@@ -171,7 +163,7 @@ class _TransposeFromFile(Transpose):
         super().__init__(x, order)
 
 
-@op("SPACE_TO_DEPTH", "SpaceToDepth", keeps_scale=True)
+@op("SPACE_TO_DEPTH", "SpaceToDepth", scale=Scale.KEPT)
 class SpaceToDepth(Permutation):
     def __init__(self, site: Site) -> None:
         x, block = site.value(0, rank=4), site.positive("block_size")
@@ -183,7 +175,7 @@ class SpaceToDepth(Permutation):
         super().__init__(x, split, (0, 1, 3, 2, 4, 5), (n, split[1], split[3], c * block * block))
 
 
-@op("DEPTH_TO_SPACE", "DepthToSpace", keeps_scale=True)
+@op("DEPTH_TO_SPACE", "DepthToSpace", scale=Scale.KEPT)
 class DepthToSpace(Permutation):
     def __init__(self, site: Site) -> None:
         x, block = site.value(0, rank=4), site.positive("block_size")

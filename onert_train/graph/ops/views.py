@@ -4,7 +4,7 @@ import math
 
 from ...kernels.arrays import Shape
 from ..ir import show
-from .base import Call, Op, Spec, define, op
+from .base import Call, Effect, Op, Scale, Spec, define, op
 from .site import Site
 
 
@@ -23,12 +23,16 @@ class View(Op):
 
 
 # Everything is computed in real numbers, so these have nothing left to do.
-define("QUANTIZE", "Quantize", View)
-define("DEQUANTIZE", "Dequantize", View)
-define("DENSIFY", "Densify", View)
+define("QUANTIZE", "Quantize", View, scale=Scale.FREE, effect=Effect.ENCODE)
+define("DEQUANTIZE", "Dequantize", View, scale=Scale.DROPPED, effect=Effect.DECODE)
 
 
-@op("RESHAPE", "Reshape", static=[1], keeps_scale=True)
+@op("DENSIFY", "Densify", effect=Effect.DECODE)
+class Densify(View):
+    """Its output is still a constant in the input's codes, which may have a scale per channel."""
+
+
+@op("RESHAPE", "Reshape", static=[1], scale=Scale.KEPT, effect=Effect.RESHAPE)
 class Reshape(View):
     def __init__(self, site: Site) -> None:
         x = site.value(0)
@@ -48,7 +52,7 @@ class Reshape(View):
         super().__init__(site, shape)
 
 
-@op("SQUEEZE", "Squeeze", keeps_scale=True)
+@op("SQUEEZE", "Squeeze", scale=Scale.KEPT, effect=Effect.RESHAPE)
 class Squeeze(View):
     def __init__(self, site: Site) -> None:
         shape = site.value(0).shape
@@ -61,7 +65,7 @@ class Squeeze(View):
         super().__init__(site, tuple(n for i, n in enumerate(shape) if n != 1 or i not in axes))
 
 
-@op("EXPAND_DIMS", "ExpandDims", static=[1], keeps_scale=True)
+@op("EXPAND_DIMS", "ExpandDims", static=[1], scale=Scale.KEPT, effect=Effect.RESHAPE)
 class ExpandDims(View):
     def __init__(self, site: Site) -> None:
         shape = site.value(0).shape
