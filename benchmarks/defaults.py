@@ -11,7 +11,8 @@ from pathlib import Path
 
 import onert_train
 from onert_train import Data, Settings
-from onert_train.settings import recipe_flags
+from onert_train.data.given import validation_of
+from onert_train.training.recipe import Recipe
 
 from .models import ROOT, run_example
 
@@ -38,7 +39,7 @@ def compare(
         history = model.fit(training, Settings(epochs=epochs, **options))
         seconds, recipe = (
             time.perf_counter() - started,
-            "" if options else f"`{recipe_flags(history.info.settings)}`",
+            "" if options else f"`{Recipe.plain(history.info.settings).flags()}`",
         )
         print(
             f"| {name} | {title} | {model.evaluate(test).accuracy:.1%} | {seconds:.0f} | {recipe} "
@@ -91,7 +92,7 @@ def main() -> None:
                 "examples/digits",
                 folder / "d.circle",
                 digits,
-                digits._contents.validation,
+                validation_of(digits),
                 5,
                 plain,
             )

@@ -94,14 +94,14 @@ def run_peer(job: dict, clock: Clock) -> dict:
         def step(x, labels):
             return session.step(x, one_hot[labels])
     else:
-        from onert_train import load
+        from onert_train.model import load, state_of
 
         from .peers import TensorFlowPeer, TorchPeer
 
-        network = load(job["model"])._network
+        state = state_of(load(job["model"]))
         kind = TorchPeer if job["engine"] == "pytorch" else TensorFlowPeer
-        step = kind(network.graph(), job["optimizer"], job["rate"], job["threads"]).step
-        network.release_source()
+        step = kind(state.graph, job["optimizer"], job["rate"], job["threads"]).step
+        state.release_file()
     losses = []
     for batch in batches(job):
         losses.append(step(*batch))

@@ -18,6 +18,7 @@ import numpy as np
 
 import onert_train
 from onert_train.machine import usable_cores
+from onert_train.model import state_of
 
 from .models import ROOT, VOCABULARY, find_model
 
@@ -76,8 +77,8 @@ def measure(job: dict) -> dict | None:
 
 def make_job(case: Case, model: Path, folder: Path, seconds: float) -> tuple[dict, float]:
     """The job for `one_engine`, and the step's GFLOP."""
-    network = onert_train.load(model)._network
-    graph, rng, count = network.graph(), np.random.default_rng(0), case.batch * case.batches
+    state = state_of(onert_train.load(model))
+    graph, rng, count = state.graph, np.random.default_rng(0), case.batch * case.batches
     source, classes = graph.tensors[graph.inputs[0]], graph.tensors[graph.outputs[0]].shape[-1]
     shape = (count, *source.shape[1:])
     x = rng.standard_normal(shape) if source.is_real else rng.integers(VOCABULARY, size=shape)
@@ -85,7 +86,7 @@ def make_job(case: Case, model: Path, folder: Path, seconds: float) -> tuple[dic
     np.save(folder / "y.npy", rng.integers(classes, size=count))
     # Each product is done three times, but the first layer needs no gradient for its input.
     flops = sum(
-        n * (2 if graph.inputs[0] in op.inputs else 3) for op, n in network.survey.flops.items()
+        n * (2 if graph.inputs[0] in op.inputs else 3) for op, n in state.survey.flops.items()
     )
     job = {
         "model": str(model),

@@ -19,10 +19,11 @@ from .errors import (
 
 if TYPE_CHECKING:
     from .builder import GraphBuilder
-    from .data.source import Data
-    from .model import Model, Stepper, load
+    from .data.given import Data
+    from .model import Model, Stepper, TensorInfo, load
     from .settings import Settings
-    from .training.results import Epoch, Evaluation, History, Observer, RunInfo
+    from .tasks.scoring import Evaluation
+    from .training.results import Epoch, History, Observer, RunInfo
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,12 +43,13 @@ __all__ = [
     "Settings",
     "SettingsError",
     "Stepper",
+    "TensorInfo",
     "WriteError",
     "load",
 ]
 
 # Imported on first use, so that `onert-train --help` does not wait for NumPy.
-_HOMES = (".settings", ".training.results", ".data.source", ".model", ".builder")
+_HOMES = (".settings", ".training.results", ".data.given", ".model", ".builder")
 
 
 def __getattr__(name: str) -> object:

@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from .circle import schema
 from .circle.options import with_required_options
-from .circle.reader import read_model
 from .circle.writer import new_model
 from .errors import ModelError
 from .graph.ir import OMITTED, Graph, Operation, Tensor
@@ -20,7 +19,7 @@ from .graph.storage import real_values
 from .graph.value import Value, constant
 from .kernels.arrays import Array, Shape
 from .model import Model
-from .training.network import Network
+from .state import ModelState
 
 
 class GraphBuilder:
@@ -109,7 +108,7 @@ class GraphBuilder:
 
     def build(self, *outputs: int, format: Literal["circle", "tflite"] = "circle") -> Model:
         data = memoryview(self._serialize(outputs, format))
-        return Model(Network(read_model(data), "the built model"))
+        return Model(ModelState.read("the built model", data))
 
     def _serialize(self, outputs: Sequence[int], format: str) -> bytes:
         graph = Graph(

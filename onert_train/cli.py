@@ -64,10 +64,10 @@ def _command(name: str, target: str, help: str, params: list[click.Parameter]) -
     cli.add_command(_with_version(command))
 
 
-_TRAINING = [*o.DATA, *o.VALIDATION, *o.SAVING, *o.RESULTS, *o.TRAINING, *o.SELECTION, *o.OPTIMIZER]
-_TRAINING += [*o.LOSS, *o.LOSS_IN_TRAINING, *o.MACHINE, *o.SCALING, *o.UPSTREAM]
+_TRAINING = [*o.DATA, *o.WEIGHTING, *o.VALIDATION, *o.SAVING, *o.RESULTS, *o.TRAINING, *o.SELECTION]
+_TRAINING += [*o.OPTIMIZER, *o.LOSS, *o.LOSS_IN_TRAINING, *o.MACHINE, *o.SCALING, *o.UPSTREAM]
 _PLANNING = [*o.SELECTION, *o.PLANNING, *o.LOSS, *o.SHAPE_INPUTS, *o.MACHINE]
-_EVALUATING = [*o.DATA, *o.LOSS, *o.TOP_K, *o.RESULTS, *o.BATCHING, *o.MACHINE]
+_EVALUATING = [*o.DATA, *o.WEIGHTING, *o.LOSS, *o.TOP_K, *o.RESULTS, *o.BATCHING, *o.MACHINE]
 _PREDICTING = [*(p for p in o.DATA if p.name != "targets"), *o.PREDICTIONS, *o.BATCHING, *o.MACHINE]
 
 _command(

@@ -1,58 +1,123 @@
 """`load`, `Model` and `Stepper`: the library as its users see it."""
 
 import os
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, BinaryIO
 
-from .circle.packages import check_package_writable, new_package, wants_package, write_package
-from .circle.reader import read_model
+import numpy as np
+from numpy.typing import ArrayLike
+
 from .circle.source import read_source
-from .data.source import Data, Sources
-from .errors import ModelError, SettingsError
-from .files import PathLike, check_writable, write_file
-from .kernels.arrays import Array
+from .data.given import Data, Sources
+from .edits import changes, export, pickling
+from .edits.named_weights import named_weights, with_weights
+from .edits.trainable import require_parameters
+from .errors import Error, ModelError, SettingsError
+from .files import PathLike
+from .kernels.arrays import Array, Shape
 from .settings import Settings
+from .state import ModelState
+from .tasks.scoring import Evaluation
 from .training import evaluation
-from .training.fit import start_run
-from .training.network import Network
-from .training.optimizers import rate_at
-from .training.preparation import prepare, require_parameters
-from .training.results import Evaluation, History, Observer
-from .training.task import Task
-from .training.trainer import Trainer
+from .training.check import check_gradients, require_agreement
+from .training.fit import Hooks, fit
+from .training.learner import Learner
+from .training.problem import pose
+from .training.results import History, Observer
+from .training.stepping import Steps, vet_for_steps
 
 
-def load(path: PathLike) -> "Model":
+def load(path: PathLike | bytes | bytearray | memoryview | BinaryIO) -> "Model":
     """Reads and validates a circle file, a TFLite file or an nnpackage.
 
-    The file itself is not needed afterwards.
+    It takes a path, the file's bytes or an open binary file. None is needed afterwards.
     """
+    source: Path | bytes
+    if isinstance(path, str | os.PathLike):
+        name, source = os.fspath(path), Path(path)
+    else:
+        name = str(getattr(path, "name", "the model"))
+        content = path if isinstance(path, bytes | bytearray | memoryview) else path.read()
+        if isinstance(content, str):
+            raise ModelError(f"{name} is open as text; open it with 'rb'")
+        source = bytes(content)
     try:
-        package, data = read_source(Path(path))
-        return Model(Network(read_model(data), os.fspath(path), package))
+        package, data = read_source(source)
+        return Model(ModelState.read(name, data, package))
     except ModelError as error:
-        raise ModelError(f"{os.fspath(path)}: {error}") from None
+        raise ModelError(f"{name}: {error}") from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorInfo:
+    """An input or output as the file declares it. `real = scale * (stored - zero_point)`."""
+
+    name: str
+    shape: Shape
+    signature: Shape  # The shape with -1 where a size is open.
+    dtype: np.dtype[Any]
+    quantization: tuple[float, int] | None  # The scale and the zero point.
+    labels: Sequence[str] = ()
 
 
 class Model:
     """A model file in memory. Get one from `load` or `GraphBuilder.build`."""
 
-    def __init__(self, _network: Network) -> None:
-        self._network = _network
+    def __init__(self, _state: ModelState) -> None:
+        self._become(_state)
+
+    def _become(self, state: ModelState | Callable[[], ModelState], author: object = None) -> None:
+        """A function is called when the model is next read, so that a step costs no copy."""
+        self._latest, self._author = state, author
+
+    @property
+    def _state(self) -> ModelState:
+        if not isinstance(self._latest, ModelState):
+            self._latest = self._latest()
+        return self._latest
+
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.as_plain(self._state)
+
+    def __setstate__(self, plain: dict[str, Any]) -> None:
+        self._become(pickling.from_plain(plain))
+
+    def copy(self) -> "Model":
+        """A model of its own. It costs nothing until one of the two changes."""
+        return Model(self._state)
+
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        return [_describe(self._state, index) for index in self._state.graph.inputs]
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        state = self._state
+        return [replace(_describe(state, i), labels=state.labels(i)) for i in state.graph.outputs]
+
+    @property
+    def labels(self) -> list[str]:
+        """The class names of the first output that has any."""
+        return next((list(output.labels) for output in self.outputs if output.labels), [])
+
+    def weights(self) -> dict[str, Array]:
+        """Copies of all parameters, in float32 and by unique name."""
+        return named_weights(self._state)
+
+    def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
+        """Replaces these of the parameters. If one does not fit, none changes."""
+        self._become(with_weights(self._state, weights))
 
     def replace_head(self, classes: int, *, seed: int = 0, loss_at: str | None = None) -> None:
         """Gives the model a fresh last layer with that many outputs."""
-        outputs = self._network.outputs([loss_at] if loss_at else ())
-        if len(outputs) > 1:
-            raise SettingsError(
-                "the model has several outputs; name the classes' one with --loss-at"
-            )
-        self._network.replace_head(outputs[0], classes, seed)
+        self._become(changes.with_new_head(self._state, loss_at, classes, seed))
 
     def dequantize(self) -> None:
         """Makes this a plain float32 model."""
-        self._network.dequantize()
+        self._become(changes.dequantized(self._state))
 
     def fit(
         self,
@@ -61,11 +126,15 @@ class Model:
         observer: Observer | None = None,
     ) -> History:
         """Trains, with a fresh optimizer. Without data it is a smoke run on synthetic samples."""
-        return start_run(self._network, data, settings or Settings(), observer or Observer()).fit()
+        return fit_model(
+            self, data or Data(()), settings or Settings(), observer or Observer(), Hooks()
+        )
 
-    def stepper(self, settings: Settings | None = None) -> "Stepper":
-        """For a training loop of your own."""
-        return Stepper(self._network, settings or Settings())
+    def stepper(
+        self, settings: Settings | None = None, observer: Observer | None = None
+    ) -> "Stepper":
+        """For a training loop of your own. The observer gets its notes and steps."""
+        return Stepper(self, settings or Settings(), observer or Observer())
 
     def evaluate(
         self,
@@ -77,7 +146,7 @@ class Model:
     ) -> Evaluation:
         """Loss and metrics of the model as `save` would write it."""
         settings, observer = settings or Settings(), observer or Observer()
-        return next(evaluation.evaluate_all(self._network, data, settings, observer, top_k))
+        return next(evaluation.evaluate(self._state, data, settings, observer, top_k))
 
     def predict(
         self,
@@ -86,63 +155,93 @@ class Model:
         observer: Observer | None = None,
     ) -> list[Array]:
         """One array per output, with the samples on axis 0. Quantized outputs are real values."""
-        settings, observer = settings or Settings(), observer or Observer()
         data = data if isinstance(data, Data) else Data(data)
-        task = Task(self._network, data, settings, observer.on_note, has_targets=False)
-        runner = evaluation.forward_runner(task, settings)
-        return evaluation.predict(runner, task.dataset, partial(observer.on_progress, "Predicting"))
+        return evaluation.predict(self._state, data, settings or Settings(), observer or Observer())
+
+    def check(self, data: Data | None = None, settings: Settings | None = None) -> float:
+        """Compares the gradient, through the loss, with finite differences on two samples.
+
+        Returns the largest relative error, and raises an `Error` if that is above 1e-4.
+        """
+        state, settings = self._state, settings or Settings()
+        problem = pose(state, data or Data(()), settings, lambda text: None)
+        require_parameters(problem.trainable, state.name, settings.train_bias_only)
+        counting = problem.task.counting(problem.training, lambda text: None)
+        return require_agreement(
+            problem, check_gradients(replace(problem, training=counting), settings)
+        )
+
+    def to_bytes(self) -> bytes:
+        """The model file, as `save` writes it. Of an nnpackage, that is its model alone."""
+        return b"".join(export.serialized(self._state))
 
     def save(self, path: PathLike) -> None:
         """Writes the model atomically, in the format and types that it was read in.
 
         A path that ends in `.zip` or a slash gets an nnpackage.
         """
-        network = self._network
-        if wants_package(os.fspath(path), network.package):
-            package = network.package or new_package(network.source.identifier)
-            write_package(Path(path), package, network.serialized())
-        else:
-            write_file(path, network.serialized())
+        export.save(self._state, path)
 
-    def _check_writable(self, path: str) -> None:
-        size = len(self._network.source.data)
-        if wants_package(path, self._network.package):
-            check_package_writable(Path(path), size)
-        else:
-            check_writable(path, size)
+
+def _describe(state: ModelState, index: int) -> TensorInfo:
+    tensor, shape = state.graph.tensors[index], state.survey.shapes[index]
+    grid = tensor.quantization
+    return TensorInfo(
+        name=state.graph.names(index)[0],
+        shape=shape,
+        signature=tensor.signature or shape,
+        dtype=tensor.dtype,
+        quantization=(float(grid.scale[0]), int(grid.zero_point[0])) if grid else None,
+    )
+
+
+def state_of(model: Model) -> ModelState:
+    """For the command line's listings, and for upstream's formats."""
+    return model._state
+
+
+def fit_model(
+    model: Model, data: Data, settings: Settings, observer: Observer, hooks: Hooks
+) -> History:
+    """While it runs, the model follows the learner. However it ends, the model lets go of it."""
+    learned: list[Learner] = []
+
+    def publish(learner: Learner) -> None:
+        learned[:] = [learner]
+        model._become(learner.export)
+
+    try:
+        return fit(model._state, data, settings, observer, hooks, publish)
+    finally:
+        for learner in learned:
+            model._become(learner.uncalibrated())  # What stays if the data can no longer be read.
+            with suppress(Error):
+                model._become(learner.export(shared=True))
 
 
 class Stepper:
     """One update per call, with the optimizer's state carried from call to call."""
 
-    def __init__(self, network: Network, settings: Settings) -> None:
-        if settings.schedule not in (None, "constant") or settings.head_first:
-            raise SettingsError("single steps have no schedule or stages; give `step` each rate")
-        self._network, self._settings = network, settings
-        self._trainer: Trainer | None = None
+    def __init__(self, model: Model, settings: Settings, observer: Observer) -> None:
+        vet_for_steps(settings, observer)
+        self._model, self._settings, self._observer = model, settings, observer
+        self._steps: Steps | None = None
+        self._count = 0
 
     def step(
         self, inputs: Sources, targets: Sources, *, learning_rate: float | None = None
     ) -> float:
         """Trains on these samples as one batch. Returns their mean loss from before the update."""
-        data, network, settings = Data(inputs, targets), self._network, self._settings
-        if self._trainer is None:
-            task = Task(network, data, settings, lambda text: None)
-            prepared = prepare(task.graph, task.outputs, settings, network.new_head)
-            require_parameters(prepared, network.name, settings)
-            sized = replace(settings, batch_size=len(task.dataset))
-            self._trainer = network.learned = Trainer(task, prepared, task.dataset, sized)
-        trainer = self._trainer
-        if network.learned is not trainer:
+        data, model = Data(inputs, targets), self._model
+        if self._steps is None:
+            self._steps = Steps(model._state, data, self._settings, self._observer)
+            model._author = self._steps.latest
+        if model._author is not (latest := self._steps.latest):
             raise SettingsError(
                 "the model has been changed since this stepper's last step; make a new one"
             )
-        dataset = trainer.task.bind(data)
-        rate = (
-            rate_at(settings, trainer.optimizer.updates, 0)
-            if learning_rate is None
-            else learning_rate
-        )
-        with trainer.runner.engine.active():
-            tally = trainer.step(dataset, dataset.rows, rate)
-        return float(tally[:-1, 0].sum()) / len(dataset)
+        loss = self._steps.take(data, learning_rate)
+        model._become(latest, latest)
+        self._count += 1
+        self._observer.on_step(self._count, loss)
+        return loss

@@ -1,18 +1,26 @@
 """How to train. Imports nothing heavy, so that `--help` can read it."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal, get_args
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any, Literal, get_args
 
 from .errors import SettingsError
 
 OptimizerName = Literal["sgd", "adam", "adamw"]
-LossName = Literal["cce", "bce", "mse", "mae", "huber"]
+LossName = Literal["cce", "bce", "mse", "mae", "huber", "focal", "dice", "kl", "cosine"]
+LossFunction = Callable[[list[Any], list[Any]], tuple[Any, Sequence[Any]]]
+LossChoice = LossName | LossFunction
 Reduction = Literal["mean", "sum"]
 ScheduleName = Literal["constant", "cosine", "linear"]
 StepScale = Literal["none", "rms"]
 BackendName = Literal["auto", "numpy", "native"]
+
+OTHER_OUTPUTS = "*"
+"""Among losses by output: all outputs that are not named."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +49,11 @@ class Settings:
     head_first: int | None = None
     head_learning_rate: float | None = None
 
-    loss: LossName | None = None
+    loss: LossChoice | Mapping[str, LossChoice] | Sequence[str] | None = field(
+        default=None, hash=False
+    )
+    loss_weight: Mapping[str, float] | Sequence[str] | None = field(default=None, hash=False)
+    ignore_label: int | None = None
     reduction: Reduction = "mean"
     label_smoothing: float = 0.0
     class_weights: Sequence[float] | Literal["balanced"] | None = None
@@ -58,6 +70,7 @@ class Settings:
     keep_best: bool = False
     checkpoint_dir: str | None = None
     checkpoint_every: float = 300.0
+    log: str | os.PathLike[str] | None = None
 
     threads: int | None = None
     backend: BackendName = "auto"
@@ -82,6 +95,11 @@ class Settings:
             if isinstance(weights, str) or not all(0 <= w < math.inf for w in weights):
                 _refuse("class_weights", weights, "'balanced' or numbers of 0 or more")
             object.__setattr__(self, "class_weights", tuple(map(float, weights)))
+        object.__setattr__(self, "loss", _losses(self.loss))
+        object.__setattr__(self, "loss_weight", _loss_weights(self.loss_weight))
+        label = self.ignore_label
+        if label is not None and not (isinstance(label, Integral) and abs(int(label)) < 2**63):
+            _refuse("ignore_label", label, "a whole number")
         if self.momentum and self.optimizer != "sgd":
             raise SettingsError("--momentum goes with --optimizer sgd")
         if self.lora_rank and self.train_bias_only:
@@ -90,7 +108,6 @@ class Settings:
 
 _CHOICES = {
     "optimizer": get_args(OptimizerName),
-    "loss": get_args(LossName),
     "reduction": get_args(Reduction),
     "schedule": get_args(ScheduleName),
     "step_scale": get_args(StepScale),
@@ -113,20 +130,60 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-RECIPE_FIELDS = (
-    "learning_rate",
-    "schedule",
-    "warmup",
-    "step_scale",
-    "head_first",
-    "head_learning_rate",
-)
-"""What a run chooses for itself when it has no learning rate."""
+def as_plain(settings: Settings) -> dict[str, Any]:
+    """The fields as JSON can hold them."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: plain(item) for key, item in value.items()}
+        if isinstance(value, tuple):
+            return list(map(plain, value))
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if callable(value):
+            return function_name(value)
+        return value.item() if hasattr(value, "item") else value  # NumPy's scalars.
+
+    return {name: plain(value) for name, value in vars(settings).items()}
 
 
-def recipe_flags(recipe: Settings) -> str:
-    values = {name: getattr(recipe, name) for name in RECIPE_FIELDS}
-    return " ".join(f"{flag(name)} {value}" for name, value in values.items() if value is not None)
+def function_name(function: Callable[..., object]) -> str:
+    function = getattr(function, "func", function)  # Behind `functools.partial`.
+    return f"{getattr(function, '__name__', type(function).__name__)}()"
+
+
+def by_output(given: Any, name: str = "loss") -> dict[str, Any]:
+    """From a dictionary, or from the command line's `[OUTPUT=]VALUE`."""
+    if given is None or isinstance(given, Mapping):
+        return dict(given or {})
+    found: dict[str, Any] = {}
+    for item in given if isinstance(given, list | tuple) else [given]:
+        output, _, value = item.rpartition("=") if isinstance(item, str) else ("", "", item)
+        if (earlier := found.setdefault(output or OTHER_OUTPUTS, value)) != value:
+            raise SettingsError(
+                f"{flag(name)} is given as both {earlier} and {value}; with several outputs, "
+                f"write OUTPUT={value}"
+            )
+    return found
+
+
+def _losses(given: Any) -> LossChoice | dict[str, LossChoice] | None:
+    losses = by_output(given)
+    for loss in losses.values():
+        if not callable(loss) and loss not in get_args(LossName):
+            _refuse("loss", loss, f"one of {', '.join(get_args(LossName))}")
+    return losses if losses.keys() - {OTHER_OUTPUTS} else losses.get(OTHER_OUTPUTS)
+
+
+def _loss_weights(given: Any) -> dict[str, float] | None:
+    weights = by_output(given, "loss_weight")
+    for output, weight in weights.items():
+        with suppress(ValueError):
+            weights[output] = float(weight) if isinstance(weight, str | Real) else weight
+        is_number = isinstance(weights[output], float) and 0 <= weights[output] < math.inf
+        if output == OTHER_OUTPUTS or not is_number:
+            _refuse("loss_weight", weight, "OUTPUT=F, with a number of 0 or more")
+    return weights or None
 
 
 def _refuse(name: str, value: object, wanted: str) -> None:

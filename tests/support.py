@@ -15,9 +15,9 @@ import pytest
 from onert_train import Data, GraphBuilder, Observer, Settings
 from onert_train.compiler.passes import Passes
 from onert_train.graph.storage import real_values
-from onert_train.training.preparation import prepare
-from onert_train.training.task import Task
-from onert_train.training.trainer import Trainer
+from onert_train.model import state_of
+from onert_train.training.learner import Learner
+from onert_train.training.problem import pose
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
@@ -103,12 +103,8 @@ def blobs(count=60, shape=(6,), classes=3, seed=0):
     return centres[labels] + normal(count, *shape, seed=seed) / 2, labels
 
 
-def model_bytes(model):
-    return b"".join(model._network.serialized())
-
-
 def constants(model):
-    tensors = model._network.graph().tensors
+    tensors = state_of(model).graph.tensors
     return {i: np.array(real_values(t)) for i, t in enumerate(tensors) if t.data is not None}
 
 
@@ -117,35 +113,34 @@ def changed(before, model):
     return [i for i in after if i not in before or not np.array_equal(before[i], after[i])]
 
 
-def make_trainer(model, x, y, passes=None, float_type=np.float32, **settings):
-    settings = Settings(**{"learning_rate": 0.1, **settings})
-    task = Task(model._network, Data(x, y), settings, lambda text: None)
-    prepared = prepare(task.graph, task.outputs, settings)
-    return Trainer(task, prepared, task.dataset, settings, passes=passes, float_type=float_type)
+def problem_of(model, x, y, **settings):
+    return pose(state_of(model), Data(x, y), Settings(**settings), lambda text: None)
 
 
-def by_tensor(trainer, flat):
+def make_learner(model, x, y, passes=None, float_type=np.float32, **settings):
+    problem, settings = problem_of(model, x, y, **settings), {"learning_rate": 0.1, **settings}
+    return Learner(problem, Settings(**settings), passes=passes or Passes(), float_type=float_type)
+
+
+def by_tensor(learner, flat):
     """Views of `flat` by tensor index. An adapted matrix has (index, "up") and (index, "down")."""
-    weights = trainer.weights
-    views = {i: flat[weights.slices[i]].reshape(w.shape) for i, w in weights.direct.items()}
-    for i, adapter in weights._adapters.items():
+    views = learner._weights.by_tensor(flat)
+    for i, adapter in learner._weights._adapters.items():
         views[i, "up"], views[i, "down"] = adapter.factors(flat)
     return views
 
 
-def gradient_of(trainer, rows=None):
+def gradient_of(learner, rows=None):
     """The gradients by tensor and the summed loss, with every arena full of NaN beforehand."""
-    dataset = trainer.task.dataset
-    with trainer.runner.engine.active():
-        for worker in trainer.runner.engine.workers:
-            worker.bound(trainer.plan, 1)
-            worker.memory.fill(0xFF)
-        gradient, tally = trainer.gradient(
-            dataset, dataset.rows if rows is None else np.array(rows)
-        )
-    result = by_tensor(trainer, gradient.copy())
+    source = learner._source
+    rows = source.rows if rows is None else np.array(rows)
+    for worker in learner._executable._engine._workers:
+        worker.bound(learner.plan, 1)
+        worker.memory.fill(0xFF)
+    gradient, sums = learner.gradient(source, rows)
+    result = by_tensor(learner, gradient.copy())
     gradient.fill(0)
-    return result, tally[:-1, 0].sum()
+    return result, learner.loss(sums) * len(rows)
 
 
 class Recorder(Observer):

@@ -9,13 +9,12 @@ import numpy as np
 import pytest
 
 from onert_train import Data, Settings, load
-from onert_train.training.fit import make_task
+from onert_train.model import state_of
 from tests.support import (
     SHARED,
-    Recorder,
     assert_close,
-    model_bytes,
     needs_shared,
+    problem_of,
     require,
     run_litert,
     run_onert,
@@ -77,8 +76,8 @@ LESSONS = {  # Large models get few steps, for the time that they take.
 
 
 def samples(model, count):
-    task = make_task(model._network, None, Settings(batch_size=count), Recorder())
-    return [feed.column.read(np.arange(count)) for feed in task.dataset.inputs]
+    source = problem_of(model, (), (), batch_size=count).training
+    return [feed.column.read(np.arange(count)) for feed in source.inputs]
 
 
 def judged(name, path, inputs):
@@ -95,7 +94,7 @@ def assert_learns(name, count, out):
     model, lesson = load(shared_model(name)), LESSONS.get(name, Lesson())
     inputs = samples(model, count)
     before = judged(name, shared_model(name), inputs)
-    is_classifier = model._network.source.graph.operations[-1].kind == "SOFTMAX"
+    is_classifier = state_of(model).file.graph.operations[-1].kind == "SOFTMAX"
 
     def target_for(y):
         if is_classifier and y.shape[-1] > 1:
@@ -136,8 +135,8 @@ def test_float32_files_learn(name, tmp_path):
 @pytest.mark.parametrize("name", REDUCED)
 def test_reduced_precision_files_learn_in_their_own_types(name, tmp_path):
     assert_learns(name, 8, tmp_path / "out.tflite")
-    source = load(shared_model(name))._network.source
-    written = load(tmp_path / "out.tflite")._network.source
+    source = state_of(load(shared_model(name))).file
+    written = state_of(load(tmp_path / "out.tflite")).file
     assert all(
         a.dtype == b.dtype
         for a, b in zip(source.graph.tensors, written.graph.tensors, strict=False)
@@ -154,7 +153,7 @@ def test_refusals(cli, name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_load_and_save_gives_the_same_bytes(name):
-    assert model_bytes(load(shared_model(name))) == shared_model(name).read_bytes()
+    assert load(shared_model(name)).to_bytes() == shared_model(name).read_bytes()
 
 
 def test_the_keypoint_classifier_trains_on_its_csv(cli):

@@ -64,10 +64,8 @@ def _fields(code: int) -> dict[str, tuple[str, dict[int, str]]]:
 
 
 def read_options(data: memoryview, kind: str, operator: Table) -> dict[str, Any]:
-    code, table = (
-        operator.get(schema.Operator.OPTIONS_TYPE, "B"),
-        operator.table(schema.Operator.OPTIONS),
-    )
+    code = operator.get(schema.Operator.OPTIONS_TYPE, "B")
+    table = operator.table(schema.Operator.OPTIONS)
     if table is None or not code:
         return {}
     if code != table_code(kind):

@@ -1,5 +1,6 @@
 """nnpackages: a folder or zip with a manifest, the models and whatever else they need."""
 
+import io
 import json
 import os
 import shutil
@@ -25,11 +26,13 @@ class Package:
     other_files: dict[str, bytes]
 
 
-def is_package(path: Path) -> bool:
-    if not path.is_file():
-        return path.is_dir()
-    with path.open("rb") as file:
-        return file.read(4) == b"PK\x03\x04"
+def is_package(source: Path | bytes) -> bool:
+    if isinstance(source, bytes):
+        return source.startswith(b"PK\x03\x04")
+    if not source.is_file():
+        return source.is_dir()
+    with source.open("rb") as file:
+        return is_package(file.read(4))
 
 
 def _inside(name: object, what: str) -> str:
@@ -57,12 +60,12 @@ def _folder_files(folder: Path) -> dict[str, bytes]:
     return files
 
 
-def _zip_files(path: Path) -> dict[str, bytes]:
+def _zip_files(file: Path | io.BytesIO, packed: int) -> dict[str, bytes]:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(file) as archive:
             entries = {_inside(entry.filename, "its zip"): entry for entry in archive.infolist()}
             size = sum(entry.file_size for entry in entries.values())
-            if size > min(_MOST_BYTES, _MOST_EXPANSION * path.stat().st_size):
+            if size > min(_MOST_BYTES, _MOST_EXPANSION * packed):
                 raise ModelError(
                     f"its zip would unpack to {size:,} bytes, which is beyond the limit"
                 )
@@ -79,9 +82,14 @@ def _zip_files(path: Path) -> dict[str, bytes]:
         raise ModelError(f"its zip is damaged ({error})") from None
 
 
-def read_package(path: Path) -> tuple[Package, memoryview]:
+def read_package(source: Path | bytes) -> tuple[Package, memoryview]:
     """The package, and the bytes of its first model."""
-    files = _folder_files(path) if path.is_dir() else _zip_files(path)
+    if isinstance(source, bytes):
+        files = _zip_files(io.BytesIO(source), len(source))
+    else:
+        files = (
+            _folder_files(source) if source.is_dir() else _zip_files(source, source.stat().st_size)
+        )
     try:
         manifest = json.loads(files[_MANIFEST])
         models = [_inside(name, _MANIFEST) for name in manifest["models"]]

@@ -65,19 +65,15 @@ def _buffer(buffers: list[Vector], index: int, owner: str) -> Array:
 
 def _read_graph(data: memoryview, root: Table, buffers: list[Vector]) -> Graph:
     subgraph = root.tables(schema.Model.SUBGRAPHS)[0]
-    tables, operators = (
-        subgraph.tables(schema.Subgraph.TENSORS),
-        subgraph.tables(schema.Subgraph.OPERATORS),
-    )
+    tables = subgraph.tables(schema.Subgraph.TENSORS)
+    operators = subgraph.tables(schema.Subgraph.OPERATORS)
     if len(tables) > MAX_TENSORS or len(operators) > MAX_OPERATORS:
         raise ModelError(
             f"it has {len(tables):,} tensors and {len(operators):,} operators; the limits are "
             f"{MAX_TENSORS:,} and {MAX_OPERATORS:,}"
         )
-    inputs, outputs = (
-        subgraph.numbers(schema.Subgraph.INPUTS),
-        subgraph.numbers(schema.Subgraph.OUTPUTS),
-    )
+    inputs = subgraph.numbers(schema.Subgraph.INPUTS)
+    outputs = subgraph.numbers(schema.Subgraph.OUTPUTS)
     codes = root.tables(schema.Model.OPERATOR_CODES)
     operations = tuple(_read_operation(data, i, table, codes) for i, table in enumerate(operators))
     tensors = []

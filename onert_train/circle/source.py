@@ -11,16 +11,18 @@ from .packages import Package, is_package, read_package
 _KEEP_IN_MEMORY = 2 << 20
 
 
-def read_source(path: Path) -> tuple[Package | None, memoryview]:
+def read_source(source: Path | bytes) -> tuple[Package | None, memoryview]:
     """A large file is mapped from a temporary copy, whose pages need not stay in memory."""
     try:
-        if is_package(path):
-            return read_package(path)
-        if path.stat().st_size > _KEEP_IN_MEMORY and (mapped := _mapped_copy(path)):
+        if is_package(source):
+            return read_package(source)
+        if isinstance(source, bytes):
+            return None, memoryview(source)
+        if source.stat().st_size > _KEEP_IN_MEMORY and (mapped := _mapped_copy(source)):
             return None, memoryview(mapped)
-        if not (path.is_file() or path.is_fifo()):
+        if not (source.is_file() or source.is_fifo()):
             raise ModelError("it is not a file")
-        return None, memoryview(path.read_bytes())
+        return None, memoryview(source.read_bytes())
     except OSError as error:
         raise ModelError(f"cannot read it ({error.strerror})") from None
 

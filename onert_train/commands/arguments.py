@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from ..data.source import Data
+from ..data.given import Data
 from ..errors import SettingsError
-from ..model import Model, load
+from ..model import Model, load, state_of
 from ..settings import Settings
 from ..upstream.circle_plus import last_operators, stored_settings
 
@@ -40,13 +40,13 @@ def make_settings(model: Model, options: Options) -> Settings:
     given = {name: value for name, value in given.items() if name in names}
     if options.get("no_shuffle"):
         given["shuffle"] = False
-    stored = stored_settings(model._network)
+    stored = stored_settings(state_of(model))
     if "raw_inputs" in options:  # Upstream never takes the epochs from the model.
         stored.pop("epochs", None)
     if any(name in options for name in _SELECTING):
         stored.pop("train", None)
     if "num_of_trainable_ops" in options:
-        given = last_operators(model._network, options["num_of_trainable_ops"]) | given
+        given = last_operators(state_of(model), options["num_of_trainable_ops"]) | given
     try:
         return Settings(**stored | given)
     except SettingsError as error:
@@ -64,24 +64,16 @@ def named_paths(arguments: Iterable[str]) -> list[tuple[str | None, str]]:
 
 def make_data(options: Options) -> Data:
     """No file is opened yet, so a model that cannot run is refused first."""
-    column, mean, std = (options.get(name) for name in ("label_column", "input_mean", "input_std"))
+    column = options.get("label_column")
+    common = {name: options.get(name) for name in ("input_mean", "input_std", "sample_weights")}
     inputs, targets = (named_paths(options.get(side, ())) for side in ("inputs", "targets"))
-    validation = None
     if "validation_data" in options:
-        validation = Data.open(options["validation_data"], label_column=column)
+        common["validation"] = Data.open(options["validation_data"], label_column=column)
     if "data" not in options:
         if targets and not inputs:
             raise click.UsageError("--target needs --input.")
-        return Data(inputs, targets, validation=validation, input_mean=mean, input_std=std)
-    return Data.open(
-        options["data"],
-        label_column=column,
-        inputs=inputs,
-        targets=targets,
-        validation=validation,
-        input_mean=mean,
-        input_std=std,
-    )
+        return Data(inputs, targets, **common)
+    return Data.open(options["data"], label_column=column, inputs=inputs, targets=targets, **common)
 
 
 def require_data(options: Options) -> None:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,11 @@ from ..console.report import write_evaluation_report
 from ..console.results_view import show_evaluation
 from ..console.run_view import ProgressView
 from ..console.screen import Screen
-from ..data.ports import assign, tensor_names
+from ..data.ports import assign, names_of
 from ..files import check_writable, replacing
 from ..graph.ir import Graph, show
-from ..training.evaluation import evaluate_all
+from ..model import state_of
+from ..training import evaluation
 from .arguments import Options, make_data, make_settings, named_paths, open_model, require_data
 
 
@@ -29,15 +29,18 @@ def evaluate(options: Options) -> None:
     if "plot" in options:
         check_plot(Path(options["plot"]))
     with ProgressView(screen) as view:
-        main, *rest = evaluate_all(
-            model._network, make_data(options), settings, view, options.get("top_k", 5)
+        main, *rest = evaluation.evaluate(
+            state_of(model), make_data(options), settings, view, options.get("top_k", 5)
         )
         held_out = next(iter(rest), None)
     show_evaluation(screen, "Data", main)
     if held_out:
         show_evaluation(screen, "Its validation part", held_out)
     if "report" in options:
-        used = {name: asdict(settings)[name] for name in ("batch_size", "loss_at")}
+        used = {
+            name: getattr(settings, name)
+            for name in ("batch_size", "loss_at", "loss_weight", "ignore_label")
+        }
         used |= {
             "model": options["model"],
             "loss": "+".join(dict.fromkeys(o.loss_name for o in main.outputs)),
@@ -60,21 +63,21 @@ def _destinations(
             path.with_stem(f"{path.stem}.{i}") if i else path: [index]
             for i, index in enumerate(outputs)
         }
-    indices = assign(graph, outputs, [name for name, _ in pairs], "output")
+    indices = assign(names_of(graph, outputs), [name for name, _ in pairs], "output")
     return {Path(path): [index] for (_, path), index in zip(pairs, indices, strict=True)}
 
 
 def predict(options: Options) -> None:
     require_data(options)
     model, screen = open_model(options), Screen()
-    settings, graph = make_settings(model, options), model._network.graph()
-    outputs = model._network.outputs(settings.loss_at)
+    settings, graph = make_settings(model, options), state_of(model).graph
+    outputs = state_of(model).outputs(settings.loss_at)
     files = _destinations(graph, outputs, options.get("outputs", ()))
     for path in files:
         check_writable(path)
     with ProgressView(screen) as view:
         results = dict(zip(outputs, model.predict(make_data(options), settings, view), strict=True))
-    names = {index: tensor_names(graph, index)[0] for index in outputs}
+    names = {index: graph.names(index)[0] for index in outputs}
     for path, indices in files.items():
         with replacing(path) as file:
             if path.suffix.lower() == ".npz":

@@ -6,32 +6,32 @@ import click
 
 from ..console import listing, model_view
 from ..console.screen import Screen
+from ..edits.trainable import require_parameters
 from ..errors import ModelError
-from ..model import Model
-from ..training.check import TOLERANCE, check_gradients
+from ..model import Model, state_of
+from ..settings import Settings
+from ..training.check import check_gradients, require_agreement
 from ..training.overview import Overview, make_overview
-from ..training.preparation import require_parameters
 from ..upstream.circle_plus import stored_info
 from .arguments import Options, edit_model, make_data, make_settings, open_model
 
 
-def _overview(model: Model, options: Options) -> Overview:
-    settings = make_settings(model, options)
+def _overview(model: Model, options: Options, settings: Settings) -> Overview:
     edit_model(model, options, settings)
-    return make_overview(model._network, make_data(options), settings)
+    return make_overview(state_of(model), make_data(options), settings)
 
 
 def dump(options: Options) -> None:
     model, screen = open_model(options), Screen()
     form, backward = options.get("format", "text"), bool(options.get("backward"))
-    info = stored_info(model._network)
+    info = stored_info(state_of(model))
     stored = asdict(info) if info else None
     if form == "text" and not backward:
-        screen.lines(listing.graph_lines(model._network.graph()))
+        screen.lines(listing.graph_lines(state_of(model).graph))
     else:
-        overview = _overview(model, options)
-        if backward and overview.problem:
-            raise ModelError(overview.problem)
+        overview = _overview(model, options, make_settings(model, options))
+        if backward and overview.obstacle:
+            raise ModelError(overview.obstacle)
         if form == "json":
             click.echo(listing.as_json(overview, stored, backward))
             return
@@ -50,18 +50,16 @@ def dump(options: Options) -> None:
 
 def check(options: Options) -> None:
     model, screen = open_model(options), Screen()
-    overview = _overview(model, options)
+    settings = make_settings(model, options)
+    overview = _overview(model, options, settings)
     model_view.show_summary(screen, overview)
     model_view.show_constants(screen, overview, only_special=True)
     if overview.blockers:
         screen.heading("Operators that block")
         screen.lines(overview.blockers)
-    if overview.problem or not overview.task:
-        raise ModelError(overview.problem)
-    require_parameters(overview.prepared, overview.name, overview.settings)
-    comparisons = check_gradients(overview.task, overview.prepared, overview.settings)
+    if overview.obstacle or not (problem := overview.problem):
+        raise ModelError(overview.obstacle)
+    require_parameters(problem.trainable, overview.name, settings.train_bias_only)
+    comparisons = check_gradients(problem, settings)
     model_view.show_gradient_check(screen, overview, comparisons)
-    if not all(comparison.error < TOLERANCE for comparison in comparisons):
-        raise ModelError(
-            f"{overview.name}: the gradients do not match finite differences, or are not finite"
-        )
+    require_agreement(problem, comparisons)

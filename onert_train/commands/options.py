@@ -5,10 +5,21 @@ from typing import get_args
 import click
 
 from .. import settings
-from .parsing import Coded, byte_size, class_weights, group, numbers, option, output_sizes
+from ..upstream import losses
+from .parsing import (
+    Coded,
+    ForOutput,
+    byte_size,
+    class_weights,
+    group,
+    numbers,
+    option,
+    output_sizes,
+)
 
 PATH = click.Path(readable=False)
-_LOSS = Coded(get_args(settings.LossName), {"1": "mse", "2": "cce"})
+_LOSSES = get_args(settings.LossName)
+_LOSS = ForOutput(_LOSSES, losses.CODES)
 _OPTIMIZER = Coded(get_args(settings.OptimizerName), {"1": "sgd", "2": "adam"})
 _REDUCTION = Coded(get_args(settings.Reduction), {"1": "mean", "2": "sum"})
 
@@ -50,6 +61,9 @@ DATA = group(
         "M[,M..]",
     ),
     option("--input-std", numbers, "See --input-mean.", "S[,S..]"),
+)
+WEIGHTING = group(
+    "Data", option("--sample-weights", PATH, "A weight per sample, as .npy or one a line.", "FILE")
 )
 SHAPE_INPUTS = group(
     "Data",
@@ -105,7 +119,18 @@ OPTIMIZER = group(
 )
 LOSS = group(
     "Loss",
-    option("--loss", _LOSS, "By default from the model and the targets.", "cce|bce|mse|mae|huber"),
+    option(
+        "--loss",
+        _LOSS,
+        f"{', '.join(_LOSSES)}. By default from the model and the targets.",
+        "[OUTPUT=]NAME",
+        callback=_LOSS.settle,
+        multiple=True,
+    ),
+    option(
+        "--loss-weight", str, "That output's share of the total (1).", "OUTPUT=F", multiple=True
+    ),
+    option("--ignore-label", int, "Leave this class out of losses and metrics."),
     option(
         "--loss-at",
         str,
@@ -146,6 +171,7 @@ RESULTS = group(
 SAVING = group(
     "Results",
     option("-o --output", PATH, "The trained model; a .zip or folder/ for an nnpackage.", "FILE"),
+    option("--log", PATH, "A line of JSON per step and epoch, as it happens.", "FILE"),
     option("--dequantize", bool, "Train and write a plain float32 model."),
     option("--checkpoint-dir", PATH, "Save the run here. The same command continues it.", "DIR"),
     option("--checkpoint-every", float, "Also within an epoch, after this long (300).", "SECONDS"),
@@ -177,7 +203,7 @@ UPSTREAM = group(
     option(
         "--loss_reduction_type upstream_reduction",
         _REDUCTION,
-        "1 mean, 2 sum. --loss also takes 1 mse, 2 cce; --optimizer 1 sgd, 2 adam.",
+        "1 mean, 2 sum. --loss and --optimizer take upstream's numbers too.",
         "1|2",
     ),
     option("--validation_split upstream_validation_split", float, "As --validation-split."),

@@ -84,3 +84,16 @@ class Coded(click.Choice[str]):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         return super().convert(self.codes.get(value, value), param, ctx)
+
+
+class ForOutput(Coded):
+    """One of the names behind an optional `OUTPUT=`, or one of upstream's numbers."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        output, equals, name = str(value).rpartition("=")
+        return value if value in self.codes else output + equals + super().convert(name, param, ctx)
+
+    def settle(self, ctx: object, param: object, values: tuple[str, ...]) -> tuple[str, ...]:
+        """Of upstream's numbers the last wins, as it does there."""
+        numbered = [self.codes[value] for value in values if value in self.codes]
+        return *numbered[-1:], *(value for value in values if value not in self.codes)

@@ -1,5 +1,7 @@
 """The `train` command."""
 
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import click
@@ -9,103 +11,128 @@ from ..console.results_view import show_loss_curve, show_profile, summary
 from ..console.run_view import ProgressView, RunView
 from ..console.screen import Screen
 from ..console.upstream_view import UpstreamView
+from ..data.given import Data
+from ..data.inputs import Notify
 from ..errors import DivergedError, Error
-from ..model import Model
+from ..model import Model, fit_model, state_of
 from ..settings import Settings
 from ..training.cluster import get_cluster
-from ..training.fit import Run, start_run
+from ..training.fit import Hooks
+from ..training.learner import Learner
+from ..training.problem import Problem
 from ..training.results import History, StopRequested
 from ..upstream import checkpoint, text
 from ..upstream.circle_plus import stored_operator_count, stored_settings
 from ..upstream.measure import Phases
-from ..upstream.raw_run import plain, raw_data, start_raw_run
+from ..upstream.raw_run import plain, raw_data, split_in_batches
 from .arguments import Options, edit_model, make_data, make_settings, open_model
 from .outputs import Outputs
 from .signals import stop_requests
 
 
 def run(options: Options) -> None:
-    is_first = get_cluster(bool(options.get("distributed"))).rank == 0
-    is_raw, screen = _is_raw(options), Screen(quiet=not is_first)
+    cluster = get_cluster(bool(options.get("distributed")))
+    is_raw, screen = _is_raw(options), Screen(quiet=cluster.rank > 0)
     phases = Phases(bool(options.get("mem_poll")))
-    with phases.phase("MODEL_LOAD"):
-        model = open_model(options)
-    settings = make_settings(model, options)
+    phases.begin("MODEL_LOAD")
+    model = open_model(options)
+    phases.begin("PREPARE")
+    settings, saved = make_settings(model, options), None
+    if "checkpoint" in options:
+        saved = checkpoint.read_saved(Path(options["checkpoint"]), state_of(model).graph)
+        model = Model(checkpoint.with_constants_of(saved, state_of(model)))
+        settings = plain(settings)
     view = _upstream_view(model, options, screen) if is_raw else RunView(screen)
-    outputs = Outputs(model, options if is_first else {}, view.screen)
+    outputs = Outputs(model, {} if cluster.rank else options, view.screen)
     outputs.check_paths()
+    edit_model(model, options, settings)
+    data, settings = _data(model, options, settings, view)
 
-    with view:
-        with phases.phase("PREPARE"):
-            started = _start(model, options, settings, view)
-            outputs.check_formats(started)
-        with stop_requests() as requested:
-            view.stop_requested = requested.is_set
-            started.after_epoch = lambda: outputs.export_checkpoint(started)
-            with phases.phase("EXECUTE"):
-                history = _fit(started, outputs if is_first else None)
-            if is_raw:
-                screen.lines(text.timing(phases, history.epochs, history.info.steps_per_epoch))
-            view.close()
-            _conclude(view.screen, history, is_raw)
-            if is_first:
-                outputs.write(started, history)
+    with view, ExitStack() as signals:
+        hooks = _Command(options, settings, outputs, view, phases, signals, saved)
+        try:
+            history = fit_model(model, data, settings, view, hooks)
+        except (StopRequested, Error) as error:
+            outputs.rescue("last-good" if isinstance(error, Error) else "interrupted")
+            if isinstance(error, StopRequested | DivergedError):
+                cluster.agree(None)  # All ranks are here; none may end rank 0's saving.
+            raise
+        phases.end()
+        if is_raw:
+            screen.lines(text.timing(phases, history.epochs, history.info.steps_per_epoch))
+        view.close()
+        _conclude(view.screen, history, is_raw)
+        outputs.write(history)
     if phases.polls_memory:
         screen.lines(text.memory(phases))
+
+
+@dataclass
+class _Command(Hooks):
+    """What the command line adds to a run: signals, upstream's ways, and its files."""
+
+    options: Options
+    settings: Settings
+    outputs: Outputs
+    view: ProgressView
+    phases: Phases
+    signals: ExitStack
+    saved: checkpoint.Saved | None
+
+    def __post_init__(self) -> None:
+        self.may_idle = "raw_inputs" in self.options and self.settings.train_last == 0
+
+    def split(self, problem: Problem, data: Data, settings: Settings, notify: Notify) -> Problem:
+        if "raw_inputs" not in self.options:
+            return super().split(problem, data, settings, notify)
+        if self.may_idle:
+            notify("Warning: no operator trains, so the weights stay as they are.")
+        return split_in_batches(problem, settings, self.options.get("metric") == 0)
+
+    def on_ready(self, problem: Problem, learner: Learner) -> None:
+        self.outputs.attach(problem, learner)
+        self.view.stop_requested = self.signals.enter_context(stop_requests()).is_set
+        self.phases.begin("EXECUTE")
+
+    def on_begun(self, learner: Learner) -> None:
+        if self.saved:
+            checkpoint.load_optimizer(self.saved, learner)
+
+    def on_epoch(self, learner: Learner) -> None:
+        self.outputs.export_checkpoint()
+
+    def on_checkpointed(self) -> None:
+        self.outputs.is_checkpointed = True
 
 
 def _is_raw(options: Options) -> bool:
     if ("raw_inputs" in options) != ("raw_targets" in options):
         raise click.UsageError("--load_input:raw and --load_expected:raw go together.")
-    if "raw_inputs" in options and options.keys() & {
-        "data",
-        "inputs",
-        "targets",
-        "validation_data",
-    }:
+    others = {"data", "inputs", "targets", "validation_data", "sample_weights"}
+    if "raw_inputs" in options and others & options.keys():
         raise click.UsageError("Raw files and other data exclude each other.")
     return "raw_inputs" in options
 
 
 def _upstream_view(model: Model, options: Options, screen: Screen) -> UpstreamView:
-    count = options.get("num_of_trainable_ops", stored_operator_count(model._network))
-    return UpstreamView(screen, model._network, count, options.get("metric") == 0)
+    count = options.get("num_of_trainable_ops", stored_operator_count(state_of(model)))
+    return UpstreamView(screen, state_of(model), count, options.get("metric") == 0)
 
 
-def _start(model: Model, options: Options, settings: Settings, view: ProgressView) -> Run:
-    network, saved = model._network, None
-    if "checkpoint" in options:
-        saved = checkpoint.read_checkpoint(Path(options["checkpoint"]), network.graph())
-        checkpoint.load_constants(saved, network)
-        settings = plain(settings)
-    edit_model(model, options, settings)
+def _data(
+    model: Model, options: Options, settings: Settings, view: ProgressView
+) -> tuple[Data, Settings]:
+    state = state_of(model)
     if "raw_inputs" in options:
         files = Path(options["raw_inputs"]), Path(options["raw_targets"])
         data = raw_data(
-            network, settings, *files, options.get("input_mean"), options.get("input_std")
+            state, settings, *files, options.get("input_mean"), options.get("input_std")
         )
-        started = start_raw_run(network, data, settings, options.get("metric") == 0, view)
-    else:
-        view.screen.lines(graph_lines(network.source.graph, shortened=True), "dim")
-        if stored := stored_settings(network):
-            view.on_note(
-                f"The model's circle+ metadata sets {', '.join(stored)}; flags override it."
-            )
-        started = start_run(network, make_data(options), settings, view)
-    if saved:
-        checkpoint.load_optimizer(saved, started.trainer)
-    return started
-
-
-def _fit(started: Run, outputs: Outputs | None) -> History:
-    try:
-        return started.fit()
-    except (StopRequested, Error) as error:
-        if outputs:
-            outputs.rescue(started, "last-good" if isinstance(error, Error) else "interrupted")
-        if isinstance(error, StopRequested | DivergedError):
-            started.trainer.cluster.agree(None)  # All ranks are here; none may end rank 0's saving.
-        raise
+        return data, replace(plain(settings), shuffle=False)
+    view.screen.lines(graph_lines(state.file.graph, shortened=True), "dim")
+    if stored := stored_settings(state):
+        view.on_note(f"The model's circle+ metadata sets {', '.join(stored)}; flags override it.")
+    return make_data(options), settings
 
 
 def _conclude(screen: Screen, history: History, is_raw: bool) -> None:

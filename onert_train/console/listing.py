@@ -95,8 +95,8 @@ def as_json(overview: Overview, circle_plus: dict[str, Any] | None, backward: bo
         "outputs": graph.outputs,
         "tensors": tensors,
         "operators": operators,
-        "trained_parameters": overview.trained_count,
-        "planned_bytes": overview.plan and overview.plan.total_bytes,
+        "trained_parameters": overview.info.trained_parameters if overview.info else 0,
+        "planned_bytes": overview.info and overview.info.planned_bytes,
         "shared_bytes": overview.shared_bytes,
         "circle_plus": circle_plus,
     }
@@ -104,15 +104,17 @@ def as_json(overview: Overview, circle_plus: dict[str, Any] | None, backward: bo
         document["backward"] = [
             {"operator": op.index, "gradients": wanted} for op, wanted in overview.backward
         ]
-    return json.dumps(_finite(document), indent=1)
+    return json.dumps(_for_json(document), indent=1)
 
 
-def _finite(item: object) -> object:
-    """JSON has no NaN or infinity, which a damaged option may hold."""
+def _for_json(item: object) -> object:
+    """JSON has no bytes, and no NaN or infinity, which a damaged option may hold."""
     if isinstance(item, dict):
-        return {key: _finite(value) for key, value in item.items()}
+        return {key: _for_json(value) for key, value in item.items()}
+    if isinstance(item, bytes):
+        return item.decode(errors="replace")
     if isinstance(item, list):
-        return [_finite(value) for value in item]
+        return [_for_json(value) for value in item]
     return str(item) if isinstance(item, float) and not math.isfinite(item) else item
 
 
@@ -127,7 +129,7 @@ def _quoted(*lines: str) -> str:
 def as_dot(overview: Overview, backward: bool) -> list[str]:
     """Operators are boxes, filled where they train. Backward edges are dashed."""
     graph, shapes = overview.graph, overview.survey.shapes
-    trained = {use.operation.index for p in overview.prepared.parameters for use in p.uses}
+    trained = {use.operation.index for p in overview.parameters for use in p.uses}
     lines = ["digraph model {", "  node [shape=box];"]
     for index in dict.fromkeys((*graph.inputs, *graph.outputs)):
         lines.append(

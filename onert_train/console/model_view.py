@@ -23,7 +23,7 @@ def _name(screen: Screen, name: str) -> str:
 def show_operators(screen: Screen, overview: Overview) -> None:
     graph, survey = overview.graph, overview.survey
     owned: dict[int, int] = {}
-    for parameter in overview.prepared.parameters:
+    for parameter in overview.parameters:
         for use in parameter.uses:
             owned[use.operation.index] = (
                 owned.get(use.operation.index, 0) + graph.tensors[parameter.tensor].size
@@ -70,7 +70,7 @@ def show_constants(screen: Screen, overview: Overview, only_special: bool = Fals
 
 
 def show_summary(screen: Screen, overview: Overview) -> None:
-    graph, plan, task = overview.graph, overview.plan, overview.task
+    graph, info = overview.graph, overview.info
 
     def ports(indices: Sequence[int]) -> str:
         return "; ".join(
@@ -78,8 +78,10 @@ def show_summary(screen: Screen, overview: Overview) -> None:
             for i in indices
         )
 
-    parameters = overview.prepared.parameters
-    count = overview.trained_count or sum(graph.tensors[p.tensor].size for p in parameters)
+    parameters = overview.parameters
+    count = (
+        info.trained_parameters if info else sum(graph.tensors[p.tensor].size for p in parameters)
+    )
     facts = [
         ("Model", f"{overview.name}, {counted(len(graph.operations), 'operator')}"),
         ("Inputs", ports(graph.inputs)),
@@ -87,27 +89,19 @@ def show_summary(screen: Screen, overview: Overview) -> None:
         ("Trains", f"{counted(count, 'parameter')} in {counted(len(parameters), 'tensor')}"),
         ("FLOPs", f"{sum(overview.survey.flops.values()):,} forward"),
     ]
-    if plan and task:
-        settings = overview.settings
+    if info and overview.problem:
+        batch, settings = overview.problem.task.batch, info.settings
         memory = (
-            f"{megabytes(plan.total_bytes)} planned at batch {settings.batch_size} with "
-            f"{settings.optimizer}: "
-            f"{counted(plan.workers, 'arena')} of {megabytes(plan.arena.size)} for "
-            f"{counted(plan.lanes * task.batch, 'sample')} at a time"
+            f"{megabytes(info.planned_bytes)} planned at batch {settings.batch_size} with "
+            f"{settings.optimizer}: {counted(info.workers, 'arena')} of "
+            f"{megabytes(overview.arena_bytes)} for {counted(info.micro_batch, 'sample')} at a time"
         )
-        sharing = (
-            f"{counted(len(overview.shared), 'view')}, {overview.shared_bytes // task.batch:,} "
-            "bytes saved per sample"
-        )
-        facts += [
-            ("Loss", ", ".join(o.loss for o in task.objectives)),
-            ("Memory", memory),
-            ("Sharing", sharing),
-        ]
+        saved = f"{overview.shared_bytes // batch:,} bytes saved per sample"
+        facts += [("Loss", ", ".join(info.losses.values())), ("Memory", memory)]
+        facts.append(("Sharing", f"{counted(len(overview.shared), 'view')}, {saved}"))
     else:
-        facts.append(
-            ("Memory", f"not planned: {(overview.problem or '').splitlines()[0].rstrip(':')}")
-        )
+        why = (overview.obstacle or "").splitlines()[0].rstrip(":")
+        facts.append(("Memory", f"not planned: {why}"))
     screen.facts(facts)
 
 
@@ -137,7 +131,7 @@ def show_gradient_check(
         ],
     )
     worst = max(comparison.error for comparison in comparisons)
-    tensors = counted(len(overview.prepared.parameters), "tensor")
+    tensors = counted(len(overview.parameters), "tensor")
     screen.line(
         f"{'Failed' if failed else 'Passed'}: {tensors} along "
         f"{counted(len(comparisons), 'random direction')}; "

@@ -9,7 +9,8 @@ import numpy as np
 from ..errors import SettingsError, import_extra
 from ..files import check_writable, replacing
 from ..kernels.arrays import Array
-from ..training.results import Epoch, Evaluation, OutputFigures
+from ..tasks.scoring import Evaluation, OutputFigures
+from ..training.results import Epoch
 from .results_view import class_name, occurring_classes
 from .screen import inert
 

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ..files import write_file
-from ..training.results import Evaluation, History, OutputFigures
+from ..settings import as_plain
+from ..tasks.scoring import Evaluation, OutputFigures
+from ..training.results import History
 from .results_view import class_figures, class_name, occurring_classes
 
 FORMAT = 1
@@ -58,14 +60,9 @@ def _write(
 
 
 def write_run_report(path: Path, history: History, extra: Mapping[str, Any]) -> None:
-    info = asdict(history.info)
+    info = dict(vars(history.info))
     losses = "+".join(dict.fromkeys(history.info.losses.values()))
-    settings = {
-        **extra,
-        **info.pop("settings"),
-        "loss": losses,
-        "backend": info["backend"].split()[0],
-    }
+    settings = {**extra, **as_plain(info.pop("settings")), "loss": losses}
     _write(
         path,
         settings,

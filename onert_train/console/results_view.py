@@ -7,7 +7,9 @@ import numpy as np
 from rich.text import Text
 
 from ..kernels.arrays import Array
-from ..training.results import Epoch, Evaluation, OperatorTime, OutputFigures
+from ..runtime.inspection import OperatorTime
+from ..tasks.scoring import Evaluation, OutputFigures
+from ..training.results import Epoch
 from .screen import Cell, Screen, counted, number, percent
 
 _CURVE_HEIGHT, _CURVE_WIDTH = 8, 60

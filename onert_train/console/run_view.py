@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
 from ..machine import megabytes
+from ..settings import by_output
 from ..training.results import Epoch, Observer, RunInfo
 from .screen import Screen, counted, number, percent
 
@@ -87,6 +88,8 @@ class RunView(ProgressView):
             f"{loss} at '{name}'" if len(info.losses) > 1 else loss
             for name, loss in info.losses.items()
         ]
+        weights = by_output(settings.loss_weight)
+        weighted = "".join(f", weight {weight:g} for '{name}'" for name, weight in weights.items())
         optimizer = [
             settings.optimizer,
             f"learning rate {settings.learning_rate:g}"
@@ -119,7 +122,7 @@ class RunView(ProgressView):
                     counted(info.trained_parameters, "parameter")
                     + "; the frozen front is cached" * info.caches_front,
                 ),
-                ("Loss", f"{' + '.join(losses)}, reduction {settings.reduction}"),
+                ("Loss", f"{' + '.join(losses)}{weighted}, reduction {settings.reduction}"),
                 ("Optimizer", ", ".join(filter(None, optimizer))),
                 ("Engine", ", ".join(engine)),
                 ("Memory", f"{megabytes(info.planned_bytes)} planned"),
@@ -145,3 +148,6 @@ class RunView(ProgressView):
         table.add_row(*filter(None, cells.values()))
         self.screen.console.print(table)
         self._has_header = True
+        for name, loss in (epoch.losses or {}).items():
+            held_out = f", validation {number(epoch.val_losses[name])}" if epoch.val_losses else ""
+            self.screen.line(f"{'':8}{number(loss):>10}{held_out} at '{name}'", "dim")

@@ -3,14 +3,24 @@
 import hashlib
 import math
 import mmap
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import DataError
 from ..kernels.arrays import Array, Shape, blocks
 from ..machine import MB, release_pages
+
+Fetched = Mapping[int, Sequence[Array]]
+"""By row, the parts of samples that their owner makes on request."""
+
+
+class Demand(NamedTuple):
+    """What a column's values must be."""
+
+    is_broken: Callable[[Array], Array]
+    complaint: str  # Follows the place and the value in the message.
 
 
 class Column:
@@ -25,14 +35,29 @@ class Column:
     def read(self, rows: Array) -> Array:
         raise NotImplementedError
 
+    def take(self, rows: Array, fetched: Fetched | None) -> Array:
+        """The rows for a step."""
+        return self.read(rows)
+
     def locate(self, row: int) -> str:
         return f"{self.origin}, row {row}"
 
-    def chunks(self) -> Iterator[tuple[int, Array]]:
-        """All samples, about a megabyte at a time, each chunk with its first row."""
+    def checked(self, demand: Demand) -> "Column":
+        for rows, chunk in self.chunks():
+            self.check(demand, rows, chunk)
+        return self
+
+    def check(self, demand: Demand, rows: Array, chunk: Array) -> None:
+        if (bad := demand.is_broken(chunk)).any():
+            place = self.locate(rows[first_row(bad)])
+            raise DataError(f"{place} holds {chunk[bad][0]}, {demand.complaint}")
+
+    def chunks(self) -> Iterator[tuple[Array, Array]]:
+        """All samples, about a megabyte at a time, each chunk with its rows."""
         row_bytes = max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
         for block in blocks(len(self), max(1, MB // row_bytes)):
-            yield block.start, self.read(np.arange(block.start, block.stop))
+            rows = np.arange(block.start, block.stop)
+            yield rows, self.read(rows)
 
     def digest(self) -> str:
         digest = hashlib.sha256(f"{self.shape}{self.dtype}".encode())
@@ -77,32 +102,35 @@ class ArrayColumn(Column):
         )
 
 
-def first_row(start: int, bad: Array) -> int:
-    """The first row of a chunk that begins at `start` in which `bad` holds."""
-    return start + int(bad.reshape(len(bad), -1).any(axis=1).argmax())
+class Entry(NamedTuple):
+    name: str | None  # Of the model's input or output, if the user gave one.
+    column: Column
 
 
-def require_numbers(column: Column) -> None:
+def first_row(bad: Array) -> int:
+    return int(bad.reshape(len(bad), -1).any(axis=1).argmax())
+
+
+def _is_not_finite(chunk: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return ~np.isfinite(chunk.astype(np.float32, copy=False))
+
+
+FINITE = Demand(_is_not_finite, "which is not a finite float32 number")
+
+
+def of_numbers(column: Column) -> Column:
     """Refuses text, and anything that is not finite in float32."""
     if column.dtype.kind in "US":
         raise DataError(f"{column.origin} holds text, but numbers are needed")
-    for start, chunk in column.chunks() if column.dtype.kind == "f" else ():
-        with np.errstate(over="ignore"):
-            finite = np.isfinite(chunk.astype(np.float32, copy=False))
-        if not finite.all():
-            raise DataError(
-                f"{column.locate(first_row(start, ~finite))} holds {chunk[~finite][0]}, "
-                "which is not a finite float32 number"
-            )
+    return column.checked(FINITE) if column.dtype.kind == "f" else column
 
 
-def require_whole(column: Column, low: int, high: int, what: str) -> None:
-    for start, chunk in column.chunks():
-        bad = (chunk < low) | (chunk > high) if chunk.dtype.kind != "b" else chunk > high
+def whole(low: int, high: int, what: str, *, hint: str = "", exempt: int | None = None) -> Demand:
+    def is_broken(chunk: Array) -> Array:
+        bad: Array = (chunk < low) | (chunk > high) if chunk.dtype.kind != "b" else chunk > high
         if chunk.dtype.kind == "f":
             bad |= chunk != np.rint(chunk)
-        if bad.any():
-            raise DataError(
-                f"{column.locate(first_row(start, bad))} holds {chunk[bad][0]}, but {what} "
-                f"must be whole numbers from {low} to {high}"
-            )
+        return bad if exempt is None else bad & (chunk != exempt)
+
+    return Demand(is_broken, f"but {what} must be whole numbers from {low} to {high}{hint}")

@@ -4,15 +4,16 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..compiler.lowering import quantized_bounds
 from ..errors import DataError
 from ..graph.ir import show
 from ..kernels.arrays import Array, Shape
-from .columns import ArrayColumn, Column, require_numbers, require_whole
-from .dataset import Augmentation, Feed
+from .columns import ArrayColumn, Column, of_numbers, whole
 from .images import ImageColumn, image_layout
 from .ports import Port, squeezed
+from .source import Feed, Pick
 
 Notify = Callable[[str], None]
 Numbers = float | Sequence[float] | None
@@ -31,15 +32,21 @@ class Scaling(NamedTuple):
 
 class ArrayFeed(Feed):
     def __init__(
-        self, column: Column, scaling: Scaling | None = None, for_all: bool = False
+        self,
+        column: Column,
+        shape: Shape,
+        dtype: DTypeLike = np.float32,
+        scaling: Scaling | None = None,
+        for_all: bool = False,
     ) -> None:
-        self.column, self.scaling, self.holds_for_all = column, scaling, for_all
+        self.column, self.shape, self.dtype = column, shape, np.dtype(dtype)
+        self.scaling, self.holds_for_all = scaling, for_all
 
-    def read(self, rows: Array, augmentation: Augmentation | None) -> Array:
-        return self.column.read(0 * rows if self.holds_for_all else rows)
+    def raw(self, pick: Pick) -> Array:
+        return self.column.take(0 * pick.rows if self.holds_for_all else pick.rows, pick.fetched)
 
-    def fill(self, rows: Array, out: Array, augmentation: Augmentation | None) -> None:
-        samples = self.read(rows, augmentation).reshape(out.shape)
+    def fill(self, pick: Pick, out: Array) -> None:
+        samples = self.raw(pick).reshape(out.shape)
         if self.scaling:
             self.scaling.apply(samples, out)
         else:
@@ -47,26 +54,22 @@ class ArrayFeed(Feed):
 
 
 class ImageFeed(ArrayFeed):
+    is_augmented = True
+
     def __init__(self, column: ImageColumn, port: Port, scaling: Scaling | None) -> None:
-        super().__init__(column, scaling)
+        super().__init__(column, port.sample_shape, port.dtype, scaling)
         layout = image_layout(port.sample_shape)
         if not layout or not port.is_batched:
             raise DataError(
                 f"{column.origin} holds pictures, but the input '{port.name}' is {show(port.shape)}"
             )
-        self.images, (self.shape, self.channels_first) = column, layout
+        self.images, (self.size, self.channels_first) = column, layout
         self.bytes_per_worker = 8 * min(column.largest_pixels, 1 << 22)
 
-    def read(self, rows: Array, augmentation: Augmentation | None) -> Array:
-        pictures = np.stack([self._picture(int(row), augmentation) for row in rows])
+    def raw(self, pick: Pick) -> Array:
+        rows = pick.rows.tolist()
+        pictures = np.stack([self.images.load(row, self.size, *pick.draw(row)) for row in rows])
         return pictures.transpose(0, 3, 1, 2) if self.channels_first else pictures
-
-    def _picture(self, row: int, augmentation: Augmentation | None) -> Array:
-        if not augmentation:
-            return self.images.load(row, self.shape, False, None)
-        seed, epoch, flip, crop = augmentation
-        coin, *box = np.random.default_rng([seed, 2, epoch, row]).random(4).tolist()
-        return self.images.load(row, self.shape, flip and coin < 0.5, box if crop else None)
 
 
 def scaling_for(port: Port, mean: Numbers, std: Numbers) -> Scaling:
@@ -126,19 +129,19 @@ def array_feed(
         not port.is_batched and squeezed(column.shape) == squeezed(port.shape)
     )
     for_all = may_hold_for_all and is_whole and not (port.is_batched and port.shape[0] > 1)
-    if for_all:
-        assert isinstance(column, ArrayColumn)
+    if for_all and isinstance(column, ArrayColumn):
         column = ArrayColumn(column.array.reshape(1, *port.sample_shape), column.origin)
+    else:
+        for_all = False
     require_shape(column, port, "input")
-    require_numbers(column)
-    dtype = port.tensor.dtype
+    column, dtype = of_numbers(column), port.tensor.dtype
     if not port.tensor.is_real:
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         low, high = (0, min(high, limit - 1)) if limit else (low, high)
-        require_whole(column, low, high, f"the values of '{port.name}'")
+        column = column.checked(whole(low, high, f"the values of '{port.name}'"))
     elif scaling is None and port.tensor.quantization and column.dtype == dtype:
         scaling = decoding(port)
-    return ArrayFeed(column, scaling, for_all)
+    return ArrayFeed(column, port.sample_shape, port.dtype, scaling, for_all)
 
 
 def require_shape(column: Column, port: Port, side: str) -> None:
@@ -167,8 +170,7 @@ def warn_of_clipping(feed: Feed, port: Port, notify: Notify) -> None:
     if not port.tensor.quantization or not len(feed.column):
         return
     count = min(len(feed.column), 16)
-    samples = np.empty((count, *port.sample_shape), np.float32)
-    feed.fill(np.linspace(0, len(feed.column) - 1, count).astype(np.intp), samples, None)
+    samples = feed.read(Pick(np.linspace(0, len(feed.column) - 1, count).astype(np.intp)))
     low, high, step = quantized_bounds(port.tensor)
     if (share := np.mean((samples < low - step) | (samples > high + step))) > 0.05:
         notify(

@@ -1,7 +1,10 @@
 """A model's inputs and outputs, as the data sees them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from ..errors import DataError
 from ..graph.ir import Graph, Tensor
@@ -21,20 +24,27 @@ class Port:
         return self.names[0]
 
     @property
+    def dtype(self) -> np.dtype[Any]:
+        """What the engine computes with."""
+        return np.dtype(np.float32) if self.tensor.is_real else self.tensor.dtype
+
+    @property
     def sample_shape(self) -> Shape:
         return self.shape[1:] if self.is_batched else self.shape
 
 
-def tensor_names(graph: Graph, index: int) -> tuple[str, ...]:
-    name = graph.tensors[index].name
-    short = name.removeprefix("serving_default_").removesuffix(":0")
-    return tuple(filter(None, (graph.aliases.get(index), name, short, f"%{index}")))
+@dataclass(frozen=True)
+class Ports:
+    """Where the samples of one job enter and leave a model."""
+
+    model: str  # Its name, for messages.
+    batch: int  # The samples in one run of the file.
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
 
 
 def make_port(graph: Graph, index: int, shape: Shape, batch: int) -> Port:
-    return Port(
-        index, graph.tensors[index], tensor_names(graph, index), shape, shape[:1] == (batch,)
-    )
+    return Port(index, graph.tensors[index], graph.names(index), shape, shape[:1] == (batch,))
 
 
 def file_batch(input_shapes: Sequence[Shape], output_shapes: Sequence[Shape]) -> int:
@@ -43,16 +53,17 @@ def file_batch(input_shapes: Sequence[Shape], output_shapes: Sequence[Shape]) ->
     return first if all(shape[:1] == (first,) for shape in output_shapes) else 1
 
 
-def assign(
-    graph: Graph, indices: Sequence[int], names: Sequence[str | None], side: str
-) -> list[int]:
+def names_of(graph: Graph, indices: Sequence[int]) -> dict[int, Sequence[str]]:
+    return {index: graph.names(index) for index in indices}
+
+
+def assign(known: Mapping[int, Sequence[str]], names: Sequence[str | None], side: str) -> list[int]:
     """The tensor for each name. Entries without one take the tensors that are left, in order."""
-    listing = ", ".join(f"'{tensor_names(graph, index)[0]}'" for index in indices)
+    listing = ", ".join(f"'{own[0]}'" for own in known.values())
     taken: dict[int, int] = {}
     for position, name in enumerate(names):
         if name is None:
             continue
-        known = {index: tensor_names(graph, index) for index in indices}
         found = [i for i in known if name in known[i]]
         found = found or [i for i in known if name.casefold() in map(str.casefold, known[i])]
         if len(found) != 1:
@@ -60,11 +71,11 @@ def assign(
         if found[0] in taken.values():
             raise DataError(f"the {side} '{name}' is given twice")
         taken[position] = found[0]
-    if len(names) > len(indices):
+    if len(names) > len(known):
         raise DataError(
             f"there is data for {len(names)} {side}s, but the model's {side}s are {listing}"
         )
-    left = (index for index in indices if index not in taken.values())
+    left = (index for index in known if index not in taken.values())
     return [taken[position] if position in taken else next(left) for position in range(len(names))]
 
 

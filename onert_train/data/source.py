@@ -1,161 +1,152 @@
-"""`Data`: where a run's samples come from."""
+"""From rows to named arrays: a feed for each field, and the rows that a run uses."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
-from pathlib import Path
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ..errors import DataError
-from ..files import PathLike
-from ..kernels.arrays import Array
-from .arrays import Opener, list_archive, list_folder, open_array
-from .columns import ArrayColumn, Column
-from .images import class_folders, open_images, split_folders
-from .tables import read_table
-
-Source = Array | PathLike | Column
-Sources = Source | Mapping[str, Source] | Sequence[Source | tuple[str | None, Source]]
-
-_TRAINING_NAMES = (("x", "y"), ("x_train", "y_train"), ("train_x", "train_y"))
-_VALIDATION_NAMES = (
-    ("val_x", "val_y"),
-    ("x_val", "y_val"),
-    ("x_test", "y_test"),
-    ("test_x", "test_y"),
-)
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+from ..kernels.arrays import Array, Shape
+from .columns import Column, Fetched
 
 
-class Entry(NamedTuple):
-    name: str | None
+class Field(NamedTuple):
+    role: Literal["input", "shape", "target"]  # A shape is an input that decides shapes.
+    tensor: int
+
+
+class Augmentation(NamedTuple):
+    seed: int
+    epoch: int
+    flip: bool
+    crop: bool
+
+
+class Draw(NamedTuple):
+    """The random changes to one sample."""
+
+    flip: bool = False
+    crop: Sequence[float] | None = None  # Size, left and top, each from 0 to 1.
+
+
+class Pick(NamedTuple):
+    """Some rows, with what all their fields must agree on."""
+
+    rows: Array
+    augmentation: Augmentation | None = None
+    fetched: Fetched | None = None
+
+    def draw(self, row: int) -> Draw:
+        """It follows from seed, epoch and row alone, so a mask gets its picture's flip."""
+        if not self.augmentation:
+            return Draw()
+        seed, epoch, flip, crop = self.augmentation
+        coin, *box = np.random.default_rng([seed, 2, epoch, row]).random(4).tolist()
+        return Draw(flip and coin < 0.5, box if crop else None)
+
+
+class Feed:
+    """A column, fitted to what the model or a loss takes."""
+
     column: Column
+    shape: Shape  # Of one sample.
+    dtype: np.dtype[Any]
+    holds_for_all = False  # One value for every sample.
+    is_augmented = False  # Whether flips and crops change it.
+    bytes_per_worker = 0  # Temporary memory that reading takes, beyond the rows themselves.
+
+    def fill(self, pick: Pick, out: Array) -> None:
+        """`out` has the samples on axis 0."""
+        raise NotImplementedError
+
+    def read(self, pick: Pick) -> Array:
+        self.fill(pick, out := np.empty((len(pick.rows), *self.shape), self.dtype))
+        return out
 
 
-class Contents(NamedTuple):
-    inputs: Sequence[Entry]
-    targets: Sequence[Entry]
-    validation: "Data | None" = None
+class Group(NamedTuple):
+    """Rows that agree on the inputs that decide shapes, and so can run together."""
+
+    key: bytes
+    fixed_inputs: Mapping[int, Array]
+    positions: Array | slice  # Among the rows that were asked for.
 
 
-class Data:
-    """Samples for a model. Files are opened when a run needs them.
+@dataclass(frozen=True, eq=False)
+class Source:
+    feeds: Mapping[Field, Feed]  # The inputs, then the shapes, then the targets.
+    rows: Array
+    sample_weights: Array | None = None  # By row.
+    fetch: Callable[[Array], Fetched] | None = None  # For samples that may differ each time.
+    augmentation: Augmentation | None = None
 
-    `inputs` and `targets` are each an array or the path of an .npy file, a list of them in the
-    model's order, or a dictionary by name. Axis 0 counts samples. Inputs of real numbers become
-    `(x - input_mean) / input_std`, with one value or one per channel.
-    """
-
-    def __init__(
-        self,
-        inputs: Sources,
-        targets: Sources = (),
-        *,
-        validation: "Data | None" = None,
-        input_mean: float | Sequence[float] | None = None,
-        input_std: float | Sequence[float] | None = None,
-    ) -> None:
-        self._inputs, self._targets = _named(inputs), _named(targets)
-        self._target_names = [name for name, _ in self._targets]
-        self._validation, self._mean, self._std = validation, input_mean, input_std
-        self._open_path: Callable[[], Contents] = lambda: Contents([], [])
-
-    @classmethod
-    def open(
-        cls,
-        path: PathLike,
-        *,
-        label_column: str | int | None = None,
-        inputs: Sources = (),
-        targets: Sources = (),
-        validation: "Data | None" = None,
-        input_mean: float | Sequence[float] | None = None,
-        input_std: float | Sequence[float] | None = None,
-    ) -> Self:
-        """A folder or .npz file with `x` and `y`, a folder of pictures per class, or a CSV file.
-
-        `inputs` and `targets` add what a model needs beyond that one pair.
-        """
-        data = cls(
-            inputs, targets, validation=validation, input_mean=input_mean, input_std=input_std
-        )
-        data._target_names.insert(0, None)
-        data._open_path = partial(_open_path, Path(path), label_column)
-        return data
+    def __len__(self) -> int:
+        return len(self.rows)
 
     @cached_property
-    def _contents(self) -> Contents:
-        inputs, targets, validation = self._open_path()
-        return Contents(
-            [*inputs, *_entries(self._inputs, "input")],
-            [*targets, *_entries(self._targets, "target")],
-            self._validation or validation,
-        )
+    def inputs(self) -> tuple[Feed, ...]:
+        return tuple(feed for field, feed in self.feeds.items() if field.role == "input")
+
+    @cached_property
+    def shapes(self) -> dict[int, Feed]:
+        return {tensor: feed for (role, tensor), feed in self.feeds.items() if role == "shape"}
+
+    def subset(self, positions: Array | slice) -> "Source":
+        return replace(self, rows=self.rows[positions])
+
+    def pick(self, rows: Array) -> Pick:
+        return Pick(rows, self.augmentation, self.fetch(rows) if self.fetch else None)
+
+    def weights(self, rows: Array) -> Array:
+        return np.ones(len(rows)) if self.sample_weights is None else self.sample_weights[rows]
+
+    def locate(self, row: int) -> str:
+        return self.inputs[0].column.locate(row)
+
+    def groups(self, pick: Pick) -> Iterator[Group]:
+        if not self.shapes:
+            yield Group(b"", {}, slice(None))
+            return
+        values = {tensor: feed.read(pick) for tensor, feed in self.shapes.items()}
+        members: dict[bytes, list[int]] = {}
+        for i in range(len(pick.rows)):
+            members.setdefault(b"".join(v[i].tobytes() for v in values.values()), []).append(i)
+        for key, positions in members.items():
+            fixed = {tensor: array[positions[0], ...] for tensor, array in values.items()}
+            yield Group(key, fixed, np.array(positions))
+
+    def first_group(self) -> Group:
+        return next(self.groups(Pick(self.rows[:1])))
 
 
-def _named(sources: Sources) -> list[tuple[str | None, Source]]:
-    if isinstance(sources, Mapping):
-        return list(sources.items())
-    if isinstance(sources, np.ndarray | np.generic | str | os.PathLike | Column):
-        return [(None, sources)]
-    return [source if isinstance(source, tuple) else (None, source) for source in sources]
+def count_samples(columns: Sequence[Column]) -> int:
+    for column in columns:
+        if not len(column):
+            raise DataError(f"{column.origin} has no samples")
+        if len(column) != len(columns[0]):
+            raise DataError(
+                f"{columns[0].origin} has {len(columns[0])} samples, but {column.origin} has "
+                f"{len(column)}; from row {min(len(column), len(columns[0]))} on, one has no "
+                "partner"
+            )
+    return len(columns[0]) if columns else 1
 
 
-def _entries(sources: Sequence[tuple[str | None, Source]], side: str) -> list[Entry]:
-    entries = []
-    for position, (name, source) in enumerate(sources):
-        if isinstance(source, str | os.PathLike):
-            source = open_array(Path(source))
-        elif not isinstance(source, Column):
-            source = ArrayColumn(np.asarray(source), f"the {side} array {name or position}")
-        entries.append(Entry(name, source))
-    return entries
-
-
-def _open_path(path: Path, label_column: str | int | None) -> Contents:
-    if not path.exists():
-        raise DataError(f"cannot read {path}: no such file or folder")
-    columns: Sequence[Column]
-    if path.is_file() and (path.suffix.lower() in _TABLE_SUFFIXES or label_column is not None):
-        columns = read_table(path, label_column)
-    elif label_column is not None:
-        raise DataError(f"--label-column goes with a CSV file, but {path} is a folder")
-    elif path.suffix.lower() == ".npy":
-        raise DataError(
-            f"{path} is a single array; give it with --input, and its labels with --target"
-        )
-    elif arrays := list_folder(path) if path.is_dir() else list_archive(path):
-        return _from_arrays(path, arrays)
-    elif path.is_dir() and (parts := split_folders(path)):
-        held_out = Data.open(parts[1]) if len(parts) > 1 else None
-        return _open_path(parts[0], None)._replace(validation=held_out)
-    elif path.is_dir() and class_folders(path):
-        columns = open_images(path)
-    else:
-        raise DataError(f"{path} has neither x.npy and y.npy nor a subfolder of pictures per class")
-    return Contents([Entry(None, columns[0])], [Entry(None, columns[1])])
-
-
-def _from_arrays(path: Path, arrays: Mapping[str, Opener]) -> Contents:
-    folded = {name.casefold(): opener for name, opener in arrays.items()}
-    if len(folded) < len(arrays):
-        raise DataError(f"{path} has names that differ only in letter case: {', '.join(arrays)}")
-
-    def pair(candidates: Sequence[tuple[str, str]]) -> list[Column]:
-        for x, y in candidates:
-            if (x in folded) != (y in folded):
-                raise DataError(
-                    f"{path} has {x if x in folded else y} but not {y if x in folded else x}"
-                )
-            if x in folded:
-                return [folded[x](), folded[y]()]
-        return []
-
-    training, validation = pair(_TRAINING_NAMES), pair(_VALIDATION_NAMES)
-    if not training and not validation:
-        raise DataError(f"{path} needs x and y, or x_train and y_train; it has {', '.join(arrays)}")
-    x, y = training or validation
-    held_out = Data(validation[0], validation[1]) if training and validation else None
-    return Contents([Entry(None, x)], [Entry(None, y)], held_out)
+def split_positions(
+    count: int, fraction: float, labels: Array | None, seed: int | None
+) -> tuple[Array, Array]:
+    """Training and held-out positions: the last ones or, with a seed, some of each class."""
+    held = round(count * fraction)
+    if not 0 < held < count:
+        raise DataError(f"holding out {fraction:g} of {count} samples leaves one side empty")
+    if seed is None:
+        return np.arange(count - held), np.arange(count - held, count)
+    order = np.random.default_rng([seed, 1]).permutation(count)
+    if labels is not None:
+        order = order[np.argsort(labels[order], kind="stable")]
+    # Evenly spaced picks from the list by class give each class its share.
+    is_held = np.zeros(count, bool)
+    is_held[order[((np.arange(held) + 0.5) * count / held).astype(np.intp)]] = True
+    return np.flatnonzero(~is_held), np.flatnonzero(is_held)

@@ -53,9 +53,11 @@ def random_input(port: Port, count: int, seed: int, limit: int | None) -> Column
     return RandomColumn(count, port.sample_shape, (seed, 3, port.index), draw)
 
 
-def random_target(port: Port, count: int, seed: int, loss: str, classes: Classes) -> Column:
-    shape, draw = port.sample_shape, _integers(2) if loss == "bce" else _uniform(0, 1)
-    if loss == "cce":
-        positions = math.prod(shape) // classes.size
-        shape, draw = (positions,), _integers(classes.size)
-    return RandomColumn(count, shape, (seed, 4, port.index), draw)
+def random_labels(port: Port, count: int, seed: int, classes: Classes) -> Column:
+    positions = math.prod(port.sample_shape) // classes.size
+    return RandomColumn(count, (positions,), (seed, 4, port.index), _integers(classes.size))
+
+
+def random_values(port: Port, count: int, seed: int, is_binary: bool) -> Column:
+    draw = _integers(2) if is_binary else _uniform(0, 1)
+    return RandomColumn(count, port.sample_shape, (seed, 4, port.index), draw)

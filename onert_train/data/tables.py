@@ -39,6 +39,20 @@ def read_table(path: Path, label_column: str | int | None) -> list[ArrayColumn]:
             raise DataError(f"{path} is not CSV text in UTF-8 or UTF-16 ({error})") from None
 
 
+def read_numbers(path: Path) -> ArrayColumn:
+    """A text file with one number a line, below a header if it has one."""
+    with reading(path):
+        lines = path.read_text("utf-8-sig", "replace").splitlines()
+    cells = {n: line.strip() for n, line in enumerate(lines, start=1) if line.strip()}
+    for position, (line, cell) in enumerate(list(cells.items())):
+        if position == 0 and not any(map(str.isdigit, cell)):
+            del cells[line]
+        elif not _is_number(cell) or ("," in cell and _THOUSANDS.fullmatch(cell)):
+            raise DataError(f"{path}, line {line} has '{cell}', which is not one plain number")
+    numbers = [float(cell.replace(",", ".")) for cell in cells.values()]
+    return ArrayColumn(np.array(numbers), str(path), list(cells))
+
+
 def _is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell) is not None
 

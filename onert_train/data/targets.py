@@ -1,4 +1,4 @@
-"""Fits columns to a model's outputs. Every form of target reaches the loss as dense floats."""
+"""Fits columns to a model's outputs. Class labels stay indices; other targets are floats."""
 
 import math
 import unicodedata
@@ -11,8 +11,7 @@ import numpy as np
 from ..errors import DataError
 from ..graph.ops.base import replaced
 from ..kernels.arrays import Array, Shape
-from .columns import ArrayColumn, Column, first_row, require_numbers, require_whole
-from .dataset import Augmentation, Feed
+from .columns import ArrayColumn, Column, Demand, first_row, of_numbers, whole
 from .images import FolderNames
 from .inputs import ArrayFeed, decoding, require_shape
 from .ports import Port, squeezed
@@ -25,7 +24,9 @@ class Classes(NamedTuple):
     inner: int = 1
 
     def view(self, samples: Array) -> Array:
-        return samples.reshape(len(samples), -1, self.size, self.inner)
+        """Class indices keep the class axis at length 1."""
+        size = 1 if samples.dtype.kind == "i" else self.size
+        return samples.reshape(len(samples), -1, size, self.inner)
 
 
 def last_axis(shape: Shape) -> Classes:
@@ -48,14 +49,10 @@ def classes_for_labels(shape: Shape, labels: Shape, known: Classes | None) -> Cl
     return None
 
 
-class LabelFeed(Feed):
+class LabelFeed(ArrayFeed):
     def __init__(self, column: Column, classes: Classes) -> None:
-        self.column, self.classes = column, classes
-        self._indices = np.arange(classes.size)[:, None]
-
-    def fill(self, rows: Array, out: Array, augmentation: Augmentation | None) -> None:
-        labels = self.column.read(rows).reshape(len(rows), -1, 1, self.classes.inner)
-        np.equal(labels, self._indices, out=self.classes.view(out))
+        super().__init__(column, column.shape[1:], np.int64)
+        self.classes = classes
 
 
 @dataclass(frozen=True)
@@ -64,19 +61,26 @@ class Form:
 
     is_unit: bool  # All within 0..1.
     is_binary: bool
-    is_one_hot: bool
+    sums_to_one: bool  # Over the classes, at each position.
+
+    @property
+    def is_one_hot(self) -> bool:
+        return self.is_binary and self.sums_to_one
 
 
-def describe_values(column: Column, classes: Classes) -> Form:
+def describe_values(column: Column, classes: Classes, exempt: int | None = None) -> Form:
     is_unit = is_binary = True
-    is_one_hot = classes.size > 1
+    sums_to_one = classes.size > 1
     for _, chunk in column.chunks():
+        if exempt not in (None, 0, 1):
+            chunk = np.where(chunk == exempt, 0, chunk)
         is_unit = is_unit and bool(chunk.min() >= 0 and chunk.max() <= 1)
         is_binary = is_unit and is_binary and bool(((chunk == 0) | (chunk == 1)).all())
-        is_one_hot = is_binary and is_one_hot and bool((classes.view(chunk).sum(axis=2) == 1).all())
+        totals = classes.view(chunk.astype(np.float32, copy=False)).sum(axis=2)
+        sums_to_one = is_unit and sums_to_one and bool((np.abs(totals - 1) < 0.01).all())
         if not is_unit:
             break
-    return Form(is_unit, is_binary, is_one_hot)
+    return Form(is_unit, is_binary, sums_to_one)
 
 
 def text_labels(column: Column) -> Array:
@@ -99,6 +103,12 @@ def class_names(column: Column) -> list[str]:
     return names
 
 
+def number_classes(column: Column, labels: Sequence[str]) -> list[str]:
+    """The names in the order of their indices: the model's own, if it has all of the data's."""
+    found = class_names(column)
+    return list(labels) if found and set(found) <= set(labels) and not found[0].isdigit() else found
+
+
 def _require_one_spelling(column: Column, names: Sequence[str]) -> None:
     """'Cat' beside 'cat' is a slip. Single letters are exempt, as 'A' and 'a' are classes."""
     spellings: dict[str, str] = {}
@@ -106,7 +116,7 @@ def _require_one_spelling(column: Column, names: Sequence[str]) -> None:
         plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
         if (other := spellings.setdefault(plain, name)) != name:
             raise DataError(
-                f"{column.locate(first_row(0, text_labels(column) == other))} has the class "
+                f"{column.locate(first_row(text_labels(column) == other))} has the class "
                 f"'{other}', and others have '{name}'; spell each class one way"
             )
 
@@ -124,40 +134,35 @@ def as_numbers(column: Column, names: Sequence[str]) -> Column:
     indices = indices[inverse].reshape(text.shape)
     if (unknown := indices < 0).any():
         raise DataError(
-            f"{column.locate(first_row(0, unknown))} has the class '{text[unknown][0]}', which the "
+            f"{column.locate(first_row(unknown))} has the class '{text[unknown][0]}', which the "
             "training data does not have"
         )
     return ArrayColumn(indices, column.origin, lines)
 
 
-def target_feed(column: Column, port: Port, known: Classes | None) -> Feed:
+def target_feed(
+    column: Column, port: Port, known: Classes | None, exempt: int | None = None
+) -> ArrayFeed:
     """`known` is the class axis, if the model or earlier data has shown it."""
-    require_numbers(column)
+    column = of_numbers(column)
     if column.shape and (classes := classes_for_labels(port.sample_shape, column.shape[1:], known)):
-        try:
-            require_whole(column, 0, classes.size - 1, f"the class labels of '{port.name}'")
-        except DataError as error:
-            raise DataError(
-                f"{error} (--num-classes gives the model another number of classes)"
-            ) from None
-        return LabelFeed(column, classes)
+        hint = " (--num-classes gives the model another number of classes)"
+        what = f"the class labels of '{port.name}'"
+        demand = whole(0, classes.size - 1, what, hint=hint, exempt=exempt)
+        return LabelFeed(column.checked(demand), classes)
     require_shape(column, port, "output")
-    quantization = port.tensor.quantization
     # Zeros and ones are labels; anything else in the output's own type is already quantized.
-    is_own_type = column.dtype == port.tensor.dtype
-    if quantization and is_own_type and not describe_values(column, Classes(1)).is_binary:
-        return ArrayFeed(column, decoding(port))
-    return ArrayFeed(column)
+    is_own_type = port.tensor.quantization and column.dtype == port.tensor.dtype
+    is_coded = is_own_type and not describe_values(column, Classes(1), exempt).is_binary
+    return ArrayFeed(column, port.sample_shape, scaling=decoding(port) if is_coded else None)
 
 
-def require_probabilities(feed: Feed, loss: str) -> None:
-    """Cross-entropy with negative targets, or binary targets above 1, has no minimum."""
-    if not isinstance(feed, ArrayFeed) or feed.scaling:
-        return
-    for start, chunk in feed.column.chunks():
-        bad = (chunk < 0) | (chunk > 1) if loss == "bce" else chunk < 0
-        if bad.any():
-            raise DataError(
-                f"{feed.column.locate(first_row(start, bad))} holds {chunk[bad][0]}, but the loss "
-                f"{loss} needs targets from 0 to 1; for other values use --loss mse"
-            )
+def of_probabilities(feed: ArrayFeed, most: float, loss: str, exempt: int | None) -> ArrayFeed:
+    """A loss on probabilities has no minimum where targets lie below 0 or above `most`."""
+    if isinstance(feed, LabelFeed) or feed.scaling:
+        return feed
+    demand = Demand(
+        lambda chunk: ((chunk < 0) | (chunk > most)) & (exempt is None or chunk != exempt),
+        f"but the loss {loss} needs targets from 0 to 1; for other values use --loss mse",
+    )
+    return ArrayFeed(feed.column.checked(demand), feed.shape)

@@ -3,16 +3,27 @@
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from ..errors import SettingsError
 from ..graph.ir import OMITTED, Graph, Operation
 from ..graph.ops import label, printed_name
 from ..graph.ops.base import Role
 from ..graph.structure import operations_for
-from ..settings import Settings
 from .parameters import WEIGHT_ROLES, Parameter, stored_constant
 
 _RANGE = re.compile(r"@?(\d+)(?:(-|\.\.)@?(\d+)?)?")
+
+
+class Choice(NamedTuple):
+    """The settings that say what trains."""
+
+    train: Sequence[str] = ()
+    freeze: Sequence[str] = ()
+    train_last: int | None = None
+    train_bias_only: bool = False
+    add_bias: bool = False
+    lora_rank: int | None = None
 
 
 def match_operations(graph: Graph, patterns: Sequence[str]) -> set[Operation]:
@@ -52,32 +63,32 @@ def _names(graph: Graph, operation: Operation) -> list[str]:
 
 
 def selected_operations(
-    graph: Graph, parameters: Sequence[Parameter], outputs: Sequence[int], settings: Settings
+    graph: Graph, parameters: Sequence[Parameter], outputs: Sequence[int], choice: Choice
 ) -> set[Operation]:
     """`train` and `train_last` add up, and `freeze` takes away."""
     order = operations_for(graph, outputs)
-    chosen = match_operations(graph, settings.train)
-    if settings.train_last is not None:
+    chosen = match_operations(graph, choice.train)
+    if choice.train_last is not None:
         weighted = {use.operation for p in parameters if p.role in WEIGHT_ROLES for use in p.uses}
         layers = [position for position, operation in enumerate(order) if operation in weighted]
-        if settings.train_last:
-            last = layers[-settings.train_last] if settings.train_last < len(layers) else 0
+        if choice.train_last:
+            last = layers[-choice.train_last] if choice.train_last < len(layers) else 0
             chosen.update(order[last:])
-    elif not settings.train:
+    elif not choice.train:
         chosen.update(order)
-    return chosen.intersection(order) - match_operations(graph, settings.freeze)
+    return chosen.intersection(order) - match_operations(graph, choice.freeze)
 
 
 def select_parameters(
-    graph: Graph, parameters: Sequence[Parameter], outputs: Sequence[int], settings: Settings
+    graph: Graph, parameters: Sequence[Parameter], outputs: Sequence[int], choice: Choice
 ) -> list[Parameter]:
     """A tied parameter trains if one of its operators is chosen and none is frozen."""
-    chosen = selected_operations(graph, parameters, outputs, settings)
-    frozen = match_operations(graph, settings.freeze)
+    chosen = selected_operations(graph, parameters, outputs, choice)
+    frozen = match_operations(graph, choice.freeze)
     return [
         parameter
         for parameter in parameters
         if any(use.operation in chosen for use in parameter.uses)
         and not any(use.operation in frozen for use in parameter.uses)
-        and (not settings.train_bias_only or parameter.role in (Role.BIAS, Role.OFFSET))
+        and (not choice.train_bias_only or parameter.role in (Role.BIAS, Role.OFFSET))
     ]

@@ -100,6 +100,12 @@ class Graph:
                     uses[tensor].append((operation, slot))
         return uses
 
+    def names(self, index: int) -> tuple[str, ...]:
+        """All that a user may call the tensor. The first is for messages."""
+        name = self.tensors[index].name
+        short = name.removeprefix("serving_default_").removesuffix(":0")
+        return tuple(filter(None, (self.aliases.get(index), name, short, f"%{index}")))
+
     def describe(self, index: int) -> str:
         name = self.tensors[index].name
         return f"%{index} '{name}'" if name else f"%{index}"

@@ -2,6 +2,7 @@
 
 import importlib
 from functools import cache
+from typing import Literal
 
 from ..errors import SettingsError
 from . import clamp, depthwise, matmul, patches, pooling, special, updates
@@ -10,7 +11,7 @@ from . import clamp, depthwise, matmul, patches, pooling, special, updates
 class Backend:
     """The NumPy loops."""
 
-    name = "numpy"
+    name: Literal["numpy", "native"] = "numpy"
     description = "numpy"
 
     matmul_add = staticmethod(matmul.matmul_add)

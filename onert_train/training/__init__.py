@@ -1,5 +1,1 @@
-"""Private. Runs schedules on data.
-
-A `Task` ties data to a `Network`'s inputs and outputs. A `Runner` turns it into plans for the
-`Engine`'s threads, a `Trainer` adds weights and an optimizer, and `fit` drives the epochs.
-"""
+"""Private. From a model's state and a task to a new state: the learner, and the run around it."""

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..data.source import Source
+from ..errors import DivergedError, ModelError, SettingsError
 from ..kernels.arrays import Array
 from ..settings import Settings
-from .preparation import Prepared
-from .runner import Mode
-from .task import Task
-from .trainer import Trainer
+from .learner import Learner
+from .problem import Problem
 
 TOLERANCE = 1e-4
 _STEPS = (1e-5, 1e-6, 1e-7, 1e-8, 1e-4, 1e-9)  # A step that crosses a kink is wrong by itself.
@@ -45,48 +45,72 @@ def compare_slope(loss_at: Callable[[float], float], analytic: float) -> tuple[f
     return best
 
 
-def check_gradients(task: Task, prepared: Prepared, settings: Settings) -> list[Comparison]:
+def _pinned(source: Source, count: int) -> Source:
+    """Its first rows, which stay the same even if their owner draws them at random."""
+    fetched = source.pick(source.rows[:count]).fetched
+    return replace(source.subset(slice(count)), fetch=(lambda rows: fetched) if fetched else None)
+
+
+def check_gradients(problem: Problem, settings: Settings) -> list[Comparison]:
     """In float64 and without rounding. Large models are checked in groups of tensors."""
-    settings = replace(settings, batch_size=2, optimizer="sgd", momentum=0, memory_budget=None)
-    trainer = Trainer(
-        task, prepared._replace(ranks={}), task.dataset, settings, float_type=np.float64
+    trainable, flops = problem.trainable._replace(ranks={}), problem.flops()
+    plain = replace(
+        settings, label_smoothing=0, class_weights=None, reduction="mean", step_scale=None
     )
-    runner, weights, rng = trainer.runner, trainer.weights, np.random.default_rng(settings.seed)
-    program = runner.program(runner.first_group)
-    rows = task.dataset.rows[: 2 if program.flops() < 1e9 else 1]
-    spread = {}
-    for index, values in weights.direct.items():
+    plain = replace(
+        plain, batch_size=2, optimizer="sgd", momentum=0, memory_budget=None, distributed=False
+    )
+    source = _pinned(problem.training, 2 if flops < 1e9 else 1)
+    rng = np.random.default_rng(settings.seed)
+    learner = Learner(
+        replace(problem, trainable=trainable, training=source), plain, float_type=np.float64
+    )
+    starts, spread = learner.tensors(), {}
+    for index, values in starts.items():
         # Zero biases put many activations exactly on a kink; a nudge takes them off it.
         spread[index] = float(np.sqrt(np.mean(values * values))) or 0.1
         values += 1e-3 * (np.abs(values) + 1e-2 * spread[index]) * rng.standard_normal(values.shape)
+    learner.assign(starts)
+    gradients = learner.tensors(learner.gradient(source, source.rows)[0])
 
-    def loss() -> float:
-        figures = runner.run(Mode.MEASURE, task.dataset, rows)[: len(task.objectives)]
-        return float(sum(part[:, 0].mean() for part in figures))
+    def direction(index: int) -> Array:
+        drawn = spread[index] * rng.standard_normal(starts[index].shape)
+        if (stored := trainable.graph.tensors[index].positions) is not None:
+            drawn *= np.isin(np.arange(drawn.size), stored).reshape(drawn.shape)
+        return drawn
 
-    def compare(gradient: Array, tensors: Sequence[int]) -> Comparison:
-        starts = {i: weights.direct[i].copy() for i in tensors}
-        directions = {i: spread[i] * rng.standard_normal(starts[i].shape) for i in tensors}
-        for index, direction in directions.items():
-            direction *= np.reshape(
-                weights.masks.get(index, np.ones(direction.size)), direction.shape
-            )
+    def compare(tensors: Sequence[int]) -> Comparison:
+        directions = {index: direction(index) for index in tensors}
 
         def loss_at(step: float) -> float:
-            for index in tensors:
-                weights.direct[index][...] = starts[index] + step * directions[index]
-            return loss()
+            learner.assign({index: starts[index] + step * directions[index] for index in tensors})
+            try:
+                return learner.evaluate(source).loss
+            except DivergedError:
+                return math.nan
 
-        analytic = sum(
-            float(gradient[weights.slices[i]] @ directions[i].reshape(-1)) for i in tensors
-        )
+        analytic = sum(float(np.vdot(gradients[index], directions[index])) for index in tensors)
         numeric, error = compare_slope(loss_at, analytic)
-        for index in tensors:
-            weights.direct[index][...] = starts[index]
+        learner.assign({index: starts[index] for index in tensors})
         return Comparison(tensors, analytic, numeric, error)
 
-    cost = 4 * (len(rows) * program.flops() + _FLOPS_PER_NODE * len(program.nodes))
-    count = min(len(spread), max(3, int(_FLOPS_BUDGET / cost)))
-    with runner.engine.active():
-        gradient, _ = trainer.gradient(task.dataset, rows)
-        return [compare(gradient, group.tolist()) for group in np.array_split(list(spread), count)]
+    cost = 4 * (len(source) * flops + _FLOPS_PER_NODE * len(trainable.graph.operations))
+    count = min(len(starts), max(3, int(_FLOPS_BUDGET / cost)))
+    return [compare(group.tolist()) for group in np.array_split(list(starts), count)]
+
+
+def require_agreement(problem: Problem, comparisons: Sequence[Comparison]) -> float:
+    """Returns the largest error."""
+    worst, task = max(comparisons, key=lambda comparison: comparison.error), problem.task
+    if worst.error < TOLERANCE:
+        return worst.error
+    found = (
+        f"the gradients do not match finite differences, or are not finite: a slope is "
+        f"{worst.numeric:.6g}, but they give {worst.analytic:.6g}"
+    )
+    if any(callable(objective.loss.choice) for objective in task.objectives):
+        raise SettingsError(
+            f"{found}. A loss function must return the gradient of each sample's own loss, and "
+            "compute in float64 when it is given that"
+        )
+    raise ModelError(f"{problem.name}: {found}")

@@ -12,7 +12,7 @@ from ..errors import CheckpointError
 from ..files import replacing
 from ..kernels.arrays import Array
 
-FORMAT = 1
+FORMAT = 2
 _MAGIC = b"ONERTCKP"
 _PREFIX = struct.Struct("<8sIQ")  # The magic, the format and the header's length.
 _DIGEST_BYTES = 32
@@ -42,6 +42,7 @@ def write_checkpoint(
 @dataclass(frozen=True)
 class CheckpointFile:
     path: Path
+    format: int
     header: dict[str, Any]
     arrays_start: int
 
@@ -67,10 +68,10 @@ def read_checkpoint(path: Path) -> CheckpointFile:
                 raise DamagedError(f"{path} does not match its checksum")
             file.seek(0)
             magic, version, length = _PREFIX.unpack(file.read(_PREFIX.size))
-            if magic == _MAGIC and version != FORMAT:
+            if magic == _MAGIC and not 1 <= version <= FORMAT:
                 raise CheckpointError(
-                    f"{path} has format {version}, and this release reads format {FORMAT}; upgrade "
-                    "onert-train"
+                    f"{path} has format {version}, and this release reads up to {FORMAT}; "
+                    "upgrade onert-train"
                 )
             header = json.loads(file.read(min(length, body)))
             size = len(header["arrays"]) * header["array_bytes"]
@@ -84,4 +85,4 @@ def read_checkpoint(path: Path) -> CheckpointFile:
         raise DamagedError(f"{path} cannot be read ({error.strerror})") from None
     except (ValueError, KeyError, TypeError, RecursionError):
         raise DamagedError(f"{path} has no valid header") from None
-    return CheckpointFile(path, header, _PREFIX.size + length)
+    return CheckpointFile(path, version, header, _PREFIX.size + length)

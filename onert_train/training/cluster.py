@@ -28,6 +28,9 @@ class Cluster:
         """Rank 0's item."""
         return item
 
+    def any(self, flag: bool) -> bool:
+        return flag
+
     def abort(self, status: int) -> None:
         """Ends the other ranks, which would otherwise wait for this one forever."""
 
@@ -50,6 +53,9 @@ class MpiCluster(Cluster):
     def agree(self, item: _Item) -> _Item:
         agreed: _Item = self._world.bcast(item)
         return agreed
+
+    def any(self, flag: bool) -> bool:
+        return bool(self._world.allreduce(bool(flag), self._mpi.LOR))
 
     def abort(self, status: int) -> None:
         if self.size > 1:

@@ -3,26 +3,24 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from ..compiler.lowering import Bindings
 from ..compiler.passes import Passes
 from ..compiler.schedule import build_schedule
 from ..compiler.survey import Survey, survey
-from ..data.source import Data
-from ..edits.parameters import take_census
+from ..data.given import Data
+from ..edits.parameters import Parameter, take_census
+from ..edits.trainable import Trainable, make_trainable
 from ..errors import DataError, ModelError
 from ..graph.ir import Graph, Operation
-from ..graph.ops import label
+from ..graph.ops import label, rule_of
+from ..graph.ops.base import Effect
+from ..graph.storage import real_values
+from ..runtime.executable import lower_between
 from ..settings import Settings
-from .fit import make_task
-from .layout import Plan
-from .losses import LOSSES
-from .network import Network
-from .preparation import Prepared, prepare
-from .results import Observer
-from .runner import Mode
-from .task import Task
-from .trainer import Trainer
-
-_VIEWS = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+from ..state import ModelState
+from .learner import Learner
+from .problem import Problem, choice_of, pose
+from .results import RunInfo
 
 
 @dataclass(frozen=True)
@@ -34,49 +32,55 @@ class Decision:
 @dataclass
 class Overview:
     name: str
-    prepared: Prepared
+    graph: Graph
+    parameters: Sequence[Parameter]
     survey: Survey
     decisions: dict[int, Decision]  # For each constant of real numbers.
     blockers: list[str]
-    settings: Settings
-    problem: str | None = None  # Why there is no plan. The fields below need one.
-    task: Task | None = None
-    plan: Plan | None = None
-    trained_count: int = 0
-    losses: list[tuple[str, int, int]] = field(default_factory=list)  # Name, output, what it reads.
-    backward: list[tuple[Operation, Sequence[int]]] = field(
+    obstacle: str | None = None  # Why there is no plan. The fields below need one.
+    problem: Problem | None = None
+    info: RunInfo | None = None
+    arena_bytes: int = 0
+    losses: list[tuple[str, int, int]] = field(
         default_factory=list
-    )  # With the inputs that get a gradient.
+    )  # Title, output, what it reads.
+    # Each operator of the backward pass, with the inputs that get a gradient.
+    backward: list[tuple[Operation, Sequence[int]]] = field(default_factory=list)
     shared: dict[int, int | None] = field(default_factory=dict)  # Whose memory each view uses.
     shared_bytes: int = 0  # Per run of the file.
 
-    @property
-    def graph(self) -> Graph:
-        return self.prepared.graph
 
-
-def make_overview(network: Network, data: Data | None, settings: Settings) -> Overview:
-    outputs = network.outputs(settings.loss_at)
-    prepared = prepare(network.graph(), outputs, settings, network.new_head)
-    surveyed = network.survey if prepared.graph is network.graph() else survey(prepared.graph)
-    blockers = surveyed.blocking(prepared.graph, outputs)
+def make_overview(state: ModelState, data: Data, settings: Settings) -> Overview:
+    outputs, problem, obstacle = state.outputs(settings.loss_at), None, None
+    try:
+        problem = pose(state, data, replace(settings, batch_size=2), lambda text: None)
+    except (ModelError, DataError) as error:
+        obstacle = str(error)
+    trainable = (
+        problem.trainable if problem else make_trainable(state, outputs, choice_of(settings))
+    )
+    graph, decisions = trainable.graph, _decide(trainable, state.graph)
+    surveyed = state.survey if graph is state.graph else survey(graph)
+    blockers = surveyed.blocking(graph, outputs)
     overview = Overview(
-        network.name, prepared, surveyed, _decide(prepared, network.graph()), blockers, settings
+        state.name, graph, trainable.parameters, surveyed, decisions, blockers, obstacle
     )
     try:
-        task = make_task(network, data, replace(settings, batch_size=2), Observer())
-        prepared = overview.prepared = prepare(task.graph, task.outputs, settings, network.new_head)
-        _add_plan(overview, Trainer(task, prepared, task.dataset, settings, repeats=True))
+        if problem:
+            learner = Learner(problem, settings, "again")
+            overview.problem, overview.info, plan = problem, learner.info(), learner.plan
+            overview.arena_bytes = plan.arena.size
+            _add_steps(overview, problem)
     except (ModelError, DataError) as error:
-        overview.problem = str(error)
+        overview.obstacle = str(error)
     return overview
 
 
-def _decide(prepared: Prepared, original: Graph) -> dict[int, Decision]:
-    census = take_census(prepared.graph)
+def _decide(trainable: Trainable, original: Graph) -> dict[int, Decision]:
+    census = take_census(trainable.graph)
     decisions = {index: Decision(False, why) for index, why in census.fixed.items()}
     decisions |= {p.tensor: Decision(False, f"{p.role.value}, frozen") for p in census.parameters}
-    for parameter in prepared.parameters:
+    for parameter in trainable.parameters:
         remarks, (operation, slot) = [parameter.role.value], parameter.uses[0]
         if parameter.is_tied:
             labels = list(dict.fromkeys(label(use.operation) for use in parameter.uses))
@@ -84,27 +88,32 @@ def _decide(prepared: Prepared, original: Graph) -> dict[int, Decision]:
         if parameter.tensor >= len(original.tensors):
             before = original.operations[operation.index].input(slot)
             remarks.append(f"split from %{before}" if before >= 0 else "added")
-        if parameter.tensor in prepared.ranks:
-            remarks.append(f"rank {prepared.ranks[parameter.tensor]} adapter")
+        if parameter.tensor in trainable.ranks:
+            remarks.append(f"rank {trainable.ranks[parameter.tensor]} adapter")
         decisions[parameter.tensor] = Decision(True, ", ".join(remarks))
     return dict(sorted(decisions.items()))
 
 
-def _add_plan(overview: Overview, trainer: Trainer) -> None:
-    task, graph = trainer.task, overview.graph
-    overview.task, overview.plan, overview.trained_count = task, trainer.plan, trainer.weights.count
-    # Without the passes, so that the steps speak of the file's own operators.
-    program, seeds = trainer.runner.with_losses(trainer.runner.first_group, Mode.TRAIN)
-    schedule = build_schedule(program, Passes(), seeds)
-    for objective, value in zip(task.objectives, seeds.values(), strict=True):
-        index = objective.port.index
-        overview.losses.append(
-            (LOSSES[objective.loss][0], index, index if value.tensor is None else value.tensor)
-        )
-    flows = {node.operation: slots for node, slots in schedule.gradient_flow if node.operation}
+def _add_steps(overview: Overview, problem: Problem) -> None:
+    """Without the passes, so that the steps speak of the file's own operators."""
+    task, source, graph = problem.task, problem.training, overview.graph
+    ports, scoring = task.ports, task.scoring()
+    weights = {p.tensor: real_values(graph.tensors[p.tensor]) for p in overview.parameters}
+    bindings = Bindings(
+        weights, source.first_group().fixed_inputs, {p.index: p.shape for p in ports.inputs}
+    )
+    plain = lower_between(overview.name, graph, task.outputs, bindings)
+    program, seeds = scoring.attach(plain, [source.feeds[field] for field in scoring.fields])
+    titles = [(o.loss.title, port.index) for o in task.objectives for port in o.ports]
+    for (title, index), value in zip(titles, seeds.values(), strict=True):
+        overview.losses.append((title, index, index if value.tensor is None else value.tensor))
+    steps = build_schedule(program, Passes(), seeds).gradient_flow
+    flows = {node.operation: slots for node, slots in steps if node.operation}
     overview.backward = [(op, [op.inputs[slot] for slot in slots]) for op, slots in flows.items()]
-    plain = task.lower(graph, task.outputs, replace(task.bindings, weights=trainer.weights.live))
     for value in build_schedule(plain, Passes()).shared:
-        if value.tensor is not None and graph.producers[value.tensor].kind in _VIEWS:
+        if (
+            value.tensor is not None
+            and rule_of(graph.producers[value.tensor]).effect is Effect.RESHAPE
+        ):
             overview.shared[value.tensor] = value.owner.tensor
             overview.shared_bytes += value.nbytes(1)

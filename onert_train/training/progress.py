@@ -2,25 +2,45 @@
 
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from ..data.dataset import Augmentation, Dataset
 from ..kernels.arrays import Array
-from ..settings import Settings
+from ..tasks.scoring import Evaluation
 from .results import Epoch
+from .snapshot import Snapshot
 
 
 @dataclass
 class Progress:
     history: list[Epoch] = field(default_factory=list)
     step: int = 0  # Steps done in the current epoch.
-    tally: list[list[float]] = field(default_factory=list)  # Of those steps.
+    sums: Array | None = None  # Of those steps.
     seconds: float = 0.0
+    best: Snapshot | None = None  # The weights of the best epoch, if they are kept.
+    final: Evaluation | None = None  # Of the model as written, if the last validation gave it.
 
     @property
     def epoch(self) -> int:
         """Epochs done."""
         return len(self.history)
+
+    def add_step(self, sums: Array, seconds: float) -> None:
+        self.sums = sums if self.sums is None else self.sums + sums
+        self.step += 1
+        self.seconds += seconds
+
+    def close_epoch(self, trained: Evaluation, held_out: Evaluation | None) -> Epoch:
+        epoch = Epoch(
+            epoch=self.epoch + 1,
+            loss=trained.loss,
+            accuracy=trained.accuracy,
+            val_loss=held_out.loss if held_out else None,
+            val_accuracy=held_out.accuracy if held_out else None,
+            ms_per_step=1000 * self.seconds / self.step,
+            losses=_by_output(trained),
+            val_losses=_by_output(held_out),
+        )
+        self.history.append(epoch)
+        self.step, self.sums, self.seconds = 0, None, 0.0
+        return epoch
 
     def best_epoch(self) -> Epoch:
         """The first with the lowest validation loss, or training loss if there is no validation."""
@@ -34,17 +54,6 @@ def _watched(epoch: Epoch) -> float:
     return epoch.loss if epoch.val_loss is None else epoch.val_loss
 
 
-def epoch_rows(dataset: Dataset, settings: Settings, epoch: int) -> Array:
-    if not settings.shuffle:
-        return dataset.rows
-    return np.random.default_rng([settings.seed, 0, epoch]).permutation(dataset.rows)
-
-
-def augmentation(settings: Settings, epoch: int) -> Augmentation | None:
-    if not (settings.flip or settings.crop):
-        return None
-    return Augmentation(settings.seed, epoch, settings.flip, settings.crop)
-
-
-def steps_per_epoch(dataset: Dataset, settings: Settings) -> int:
-    return -(-len(dataset) // settings.batch_size)
+def _by_output(figures: Evaluation | None) -> dict[str, float] | None:
+    outputs = figures.outputs if figures else ()
+    return {output.name: output.loss for output in outputs} if len(outputs) > 1 else None

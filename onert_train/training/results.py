@@ -3,13 +3,17 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..kernels.arrays import Array
+from ..runtime.inspection import OperatorTime
 from ..settings import Settings
+from ..tasks.scoring import Evaluation
 
 
 @dataclass(frozen=True, kw_only=True)
 class Epoch:
-    """`loss` is the mean over the epoch's samples, each taken before its update."""
+    """`loss` is the mean over the epoch's samples, each taken before its update.
+
+    With several losses, it is their weighted sum, and `losses` has each by its output's name.
+    """
 
     epoch: int
     loss: float
@@ -17,39 +21,8 @@ class Epoch:
     val_loss: float | None = None
     val_accuracy: float | None = None
     ms_per_step: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class OutputFigures:
-    name: str
-    loss_name: str
-    loss: float
-    accuracy: float | None = None
-    top_k: int | None = None
-    top_k_accuracy: float | None = None
-    confusion: Array | None = None  # Counts by true class (rows) and predicted class.
-    class_names: Sequence[str] = ()
-
-
-@dataclass(frozen=True, kw_only=True)
-class Evaluation:
-    """`loss` is the sum over the outputs; `accuracy` the mean over those that have one."""
-
-    samples: int
-    loss: float
-    accuracy: float | None
-    outputs: Sequence[OutputFigures]
-
-
-@dataclass(frozen=True, kw_only=True)
-class OperatorTime:
-    """Seconds of one core, and FLOPs, over the whole run."""
-
-    label: str
-    forward_seconds: float
-    backward_seconds: float
-    forward_flops: float
-    backward_flops: float
+    losses: Mapping[str, float] | None = field(default=None, hash=False)
+    val_losses: Mapping[str, float] | None = field(default=None, hash=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +61,9 @@ class Observer:
 
     def on_progress(self, stage: str, done: int, total: int) -> None:
         """After each step of a stage, such as "Training"."""
+
+    def on_step(self, step: int, loss: float) -> None:
+        """After each update of the run, counted from 1, with its batch's loss from before it."""
 
     def on_epoch(self, epoch: Epoch) -> None:
         """After each epoch, and on resuming for those that the checkpoint holds."""

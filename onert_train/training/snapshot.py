@@ -13,14 +13,9 @@ class Snapshot:
         # Small copies stay in memory, where a read-only system has room for them too.
         self._file = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115 - closed with this object
         weakref.finalize(self, self._file.close)
-        self.nbytes = flat.nbytes
-        self.take(flat)
-
-    def take(self, flat: Array) -> None:
         try:
             if flat.nbytes > 1 << 20:
                 self._file.rollover()
-            self._file.seek(0)
             self._file.write(flat.data)
         except OSError as error:
             raise WriteError(

@@ -3,88 +3,85 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
-from ..data.dataset import Dataset
-from ..errors import DivergedError
+from ..data.source import Source
+from ..edits.trainable import Trainable
+from ..errors import DivergedError, SettingsError
 from ..kernels.arrays import Array
 from ..settings import Settings
-from .evaluation import evaluate
-from .loop import Loop
-from .preparation import Prepared, last_layer
+from .epochs import Stepped, epochs
+from .learner import Learner
+from .problem import Problem
 from .progress import Progress
+from .recipe import Recipe
 from .results import Observer
-from .trainer import Trainer
 
 Head = dict[int, Array]
 
 
-class StageView(Observer):
-    """Shows another loop's steps under its own name."""
+def run_stage(
+    title: str,
+    learner: Learner,
+    recipe: Recipe,
+    source: Source,
+    settings: Settings,
+    observer: Observer,
+) -> None:
+    learner.begin(recipe)
+    progress = Progress()
+    for event in epochs(
+        learner, source, replace(settings, early_stop=None), progress, observer.should_stop
+    ):
+        if isinstance(event, Stepped):
+            observer.on_progress(title, event.step, event.total)
+        else:
+            progress.close_epoch(event.figures, None)
 
-    def __init__(self, name: str, observer: Observer) -> None:
-        self.name, self.observer = name, observer
 
-    def on_progress(self, stage: str, done: int, total: int) -> None:
-        self.observer.on_progress(self.name, done, total)
-
-    def should_stop(self) -> bool:
-        return self.observer.should_stop()
-
-
-def run_stage(trainer: Trainer, dataset: Dataset, settings: Settings, observer: Observer) -> None:
-    trainer.optimizer.reset()
-    plain = replace(settings, early_stop=None, keep_best=False)
-    with trainer.runner.engine.active():
-        Loop(trainer, dataset, plain, observer, Progress()).run()
-
-
-def loss_after(train: Callable[[], object], trainer: Trainer, held_out: Dataset) -> float:
+def loss_after(train: Callable[[], object], learner: Learner, held_out: Source) -> float:
     try:
         train()
-        return evaluate(trainer.runner, held_out, trainer.cluster).loss
+        return learner.evaluate(held_out).loss
     except DivergedError:
         return math.inf
 
 
+def has_free_head(trainable: Trainable) -> bool:
+    head = trainable.last_layer()
+    return bool(head.parameters) and not head.ranks and not any(p.is_tied for p in head.parameters)
+
+
 class HeadStage:
-    """Trains the last layer alone, on cached features. It has a trainer of its own."""
+    """Trains the last layer alone with Adam, on cached features."""
 
     def __init__(
-        self, main: Trainer, prepared: Prepared, dataset: Dataset, observer: Observer
+        self, problem: Problem, main: Learner, settings: Settings, observer: Observer
     ) -> None:
-        self.settings = replace(
-            main.settings,
-            optimizer="adam",
-            momentum=0,
-            schedule="cosine",
-            warmup=None,
-            step_scale=None,
-            flip=False,
-            crop=False,
-            profile=False,
+        if not has_free_head(problem.trainable):
+            raise SettingsError(
+                "--head-first needs a last layer that trains in full and is not tied"
+            )
+        plain = replace(
+            settings, warmup=None, step_scale=None, flip=False, crop=False, profile=False
         )
-        head = Prepared(prepared.graph, last_layer(prepared.parameters), {})
-        self.trainer = Trainer(main.task, head, dataset, self.settings, repeats=True)
-        if head.parameters == prepared.parameters:
-            self.trainer.runner.share_cache(main.runner)
-        self._start = self.trainer.weights.flat.copy()
-        self._observer = StageView("Training the head", observer)
+        self._settings = replace(plain, optimizer="adam", momentum=0, schedule="cosine")
+        trainable, head = problem.trainable, problem.trainable.last_layer()
+        # A learner that trains just that layer has the features already.
+        self._learner = main
+        if head.parameters != trainable.parameters or not main.caches_front:
+            self._learner = Learner(replace(problem, trainable=head), self._settings, "again")
+        self._start, self._observer = self._learner.tensors(), observer
 
-    @staticmethod
-    def is_possible(prepared: Prepared) -> bool:
-        head = last_layer(prepared.parameters)
-        return bool(head) and not any(p.is_tied or p.tensor in prepared.ranks for p in head)
+    def fit(self, source: Source, epochs: int, rate: float) -> Head:
+        settings = replace(self._settings, epochs=epochs, learning_rate=rate)
+        self._learner.assign(self._start)
+        recipe = Recipe.plain(settings)
+        run_stage("Training the head", self._learner, recipe, source, settings, self._observer)
+        return self._learner.tensors()
 
-    def fit(self, dataset: Dataset, epochs: int, rate: float | None) -> Head:
-        self.trainer.weights.flat[...] = self._start
-        self.trainer.changed()
-        run_stage(
-            self.trainer,
-            dataset,
-            replace(self.settings, epochs=epochs, learning_rate=rate),
-            self._observer,
-        )
-        return self.result()
-
-    def result(self) -> Head:
-        return {index: values.copy() for index, values in self.trainer.weights.direct.items()}
+    def trial(
+        self, source: Source, epochs: int, rate: float, held_out: Source
+    ) -> tuple[float, Head]:
+        loss = loss_after(partial(self.fit, source, epochs, rate), self._learner, held_out)
+        return loss, self._learner.tensors()

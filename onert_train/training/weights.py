@@ -1,28 +1,18 @@
 """The trained numbers, as one flat array of float32 masters."""
 
-import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ..edits.parameters import Parameter
 from ..edits.requantize import may_rescale
-from ..graph.ir import Graph
+from ..edits.trainable import Trainable, adapter_shape
 from ..graph.ops.base import Role
 from ..graph.storage import fitted, real_values, rounded
-from ..kernels.arrays import Array, Shape, aligned_zeros
+from ..kernels.arrays import Array, aligned_zeros
 
 _ALIGNMENT = 16
-
-
-def adapter_shape(shape: Shape, role: Role) -> tuple[int, int] | None:
-    """The matrix that a low-rank adapter would stand beside."""
-    if role is Role.FILTER or (role is Role.MATRIX and math.prod(shape[:-2]) == 1):
-        rows = shape[0] if role is Role.FILTER else shape[-2]
-        return rows, math.prod(shape) // rows
-    return None
 
 
 @dataclass
@@ -46,15 +36,13 @@ class Weights:
 
     def __init__(
         self,
-        graph: Graph,
-        parameters: Sequence[Parameter],
+        trainable: Trainable,
         earlier: Mapping[int, Array],
-        ranks: Mapping[int, int],
         seed: int,
         dtype: np.dtype[Any],
         rounds: bool = True,
     ) -> None:
-        self.graph, self.parameters = graph, parameters
+        graph, parameters, ranks = self._trainable = trainable
         self.slices: dict[int, slice] = {}
         self._adapters: dict[int, _Adapter] = {}
         self._end = 0
@@ -94,11 +82,11 @@ class Weights:
         self.live = self.direct | {i: np.empty(tensors[i].shape, dtype) for i in derived}
         self.nbytes = self.flat.nbytes + sum(self.live[i].nbytes for i in derived)
         self.nbytes += sum(adapter.base.nbytes for adapter in self._adapters.values())
-        self.masks: dict[int, Array] = {}  # Which values a sparse tensor stores.
+        self._masks: dict[int, Array] = {}  # Which values a sparse tensor stores.
         for index in self.slices:
             if (positions := tensors[index].positions) is not None:
-                self.masks[index] = np.zeros(tensors[index].size, bool)
-                self.masks[index][positions] = True
+                self._masks[index] = np.zeros(tensors[index].size, bool)
+                self._masks[index][positions] = True
         self.refresh()
 
     def _reserve(self, size: int) -> slice:
@@ -111,26 +99,34 @@ class Weights:
             return self.direct[index]
         adapter = self._adapters[index]
         up, down = adapter.factors(self.flat)
-        change = (up @ down).reshape(-1) * self.masks.get(index, True)
+        change = (up @ down).reshape(-1) * self._masks.get(index, True)
         merged: Array = adapter.base + change.reshape(adapter.base.shape)
         return merged
 
-    def masters(self) -> dict[int, Array]:
-        return {index: self.master(index) for index in self.slices}
+    def masters(self, shared: bool) -> dict[int, Array]:
+        """If they are `shared`, the next update changes them."""
+        views = {index: self.master(index) for index in self.slices}
+        return (
+            views if shared else {i: a.copy() if i in self.direct else a for i, a in views.items()}
+        )
+
+    def by_tensor(self, flat: Array) -> dict[int, Array]:
+        """Views of an array like `flat`, for the tensors that train without an adapter."""
+        return {i: flat[self.slices[i]].reshape(view.shape) for i, view in self.direct.items()}
 
     def refresh(self) -> None:
         """After a change of `flat`: rounds as writing would, so that training sees the result."""
         for index in self._adapters.keys() - self._rounded.keys():
             self.live[index][...] = self.master(index)
         for index, rescales in self._rounded.items():
-            tensor, values = self.graph.tensors[index], self.master(index)
+            tensor, values = self._trainable.graph.tensors[index], self.master(index)
             assert tensor.quantization is not None
             quantization = fitted(tensor, values) if rescales else tensor.quantization
             self.live[index][...] = rounded(tensor, values, quantization)
 
     def pull_back(self, gradient: Array) -> Array:
         """From the gradient of `live` to that of `flat`. It passes straight through rounding."""
-        for index, mask in self.masks.items():
+        for index, mask in self._masks.items():
             gradient[self.slices[index]] *= mask
         for index, adapter in self._adapters.items():
             (up, down), (dup, ddown) = adapter.factors(self.flat), adapter.factors(gradient)
@@ -140,16 +136,14 @@ class Weights:
             whole.fill(0)
         return gradient[: len(self.flat)]
 
-    def rms_scale(self, head: Collection[int]) -> Array:
+    def rms_scale(self) -> Array:
         """Each filter's root mean square. Folded BatchNorm spreads those over many decades."""
         scale = np.ones_like(self.flat)
-        for parameter in self.parameters:
+        head = {parameter.tensor for parameter in self._trainable.last_layer().parameters}
+        for parameter in self._trainable.parameters:
             index, is_depthwise = parameter.tensor, parameter.role is Role.DEPTHWISE_FILTER
-            if (
-                index in self.direct
-                and index not in head
-                and (is_depthwise or parameter.role is Role.FILTER)
-            ):
+            is_filter = is_depthwise or parameter.role is Role.FILTER
+            if is_filter and index in self.direct and index not in head:
                 values = self.direct[index]
                 axes = tuple(range(values.ndim - 1) if is_depthwise else range(1, values.ndim))
                 rms = np.sqrt(np.mean(values * values, axis=axes, keepdims=True))

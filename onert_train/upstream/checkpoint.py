@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from ..circle.tree import Chunk
+from ..edits.changes import with_constants
 from ..errors import CheckpointError
 from ..graph.ir import Graph, show
 from ..kernels.arrays import Array
-from ..training.network import Network
-from ..training.trainer import Trainer
+from ..state import ModelState
+from ..training.learner import Learner
 from .tensor_order import checkpoint_order
 
 _HEADER = struct.Struct("<HBBIIII")  # Magic, schema, reserved, three offsets, tensor count.
@@ -23,7 +24,7 @@ _MAGIC, _SCHEMA = 429, 1
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class Saved:
     path: Path
     digest: str
     constants: dict[int, Array]
@@ -91,7 +92,7 @@ def _place(
     return placed
 
 
-def read_checkpoint(path: Path, graph: Graph) -> Checkpoint:
+def read_saved(path: Path, graph: Graph) -> Saved:
     try:
         data, order = path.read_bytes(), _order(graph)
         (weights, *moments), updates = split_sections(data)
@@ -99,42 +100,41 @@ def read_checkpoint(path: Path, graph: Graph) -> Checkpoint:
         placed = [_place(graph, order, section, True) for section in moments]
         if placed and any((values < 0).any() for values in placed[1].values()):
             raise CheckpointError("its second moments are negative")
-        return Checkpoint(path, hashlib.sha256(data).hexdigest(), constants, placed, updates)
+        return Saved(path, hashlib.sha256(data).hexdigest(), constants, placed, updates)
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
     except CheckpointError as error:
         raise CheckpointError(f"{path} cannot be loaded: {error}") from None
 
 
-def load_constants(checkpoint: Checkpoint, network: Network) -> None:
-    real = {i: values for i, values in checkpoint.constants.items() if values.dtype.kind == "f"}
-    network.set_constants(real, checkpoint=checkpoint.digest)
+def with_constants_of(saved: Saved, state: ModelState) -> ModelState:
+    real = {i: values for i, values in saved.constants.items() if values.dtype.kind == "f"}
+    return with_constants(state, real, checkpoint=saved.digest)
 
 
-def load_optimizer(checkpoint: Checkpoint, trainer: Trainer) -> None:
+def load_optimizer(saved: Saved, learner: Learner) -> None:
     """Tensors that were frozen in the checkpoint start with moments of zero, as upstream's do."""
-    optimizer, name = trainer.optimizer, trainer.settings.optimizer
-    if bool(checkpoint.moments) != (name != "sgd"):
-        made_with = "adam" if checkpoint.moments else "sgd"
+    recipe = learner.recipe
+    if bool(saved.moments) != (recipe.optimizer != "sgd"):
+        made_with = "adam" if saved.moments else "sgd"
         raise CheckpointError(
-            f"{checkpoint.path} was made with {made_with}, but this run uses {name}"
+            f"{saved.path} was made with {made_with}, but this run uses {recipe.optimizer}"
         )
-    for state, moments in zip(optimizer.state, checkpoint.moments, strict=False):
-        for index in moments.keys() & trainer.weights.direct.keys():
-            state[trainer.weights.slices[index]] = moments[index].reshape(-1)
-    optimizer.updates = checkpoint.updates
+    for ours, theirs in zip(learner.moments(), saved.moments, strict=False):
+        for index in theirs.keys() & ours.keys():
+            ours[index][...] = theirs[index]
+    learner.updates = saved.updates
 
 
-def serialize_checkpoint(trainer: Trainer) -> list[Chunk]:
-    graph, weights, settings = trainer.stored(), trainer.weights, trainer.settings
+def serialize_checkpoint(learner: Learner) -> list[Chunk]:
+    graph, settings = learner.export(shared=True).graph, learner.info().settings
     if settings.momentum or settings.lora_rank:
         raise CheckpointError(
             "upstream's checkpoints have no room for momentum or low-rank adapters"
         )
-    order = _order(graph)
+    order, absent = _order(graph), np.zeros(0, np.float32)
     sections = [[np.ascontiguousarray(graph.tensors[index].data) for index in order]]
-    for state in trainer.optimizer.state:
-        sections.append([state[weights.slices.get(index, slice(0))] for index in order])
+    sections += [[moments.get(index, absent) for index in order] for moments in learner.moments()]
 
     chunks: list[Chunk] = []
     starts = [_HEADER.size]
@@ -152,4 +152,4 @@ def serialize_checkpoint(trainer: Trainer) -> list[Chunk]:
     header = _HEADER.pack(
         _MAGIC, _SCHEMA, 0, starts[1], starts[2] if len(sections) > 1 else 0, starts[-1], len(order)
     )
-    return [header, *chunks, _FOOTER.pack(trainer.optimizer.updates, 0)]
+    return [header, *chunks, _FOOTER.pack(learner.updates, 0)]

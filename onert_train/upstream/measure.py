@@ -4,7 +4,7 @@ import re
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 _POLL_SECONDS = 0.1
@@ -27,9 +27,17 @@ class Phases:
         self.milliseconds: dict[str, float] = {}
         self.kilobytes: dict[str, dict[str, int]] = {}  # Each phase's peaks above the start.
         self._baseline = _kilobytes() if polls_memory else {}
+        self._current = ExitStack()
+
+    def begin(self, name: str) -> None:
+        self.end()
+        self._current.enter_context(self._phase(name))
+
+    def end(self) -> None:
+        self._current.close()
 
     @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
+    def _phase(self, name: str) -> Iterator[None]:
         finished, samples = threading.Event(), []
 
         def poll() -> None:

@@ -11,12 +11,12 @@ from ..data.arrays import reading
 from ..data.columns import ArrayColumn, Column
 from ..errors import DataError
 from ..graph.ir import show
-from ..training.network import Network
+from ..state import ModelState
 
 
-def read_raw(path: Path, network: Network, indices: Sequence[int]) -> list[Column]:
-    graph = network.graph()
-    forms = [(network.survey.shapes[i][1:], graph.tensors[i].dtype) for i in indices]
+def read_raw(path: Path, state: ModelState, indices: Sequence[int]) -> list[Column]:
+    graph = state.graph
+    forms = [(state.survey.shapes[i][1:], graph.tensors[i].dtype) for i in indices]
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in forms]
     with reading(path), path.open("rb") as file:
         total = path.stat().st_size

@@ -2,24 +2,23 @@
 
 from collections.abc import Sequence
 
-from ..training.network import Network
+from ..state import ModelState
 from ..training.results import Epoch, RunInfo
+from .losses import TITLES
 from .measure import Phases
 
-_LOSS_NAMES = {"mse": "mean squared error", "cce": "categorical crossentropy"}
 _RULE = "=" * 35
 
 
-def opening(network: Network, info: RunInfo, trainable_ops: int) -> list[str]:
+def opening(state: ModelState, info: RunInfo, trainable_ops: int) -> list[str]:
     settings, loss = info.settings, next(iter(info.losses.values()))
     reduction = "sum" if settings.reduction == "sum" else "sum over batch size"
     return [
-        f"{'Package' if network.package else 'Model'} Filename {network.name}",
+        f"{'Package' if state.package else 'Model'} Filename {state.name}",
         "== training parameter ==",
         f"- learning_rate        = {settings.learning_rate:g}",
         f"- batch_size           = {settings.batch_size}",
-        "- loss_info            = "
-        f"{{loss = {_LOSS_NAMES.get(loss, loss)}, reduction = {reduction}}}",
+        f"- loss_info            = {{loss = {TITLES.get(loss, loss)}, reduction = {reduction}}}",
         f"- optimizer            = {settings.optimizer}",
         f"- num_of_trainable_ops = {trainable_ops}",
         "=" * 24,

@@ -10,6 +10,8 @@ import pytest
 from onert_train import Data, ModelError, Settings, load
 from onert_train.circle import schema, writer
 from onert_train.circle.tree import Table, Vector, parse, serialize
+from onert_train.edits.export import serialized
+from onert_train.model import state_of
 from tests.support import (
     Recorder,
     assert_close,
@@ -17,7 +19,6 @@ from tests.support import (
     cnn,
     constants,
     mlp,
-    model_bytes,
     require,
     run_litert,
     run_onert,
@@ -54,7 +55,7 @@ def opened(tmp_path):
 
 def train(model, **settings):
     model.fit(Data(X, Y), Settings(epochs=1, learning_rate=0.01, batch_size=8, **settings))
-    return model_bytes(model)
+    return model.to_bytes()
 
 
 def with_zip(content, **files):
@@ -67,7 +68,7 @@ def with_zip(content, **files):
 
 def decorated():
     """With a signature, metadata, and fields that circle's schema lacks."""
-    model = unpack(model_bytes(mlp()))
+    model = unpack(mlp().to_bytes())
     model.description = "described"
     model.buffers.append(tflite.BufferT(data=np.frombuffer(b"hello", np.uint8)))
     model.metadata = [tflite.MetadataT(name="note", buffer=len(model.buffers) - 1)]
@@ -83,9 +84,9 @@ def decorated():
 def test_without_a_step_the_bytes_are_the_same(opened):
     content = with_zip(pack(decorated()), labels="a\nb\nc\n")
     model = opened(content)
-    assert model_bytes(model) == content
+    assert model.to_bytes() == content
     model.fit(Data(X, Y), Settings(epochs=0))
-    assert model_bytes(model) == content
+    assert model.to_bytes() == content
 
 
 def test_training_changes_the_weights_bytes_and_no_others(opened):
@@ -116,7 +117,7 @@ def test_two_tensors_on_one_buffer_train_apart_and_all_else_survives(opened):
 
 
 def with_unknown_field(value):
-    root = parse(model_bytes(mlp()), schema.MODEL)
+    root = parse(mlp().to_bytes(), schema.MODEL)
     root.tables(schema.Model.SUBGRAPHS)[0].tables(schema.Subgraph.TENSORS)[0].set(15, "I", value)
     return b"".join(serialize(root, b"TFL3"))
 
@@ -137,12 +138,12 @@ def test_buffers_behind_the_flatbuffer_are_read_and_written(opened, monkeypatch)
     inline = mlp()
     with monkeypatch.context() as patch:
         patch.setattr(writer, "_LARGEST_FLATBUFFER", 10)
-        content = model_bytes(mlp())
+        content = mlp().to_bytes()
     assert all(buffer.offset > 1 and buffer.data is None for buffer in unpack(content).buffers[1:])
     model = opened(content)
     assert len(train(model)) == len(content)
     train(inline)
-    assert_close(inline.predict(X)[0], run_litert(model_bytes(model), [X])[0][:, 0])
+    assert_close(inline.predict(X)[0], run_litert(model.to_bytes(), [X])[0][:, 0])
     model.replace_head(5)
     written = train(model)
     assert all(buffer.offset > 1 for buffer in unpack(written).buffers[1:])
@@ -151,7 +152,7 @@ def test_buffers_behind_the_flatbuffer_are_read_and_written(opened, monkeypatch)
 
 @pytest.mark.parametrize("block", [1, 2])
 def test_sparse_weights_keep_their_pattern(opened, block):
-    source = unpack(model_bytes(mlp()))
+    source = unpack(mlp().to_bytes())
     graph, dense = source.subgraphs[0], constants(mlp())[1]
     kept = np.random.default_rng(0).random((8, 6 // block)) < 0.6
     sparse = tflite.TensorT(shape=[8, 6], buffer=graph.tensors[1].buffer, name="sparse")
@@ -173,8 +174,8 @@ def test_sparse_weights_keep_their_pattern(opened, block):
     np.testing.assert_array_equal(constants(model)[8], dense * kept.repeat(block, 1))
     written = train(model)
     assert len(written) == len(pack(source))
-    assert ((model._network.masters()[8] != dense) & (constants(model)[8] != 0)).any()
-    np.testing.assert_array_equal(model._network.masters()[8] != 0, kept.repeat(block, 1))
+    assert ((state_of(model).masters[8] != dense) & (constants(model)[8] != 0)).any()
+    np.testing.assert_array_equal(state_of(model).masters[8] != 0, kept.repeat(block, 1))
     assert_close(model.predict(X)[0], run_litert(written, [X])[0][:, 0])
 
 
@@ -184,7 +185,7 @@ def described(calibrated=False):
     files += [Table(children={0: Vector.text("scores.txt")}).set(2, "b", 4)] * calibrated
     root = Table(children={3: [Table(children={3: [Table(children={6: files})]})]})
     return b"".join(
-        mlp()._network.serialized({"TFLITE_METADATA": b"".join(serialize(root, b"M001"))})
+        serialized(state_of(mlp()), {"TFLITE_METADATA": b"".join(serialize(root, b"M001"))})
     )
 
 
@@ -192,11 +193,11 @@ def test_labels_in_the_zip_follow_the_new_classes(opened):
     model, notes = opened(with_zip(described(True), names="a\nb\nc\n", other="x")), Recorder()
     model.replace_head(2)
     model.fit(Data(X, np.array(["dog", "cat"])[Y % 2]), Settings(learning_rate=0.1), notes)
-    archive = zipfile.ZipFile(io.BytesIO(model_bytes(model)))
+    archive = zipfile.ZipFile(io.BytesIO(model.to_bytes()))
     assert (archive.read("names.txt"), archive.read("other.txt")) == (b"cat\ndog\n", b"x")
     assert notes.said("other.txt stays as it is")
     assert notes.said("score calibration in the appended scores.txt")
-    assert run_litert(model_bytes(model), [X])[0].shape == (60, 1, 2)
+    assert run_litert(model.to_bytes(), [X])[0].shape == (60, 1, 2)
 
 
 def test_names_that_the_model_knows_keep_their_outputs(opened):
@@ -273,7 +274,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("message", DAMAGE)
 def test_damage_is_named(opened, message):
-    source = unpack(model_bytes(mlp()))
+    source = unpack(mlp().to_bytes())
     DAMAGE[message](source)
     with pytest.raises(ModelError, match=f"in.tflite: .*{message}"):
         opened(pack(source))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from onert_train import Data, ModelError, WriteError, load
-from tests.support import assert_close, blobs, mlp, model_bytes, require
+from tests.support import assert_close, blobs, mlp, require
 
 
 def contents(**manifest):
@@ -19,7 +19,7 @@ def contents(**manifest):
     return {
         "metadata/MANIFEST": json.dumps(manifest).encode(),
         "metadata/c.cfg": b"BACKENDS=cpu\n",
-        "sub/net.circle": model_bytes(mlp(format="circle")),
+        "sub/net.circle": mlp(format="circle").to_bytes(),
     }
 
 

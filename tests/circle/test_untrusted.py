@@ -10,7 +10,7 @@ from onert_train.circle.training_info import TrainingInfo, read_training_info, w
 from tests.graph.op_table import ROWS
 from tests.graph.test_ops import Case
 from tests.graph.test_quantized import build
-from tests.support import cnn, dense, model_bytes
+from tests.support import cnn, dense
 
 
 def damaged(content, rng):
@@ -35,14 +35,14 @@ def test_damaged_models(backend, tmp_path):
         *(Case(row, probed=True).model for row in ROWS),
         *[cnn(), build("int8"), build("float16")] * 20,
     ]
-    for content in [model_bytes(model) for model in models] * 3:
+    for content in [model.to_bytes() for model in models] * 3:
         path.write_bytes(damaged(content, rng))
         try:
             model = load(path)
             model.fit(
                 None, Settings(epochs=1, batch_size=2, backend=backend, memory_budget=256 << 20)
             )
-            model_bytes(model)
+            model.to_bytes()
         except Error:
             refused += 1
     assert 0.3 < refused / (3 * len(models)) < 0.95

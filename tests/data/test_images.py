@@ -6,8 +6,10 @@ import pytest
 
 from onert_train import Data, DataError, GraphBuilder, Settings, load
 from onert_train.circle.tree import Table, Vector, serialize
+from onert_train.edits.export import serialized
 from onert_train.graph.ir import Quantization
-from tests.support import Recorder, assert_close, cnn, model_bytes, require
+from onert_train.model import state_of
+from tests.support import Recorder, assert_close, cnn, require
 
 Image = require("PIL.Image")
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), dtype=np.uint8)
@@ -66,7 +68,7 @@ def test_the_metadatas_normalisation_is_used_and_announced(tmp_path):
     root = Table(children={3: [Table(children={2: [Table(children={4: [unit]})]})]})
     metadata = {"TFLITE_METADATA": b"".join(serialize(root, b"M001"))}
     (tmp_path / "m.circle").write_bytes(
-        b"".join(identity((1, 4, 6, 3))._network.serialized(metadata))
+        b"".join(serialized(state_of(identity((1, 4, 6, 3))), metadata))
     )
     model, notes = load(tmp_path / "m.circle"), Recorder()
     assert_close(
@@ -100,7 +102,7 @@ def test_a_folder_trains_with_sorted_classes_and_repeatable_augmentation(photos)
         )
         assert notes.said("0 blue, 1 green, 2 red")
         assert history.epochs[-1].accuracy == 1
-        return model_bytes(model)
+        return model.to_bytes()
 
     assert trained(flip=True, crop=True) == trained(flip=True, crop=True)
     assert len({trained(), trained(flip=True), trained(crop=True)}) == 3

@@ -6,20 +6,21 @@ import numpy as np
 import pytest
 
 from onert_train import GraphBuilder, Settings
+from onert_train.compiler.passes import Passes
 from onert_train.edits.parameters import Parameter, Use
+from onert_train.edits.trainable import Trainable
 from onert_train.graph.ops import RULES
 from onert_train.graph.ops.base import Role
+from onert_train.model import state_of
 from onert_train.training.check import check_gradients
-from onert_train.training.preparation import Prepared
-from onert_train.training.trainer import Trainer
+from onert_train.training.learner import Learner
 from tests.graph.op_table import ROWS, State, W, X
 from tests.support import (
     NO_PASSES,
     assert_close,
     gradient_of,
-    make_trainer,
-    model_bytes,
     normal,
+    problem_of,
     require,
     run_litert,
     run_onert,
@@ -74,17 +75,18 @@ class Case:
         self.model = b.build(*outputs, format="circle" if row.judge == "onert" else "tflite")
         self.targets = [normal(SAMPLES, int(np.prod(shape))) for shape in self.shapes]
 
-    def trainer(self, float_type=np.float32, passes=None, **settings):
+    def problem(self):
         """Trains exactly the row's variables, whatever the rule for constants would say."""
-        task = make_trainer(self.model, self.feeds, self.targets, loss="mse").task
-        graph, settings = task.graph, Settings(loss="mse", reduction="sum", **settings)
+        graph = state_of(self.model).graph
         parameters = [
             Parameter(i, Role.OFFSET, (Use(*graph.consumers[i][0]),)) for i in self.variables
         ]
-        self.task, self.prepared = task, Prepared(graph, parameters, {})
-        return Trainer(
-            task, self.prepared, task.dataset, settings, passes=passes, float_type=float_type
-        )
+        problem = problem_of(self.model, self.feeds, self.targets, loss="mse")
+        return replace(problem, trainable=Trainable(graph, parameters, {}))
+
+    def learner(self, float_type=np.float32, passes=None, **settings):
+        settings = Settings(reduction="sum", **settings)
+        return Learner(self.problem(), settings, passes=passes or Passes(), float_type=float_type)
 
 
 def has_gradient(row):
@@ -104,12 +106,12 @@ def test_the_table_has_every_operator():
 def test_forward_matches_the_judge(row, backend, tmp_path):
     case = Case(row)
     if row.judge == "litert":
-        expected = [y[:, 0] for y in run_litert(model_bytes(case.model), case.feeds)]
+        expected = [y[:, 0] for y in run_litert(case.model.to_bytes(), case.feeds)]
         litert = require("ai_edge_litert.interpreter").Interpreter(
-            model_content=model_bytes(case.model)
+            model_content=case.model.to_bytes()
         )
         litert.allocate_tensors()
-        outputs = case.model._network.graph().operations[0].outputs
+        outputs = state_of(case.model).graph.operations[0].outputs
         assert [tuple(litert._get_tensor_details(i, 0)["shape"]) for i in outputs] == case.shapes
     elif row.judge == "onert":
         case.model.save(tmp_path / "m.circle")
@@ -129,8 +131,7 @@ def test_forward_matches_the_judge(row, backend, tmp_path):
 @rows([row for row in ROWS if has_gradient(row)])
 def test_gradient_matches_finite_differences(row):
     case = Case(row, probed=True)
-    case.trainer()
-    comparisons = check_gradients(case.task, case.prepared, Settings(loss="mse"))
+    comparisons = check_gradients(case.problem(), Settings(loss="mse"))
     assert len(comparisons) == len(case.variables)
     assert max(comparison.error for comparison in comparisons) < 1e-5
     assert any(comparison.analytic for comparison in comparisons)
@@ -139,10 +140,10 @@ def test_gradient_matches_finite_differences(row):
 @rows([row for row in ROWS if has_gradient(row)])
 def test_a_batch_equals_its_samples_alone_in_float64_without_passes(row, backend):
     case = Case(row, probed=True)
-    plain = case.trainer(np.float64, NO_PASSES)
+    plain = case.learner(np.float64, NO_PASSES)
     alone = [gradient_of(plain, [sample])[0] for sample in range(SAMPLES)]
     expected = {index: sum(gradients[index] for gradients in alone) for index in case.variables}
-    assert_close(gradient_of(case.trainer(backend=backend))[0], expected)
+    assert_close(gradient_of(case.learner(backend=backend))[0], expected)
 
 
 def test_gru_gives_the_figures_of_upstreams_interpreter():
@@ -159,7 +160,6 @@ def test_gru_gives_the_figures_of_upstreams_interpreter():
 
 def test_the_checker_catches_a_wrong_gradient(monkeypatch):
     case = Case(next(row for row in ROWS if row.kind == "SOFTMAX"), probed=True)
-    case.trainer()
     softmax = RULES["SOFTMAX"].build
     right = softmax.backward
 
@@ -168,5 +168,5 @@ def test_the_checker_catches_a_wrong_gradient(monkeypatch):
         c.dx *= 1.001
 
     monkeypatch.setattr(softmax, "backward", slightly_wrong)
-    (comparison,) = check_gradients(case.task, case.prepared, Settings(loss="mse"))
+    (comparison,) = check_gradients(case.problem(), Settings(loss="mse"))
     assert comparison.error > 5e-4

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from onert_train import Data, GraphBuilder, Settings, SettingsError
+from onert_train.model import state_of
 from onert_train.training.overview import make_overview
 from tests.support import (
     assert_close,
@@ -14,16 +15,15 @@ from tests.support import (
     constants,
     dense,
     gradient_of,
-    make_trainer,
+    make_learner,
     mlp,
-    model_bytes,
     normal,
     run_litert,
 )
 
 
 def decisions(model):
-    overview = make_overview(model._network, None, Settings())
+    overview = make_overview(state_of(model), Data(()), Settings())
     return {
         overview.graph.tensors[i].name: (d.trains, d.reason) for i, d in overview.decisions.items()
     }
@@ -77,7 +77,7 @@ def test_a_zero_bias_that_the_converter_merged_trains_apart():
     assert train(model, data) == [3, 5, 7, 8]
     first, second = (constants(model)[i] for i in (7, 8))
     assert first.any() and second.any() and not np.allclose(first, second)
-    assert_close(model.predict(data[0])[0], run_litert(model_bytes(model), data[:1])[0][:, 0])
+    assert_close(model.predict(data[0])[0], run_litert(model.to_bytes(), data[:1])[0][:, 0])
 
 
 def test_a_layer_used_twice_keeps_one_bias_and_gets_one_update():
@@ -145,33 +145,33 @@ def test_add_bias_restores_a_dropped_bias(omitted):
     )
     assert train(model, data) == [1]
     assert train(model, data, add_bias=True, train_bias_only=True) == [3]
-    assert_close(model.predict(data[0])[0], run_litert(model_bytes(model), data[:1])[0][:, 0])
+    assert_close(model.predict(data[0])[0], run_litert(model.to_bytes(), data[:1])[0][:, 0])
 
 
 def test_lora_makes_changes_of_that_rank_and_no_new_tensor():
     model, data = cnn(), blobs(shape=(12, 12, 3))
-    before, size, loss = constants(model), len(model_bytes(model)), model.evaluate(Data(*data)).loss
+    before, size, loss = constants(model), len(model.to_bytes()), model.evaluate(Data(*data)).loss
     moved = train(model, data, lora_rank=2, epochs=5)
     differences = [constants(model)[i] - before[i] for i in moved]
     assert [np.linalg.matrix_rank(d.reshape(len(d), -1), 1e-5) for d in differences] == [2, 2, 2]
-    assert len(model_bytes(model)) == size
+    assert len(model.to_bytes()) == size
     assert model.evaluate(Data(*data)).loss < loss / 2
 
 
 def test_lora_follows_the_exact_gradient_of_its_factors():
-    trainer = make_trainer(mlp(), *blobs(6), float_type=np.float64, lora_rank=2, reduction="sum")
-    flat = trainer.weights.flat
+    learner = make_learner(mlp(), *blobs(6), float_type=np.float64, lora_rank=2, reduction="sum")
+    flat = learner._weights.flat
     flat += normal(flat.size) / 10
-    trainer.changed()
-    gradients, _ = gradient_of(trainer)
+    learner._changed()
+    gradients, _ = gradient_of(learner)
     assert {(1, "up"), (1, "down")} <= gradients.keys()
-    for key, values in by_tensor(trainer, flat).items():
+    for key, values in by_tensor(learner, flat).items():
         direction, start = normal(*values.shape, seed=1).astype(np.float64), values.copy()
         losses = {}
         for step in 1e-6, -1e-6, 0:
             values[...] = start + step * direction
-            trainer.changed()
-            losses[step] = gradient_of(trainer)[1]
+            learner._changed()
+            losses[step] = gradient_of(learner)[1]
         slope = (losses[1e-6] - losses[-1e-6]) / 2e-6
         assert_close(np.vdot(gradients[key], direction), slope, 1e-6, f"the slope along {key}")
 
@@ -198,7 +198,7 @@ def test_a_new_head_changes_the_shapes_behind_it(head):
     model, data = b.build(b.op("SOFTMAX", x), format="tflite"), blobs(shape=(4, 4, 3))
     model.replace_head(3)
     train(model, data, epochs=10)
-    (theirs,) = run_litert(model_bytes(model), data[:1])
+    (theirs,) = run_litert(model.to_bytes(), data[:1])
     assert theirs.shape == (60, 1, 3)
     assert_close(model.predict(data[0])[0], theirs[:, 0])
     assert np.mean(theirs.argmax(-1).ravel() == data[1]) > 0.95

@@ -8,7 +8,8 @@ import pytest
 from onert_train import Data, GraphBuilder, ModelError, Settings, load
 from onert_train.graph.ir import Quantization
 from onert_train.graph.storage import holding
-from tests.support import assert_close, constants, model_bytes, normal, run_litert
+from onert_train.model import state_of
+from tests.support import assert_close, constants, normal, run_litert
 
 X = np.random.default_rng(0).uniform(-1, 1, (240, 6, 6, 2)).astype(np.float32)
 X += normal(4, 1, 1, 2)[np.arange(240) % 4] / 2
@@ -85,7 +86,7 @@ def build(kind):
 
 
 def litert_figures(model, accelerated=False):
-    p = run_litert(model_bytes(model), [X], accelerated)[0][:, 0]
+    p = run_litert(model.to_bytes(), [X], accelerated)[0][:, 0]
     return -np.log(np.maximum(p[np.arange(len(Y)), Y], 1e-3)).mean(), np.mean(p.argmax(1) == Y)
 
 
@@ -95,7 +96,7 @@ def reloaded(model, tmp_path):
 
 
 def tensors(model):
-    return model._network.graph().tensors
+    return state_of(model).graph.tensors
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -118,7 +119,7 @@ def test_scales_are_refreshed_within_the_runtimes_rules(kind):
     model = build(kind)
     before = [t.quantization for t in tensors(model)]
     model.fit(Data(X, Y), Settings(epochs=10, learning_rate=0.02))
-    after, graph = [t.quantization for t in tensors(model)], model._network.graph()
+    after, graph = [t.quantization for t in tensors(model)], state_of(model).graph
     conv, pool, _, dense, reshape, softmax = graph.operations
     for index in 0, conv.outputs[0], pool.outputs[0], softmax.outputs[0]:
         assert after[index] is before[index]
@@ -129,7 +130,7 @@ def test_scales_are_refreshed_within_the_runtimes_rules(kind):
         np.testing.assert_allclose(
             after[bias].scale, after[data].scale * after[weights].scale, rtol=1e-6
         )
-        error = np.abs(constants(model)[weights] - model._network.masters()[weights])
+        error = np.abs(constants(model)[weights] - state_of(model).masters[weights])
         assert (
             error.reshape(after[weights].scale.size, -1).max(axis=1) <= 0.501 * after[weights].scale
         ).all()
@@ -150,7 +151,7 @@ def test_updates_below_one_float16_step_add_up():
     stepper = model.stepper(Settings(optimizer="sgd", learning_rate=1e-4, loss="mae"))
     for _ in range(100):
         stepper.step(np.ones((1, 1)), np.full((1, 1), 9.0))
-        model_bytes(model)
+        model.to_bytes()
     assert constants(model)[0] == np.float16(1.01)
 
 
@@ -170,9 +171,7 @@ def test_data_in_the_inputs_own_type_is_already_quantized(kind):
         np.rint(X / scale + zero_point).clip(np.iinfo(kind).min, np.iinfo(kind).max).astype(kind)
     )
     np.testing.assert_array_equal(model.predict(codes)[0], model.predict(X)[0])
-    assert (
-        np.abs(model.predict(X)[0] - run_litert(model_bytes(model), [X])[0][:, 0]).max() <= 2 / 256
-    )
+    assert np.abs(model.predict(X)[0] - run_litert(model.to_bytes(), [X])[0][:, 0]).max() <= 2 / 256
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -184,8 +183,8 @@ def test_dequantize_writes_plain_float32(kind, tmp_path):
     model.fit(Data(X, Y), Settings(epochs=1, learning_rate=0.01))
     written = reloaded(model, tmp_path)
     assert {str(t.dtype) for t in tensors(written) if t.is_real} == {"float32"}
-    assert "DEQUANTIZE" not in {op.kind for op in written._network.graph().operations}
-    assert_close(model.predict(X)[0], run_litert(model_bytes(written), [X])[0][:, 0])
+    assert "DEQUANTIZE" not in {op.kind for op in state_of(written).graph.operations}
+    assert_close(model.predict(X)[0], run_litert(written.to_bytes(), [X])[0][:, 0])
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -215,4 +214,4 @@ def test_float_ports_around_an_integer_body():
         )
     model, x = b.build(b.op("DEQUANTIZE", y), format="tflite"), X.reshape(-1, 72)
     model.fit(Data(x, 20 * x[:, :4]), Settings(epochs=60, learning_rate=0.1, add_bias=True))
-    assert np.abs(run_litert(model_bytes(model), [x])[0][:, 0] - 20 * x[:, :4]).mean() < 1
+    assert np.abs(run_litert(model.to_bytes(), [x])[0][:, 0] - 20 * x[:, :4]).mean() < 1

@@ -10,13 +10,10 @@ from hypothesis import strategies as st
 
 from onert_train import Data, GraphBuilder, ModelError, Settings
 from onert_train.compiler.memory import plan_arena
-from onert_train.compiler.passes import Passes, optimize
-from onert_train.compiler.schedule import build_schedule
+from onert_train.compiler.passes import Passes
 from onert_train.graph.ops.views import View
+from onert_train.runtime import layout
 from onert_train.training.check import check_gradients
-from onert_train.training.layout import Plan
-from onert_train.training.preparation import prepare
-from onert_train.training.runner import Mode
 from tests.support import (
     NO_PASSES,
     assert_close,
@@ -25,9 +22,10 @@ from tests.support import (
     constants,
     dense,
     gradient_of,
-    make_trainer,
+    make_learner,
     mlp,
     normal,
+    problem_of,
 )
 
 TO_NHWC, TO_NCHW = [0, 2, 3, 1], [0, 3, 1, 2]
@@ -70,10 +68,10 @@ def as_tico_writes():
     return b.build(b.op("RELU6", b.op("ADD", y, np.float32([2, 3, 4]))))
 
 
-def kinds(trainer):
+def kinds(learner):
     return [
         type(step.node.op).__name__
-        for step in trainer.plan.schedule.steps
+        for step in learner.plan.schedule.steps
         if step.phase == "forward"
     ]
 
@@ -81,46 +79,48 @@ def kinds(trainer):
 @pytest.mark.parametrize("name", vars(Passes()))
 def test_each_pass_saves_something_and_changes_nothing(name, backend):
     data = normal(5, 3, 6, 7), normal(5, 3)
-    plain = make_trainer(as_tico_writes(), *data, NO_PASSES, np.float64)
-    without = make_trainer(
+    plain = make_learner(as_tico_writes(), *data, NO_PASSES, np.float64)
+    without = make_learner(
         as_tico_writes(), *data, Passes(**{name: False}), backend=backend, threads=1
     )
-    alone = make_trainer(
+    alone = make_learner(
         as_tico_writes(), *data, replace(NO_PASSES, **{name: True}), backend=backend
     )
-    every = make_trainer(as_tico_writes(), *data, backend=backend, threads=1)
-    for trainer in without, alone, every:
-        assert_close(gradient_of(trainer)[0], gradient_of(plain)[0])
+    every = make_learner(as_tico_writes(), *data, backend=backend, threads=1)
+    for learner in without, alone, every:
+        assert_close(gradient_of(learner)[0], gradient_of(plain)[0])
     if len(kinds(every)) == len(kinds(without)):
         places = [
-            set(trainer.plan.arena.offsets.values())
-            for trainer in (alone, make_trainer(as_tico_writes(), *data, NO_PASSES))
+            set(learner.plan.arena.offsets.values())
+            for learner in (alone, make_learner(as_tico_writes(), *data, NO_PASSES))
         ]
         assert len(places[0]) < len(places[1])
     assert len(kinds(every)) <= len(kinds(without))
 
 
 def test_all_pads_inner_transposes_and_activations_vanish():
-    trainer = make_trainer(as_tico_writes(), normal(2, 3, 6, 7), normal(2, 3))
+    learner = make_learner(as_tico_writes(), normal(2, 3, 6, 7), normal(2, 3))
     assert (
-        kinds(trainer).count("Transpose"),
-        kinds(trainer).count("Pad"),
-        kinds(trainer).count("Clamp"),
+        kinds(learner).count("Transpose"),
+        kinds(learner).count("Pad"),
+        kinds(learner).count("Clamp"),
     ) == (2, 0, 0)
 
 
 @pytest.mark.parametrize("segments", [2, 3, 8])
-def test_recomputation_gives_the_same_bits(segments):
-    trainer = make_trainer(mlp((6, *[8] * 20, 3)), *blobs(4), threads=1)
-    expected, _ = gradient_of(trainer)
-    program, seeds = trainer.runner.with_losses(trainer.runner.first_group, Mode.TRAIN)
-    schedule = build_schedule(optimize(program, Passes()), Passes(), seeds, segments)
-    lanes = trainer.plan.lanes
-    trainer.plan = trainer.runner._plans[b"", Mode.TRAIN] = Plan(
-        schedule, plan_arena(schedule, lanes, Passes()), lanes, 1, 1, segments, 0
-    )
-    assert any(step.phase == "recompute" for step in schedule.steps)
-    assert_close(gradient_of(trainer)[0], expected, tolerance=0)
+def test_recomputation_gives_the_same_bits(segments, monkeypatch):
+    def learner():
+        return make_learner(mlp((6, *[8] * 20, 3)), *blobs(4), threads=1)
+
+    def recomputing(schedule_for, runs, resources, passes):
+        schedule = schedule_for(segments)
+        yield replace(plain.plan, schedule=schedule, arena=plan_arena(schedule, runs, passes))
+
+    plain = learner()
+    monkeypatch.setattr(layout, "_candidates", recomputing)
+    lean = learner()
+    assert any(step.phase == "recompute" for step in lean.plan.schedule.steps)
+    assert_close(gradient_of(lean)[0], gradient_of(plain)[0], tolerance=0)
 
 
 def views(b, x):
@@ -144,16 +144,16 @@ def test_views_share_memory_and_touch_no_array_of_the_caller(case):
     model = b.build(VIEW_CASES[case](b, b.input((1, 4))))
     x, y = normal(3, 4), normal(3, 4, seed=1)
     x.flags.writeable = y.flags.writeable = False
-    shared, copied = make_trainer(model, x, y), make_trainer(model, x, y, Passes(share_views=False))
+    shared, copied = make_learner(model, x, y), make_learner(model, x, y, Passes(share_views=False))
     assert_close(gradient_of(shared)[0], gradient_of(copied)[0], tolerance=0)
     assert len(shared.plan.schedule.shared) == 3
     assert len(copied.plan.schedule.steps) >= len(shared.plan.schedule.steps) + 3
     assert not any(
         isinstance(getattr(s.run, "__self__", None), View) for s in shared.plan.schedule.steps
     )
-    with shared.runner.engine.active():
-        (output,) = shared.runner.run(Mode.PREDICT, shared.task.dataset, np.arange(3))
-    assert not np.shares_memory(output, shared.runner.engine.workers[0].memory)
+    executable, source = shared._executable, shared._source
+    (output,) = executable.run(source, source.pick(source.rows))
+    assert not np.shares_memory(output, executable._engine._workers[0].memory)
 
 
 def test_dump_shows_the_sharing(cli):
@@ -167,7 +167,7 @@ def test_dump_shows_the_sharing(cli):
 
 def test_no_backward_step_runs_below_the_trained_layer():
     model, data = mlp((6, 8, 8, 3)), blobs()
-    steps = make_trainer(model, *data, train="1").plan.schedule.steps
+    steps = make_learner(model, *data, train="1").plan.schedule.steps
     assert {step.node.label for step in steps if step.phase == "backward"} == {
         "@1_FullyConnected",
         "@2_FullyConnected",
@@ -230,14 +230,12 @@ def test_random_graphs_match_finite_differences(recipe):
         )
     model = b.build(b.op("ADD", tensors[-1], tensors[len(tensors) // 2]))
     data = normal(3, 4, 4), normal(3, 4, 4, seed=1)
-    fast = make_trainer(model, *data)
-    comparisons = check_gradients(
-        fast.task, prepare(fast.task.graph, fast.task.outputs, Settings()), Settings()
-    )
+    fast = make_learner(model, *data)
+    comparisons = check_gradients(problem_of(model, *data), Settings())
     assert max(comparison.error for comparison in comparisons) < 1e-4
     assert_close(
         gradient_of(fast)[0],
-        gradient_of(make_trainer(model, *data, NO_PASSES, np.float64))[0],
+        gradient_of(make_learner(model, *data, NO_PASSES, np.float64))[0],
         1e-4,
     )
 

@@ -1,8 +1,10 @@
 import contextlib
 import hashlib
+import shutil
 import signal
 import subprocess
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ from onert_train import CheckpointError, Data, DivergedError, Settings, load
 from onert_train.training.checkpoint_file import read_checkpoint
 from tests.circle.test_untrusted import damaged
 from tests.graph import test_quantized
-from tests.support import COMMAND, Recorder, assert_close, blobs, cnn, constants, mlp, model_bytes
+from tests.support import COMMAND, Recorder, assert_close, blobs, cnn, mlp
 
 X, Y = blobs()
 IMAGES = blobs(40, (12, 12, 3))
@@ -53,7 +55,7 @@ def run(name="adam", folder=None, observer=None, data=None, model=None, **change
         }
     )
     history = model.fit(Data(*data or arrays), settings, observer)
-    return model_bytes(model), [(epoch.loss, epoch.val_loss) for epoch in history.epochs]
+    return model.to_bytes(), [(epoch.loss, epoch.val_loss) for epoch in history.epochs]
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -120,32 +122,31 @@ def test_damage_behind_a_valid_checksum_and_a_newer_format(tmp_path):
         with contextlib.suppress(CheckpointError):
             read += bool(reread(damaged(body, rng)))
     assert 0 < read < 500
-    with pytest.raises(CheckpointError, match="has format 2"):
-        reread(body[:8] + b"\2" + body[9:])
+    with pytest.raises(CheckpointError, match="has format 3"):
+        reread(body[:8] + b"\3" + body[9:])
 
 
-def test_format_1_still_resumes(tmp_path):
-    """The files in `format1/` are as release 0.1 stored them after one of these three epochs."""
-    stored = Path(__file__).with_name("format1")
-    (tmp_path / "checkpoint-000001.otc").write_bytes(
-        (stored / "checkpoint-000001.otc").read_bytes()
-    )
-    data, models, notes = (
-        Data.open(stored / "data.npz"),
-        [load(stored / "model.tflite") for _ in range(2)],
-        Recorder(),
-    )
-    settings = {
-        "epochs": 3,
-        "batch_size": 8,
-        "learning_rate": 0.05,
-        "keep_best": True,
-        "shuffle": False,
-    }
-    models[0].fit(data, Settings(**settings, checkpoint_dir=str(tmp_path)), notes)
-    models[1].fit(data, Settings(**settings))
-    assert notes.steps == 4
-    assert_close(constants(models[0]), constants(models[1]))
+@pytest.mark.parametrize(
+    ("name", "model", "data", "more", "steps_left"),
+    [
+        ("checkpoint-000001", "model", "data", {"keep_best": True, "shuffle": False}, 4),
+        ("lora", "model", "data", {"lora_rank": 2}, 3),
+        ("int8", "int8", "pictures", {}, 3),
+        ("int8-lora", "int8", "pictures", {"lora_rank": 2}, 3),
+    ],
+)
+def test_format_1_still_resumes(tmp_path, name, model, data, more, steps_left):
+    """The files in `format1/` are as release 0.1 stored them, the last three within an epoch."""
+    stored, notes = Path(__file__).with_name("format1"), Recorder()
+    shutil.copy(stored / f"{name}.otc", tmp_path / "checkpoint-000001.otc")
+    data = Data.open(stored / f"{data}.npz")
+    resumed, alone = (load(stored / f"{model}.tflite") for _ in range(2))
+    settings = Settings(epochs=3, batch_size=8, learning_rate=0.05, **more)
+    history = resumed.fit(data, replace(settings, checkpoint_dir=str(tmp_path)), notes)
+    for ours, theirs in zip(history.epochs, alone.fit(data, settings).epochs, strict=True):
+        assert_close([ours.loss, ours.accuracy], [theirs.loss, theirs.accuracy])
+    assert notes.steps == steps_left
+    assert_close(resumed.weights(), alone.weights())
 
 
 def test_divergence_leaves_a_checkpoint_of_the_last_good_state(tmp_path):

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onert_train import load
-from tests.support import COMMAND, assert_close, constants, require
+from onert_train import Data, Settings, load
+from tests.support import COMMAND, ROOT, assert_close, constants, require
 
 MPIEXEC = require("mpiexec", program=True)
 RUN = [
@@ -101,3 +101,25 @@ def test_a_signal_to_one_rank_stops_all_with_a_checkpoint(cli, project):
         os.kill(second, signal.SIGTERM)
         assert b"the same command continues it" in job.communicate(timeout=60)[1]
     assert job.returncode == 130
+
+
+def test_an_ignored_label_and_a_users_loss_across_ranks(cli, project):
+    script = """
+import numpy as np
+from onert_train import Data, Settings, load
+from tests.tasks.test_losses import squared_error
+x, y = np.load("x.npy"), np.load("y.npy")
+common = dict(optimizer="sgd", learning_rate=0.1, batch_size=7, distributed=True)
+runs = ("a", y, {"ignore_label": 1}), ("b", np.eye(3)[y], {"loss": squared_error})
+for name, targets, more in runs:
+    model = load("m.tflite")
+    model.fit(Data(x, targets), Settings(**common, **more))
+    model.save(f"{name}.tflite")
+"""
+    command = [MPIEXEC, "-n", "3", sys.executable, "-c", script]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, timeout=120, check=True)
+    x, y = np.load("x.npy"), np.load("y.npy")
+    for name, data, loss in ("a", Data(x[y != 1], y[y != 1]), None), ("b", Data(x, y), "mse"):
+        model = load("m.tflite")
+        model.fit(data, Settings(optimizer="sgd", learning_rate=0.1, batch_size=7, loss=loss))
+        assert_close(constants(load(f"{name}.tflite")), constants(model))

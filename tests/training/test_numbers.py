@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from onert_train import Data, DivergedError, GraphBuilder, Settings
-from onert_train.training.optimizers import rate_at
+from onert_train.training.recipe import Recipe
 from tests.support import (
     assert_close,
     blobs,
@@ -15,9 +15,8 @@ from tests.support import (
     constants,
     dense,
     gradient_of,
-    make_trainer,
+    make_learner,
     mlp,
-    model_bytes,
     normal,
 )
 
@@ -88,7 +87,7 @@ def test_cross_entropy_comes_from_logits_however_the_model_ends(tail):
     model, expected = one_layer(*tail, weights=weights), cross_entropy(x @ weights.T + B, t).mean()
     assert expected > 50
     assert_close(model.evaluate(Data(x, t), Settings(loss="cce")).loss, expected)
-    gradient, loss = gradient_of(make_trainer(model, x, t, loss="cce"))
+    gradient, loss = gradient_of(make_learner(model, x, t, loss="cce"))
     assert_close(loss / 3, expected)
     assert_close(
         gradient[1], numeric_gradient(lambda w: cross_entropy(x @ w.T + B, t).mean(), weights)
@@ -106,7 +105,7 @@ def test_cross_entropy_per_pixel(layout):
     def loss(w):
         return cross_entropy(beta * (x @ w.T + B), np.eye(4)[labels]).mean()
 
-    gradient, total = gradient_of(make_trainer(model, x, labels))
+    gradient, total = gradient_of(make_learner(model, x, labels))
     assert_close(total / 3, loss(W))
     assert_close(gradient[1], numeric_gradient(loss, W).reshape(4, 1, 1, 3))
 
@@ -167,7 +166,8 @@ def test_adam_adds_epsilon_to_the_uncorrected_root(backend):
 
 def test_schedules():
     def rates(**settings):
-        return [rate_at(Settings(learning_rate=1, **settings), step, 6) for step in range(6)]
+        recipe = Recipe.plain(Settings(learning_rate=1, **settings))
+        return [recipe.rate_at(step, 6) for step in range(6)]
 
     assert rates() == [1] * 6
     assert rates(warmup=2, schedule="linear") == [0.5, 1, 1, 0.75, 0.5, 0.25]
@@ -254,7 +254,7 @@ def test_a_seed_and_a_thread_count_give_the_same_bytes(backend):
         trained(threads=1),
     )
     assert history.info.workers == 3
-    assert model_bytes(first) == model_bytes(again) != model_bytes(trained(threads=3, seed=1)[0])
+    assert first.to_bytes() == again.to_bytes() != trained(threads=3, seed=1)[0].to_bytes()
     assert_close(constants(first), constants(single))
 
 
@@ -271,4 +271,4 @@ def test_a_number_that_is_not_finite_stops_the_run_and_changes_nothing(kind, whe
     good.fit(Data(x[:4], np.full((4, 4), 0.5)), replace(settings, epochs=1))
     with pytest.raises(DivergedError, match=f"step 3 .* {where}, on the input array 0, row 4"):
         model.fit(Data(x, np.full((6, 4), 0.5)), settings)
-    assert model_bytes(model) == model_bytes(good)
+    assert model.to_bytes() == good.to_bytes()

@@ -10,22 +10,23 @@ import numpy as np
 import pytest
 
 from onert_train import Data, Settings, SettingsError, machine
-from onert_train.training import cache
-from onert_train.training.engine import Worker
-from tests.support import ROOT, Recorder, assert_close, blobs, cnn, constants, mlp, model_bytes
+from onert_train.data import spill
+from onert_train.runtime import cache
+from onert_train.runtime.engine import Worker
+from tests.support import ROOT, Recorder, assert_close, blobs, cnn, constants, mlp
 
 IMAGES = blobs(40, (12, 12, 3))
 
 
 @pytest.mark.parametrize("most_in_memory", [1 << 20, 100])
 def test_the_frozen_front_runs_once_per_sample(monkeypatch, most_in_memory):
-    monkeypatch.setattr(cache, "MOST_IN_MEMORY", most_in_memory)
+    monkeypatch.setattr(spill, "MOST_IN_MEMORY", most_in_memory)
     through_front, run = [], Worker.run
 
-    def counting(self, job, part, results):
-        if any("Conv2D" in step.node.label for step in job.plan.schedule.steps):
-            through_front.extend(job.rows[part].tolist())
-        run(self, job, part, results)
+    def counting(self, work, part, results):
+        if any("Conv2D" in step.node.label for step in work.plan.schedule.steps):
+            through_front.extend(work.pick.rows[part].tolist())
+        run(self, work, part, results)
 
     monkeypatch.setattr(Worker, "run", counting)
     cached, plain = cnn(), cnn()
@@ -138,7 +139,7 @@ def test_a_given_rate_stays_the_plain_optimizer():
     stepper = stepped.stepper(Settings(learning_rate=0.01))
     for _ in range(3):
         stepper.step(x, y)
-    assert model_bytes(looped) == model_bytes(stepped)
+    assert looped.to_bytes() == stepped.to_bytes()
     assert not notes.notes
 
 

@@ -15,7 +15,7 @@ from onert_train.graph.ops.base import Call
 from onert_train.graph.ops.site import Site
 from onert_train.graph.value import constant
 from onert_train.kernels.backend import NUMPY
-from onert_train.training.losses import LOSSES
+from onert_train.tasks.losses import LOSSES
 from onert_train.upstream.checkpoint import split_sections
 from onert_train.upstream.tensor_order import checkpoint_order
 from tests.support import SHARED, constants, needs_shared
@@ -91,16 +91,16 @@ def test_kernels(case):
             np.reshape(case[key], (case["shape"][0], 1, -1, 1)).astype(np.float64)
             for key in ("pred", "target")
         )
-        from_probabilities = case["kind"] == "cce_probabilities"
-        if (
-            from_probabilities
-        ):  # Ours takes logits, and so normalises; upstream's rows need not sum to 1.
+        gradient = np.empty_like(y)
+        if case["kind"] == "cce_probabilities":
+            # Ours takes logits, and so normalises; upstream's rows need not sum to 1.
             total, p = y.sum(axis=2, keepdims=True), np.maximum(y, 1e-20)
-            losses, gradient = LOSSES["cce"][1](np.log(p), t)
+            losses = LOSSES["cce"].softmax(np.log(p), t, gradient)
             mass = t.sum(axis=2, keepdims=True)
             losses, gradient = losses - mass * np.log(total), (gradient - mass * p / total) / p
         else:
-            losses, gradient = LOSSES[case["kind"][:3]][1](y, t)
+            definition = LOSSES[case["kind"][:3]]
+            losses = (definition.plain or definition.softmax)(y, t, gradient)
         np.testing.assert_allclose(losses.mean(axis=(1, 2, 3)), case["per_sample_loss"], atol=1e-4)
         for reduction, expected in case["grad"].items():
             divisor = losses[0].size * (1 if reduction == "sum" else len(y))

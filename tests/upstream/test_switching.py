@@ -10,6 +10,8 @@ import pytest
 
 from onert_train import GraphBuilder, Settings, load
 from onert_train.circle.training_info import TrainingInfo, write_training_info
+from onert_train.edits.export import serialized
+from onert_train.model import state_of
 from onert_train.upstream.checkpoint import split_sections
 from onert_train.upstream.tensor_order import checkpoint_order
 from tests.support import (
@@ -18,7 +20,6 @@ from tests.support import (
     constants,
     dense,
     mlp,
-    model_bytes,
     normal,
     require,
     run_litert,
@@ -176,7 +177,7 @@ def test_a_beta_of_zero_means_unset(cli, raw):
     model = load("m.circle")
     info = TrainingInfo("adam", 0.01, 0, 0, 0, "cce", "mean", 8, 0, ())
     Path("plus.circle").write_bytes(
-        b"".join(model._network.serialized({"CIRCLE_TRAINING": write_training_info(info)}))
+        b"".join(serialized(state_of(model), {"CIRCLE_TRAINING": write_training_info(info)}))
     )
     assert losses(cli("plus.circle", *RAW).out) == losses(cli("m.circle", *RAW, *FLAGS).out)
 
@@ -226,7 +227,7 @@ def test_mobilenet_follows_onert_and_both_runtimes_run_the_result(cli, mobilenet
             session.step(x[i : i + 8], targets[i : i + 8]), rel=0.005
         )
     model.save("out.circle")
-    content, (ours,) = model_bytes(model), model.predict(x[:2])
+    content, (ours,) = model.to_bytes(), model.predict(x[:2])
     assert_close(ours, run_onert("out.circle", [x[:2]])[0][:, 0], 1e-4)
     assert_close(ours, run_litert(content[:4] + b"TFL3" + content[8:], [x[:2]])[0][:, 0], 1e-4)
 
@@ -249,7 +250,7 @@ def test_the_order_with_shared_constants_is_onerts(cli, layers):
     )
     session.step(np.zeros((1, 2)), np.zeros((1, 2)))
     session.session.train_export_checkpoint("theirs")
-    graph = model._network.graph()
+    graph = state_of(model).graph
     assert [bytes(blob) for blob in split_sections(Path("theirs").read_bytes())[0][0]] == [
         graph.tensors[i].data.tobytes() for i in checkpoint_order(graph)
     ]

@@ -4,14 +4,23 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
-from ..data.dataset import Augmentation, Dataset
 from ..kernels.arrays import Array
 from .engine import BoundStep
-from .results import OperatorTime
-from .runner import Mode, Runner
+
+
+@dataclass(frozen=True, kw_only=True)
+class OperatorTime:
+    """Seconds of one core, and FLOPs, over the whole run."""
+
+    label: str
+    forward_seconds: float
+    backward_seconds: float
+    forward_flops: float
+    backward_flops: float
 
 
 class Profiler:
@@ -47,7 +56,7 @@ def _are_finite(arrays: Iterable[Array | None]) -> bool:
     return all(np.isfinite(array).all() for array in arrays if array is not None)
 
 
-class _FaultFinder:
+class FaultFinder:
     """Notes the first step that makes NaN, or infinity out of finite numbers.
 
     Infinity that is only passed on is no fault: masks and the padding of max pools hold it.
@@ -66,19 +75,5 @@ class _FaultFinder:
         ]
         has_nan = any(np.isnan(array).any() for array in written)
         if self.found is None and (has_nan or (was_finite and not _are_finite(written))):
-            self.found = (
-                f"the {'backward' if is_backward else 'forward'} pass of {bound.step.node.label}"
-            )
-
-
-def locate_fault(
-    runner: Runner, dataset: Dataset, mode: Mode, changes: Augmentation | None = None
-) -> str | None:
-    """Runs the samples again one by one. What they add to the gradient stays there."""
-    finder = _FaultFinder()
-    with runner.engine.active():
-        for row in dataset.rows.reshape(-1, 1):
-            runner.run(mode, dataset, row, 1 / len(dataset), changes, finder)
-            if finder.found:
-                return f"first in {finder.found}, on {dataset.inputs[0].column.locate(row[0])}"
-    return None
+            direction = "backward" if is_backward else "forward"
+            self.found = f"the {direction} pass of {bound.step.node.label}"

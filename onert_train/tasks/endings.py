@@ -28,18 +28,22 @@ _LOGIT = Formula(
 _DEEPEST_JOIN = 4
 
 
+Squash = Literal["softmax", "logistic"]
+
+
 class Ending(NamedTuple):
     """How an output ends. `nodes` compute `logits`, in the output's shape; None if they cannot."""
 
-    squash: Literal["softmax", "logistic"] | None
+    squash: Squash | None
     classes: Classes | None
     logits: Value | None
     nodes: Sequence[Node] = ()
 
-    def logits_for(self, loss: str, output: Value) -> tuple[Value, Sequence[Node]]:
-        if self.logits and not (loss == "bce" and self.squash == "softmax"):
+    def logits_for(self, squash: Squash, output: Value) -> tuple[Value, Sequence[Node]]:
+        """What a loss that applies `squash` itself must read, and the nodes that compute it."""
+        if self.logits and not (squash == "logistic" and self.squash == "softmax"):
             return self.logits, self.nodes
-        node = _apply(_LOG if loss == "cce" else _LOGIT, output)
+        node = _apply(_LOG if squash == "softmax" else _LOGIT, output)
         return node.outputs[0], [node]
 
 

@@ -1,25 +1,22 @@
 """Chooses threads, micro-batch width and recomputation, and predicts the memory they take."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cache
 
 from ..compiler.memory import Arena, plan_arena
 from ..compiler.passes import Passes
 from ..compiler.steps import Schedule
+from ..data.source import Feed
 from ..errors import ModelError, SettingsError
 from ..graph.limits import MAX_PLANNED_BYTES
 from ..kernels.backend import Backend
 from ..machine import MB, megabytes, usable_memory
-
-INTERPRETER_BYTES = 48 * MB
-"""Python with NumPy and the command line. A constant, so that no layout depends on chance."""
+from .memory import constant_bytes, worker_bytes
 
 _BUDGET_MARGIN = 1.04  # The plan is an estimate, and a budget a promise.
 _CACHE_BYTES = 8 * MB
-_THREAD_BYTES = 2 * MB
-_STEP_BYTES = 8 << 10  # A step's Python objects, for the plans and widths of a run.
 _SEGMENTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 # A step shorter than this spends more time passing the interpreter lock than it saves.
 _SHORTEST_PARALLEL_STEP = 20e-6
@@ -42,13 +39,9 @@ class Resources:
     threads: int
     backend: Backend
     budget: int | None
-    fixed_bytes: int  # Beyond the interpreter and the constants.
-    bytes_per_worker: int  # Beyond its arena.
-
-
-def constant_bytes(schedule: Schedule) -> int:
-    owners = {value.owner for step in schedule.steps for value in step.touched}
-    return sum(value.nbytes(1) for value in owners if value.is_constant)
+    feeds: Collection[Feed]
+    fixed_bytes: int  # Beyond the constants.
+    gradient_bytes: int  # For each worker.
 
 
 def choose_plan(
@@ -69,8 +62,7 @@ def choose_plan(
         )
     raise SettingsError(
         f"--memory-budget {megabytes(resources.budget or 0)} is too small: the minimum for this "
-        "run is "
-        f"{math.ceil(smallest / MB)}MB. Fewer trained layers or --optimizer sgd need less"
+        f"run is {math.ceil(smallest / MB)}MB. Fewer trained layers or --optimizer sgd need less"
     )
 
 
@@ -79,7 +71,7 @@ def _candidates(
 ) -> Iterator[Plan]:
     """From the fastest to the smallest."""
     schedule, threads = schedule_for(1), resources.threads
-    fixed = INTERPRETER_BYTES + resources.fixed_bytes + constant_bytes(schedule)
+    fixed = resources.fixed_bytes + constant_bytes(schedule)
     lane_bytes = max(1, plan_arena(schedule, 1, passes).size)
     # Wide enough to make passing over the weights worthwhile, else small enough for the cache.
     weights = {
@@ -93,13 +85,8 @@ def _candidates(
     def plan(workers: int, lanes: int, segments: int) -> Plan:
         steps = schedule_for(segments)
         arena = plan_arena(steps, lanes, passes)
-        each = (
-            arena.size
-            + _scratch_bytes(steps, lanes, resources.backend)
-            + resources.bytes_per_worker
-        )
-        each += len(steps.steps) * _STEP_BYTES
-        total = fixed + workers * each + threads * _THREAD_BYTES
+        each = worker_bytes(steps, lanes, resources.backend, resources.feeds)
+        total = fixed + workers * (arena.size + resources.gradient_bytes + each)
         return Plan(steps, arena, lanes, workers, threads // workers, segments, total)
 
     for workers in range(most_workers, 0, -1):
@@ -119,13 +106,3 @@ def _pays_off(schedule: Schedule, lanes: int) -> bool:
         for step in schedule.steps
     )
     return seconds >= _SHORTEST_PARALLEL_STEP * len(schedule.steps)
-
-
-def _scratch_bytes(schedule: Schedule, lanes: int, backend: Backend) -> int:
-    """The operators' own temporaries, the samples as read, and NumPy's copies of an image."""
-    own = 4 * max((step.node.op.scratch_elements for step in schedule.steps), default=0)
-    samples = sum(value.nbytes(lanes) for value in schedule.inputs)
-    largest = max(
-        (v.nbytes(lanes) for step in schedule.steps for v in step.results if v.varies), default=0
-    )
-    return own + samples + (largest * 7 // 3 if backend.name == "numpy" else 0)

@@ -1,0 +1,58 @@
+"""From a model's state back to its file."""
+
+import os
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+from ..circle.packages import check_package_writable, new_package, wants_package, write_package
+from ..circle.tree import Chunk
+from ..circle.writer import write_model
+from ..errors import ModelError
+from ..files import PathLike, check_writable, write_file
+from ..state import ModelState
+from .dequantize import without_conversions
+
+
+def serialized(state: ModelState, metadata: Mapping[str, bytes] | None = None) -> list[Chunk]:
+    graph = without_conversions(state.graph) if "dequantize" in state.edits else state.graph
+    attachments = {
+        file: "".join(f"{name}\n" for name in names).encode()
+        for output, names in state.class_names.items()
+        for file in state.description.label_files.get(output, {})
+    }
+    try:
+        return write_model(state.file, graph, metadata, attachments)
+    except ModelError as error:
+        raise ModelError(f"{state.name} cannot be written back: {error}") from None
+
+
+def save(state: ModelState, path: PathLike) -> None:
+    if wants_package(os.fspath(path), state.package):
+        package = state.package or new_package(state.file.identifier)
+        write_package(Path(path), package, serialized(state))
+    else:
+        write_file(path, serialized(state))
+
+
+def check_savable(state: ModelState, path: str) -> None:
+    check = check_package_writable if wants_package(path, state.package) else check_writable
+    check(Path(path), len(state.file.data))
+
+
+def caveats(state: ModelState, trained: Collection[int]) -> Iterator[str]:
+    """What in the file will no longer match once these tensors are trained."""
+    description = state.description
+    if state.file.subgraph_count > 1:
+        yield f"Warning: only the first of {state.file.subgraph_count} subgraphs trains."
+    if state.new_head and state.new_head.isdisjoint(trained):
+        yield "Warning: the new head is not among the trained operators."
+    for name in description.calibration_files:
+        yield f"Warning: the score calibration in the appended {name} is now stale."
+    if state.edits and description.has_metadata:
+        yield "The descriptions and statistics in TFLITE_METADATA stay as they were written."
+    relabelled = {name for i in state.class_names for name in description.label_files.get(i, {})}
+    for name in description.attachments if state.new_head else ():
+        if name in relabelled:
+            yield f"The appended {name} will list the new classes."
+        else:
+            yield f"Warning: the appended {name} stays as it is; check that it still applies."

@@ -1,0 +1,64 @@
+"""From a choice of what trains to the graph that trains and its parameters."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..errors import ModelError, SettingsError
+from ..graph.ir import Graph
+from ..graph.ops.base import Role
+from ..kernels.arrays import Shape
+from ..state import ModelState
+from .editor import add_biases, split_merged
+from .parameters import WEIGHT_ROLES, Parameter, take_census
+from .selection import Choice, select_parameters, selected_operations
+
+
+class Trainable(NamedTuple):
+    graph: Graph  # With the biases that were added or split off.
+    parameters: list[Parameter]
+    ranks: dict[int, int]  # The tensors that train through a low-rank adapter.
+
+    def last_layer(self) -> "Trainable":
+        """The last weights, and the biases and offsets from there on."""
+        starts = [i for i, p in enumerate(self.parameters) if p.role in WEIGHT_ROLES]
+        head = self.parameters[starts[-1] :] if starts else []
+        ranks = {p.tensor: self.ranks[p.tensor] for p in head if p.tensor in self.ranks}
+        return Trainable(self.graph, head, ranks)
+
+
+def adapter_shape(shape: Shape, role: Role) -> tuple[int, int] | None:
+    """The matrix that a low-rank adapter would stand beside."""
+    if role is Role.FILTER or (role is Role.MATRIX and math.prod(shape[:-2]) == 1):
+        rows = shape[0] if role is Role.FILTER else shape[-2]
+        return rows, math.prod(shape) // rows
+    return None
+
+
+def make_trainable(state: ModelState, outputs: Sequence[int], choice: Choice) -> Trainable:
+    graph, census, rank = state.graph, take_census(state.graph), choice.lora_rank
+    if choice.add_bias:
+        graph = add_biases(graph, selected_operations(graph, census.parameters, outputs, choice))
+        census = take_census(graph)
+    chosen = select_parameters(graph, census.parameters, outputs, choice)
+    graph, chosen = split_merged(graph, census, chosen)
+    if not rank:
+        return Trainable(graph, chosen, {})
+    # Matrices no larger than the rank, and a new head, train as they are.
+    matrices = {p.tensor: adapter_shape(graph.tensors[p.tensor].shape, p.role) for p in chosen}
+    kept = [p for p in chosen if matrices[p.tensor] or p.tensor in state.new_head]
+    large = [i for i, matrix in matrices.items() if matrix and min(matrix) > rank]
+    return Trainable(graph, kept, {i: rank for i in large if i not in state.new_head})
+
+
+def require_parameters(trainable: Trainable, name: str, bias_only: bool) -> None:
+    if trainable.parameters:
+        return
+    if not take_census(trainable.graph).parameters:
+        raise ModelError(f"{name} has no weights to train")
+    raise SettingsError(
+        "nothing would train: the chosen operators have no such weights ahead of the loss. "
+        "`onert-train dump --format table` shows which have"
+        + "; --add-bias gives layers a bias"
+        * bias_only
+    )

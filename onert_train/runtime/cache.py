@@ -1,0 +1,62 @@
+"""Keeps what the frozen front of the graph computes, so that each sample passes it once."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ..compiler.program import Program
+from ..data import spill
+from ..data.columns import ArrayColumn
+from ..data.inputs import ArrayFeed
+from ..kernels.arrays import Array
+
+_FLOPS_PER_BYTE = 8  # Reading a byte back costs about as much.
+
+
+def _row_bytes(front: Program) -> int:
+    return sum(value.nbytes(1) for value in front.outputs)
+
+
+def is_worth_caching(front: Program, rest: Program, samples: int) -> bool:
+    pays = front.flops() > max(_FLOPS_PER_BYTE * _row_bytes(front), rest.flops() // 4)
+    return pays and spill.has_room(_row_bytes(front) * samples)
+
+
+def resident_bytes(front: Program, samples: int) -> int:
+    return 2 * min(spill.MOST_IN_MEMORY, _row_bytes(front) * samples)
+
+
+def _read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+class FrontCache:
+    def __init__(
+        self, front: Program, count: int, unit: int, compute: Callable[[Array], Sequence[Array]]
+    ) -> None:
+        """Rows are computed in fixed runs of `unit`, so that no result depends on the order."""
+        self._stores = [spill.spilled_array((count, v.size), v.dtype) for v in front.outputs]
+        self._columns = [ArrayColumn(_read_only(store), "the cache") for store in self._stores]
+        self.feeds = [ArrayFeed(column, column.shape[1:], column.dtype) for column in self._columns]
+        self._count, self._unit, self._compute = count, unit, compute
+        self._missing = np.ones(-(-count // unit), bool)
+        self._is_complete = False
+        self.seconds = 0.0  # Spent on computing.
+
+    def fill(self, rows: Array) -> None:
+        if self._is_complete:
+            return
+        units = np.unique(rows // self._unit)
+        for unit in units[self._missing[units]].tolist():
+            started = time.perf_counter()
+            run = slice(unit * self._unit, min(self._count, (unit + 1) * self._unit))
+            results = self._compute(np.arange(run.start, run.stop))
+            for store, column, result in zip(self._stores, self._columns, results, strict=True):
+                store[run] = result
+                column.release()
+            self._missing[unit] = False
+            self.seconds += time.perf_counter() - started
+        self._is_complete = not self._missing.any()

@@ -1,0 +1,270 @@
+"""A compiled model that runs rows, or gives their gradient. It knows no loss and no optimizer."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from ..compiler.lowering import Bindings, lower
+from ..compiler.passes import Passes, optimize
+from ..compiler.program import Program, split_frozen_front
+from ..compiler.reach import require_gradients
+from ..compiler.schedule import build_schedule
+from ..data.ports import Ports
+from ..data.source import Feed, Field, Group, Pick, Source
+from ..errors import DataError, ModelError
+from ..graph.ir import Graph, show
+from ..graph.value import Value
+from ..kernels.arrays import Array, blocks
+from ..kernels.backend import NUMPY, load_backend
+from . import cache
+from .engine import BoundStep, Engine, Work
+from .inspection import FaultFinder
+from .layout import Plan, Resources, choose_plan
+from .memory import constant_bytes, process_bytes
+
+_MOST_PLANS = 32
+Seeds = Mapping[Value, Value]
+
+
+class Tail(Protocol):
+    """Nodes behind the model's outputs, which turn them into figures and their gradients."""
+
+    @property
+    def fields(self) -> Sequence[Field]:
+        """What it reads of the samples."""
+
+    def attach(self, program: Program, feeds: Sequence[Feed]) -> tuple[Program, Seeds]:
+        """The program's new inputs are the fields, then any factors with one number per row."""
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What an executable may use of the machine."""
+
+    batch_size: int  # Rows at a time.
+    threads: int
+    backend: str = "auto"
+    memory_budget: int | None = None
+    reserved_bytes: int = 0  # Of the budget, for what its owner keeps.
+    may_cache: bool = False  # Rows come more than once, and are the same each time.
+    passes: Passes = Passes()  # noqa: RUF009 - frozen
+
+
+def lower_between(model: str, graph: Graph, outputs: Sequence[int], bindings: Bindings) -> Program:
+    """With the inputs that `bindings` gives shapes, in the order of a source's feeds."""
+    try:
+        program = lower(graph, outputs, bindings)
+    except ModelError as error:
+        if bindings.fixed_inputs:
+            raise DataError(f"the inputs that decide shapes do not fit: {error}") from None
+        raise ModelError(f"{model}: {error}") from None
+    return replace(program, inputs=[v for v in program.inputs if v.tensor in bindings.input_shapes])
+
+
+class Executable:
+    def __init__(
+        self,
+        graph: Graph,
+        ports: Ports,
+        source: Source,
+        allowance: Allowance,
+        bindings: Bindings | None = None,
+        gradient_slices: Mapping[int, slice] | None = None,
+    ) -> None:
+        """`source` is what it is planned for; any other with the same fields runs too."""
+        self._graph, self._ports, self._source, self._allowance = graph, ports, source, allowance
+        shapes = {port.index: port.shape for port in ports.inputs}
+        self._bindings = bindings = replace(bindings or Bindings(), input_shapes=shapes)
+        backend = load_backend(allowance.backend) if bindings.float_type == np.float32 else NUMPY
+        self._engine = Engine(
+            backend, allowance.threads, gradient_slices or {}, bindings.float_type
+        )
+        self.backend, self._first_group = backend, source.first_group()
+        self._programs: dict[bytes, Program] = {}
+        self._plans: dict[tuple[object, ...], Plan] = {}
+        self._gradient_plan: Plan | None = None
+        self._caches: dict[tuple[Feed, ...], cache.FrontCache] = {}
+        self._front: tuple[Program, Plan] | None = None
+        self._reserved = allowance.reserved_bytes
+        if allowance.may_cache and ports.batch == 1 and not source.shapes:
+            self._consider_cache()
+
+    def sibling(self, graph: Graph) -> "Executable":
+        """For forward passes of another graph, in this one's threads and memory."""
+        allowance = replace(
+            self._allowance, threads=self._threads, reserved_bytes=0, may_cache=False
+        )
+        other = Executable(graph, self._ports, self._source, allowance)
+        other._engine = self._engine
+        return other
+
+    @property
+    def front_plan(self) -> Plan | None:
+        """That of the frozen front, if its results are cached."""
+        return self._front[1] if self._front else None
+
+    @property
+    def cache_seconds(self) -> float:
+        return sum(front.seconds for front in self._caches.values())
+
+    @property
+    def _threads(self) -> int:
+        """Under a budget, later plans make do with the arenas of the gradient's."""
+        plan, allowance = self._gradient_plan, self._allowance
+        return plan.workers if plan and allowance.memory_budget else allowance.threads
+
+    def program(self, group: Group | None = None) -> Program:
+        """Its outputs are the ports', then the tensors with open ranges."""
+        group, ports = group or self._first_group, self._ports
+        if group.key not in self._programs:
+            bindings = replace(self._bindings, fixed_inputs=group.fixed_inputs)
+            outputs = [*(port.index for port in ports.outputs), *bindings.open_ranges]
+            program = lower_between(ports.model, self._graph, outputs, bindings)
+            for port, value in zip(ports.outputs, program.outputs, strict=False):
+                if value.shape != port.shape:
+                    raise DataError(
+                        f"the inputs that decide shapes make the output '{port.name}' "
+                        f"{show(value.shape)} for some samples and {show(port.shape)} for others"
+                    )
+            _remember(self._programs, group.key, program)
+        return self._programs[group.key]
+
+    def _consider_cache(self) -> None:
+        program, samples = self.program(), max(len(feed.column) for feed in self._source.inputs)
+        front, rest = split_frozen_front(program, program.inputs)
+        if cache.is_worth_caching(front, rest, samples):
+            self._programs[self._first_group.key] = rest
+            self._reserved += cache.resident_bytes(front, samples)
+            plan = self._choose(front, {})
+            self._reserved += constant_bytes(plan.schedule) + plan.workers * plan.arena.size
+            self._front = front, plan
+
+    def plan_gradient(self, tail: Tail) -> Plan:
+        """Refuses weights that no gradient reaches."""
+        feeds = [self._source.feeds[field] for field in tail.fields]
+        self._gradient_plan = self._plan(self._first_group, tail, feeds, True)
+        require_gradients(self.program(), self._gradient_plan.schedule, self._graph)
+        return self._gradient_plan
+
+    def _plan(self, group: Group, tail: Tail | None, feeds: Sequence[Feed], backward: bool) -> Plan:
+        key = group.key, tail, backward, *[(feed.shape, feed.dtype) for feed in feeds]
+        if key not in self._plans:
+            program = self.program(group)
+            program, seeds = tail.attach(program, feeds) if tail else (program, {})
+            _remember(self._plans, key, self._choose(program, seeds if backward else {}))
+        return self._plans[key]
+
+    def _choose(self, program: Program, seeds: Seeds) -> Plan:
+        allowance, feeds = self._allowance, self._source.feeds.values()
+        gradient, passes = self._engine.gradient_bytes, allowance.passes
+        resources = Resources(
+            self._threads,
+            self.backend,
+            allowance.memory_budget,
+            feeds,
+            fixed_bytes=self._reserved
+            + process_bytes(self._threads, feeds)
+            + gradient * (not seeds),
+            gradient_bytes=gradient * bool(seeds),
+        )
+        schedule = partial(build_schedule, optimize(program, passes), passes, seeds)
+        return choose_plan(
+            schedule, -(-allowance.batch_size // self._ports.batch), resources, passes
+        )
+
+    def _input_feeds(self, source: Source, rows: Array) -> Sequence[Feed]:
+        if self._front is None:
+            return source.inputs
+        (front, plan), feeds, engine = self._front, source.inputs, self._engine
+        if feeds not in self._caches:
+            self._caches[feeds] = cache.FrontCache(
+                front,
+                max(len(feed.column) for feed in feeds),
+                plan.lanes * plan.workers,
+                lambda run: engine.run(Work(plan, feeds, Pick(run), 1)),
+            )
+        self._caches[feeds].fill(rows)
+        return self._caches[feeds].feeds
+
+    def picks(self, source: Source, rows: Array) -> Iterator[Pick]:
+        """The rows, as many at a time as it was planned for."""
+        size = -(-self._allowance.batch_size // self._ports.batch) * self._ports.batch
+        return (source.pick(rows[block]) for block in blocks(len(rows), size))
+
+    def run(
+        self,
+        source: Source,
+        pick: Pick,
+        tail: Tail | None = None,
+        factors: Sequence[Array] = (),
+        around: Callable[[BoundStep], None] | None = None,
+        backward: bool = False,
+    ) -> list[Array]:
+        """The outputs of the program, or of its tail, each as (rows, elements)."""
+        targets = [source.feeds[field] for field in tail.fields] if tail else []
+        feeds, count = [*self._input_feeds(source, pick.rows), *targets], len(pick.rows)
+        results: list[Array] = []
+        for group in source.groups(pick):
+            plan, members = self._plan(group, tail, targets, backward), group.positions
+            chosen, own = pick._replace(rows=pick.rows[members]), [f[members] for f in factors]
+            parts = self._engine.run(Work(plan, feeds, chosen, self._ports.batch, own, around))
+            if len(chosen.rows) == count:
+                return parts
+            results = results or [np.empty((count, part.shape[1]), part.dtype) for part in parts]
+            for result, part in zip(results, parts, strict=True):
+                result[members] = part
+        return results
+
+    def gradient(
+        self,
+        source: Source,
+        pick: Pick,
+        tail: Tail,
+        factors: Sequence[Array],
+        around: Callable[[BoundStep], None] | None = None,
+    ) -> tuple[Array, list[Array]]:
+        """The flat gradient, and the tail's outputs. The next call adds to what is left in it."""
+        assert self._gradient_plan is not None
+        try:
+            results = self.run(source, pick, tail, factors, around, True) if len(pick.rows) else []
+        except BaseException:
+            self._engine.clear_gradients()
+            raise
+        return self._engine.sum_gradients(self._gradient_plan), results
+
+    def locate_fault(
+        self, source: Source, tail: Tail, factors: Sequence[float], backward: bool
+    ) -> str:
+        """Runs the rows again one by one, to say where a number first is not finite."""
+        finder, each = FaultFinder(), [np.array([factor]) for factor in factors]
+        try:
+            for row in source.rows.reshape(-1, 1):
+                self.run(source, source.pick(row), tail, each, finder, backward)
+                if finder.found:
+                    return f"first in {finder.found}, on {source.locate(row[0])}"
+            return ""
+        finally:
+            self._engine.clear_gradients()
+
+    def limited(self) -> AbstractContextManager[None]:
+        """For other arithmetic of a step, which must keep to the same threads."""
+        return self._engine
+
+    def each_slice(self, size: int, work: Callable[[slice], None]) -> None:
+        """Shares the pieces of a flat array among the gradient's workers."""
+        assert self._gradient_plan is not None
+        self._engine.each_slice(self._gradient_plan, size, work)
+
+
+_Key = TypeVar("_Key")
+_Item = TypeVar("_Item")
+
+
+def _remember(recent: dict[_Key, _Item], key: _Key, item: _Item) -> None:
+    if len(recent) >= _MOST_PLANS:
+        del recent[next(iter(recent))]
+    recent[key] = item

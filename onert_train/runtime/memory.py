@@ -1,0 +1,52 @@
+"""All accounting of memory: what a plan takes, and giving back what a stage has left."""
+
+from collections.abc import Collection, Iterable
+
+import numpy as np
+
+from ..compiler.steps import Schedule
+from ..data.source import Feed
+from ..graph.ir import Graph
+from ..kernels.backend import Backend
+from ..machine import MB, return_free_memory
+from ..state import ModelState
+
+_INTERPRETER_BYTES = 48 * MB  # With NumPy and the command line; fixed, so that plans repeat.
+_THREAD_BYTES = 2 * MB
+_STEP_BYTES = 8 << 10  # A step's Python objects, for the plans and widths of a run.
+
+
+def process_bytes(threads: int, feeds: Iterable[Feed]) -> int:
+    data = sum(feed.column.resident_bytes for feed in feeds)
+    return _INTERPRETER_BYTES + threads * _THREAD_BYTES + data
+
+
+def constant_bytes(schedule: Schedule) -> int:
+    owners = {value.owner for step in schedule.steps for value in step.touched}
+    return sum(value.nbytes(1) for value in owners if value.is_constant)
+
+
+def conversion_bytes(graph: Graph) -> int:
+    """The final figures need the file's constants encoded and decoded again, with temporaries."""
+    stored = [
+        t for t in graph.tensors if t.data is not None and t.is_real and t.dtype != np.float32
+    ]
+    copies = sum(tensor.size * (4 + 2 * tensor.dtype.itemsize) for tensor in stored)
+    return copies + 12 * max((tensor.size for tensor in stored), default=0)
+
+
+def worker_bytes(schedule: Schedule, lanes: int, backend: Backend, feeds: Collection[Feed]) -> int:
+    """Beside its arena: the operators' temporaries, the samples as read, NumPy's image copies."""
+    own = 4 * max((step.node.op.scratch_elements for step in schedule.steps), default=0)
+    samples = sum(value.nbytes(lanes) for value in schedule.inputs)
+    reading = sum(feed.bytes_per_worker for feed in feeds)
+    results = (value for step in schedule.steps for value in step.results if value.varies)
+    largest = max((value.nbytes(lanes) for value in results), default=0)
+    copies = largest * 7 // 3 if backend.name == "numpy" else 0
+    return own + samples + reading + copies + len(schedule.steps) * _STEP_BYTES
+
+
+def tidy(state: ModelState) -> None:
+    """Between the stages of a run, so that their peaks do not add up."""
+    return_free_memory()
+    state.release_file()

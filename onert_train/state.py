@@ -1,0 +1,88 @@
+"""What a model is: its file, and all that has been changed in it since it was read."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from .circle.description import Description, read_description
+from .circle.packages import Package
+from .circle.reader import ModelFile, read_model
+from .compiler.survey import Survey, survey
+from .errors import ModelError, SettingsError
+from .graph.ir import Graph
+from .kernels.arrays import Array
+from .machine import release_pages
+
+
+@dataclass(frozen=True, eq=False)
+class ModelState:
+    """A plain value, without trainer or data. Edits and training each make a new one."""
+
+    name: str  # For messages.
+    file: ModelFile
+    package: Package | None
+    graph: Graph  # With the weights and ranges as they would be written.
+    survey: Survey
+    masters: Mapping[int, Array] = field(default_factory=dict)  # Finer than the file stores them.
+    class_names: Mapping[int, Sequence[str]] = field(default_factory=dict)  # Where not the file's.
+    new_head: frozenset[int] = frozenset()  # Its weights and bias.
+    edits: Mapping[str, object] = field(default_factory=dict)  # By the flag that makes them.
+
+    @classmethod
+    def read(cls, name: str, data: memoryview, package: Package | None = None) -> "ModelState":
+        file = read_model(data)
+        state = cls(name, file, package, file.graph, survey(file.graph))
+        state.release_file()
+        return state
+
+    def edited(self, graph: Graph, **edit: object) -> "ModelState":
+        edits = {**self.edits, **edit}
+        return replace(self, graph=graph, survey=survey(graph), masters={}, edits=edits)
+
+    def release_file(self) -> None:
+        """Its pages need not stay in memory after a pass over them."""
+        release_pages(self.file.data.obj)
+
+    @cached_property
+    def description(self) -> Description:
+        try:
+            return read_description(self.file)
+        finally:
+            self.release_file()
+
+    def labels(self, output: int) -> list[str]:
+        return list(self.class_names.get(output) or self.description.labels(output))
+
+    def digest(self) -> str:
+        """Of all that decides what the model computes. An unchanged model's is its file's."""
+        digest, filed = hashlib.sha256(self.file.data), self.file.graph.tensors
+        for index, tensor in enumerate(self.graph.tensors):
+            if index >= len(filed) or tensor is not filed[index]:
+                grid = tensor.quantization
+                arrays = tensor.data, self.masters.get(index), grid and grid.scale
+                digest.update(f"{index} {tensor.dtype} {tensor.shape}".encode())
+                for array in (array for array in arrays if array is not None):
+                    digest.update(np.ascontiguousarray(array).data)
+        self.release_file()
+        return digest.hexdigest()
+
+    def outputs(self, loss_at: Sequence[str]) -> list[int]:
+        """The tensors that losses can attach to: the model's outputs, or those named."""
+        found = []
+        for name in loss_at:
+            matches = [i for i in self.graph.producers if name in (*self.graph.names(i), str(i))]
+            if len(matches) != 1:
+                raise SettingsError(
+                    f"--loss-at: {self.name} computes no single tensor '{name}'; give its index or "
+                    "name as `onert-train dump --format table` shows it"
+                )
+            found += matches
+        return list(dict.fromkeys(found or self.graph.outputs))
+
+    def require_runnable(self, outputs: Sequence[int]) -> None:
+        if problems := self.survey.blocking(self.graph, outputs):
+            count = f"{len(problems)} operator{'s' * (len(problems) > 1)}"
+            raise ModelError("\n  ".join([f"{self.name} has {count} that cannot run:", *problems]))

@@ -1,0 +1,224 @@
+"""The job of naming classes: one for each sample or position, or yes and no for each element."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from ..data import synthetic
+from ..data.columns import Column
+from ..data.inputs import ArrayFeed, Notify
+from ..data.ports import Port
+from ..data.source import Feed, Field, Pick, Source
+from ..data.targets import (
+    Classes,
+    Form,
+    LabelFeed,
+    as_numbers,
+    class_names,
+    describe_values,
+    last_axis,
+    number_classes,
+    of_probabilities,
+    target_feed,
+)
+from ..errors import DataError, SettingsError
+from ..kernels.arrays import Array, blocks
+from ..settings import Settings
+from .endings import Squash
+from .labels import Labelling
+from .losses import BuiltInLoss, squash_of
+from .metrics import Accuracy, Metric, class_report
+from .objective import Found, Objective, Output, Situation, target_field
+
+_USUAL_LOSS = {"softmax": "cce", "logistic": "bce"}
+_FALLBACK_LOSS = "mse"  # For targets that are no probabilities.
+_INDICES = Form(is_unit=True, is_binary=True, sums_to_one=True)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Classification(Objective):
+    loss: BuiltInLoss
+    labelling: Labelling
+    accuracy: Accuracy | None
+
+    def feed(self, field: Field, column: Column) -> Feed:
+        numbers, labelling = as_numbers(column, self.class_names), self.labelling
+        return self.usable(
+            target_feed(numbers, self.ports[0], labelling.classes, labelling.ignored)
+        )
+
+    def usable(self, feed: ArrayFeed) -> Feed:
+        if not self.loss.squash:
+            return feed
+        return of_probabilities(
+            feed, self.loss.largest_target, self.loss.name, self.labelling.ignored
+        )
+
+    @property
+    def _elements(self) -> int:
+        return math.prod(self.ports[0].sample_shape)
+
+    def report(self, top_k: int) -> Sequence[Metric]:
+        return class_report(self.accuracy, self._elements, top_k) if self.accuracy else ()
+
+    def learned_names(self) -> Mapping[int, Sequence[str]]:
+        are_all = len(self.class_names) == self.labelling.classes.size
+        return {self.ports[0].index: self.class_names} if are_all else {}
+
+    def _truths(self, source: Source) -> Iterator[tuple[Array, Array | None]]:
+        """The rows' classes, a block at a time, and where they count."""
+        feed, labelling = source.feeds[self.fields[0]], self.labelling
+        labelling = replace(labelling, is_exclusive=labelling.classes.size > 1)
+        for block in blocks(len(source), max(1, (1 << 18) // math.prod(feed.shape))):
+            t, counted = labelling.cleaned(
+                labelling.classes.view(feed.read(Pick(source.rows[block])))
+            )
+            yield labelling.truth(t).astype(np.int32), counted
+
+    def strata(self, source: Source) -> Array | None:
+        if not self.accuracy or self._elements != self.labelling.classes.size:
+            return None
+        return np.concatenate([truth.ravel() for truth, _ in self._truths(source)])
+
+    def for_training(self, source: Source, settings: Settings) -> Self:
+        smoothing = settings.label_smoothing * self.loss.definition.smooths
+        weights = self._class_weights(source, settings.class_weights) if self.accuracy else ()
+        return replace(self, loss=replace(self.loss, smoothing=smoothing, class_weights=weights))
+
+    def _class_weights(
+        self, source: Source, given: Sequence[float] | str | None
+    ) -> Sequence[float]:
+        size, count = self.labelling.classes.size, max(self.labelling.classes.size, 2)
+        if not given:
+            return ()
+        if size > 1 and not self.labelling.is_exclusive:
+            raise SettingsError(
+                "--class-weights needs one class per sample, but the targets have several"
+            )
+        if self.loss.definition.pools:
+            raise SettingsError(f"--class-weights does not go with the loss {self.loss.name}")
+        if isinstance(given, str):
+            counts = np.zeros(count)
+            for truth, counted in self._truths(source):
+                counts += np.bincount(
+                    (truth if counted is None else truth[counted]).ravel(), None, count
+                )
+            return tuple((counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)).tolist())
+        if len(given) != count:
+            raise SettingsError(
+                f"--class-weights has {len(given)} values, but '{self.name}' has {count} classes"
+            )
+        return given
+
+
+def recognise(outputs: Sequence[Output], situation: Situation) -> Sequence[Found]:
+    return [found for output in outputs if (found := _classification(output, situation))]
+
+
+def _classification(output: Output, situation: Situation) -> Found | None:
+    port, ending, ignored = output.port, output.ending.squash, situation.settings.ignore_label
+    chosen, known = output.loss if isinstance(output.loss, str) else None, _known_classes(output)
+    column = output.targets
+    if column is None:
+        known = known or last_axis(port.sample_shape)
+        column = _random_targets(port, chosen, ending, known, situation)
+    names = number_classes(column, output.labels)
+    feed = target_feed(as_numbers(column, names), port, known, ignored)
+    if isinstance(feed, LabelFeed):
+        classes, form = feed.classes, _INDICES
+    else:
+        classes = known or last_axis(port.sample_shape)
+        form = describe_values(feed.column, classes, ignored)
+
+    are_labels = (form.is_binary and feed.column.dtype.kind != "f") or bool(names)
+    suggested: Squash | None = "softmax" if form.is_one_hot else "logistic" if are_labels else None
+    natural = (ending if form.is_unit else None) if ending else suggested
+    name = chosen or (_USUAL_LOSS[natural] if natural else _FALLBACK_LOSS)
+    squash = squash_of(name, natural or ending or ("softmax" if form.sums_to_one else "logistic"))
+    is_exclusive = squash == "softmax" or form.is_one_hot
+    is_judged = is_exclusive or (form.is_binary and bool(squash or ending))
+    if not (squash or is_judged or names):
+        return None
+    if squash == "softmax" and classes.size == 1:
+        raise SettingsError(
+            f"the output '{port.name}' has one class, so its cross-entropy is always 0; use --loss "
+            f"{_USUAL_LOSS['logistic']}"
+        )
+    _require_room(column, names, port, classes, isinstance(feed, LabelFeed))
+    _announce(column, names, max(classes.size, 2), situation.notify)
+
+    labelling = Labelling(classes, is_exclusive, ignored if is_judged else None)
+    accuracy = Accuracy(labelling, 0 if squash else 0.5) if is_judged else None
+    objective = Classification(
+        name=port.name,
+        ports=[port],
+        fields=[target_field(port)],
+        loss=BuiltInLoss(name, labelling, squash),
+        metrics=[accuracy] if accuracy else [],
+        class_names=tuple(
+            names or (output.labels if len(output.labels) == max(classes.size, 2) else ())
+        ),
+        labelling=labelling,
+        accuracy=accuracy,
+    )
+    return objective, {target_field(port): objective.usable(feed)}
+
+
+def judged_by_argmax(objective: Objective) -> Objective:
+    """With an accuracy by the largest element, whatever the targets look like."""
+    labelling = Labelling(Classes(math.prod(objective.ports[0].sample_shape)), is_exclusive=True)
+    if isinstance(objective, Classification) and objective.loss.squash == "softmax":
+        return objective
+    accuracy = Accuracy(labelling, 0)
+    shared = {
+        name: getattr(objective, name) for name in ("name", "ports", "fields", "loss", "weight")
+    }
+    return Classification(**shared, metrics=[accuracy], labelling=labelling, accuracy=accuracy)
+
+
+def _known_classes(output: Output) -> Classes | None:
+    classes = output.ending.classes
+    return (
+        classes
+        if classes and math.prod(output.port.sample_shape) % math.prod(classes) == 0
+        else None
+    )
+
+
+def _random_targets(
+    port: Port, loss: str | None, ending: Squash | None, classes: Classes, situation: Situation
+) -> Column:
+    count, seed = situation.synthetic_samples, situation.settings.seed
+    squash = (
+        squash_of(loss, ending or ("softmax" if classes.size > 1 else "logistic"))
+        if loss
+        else ending
+    )
+    if squash == "softmax":
+        return synthetic.random_labels(port, count, seed, classes)
+    return synthetic.random_values(port, count, seed, is_binary=bool(squash))
+
+
+def _require_room(
+    column: Column, names: Sequence[str], port: Port, classes: Classes, are_indices: bool
+) -> None:
+    count = max(classes.size, 2)
+    if len(names) > count or (names and classes.size > 1 and not are_indices):
+        raise DataError(
+            f"{column.origin} has {len(names)} classes, but the output '{port.name}' has room for "
+            f"{count}; use --num-classes {len(names)}"
+        )
+
+
+def _announce(column: Column, names: Sequence[str], count: int, notify: Notify) -> None:
+    if found := class_names(column):
+        listing = ", ".join(f"{names.index(name)} {name}" for name in found[:20])
+        notify(f"Classes: {listing}{', ...' * (len(found) > 20)}.")
+    if 0 < len(names) < count:
+        notify(
+            f"Warning: the data has {len(names)} classes and the model {count}, so its other "
+            f"outputs and its label file go stale. --num-classes {len(names)} replaces the head."
+        )

@@ -1,0 +1,161 @@
+"""All the guessing: which outputs learn, from which targets, in which job and by which loss."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from ..data.given import Data, request_of
+from ..data.inputs import Notify
+from ..data.ports import assign, names_of
+from ..data.source import Source
+from ..errors import DataError, ModelError, SettingsError
+from ..settings import OTHER_OUTPUTS, LossChoice, Settings, by_output, flag
+from ..state import ModelState
+from . import classify, custom, regress
+from .endings import find_ending
+from .inputs import infer_inputs
+from .objective import Found, Job, Objective, Output, Situation
+from .task import Task, source_of, target_columns
+
+JOBS: list[Job] = [custom.recognise, classify.recognise, regress.recognise]
+_SMOKE_BATCHES = 2
+_Value = TypeVar("_Value")
+
+
+def smoke_samples(state: ModelState, data: Data, settings: Settings) -> int:
+    """Data without targets that only holds the inputs that decide shapes makes a smoke run."""
+    request = request_of(data)
+    is_smoke = not request.target_names and request.input_count <= len(state.survey.shape_inputs)
+    return _SMOKE_BATCHES * settings.batch_size * is_smoke
+
+
+def infer_task(
+    state: ModelState, data: Data, settings: Settings, notify: Notify, synthetic_samples: int = 0
+) -> tuple[Task, Source]:
+    """The task, and the data as it reads it. With `synthetic_samples`, the data is drawn."""
+    known = names_of(state.graph, state.outputs(settings.loss_at))
+    losses = by_output(settings.loss)
+    chosen = _by_tensor("loss", losses, known)
+    further = _further_targets(known, data) if callable(settings.loss) else {}
+    indices = _learning_outputs(
+        state, {**known, **further}, data, settings, notify, bool(synthetic_samples)
+    )
+    feeding, ports, program, feeds = infer_inputs(
+        state, indices, data, notify, synthetic_samples, settings.seed
+    )
+    columns, producers, outputs = target_columns(known | further, data), program.producers(), []
+    for port, value in zip(ports.outputs, program.outputs, strict=True):
+        if not value.varies:
+            raise ModelError(f"the output '{port.name}' does not depend on the samples")
+        ending = find_ending(producers, value)
+        loss = chosen.get(port.index, losses.get(OTHER_OUTPUTS))
+        outputs.append(
+            Output(port, ending, columns.get(port.index), loss, state.labels(port.index))
+        )
+    situation = Situation(
+        settings, notify, synthetic_samples, {key: columns[key] for key in further}
+    )
+    found = _ask_jobs(outputs, situation)
+    objectives = _weighted([objective for objective, _ in found], settings, known)
+    _require_effect(chosen, objectives, settings, known)
+
+    task = Task(
+        ports,
+        feeding,
+        objectives,
+        {i: known[i] for i in indices} | further,
+        bool(synthetic_samples),
+    )
+    source = source_of(feeds | {f: feed for _, own in found for f, feed in own.items()}, data)
+    if synthetic_samples:
+        notify(f"No data was given: this is a smoke run on {synthetic_samples} synthetic samples.")
+    return task, source
+
+
+def _further_targets(known: Mapping[int, Sequence[str]], data: Data) -> dict[int, Sequence[str]]:
+    """A function may take targets beyond one for each output, and under names of their own."""
+    names = request_of(data).target_names
+    outputs = {n.casefold() for o in known.values() for n in o}
+    own = [name for name in names if name and name.casefold() not in outputs]
+    own += [str(position) for position in range(len(known) + len(own), len(names))]
+    return {-1 - position: [name] for position, name in enumerate(own)}
+
+
+def _learning_outputs(
+    state: ModelState,
+    offered: Mapping[int, Sequence[str]],
+    data: Data,
+    settings: Settings,
+    notify: Notify,
+    is_smoke: bool,
+) -> list[int]:
+    tensors, names = state.graph.tensors, request_of(data).target_names
+    known = {index: offered[index] for index in offered if index >= 0}
+    real, taken = [i for i in known if tensors[i].is_real], assign(offered, names, "output")
+    given = [index for index in taken if index in known]
+    are_named = any(name for name, index in zip(names, taken, strict=True) if index in known)
+    if is_smoke or (callable(settings.loss) and not are_named):
+        given = real or list(known)
+    if not given:
+        raise DataError("there are no targets; give --target or --data")
+    state.require_runnable(given)
+    for index, (name, *_) in known.items():
+        if index not in given:
+            notify(f"The output '{name}' has no target and is left out.")
+        elif index not in real:
+            raise ModelError(
+                f"the output '{name}' is {tensors[index].dtype} and has no gradient; "
+                "attach the loss ahead of it with --loss-at TENSOR"
+            )
+    return [index for index in known if index in given]
+
+
+def _ask_jobs(outputs: Sequence[Output], situation: Situation) -> list[Found]:
+    """The objectives in the order of their outputs, each with a name of its own."""
+    order, found = [output.port.index for output in outputs], list[Found]()
+    for job in JOBS:
+        taken = {port.index for objective, _ in found for port in objective.ports}
+        found += job([output for output in outputs if output.port.index not in taken], situation)
+    found.sort(key=lambda entry: order.index(entry[0].ports[0].index))
+    names = [objective.name for objective, _ in found]
+    return [
+        (o if names.count(o.name) == 1 else replace(o, name=f"%{o.ports[0].index}"), feeds)
+        for o, feeds in found
+    ]
+
+
+def _by_tensor(
+    setting: str, given: Mapping[str, _Value], known: Mapping[int, Sequence[str]]
+) -> dict[int, _Value]:
+    names = [name for name in given if name != OTHER_OUTPUTS]
+    try:
+        return {i: given[n] for i, n in zip(assign(known, names, "output"), names, strict=True)}
+    except DataError as error:
+        raise SettingsError(f"{flag(setting)}: {error}") from None
+
+
+def _weighted(
+    objectives: Sequence[Objective], settings: Settings, known: Mapping[int, Sequence[str]]
+) -> list[Objective]:
+    weights = _by_tensor("loss_weight", by_output(settings.loss_weight), known)
+    alone = {o.ports[0].index for o in objectives if len(o.ports) == 1}
+    for index in weights.keys() - alone:
+        raise SettingsError(f"--loss-weight: the output '{known[index][0]}' has no loss of its own")
+    weighted = [replace(o, weight=weights.get(o.ports[0].index, 1.0)) for o in objectives]
+    if not any(objective.weight for objective in weighted):
+        raise SettingsError("--loss-weight: every loss has the weight 0")
+    return weighted
+
+
+def _require_effect(
+    chosen: Mapping[int, LossChoice],
+    objectives: Sequence[Objective],
+    settings: Settings,
+    known: Mapping[int, Sequence[str]],
+) -> None:
+    for index in chosen.keys() - {
+        port.index for objective in objectives for port in objective.ports
+    }:
+        raise SettingsError(f"--loss: the output '{known[index][0]}' has no target")
+    if settings.ignore_label is not None and not any(o.loss.is_selective for o in objectives):
+        raise SettingsError("--ignore-label needs class labels and a built-in loss")

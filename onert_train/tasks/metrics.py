@@ -1,0 +1,108 @@
+"""Figures beside the loss: sums that add over steps and ranks, and what follows from them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..kernels.arrays import Array
+from .labels import Labelling, mean_per_sample
+
+_MOST_CLASSES_IN_MATRIX = 2048
+
+
+class Metric:
+    width: int  # Of the row that `measure` writes for each sample.
+    size: int  # Of its sums.
+
+    def measure(self, outputs: Sequence[Array], targets: Sequence[Array], out: Array) -> None:
+        """Runs in the workers, on what the loss reads."""
+        raise NotImplementedError
+
+    def add(self, sums: Array, measured: Array, weights: Array) -> None:
+        """`weights` are the samples' own."""
+        sums += weights @ measured
+
+    def figures(self, sums: Array) -> Mapping[str, Any]:
+        """By their names in `OutputFigures`."""
+        raise NotImplementedError
+
+
+class Accuracy(Metric):
+    """The share of the positions that count which are right."""
+
+    width = size = 2
+
+    def __init__(self, labelling: Labelling, threshold: float) -> None:
+        self.labelling, self.threshold = labelling, threshold
+
+    def guess(self, z: Array) -> Array:
+        return (
+            z.argmax(axis=2, keepdims=True) if self.labelling.is_exclusive else z > self.threshold
+        )
+
+    def is_right(self, z: Array, truth: Array) -> Array:
+        right: Array = self.guess(z) == truth
+        return right
+
+    def compared(
+        self, outputs: Sequence[Array], targets: Sequence[Array]
+    ) -> tuple[Array, Array, Array | None]:
+        """The predictions, the truth, and where it counts."""
+        view = self.labelling.classes.view
+        t, counted = self.labelling.cleaned(view(targets[0]))
+        return view(outputs[0]), self.labelling.truth(t), counted
+
+    def measure(self, outputs: Sequence[Array], targets: Sequence[Array], out: Array) -> None:
+        z, truth, counted = self.compared(outputs, targets)
+        right = self.is_right(z, truth)
+        out[:, 0] = mean_per_sample(right if counted is None else right & counted)
+        out[:, 1] = 1 if counted is None else mean_per_sample(counted)
+
+    def figures(self, sums: Array) -> Mapping[str, Any]:
+        return {"accuracy": float(sums[0] / sums[1]) if sums[1] else 0.0}
+
+
+class TopK(Accuracy):
+    def __init__(self, labelling: Labelling, k: int) -> None:
+        self.labelling, self.k = labelling, k
+
+    def is_right(self, z: Array, truth: Array) -> Array:
+        own = np.take_along_axis(z, truth, axis=2)
+        earlier = np.arange(z.shape[2])[:, None] < truth  # Ties go to the first, as in argmax.
+        right: Array = ((z > own) | ((z == own) & earlier)).sum(axis=2, keepdims=True) < self.k
+        return right
+
+    def figures(self, sums: Array) -> Mapping[str, Any]:
+        return {"top_k": self.k, "top_k_accuracy": super().figures(sums)["accuracy"]}
+
+
+class Confusion(Accuracy):
+    """Counts by true and predicted class. It measures each decision's cell, or -1."""
+
+    def __init__(self, labelling: Labelling, threshold: float, elements: int) -> None:
+        super().__init__(labelling, threshold)
+        self.classes = labelling.classes.size if labelling.is_exclusive else 2
+        self.width = elements // self.classes if labelling.is_exclusive else elements
+        self.size = self.classes**2
+
+    def measure(self, outputs: Sequence[Array], targets: Sequence[Array], out: Array) -> None:
+        z, truth, counted = self.compared(outputs, targets)
+        cells = truth * self.classes + self.guess(z)
+        out[...] = (cells if counted is None else np.where(counted, cells, -1)).reshape(out.shape)
+
+    def add(self, sums: Array, measured: Array, weights: Array) -> None:
+        cells = measured[weights > 0].astype(np.intp)
+        np.add.at(sums, cells[cells >= 0], 1.0)
+
+    def figures(self, sums: Array) -> Mapping[str, Any]:
+        return {"confusion": sums.astype(np.int64).reshape(self.classes, -1)}
+
+
+def class_report(accuracy: Accuracy, elements: int, top_k: int) -> list[Metric]:
+    """What an evaluation says beyond the accuracy, of an output with that many elements."""
+    labelling, count = accuracy.labelling, accuracy.labelling.classes.size
+    report: list[Metric] = [TopK(labelling, top_k)] * (labelling.is_exclusive and top_k < count)
+    if not labelling.is_exclusive or count <= _MOST_CLASSES_IN_MATRIX:
+        report.append(Confusion(labelling, accuracy.threshold, elements))
+    return report

@@ -1,0 +1,41 @@
+"""The job of matching numbers. It takes every output that no other job knows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..data import synthetic
+from ..data.columns import Column
+from ..data.source import Feed, Field
+from ..data.targets import Classes, as_numbers, last_axis, target_feed
+from ..errors import SettingsError
+from .labels import Labelling
+from .losses import BuiltInLoss
+from .objective import Found, Objective, Output, Situation, target_field
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Regression(Objective):
+    vectors: Classes
+
+    def feed(self, field: Field, column: Column) -> Feed:
+        return target_feed(as_numbers(column, ()), self.ports[0], self.vectors)
+
+
+def recognise(outputs: Sequence[Output], situation: Situation) -> Sequence[Found]:
+    return [_regression(output, situation) for output in outputs]
+
+
+def _regression(output: Output, situation: Situation) -> Found:
+    port, field, column = output.port, target_field(output.port), output.targets
+    vectors = last_axis(port.sample_shape)
+    loss = BuiltInLoss(output.loss if isinstance(output.loss, str) else "mse", Labelling(vectors))
+    if loss.definition.needs_classes and vectors.size == 1:
+        raise SettingsError(
+            f"the loss {loss.name} compares vectors, but '{port.name}' has single numbers"
+        )
+    if column is None:
+        column = synthetic.random_values(
+            port, situation.synthetic_samples, situation.settings.seed, False
+        )
+    objective = Regression(name=port.name, ports=[port], fields=[field], loss=loss, vectors=vectors)
+    return objective, {field: objective.feed(field, column)}

@@ -1,0 +1,192 @@
+"""Objectives as the tail of a program, and the sums that they leave."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from ..compiler.program import Node, Program, outputs_of
+from ..data.ports import Ports
+from ..data.source import Feed, Pick, Source
+from ..graph.ops.base import Call, Op, Spec
+from ..graph.value import Value
+from ..kernels.arrays import Array, Shape
+from ..runtime.executable import Seeds
+from .endings import find_ending
+from .labels import mean_per_sample
+from .losses import Loss
+from .metrics import Metric
+from .objective import Objective
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputFigures:
+    name: str
+    loss_name: str
+    loss: float  # Before its weight.
+    accuracy: float | None = None
+    top_k: int | None = None
+    top_k_accuracy: float | None = None
+    confusion: Array | None = None  # Counts by true class (rows) and predicted class.
+    class_names: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """`loss` is the outputs' weighted sum; `accuracy` the mean over those that have one."""
+
+    samples: int
+    loss: float
+    accuracy: float | None
+    outputs: Sequence[OutputFigures]
+
+
+def _consecutive(start: int, sizes: Sequence[int]) -> list[slice]:
+    return [slice(*edges) for edges in pairwise(accumulate(sizes, initial=start))]
+
+
+class _Term:
+    """One objective's part of the rows that a program gives, and of the sums.
+
+    Both begin with the loss's sum and weight, and go on with each metric's numbers.
+    """
+
+    def __init__(self, objective: Objective, top_k: int | None) -> None:
+        self.objective, self.loss = objective, objective.loss
+        metrics = [*objective.metrics, *(objective.report(top_k) if top_k else ())]
+        columns = _consecutive(2, [metric.width for metric in metrics])
+        places = _consecutive(2, [metric.size for metric in metrics])
+        self.metrics = list(zip(metrics, columns, places, strict=True))
+        self.width, self.size = (
+            2 + sum(s.stop - s.start for s in part) for part in (columns, places)
+        )
+
+    def figures(self, sums: Array) -> OutputFigures:
+        found: dict[str, Any] = {}
+        for metric, _, place in self.metrics:
+            found.update(metric.figures(sums[place]))
+        return OutputFigures(
+            name=self.objective.name,
+            loss_name=self.loss.name,
+            loss=float(sums[0] / sums[1]) if sums[1] else 0.0,
+            class_names=self.objective.class_names,
+            **found,
+        )
+
+
+class Score(Op):
+    """Adapts any loss. It reads outputs, targets and each sample's factor for the gradient, and
+    gives a row of figures per sample and the outputs' gradients.
+    """
+
+    def __init__(
+        self, term: _Term, batch: int, outputs: Sequence[Value], shapes: Sequence[Shape]
+    ) -> None:
+        """`shapes` are those of one sample, for the outputs and then the targets."""
+        self.loss: Loss = term.loss
+        self.metrics: list[tuple[Metric, slice]] = [(m, columns) for m, columns, _ in term.metrics]
+        self.shapes, self.width = shapes, term.width
+        self.outputs = [Spec((batch, term.width), outputs[0].dtype)]
+        self.outputs += [Spec(value.shape, value.dtype) for value in outputs]
+        self.scratch_elements = 3 * sum(value.size for value in outputs)
+
+    def forward(self, c: Call) -> None:
+        figures, split = c.y.reshape(-1, self.width), len(c.outputs) - 1
+        count = len(figures)
+        arrays = [x.reshape(count, *shape) for x, shape in zip(c.inputs, self.shapes, strict=False)]
+        outputs, targets = arrays[:split], arrays[split:]
+        gradients = [g.reshape(y.shape) for g, y in zip(c.outputs[1:], outputs, strict=True)]
+        values = self.loss.compute(outputs, targets, gradients)
+        figures[:, 0] = mean_per_sample(values)
+        figures[:, 1] = self.loss.weights(targets) if self.loss.is_selective else 1
+        for metric, columns in self.metrics:
+            metric.measure(outputs, targets, figures[:, columns])
+        factors = c.inputs[-1].reshape(count, 1) * (count / values.size)
+        for gradient in gradients:
+            gradient.reshape(count, -1)[...] *= factors
+
+
+class Scoring:
+    """With `top_k`, it measures all that a full evaluation reports.
+
+    With `passes_on`, what a program gives beyond the ports' outputs follows the figures.
+    """
+
+    def __init__(
+        self,
+        ports: Ports,
+        objectives: Sequence[Objective],
+        top_k: int | None = None,
+        passes_on: bool = False,
+    ) -> None:
+        self._ports, self._passes_on = ports, passes_on
+        self._terms = [_Term(objective, top_k) for objective in objectives]
+        self._places = _consecutive(0, [term.size for term in self._terms])
+        self.fields = [field for objective in objectives for field in objective.fields]
+        self.loss_weights = [objective.weight for objective in objectives]
+
+    def attach(self, program: Program, feeds: Sequence[Feed]) -> tuple[Program, Seeds]:
+        ports, producers, nodes = self._ports, program.producers(), list(program.nodes)
+        values = {port.index: v for port, v in zip(ports.outputs, program.outputs, strict=False)}
+        float_type, batch = program.outputs[0].dtype, ports.batch
+        targets = {
+            field: Value((batch, *feed.shape), float_type if feed.dtype.kind == "f" else feed.dtype)
+            for field, feed in zip(self.fields, feeds, strict=True)
+        }
+        factors, figures, seeds = [], [], dict[Value, Value]()
+        for term in self._terms:
+            objective, read = term.objective, []
+            for output in (values[port.index] for port in objective.ports):
+                if squash := term.loss.squash:
+                    output, extra = find_ending(producers, output).logits_for(squash, output)
+                    nodes += extra
+                read.append(output)
+            own = [targets[field] for field in objective.fields]
+            shapes = [*(port.sample_shape for port in objective.ports), *(t.shape[1:] for t in own)]
+            factors.append(Value((batch,), float_type))
+            op, inputs = Score(term, batch, read, shapes), [*read, *own, factors[-1]]
+            row, *gradients = results = outputs_of(op, inputs)
+            nodes.append(Node(op, inputs, results, term.loss.title, has_gradient=False))
+            figures.append(row)
+            seeds.update(zip(gradients, read, strict=True))
+        figures += program.outputs[len(ports.outputs) :] if self._passes_on else []
+        return Program(
+            nodes, [*program.inputs, *targets.values(), *factors], figures
+        ).pruned(), seeds
+
+    def shares(self, source: Source, pick: Pick) -> list[Array]:
+        """For each objective, the weight of each row, which is known before the model runs."""
+        own = source.weights(pick.rows)
+        return [
+            own * term.loss.weights([source.feeds[f].read(pick) for f in term.objective.fields])
+            if term.loss.is_selective and len(own)
+            else own
+            for term in self._terms
+        ]
+
+    def zeros(self) -> Array:
+        return np.zeros(self._places[-1].stop)
+
+    def add(self, sums: Array, results: Sequence[Array], weights: Array) -> None:
+        for term, place, rows in zip(self._terms, self._places, results, strict=False):
+            own = sums[place]
+            own[:2] += weights @ rows[:, :2]
+            for metric, columns, part in term.metrics:
+                metric.add(own[part], rows[:, columns], weights)
+
+    def loss(self, sums: Array) -> float:
+        """The one place where sums are divided, after threads and ranks have added theirs."""
+        pairs = (sums[place.start : place.start + 2].tolist() for place in self._places)
+        return float(
+            sum(w * total / n for w, (total, n) in zip(self.loss_weights, pairs, strict=True) if n)
+        )
+
+    def evaluation(self, sums: Array, samples: int) -> Evaluation:
+        outputs = [
+            term.figures(sums[place]) for term, place in zip(self._terms, self._places, strict=True)
+        ]
+        accuracies = [output.accuracy for output in outputs if output.accuracy is not None]
+        accuracy = float(np.mean(accuracies)) if accuracies else None
+        return Evaluation(samples=samples, loss=self.loss(sums), accuracy=accuracy, outputs=outputs)

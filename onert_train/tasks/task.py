@@ -1,0 +1,115 @@
+"""Inputs, losses and metrics for one job."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..data.columns import Column
+from ..data.given import Data, contents_of, request_of
+from ..data.inputs import Notify
+from ..data.ports import Ports, assign
+from ..data.source import Feed, Field, Pick, Source, count_samples
+from ..errors import DataError, SettingsError
+from ..kernels.arrays import Array, blocks
+from ..settings import LossChoice, Settings
+from .inputs import Feeding
+from .losses import BuiltInLoss
+from .objective import Objective
+from .scoring import Scoring
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    ports: Ports
+    feeding: Feeding
+    objectives: Sequence[Objective]
+    target_names: Mapping[int, Sequence[str]]  # What data may call each field of targets.
+    is_synthetic: bool = False
+
+    @property
+    def batch(self) -> int:
+        """The samples in one run of the file."""
+        return self.ports.batch
+
+    @property
+    def outputs(self) -> list[int]:
+        return [port.index for port in self.ports.outputs]
+
+    @property
+    def scaling(self) -> dict[str, object]:
+        given = {"input_mean": self.feeding.mean, "input_std": self.feeding.std}
+        return {name: np.ravel(v).tolist() for name, v in given.items() if v is not None}
+
+    @property
+    def loss_names(self) -> dict[str, str]:
+        return {objective.name: objective.loss.name for objective in self.objectives}
+
+    @property
+    def loss_choice(self) -> LossChoice | Mapping[str, LossChoice]:
+        """The value of `--loss` that leaves nothing to guess."""
+        choices = {objective.name: objective.loss.choice for objective in self.objectives}
+        first, *others = choices.values()
+        is_one = all(other == first and not callable(other) for other in others)
+        return first if is_one else choices
+
+    def learned_names(self) -> dict[int, Sequence[str]]:
+        return {i: names for o in self.objectives for i, names in o.learned_names().items()}
+
+    def bind(self, data: Data) -> Source:
+        """Further data, fitted as the first was."""
+        feeds = self.feeding.feeds(data)
+        columns = target_columns(self.target_names, data)
+        for objective in self.objectives:
+            for field in objective.fields:
+                if field.tensor not in columns:
+                    raise DataError(f"there is no target for the output '{objective.name}'")
+                feeds[field] = objective.feed(field, columns[field.tensor])
+        return source_of(feeds, data)
+
+    def counting(self, source: Source, notify: Notify) -> Source:
+        """Without the samples that count for no loss, so that they take no place in a batch."""
+        is_selective = all(objective.loss.is_selective for objective in self.objectives)
+        if source.sample_weights is None and not is_selective:
+            return source
+        scoring, counts = self.scoring(), source.weights(source.rows) > 0
+        elements = max((np.prod(source.feeds[field].shape) for field in scoring.fields), default=1)
+        # Targets that are drawn anew for each step may count the next time.
+        for block in (
+            () if source.fetch else blocks(len(source), max(1, (1 << 18) // int(elements)))
+        ):
+            counts[block] = np.any(scoring.shares(source, Pick(source.rows[block])), axis=0)
+        if not counts.any():
+            raise DataError("no sample counts: each has the ignored label or the weight 0")
+        if left_out := len(source) - np.count_nonzero(counts):
+            notify(f"{left_out:,} of {len(source):,} samples count for no loss and are left out.")
+        return source.subset(counts)
+
+    def scoring(self, top_k: int | None = None, passes_on: bool = False) -> Scoring:
+        return Scoring(self.ports, self.objectives, top_k, passes_on)
+
+    def for_training(self, source: Source, settings: Settings) -> "Task":
+        objectives = [objective.for_training(source, settings) for objective in self.objectives]
+        built_in = [o.loss for o in objectives if isinstance(o.loss, BuiltInLoss)]
+        if settings.label_smoothing and not any(loss.smoothing for loss in built_in):
+            raise SettingsError("--label-smoothing needs a cross-entropy loss")
+        if settings.class_weights and not any(loss.class_weights for loss in built_in):
+            raise SettingsError("--class-weights needs class labels and a built-in loss")
+        return replace(self, objectives=objectives)
+
+    def strata(self, source: Source) -> Array | None:
+        return self.objectives[0].strata(source)
+
+
+def target_columns(known: Mapping[int, Sequence[str]], data: Data) -> dict[int, Column]:
+    indices = assign(known, request_of(data).target_names, "output")
+    return {i: entry.column for i, entry in zip(indices, contents_of(data).targets, strict=True)}
+
+
+def source_of(feeds: Mapping[Field, Feed], data: Data) -> Source:
+    contents = contents_of(data)
+    columns = [feed.column for feed in feeds.values() if not feed.holds_for_all]
+    given = contents.sample_weights
+    rows = np.arange(count_samples(columns if given is None else [*columns, given]))
+    weights = None if given is None else given.read(rows).reshape(-1).astype(np.float64)
+    return Source(feeds, rows, weights, contents.fetch)

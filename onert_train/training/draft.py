@@ -1,0 +1,65 @@
+"""A model while it learns: its live weights, and how far its last layers' results have reached."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ..edits.requantize import output_groups, store, widened
+from ..edits.trainable import Trainable
+from ..graph.ir import Quantization
+from ..kernels.arrays import Array
+from ..state import ModelState
+from .weights import Weights
+
+
+class Draft:
+    """It holds no optimizer, executable or data, so a model may keep it until it is next read."""
+
+    def __init__(
+        self,
+        start: ModelState,
+        trainable: Trainable,
+        weights: Weights,
+        outputs: Sequence[int],
+        class_names: Mapping[int, Sequence[str]],
+    ) -> None:
+        self._start, self._graph, self._weights = start, trainable.graph, weights
+        self._class_names = {i: n for i, n in class_names.items() if list(n) != start.labels(i)}
+        self._groups = output_groups(self._graph, outputs) if trainable.parameters else []
+        self.open_ranges = [index for group in self._groups for index in group]
+        self._reach = dict.fromkeys(self.open_ranges, (0.0, 0.0))
+
+    @property
+    def is_lossy(self) -> bool:
+        """Whether the written model can differ from the one that the steps compute with."""
+        types = {self._graph.tensors[index].dtype for index in self._weights.slices}
+        return bool(self._groups or types - {np.dtype(np.float32)})
+
+    def observe(self, results: Sequence[Array]) -> bool:
+        """Takes the values of the tensors with open ranges. Says whether any reached further."""
+        before = dict(self._reach)
+        for index, result in zip(self.open_ranges, results, strict=True):
+            finite, (low, high) = result[np.isfinite(result)], before[index]
+            self._reach[index] = finite.min(initial=low), finite.max(initial=high)
+        return self._reach != before
+
+    def forget_reach(self) -> None:
+        self._reach = dict.fromkeys(self._reach, (0.0, 0.0))
+
+    def state(self, shared: bool = False) -> ModelState:
+        """A `shared` one saves a copy of the weights, and holds only until the next update."""
+        masters, start = self._weights.masters(shared), self._start
+        graph = store(self._graph, masters, self._ranges())
+        names = {**start.class_names, **self._class_names}
+        return replace(start, graph=graph, masters=masters, class_names=names)
+
+    def _ranges(self) -> dict[int, Quantization]:
+        ranges = {}
+        for group in self._groups:
+            tensor = self._graph.tensors[group[0]]
+            values = [v for i in group for v in self._reach[i]]
+            quantization = widened(tensor, min(values), max(values))
+            if quantization is not tensor.quantization:
+                ranges.update(dict.fromkeys(group, quantization))
+        return ranges

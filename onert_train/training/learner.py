@@ -1,0 +1,289 @@
+"""Weights, an optimizer and one executable: one update at a time."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from ..compiler.lowering import Bindings
+from ..compiler.passes import Passes
+from ..data.source import Source
+from ..errors import DivergedError
+from ..graph.ops import label
+from ..kernels.arrays import Array
+from ..runtime.executable import Executable
+from ..runtime.inspection import OperatorTime, Profiler
+from ..runtime.memory import conversion_bytes, tidy
+from ..settings import Settings
+from ..state import ModelState
+from ..tasks.scoring import Evaluation
+from .cluster import get_cluster
+from .draft import Draft
+from .evaluation import Tick, allowance_for, measure
+from .optimizers import Optimizer
+from .problem import Problem
+from .recipe import Recipe
+from .results import RunInfo
+from .snapshot import Snapshot
+from .weights import Weights
+
+_CALIBRATION_SAMPLES = 1024
+_LARGEST_STEP = 1e30  # Leaves float32 room, so that an update cannot overflow a weight.
+
+Visits = Literal["once", "again", "streamed"]
+"""How often samples come. Streamed ones differ from step to step, and are not kept."""
+
+
+class Learner:
+    def __init__(
+        self,
+        problem: Problem,
+        settings: Settings,
+        visits: Visits = "once",
+        *,
+        passes: Passes = Passes(),  # noqa: B008 - frozen
+        float_type: type[np.floating] = np.float32,
+    ) -> None:
+        """It starts with the plain recipe. In float64, nothing is rounded."""
+        state = problem.state
+        task = problem.task
+        trainable = problem.trainable
+        source = problem.training
+        self._state, self._task, self._trainable, self._source = state, task, trainable, source
+        self._settings, self._cluster = settings, get_cluster(settings.distributed)
+        self._is_streamed = visits == "streamed"
+        rounds = float_type is np.float32
+        dtype = np.dtype(float_type)
+        self._weights = weights = Weights(trainable, state.masters, settings.seed, dtype, rounds)
+        state.release_file()
+        self._draft = Draft(state, trainable, weights, task.outputs, task.learned_names())
+        self._scoring = task.for_training(source, settings).scoring(passes_on=self._is_streamed)
+        self._plain_scoring, self._is_calibrated = task.scoring(), True
+
+        is_open = settings.learning_rate is None and settings.step_scale is None
+        # The scales take as much memory as the weights, which a budget is not spent on unasked.
+        self.may_scale = settings.step_scale == "rms" or (is_open and not settings.memory_budget)
+        copies = Recipe.plain(settings).state_count + self.may_scale
+        self._allowance = replace(
+            allowance_for(settings, self._cluster),
+            reserved_bytes=weights.nbytes
+            + copies * weights.flat.nbytes
+            + conversion_bytes(trainable.graph),
+            may_cache=visits == "again" and not (settings.flip or settings.crop or source.fetch),
+            passes=passes,
+        )
+        bindings = Bindings(
+            weights.live, open_ranges=self._draft.open_ranges, rounds=rounds, float_type=dtype
+        )
+        self._executable = Executable(
+            trainable.graph, task.ports, source, self._allowance, bindings, weights.slices
+        )
+        self.plan = self._executable.plan_gradient(self._scoring)
+        self.begin(Recipe.plain(settings))
+
+    def begin(self, recipe: Recipe) -> None:
+        """Starts this recipe from the weights as they are, with a fresh optimizer."""
+        vars(self).pop("_optimizer", None)  # Frees the old one's arrays first.
+        scale = self._weights.rms_scale() if recipe.step_scale == "rms" else None
+        self._optimizer = Optimizer(recipe, self._executable.backend, self._weights.flat, scale)
+        self.recipe, self.updates = recipe, 0
+        self._profiler = Profiler() if self._settings.profile else None
+
+    def gradient(self, source: Source, rows: Array) -> tuple[Array | None, Array]:
+        """The flat gradient, and the scoring's sums, over all ranks. None if no row counts."""
+        pick, scoring = source.pick(self._cluster.share(rows)), self._scoring
+        totals = np.array([s.sum() for s in scoring.shares(source, pick)])
+        own = source.weights(pick.rows)
+        self._cluster.sum(totals)
+        sums, counts = scoring.zeros(), totals.tolist()
+        if not any(counts):
+            return None, sums
+        is_mean = self._settings.reduction == "mean"
+        factors = [
+            own * (w / n if is_mean and n else w)
+            for w, n in zip(scoring.loss_weights, counts, strict=True)
+        ]
+        with self._executable.limited():
+            total, results = self._executable.gradient(
+                source, pick, scoring, factors, self._profiler
+            )
+            gradient = self._weights.pull_back(total)
+            scoring.add(sums, results, own)
+        if self._is_streamed and results:
+            self._reached_further = self._draft.observe(results[len(factors) :])
+        self._cluster.sum(gradient)
+        self._cluster.sum(sums)
+        return gradient, sums
+
+    def step(self, source: Source, rows: Array, rate: float) -> Array:
+        """One update. Returns the sums from before it, which `figures` reads."""
+        self._reached_further = False
+        with self._executable.limited():
+            gradient, sums = self.gradient(source, rows)
+            if gradient is None:
+                return sums
+            started, norm, limit = time.perf_counter(), self._norm(gradient), self.recipe.clip_norm
+            gain = limit / norm if limit and limit < norm < math.inf else 1.0
+            is_finite = math.isfinite(sums.sum()) and norm < math.inf
+            if not (is_finite and rate * max(1, norm * gain) < _LARGEST_STEP):
+                raise self._divergence(replace(source, rows=rows), gradient)
+            self.updates += 1
+            update = partial(self._optimizer.apply, gradient, self.updates, rate, gain)
+            self._executable.each_slice(len(gradient), update)
+            self._changed()
+        if self._reached_further:  # A range that is on the move must hold this update too.
+            self._observe(source, rows)
+        if self._profiler:
+            self._profiler.add(
+                "optimizer", True, (time.perf_counter() - started) * self.plan.workers
+            )
+        return sums
+
+    def _norm(self, gradient: Array) -> float:
+        """Infinite if a square overflows, as it then would in Adam too."""
+        squares: dict[int, float] = {}
+
+        def add(part: slice) -> None:
+            squares[part.start] = float(gradient[part] @ gradient[part])
+
+        self._executable.each_slice(len(gradient), add)
+        return math.sqrt(math.fsum(squares.values()))
+
+    def _divergence(self, batch: Source, gradient: Array) -> DivergedError:
+        by_tensor = self._weights.by_tensor(gradient)
+        sizes = {
+            p: np.abs(by_tensor[p.tensor]).max()
+            for p in self._trainable.parameters
+            if p.tensor in by_tensor
+        }
+        factors = [weight / len(batch) for weight in self._scoring.loss_weights]
+        where = self._executable.locate_fault(batch, self._scoring, factors, True)
+        if sizes and not where:
+            operation, _ = max(sizes, key=sizes.__getitem__).uses[0]
+            where = f"first in the update of {label(operation)}"
+        return DivergedError(
+            f"in step {self.updates + 1} the loss or a gradient is not finite, "
+            f"{where or 'in its sum'}. Try a lower --learning-rate or --clip-norm, and check the "
+            "scale of the inputs"
+        )
+
+    def loss(self, sums: Array) -> float:
+        return self._scoring.loss(sums)
+
+    def figures(self, sums: Array) -> Evaluation:
+        return self._scoring.evaluation(sums, len(self._source))
+
+    def evaluate(self, source: Source, tick: Tick | None = None) -> Evaluation:
+        return measure(self._executable, self._plain_scoring, source, self._cluster, tick)
+
+    def evaluate_as_written(self, source: Source, tick: Tick | None = None) -> Evaluation:
+        executable = self._executable
+        if self.is_lossy:
+            tidy(self._state)
+            executable = executable.sibling(self.export(shared=True).graph)
+        return measure(executable, self._task.scoring(top_k=5), source, self._cluster, tick)
+
+    @property
+    def is_lossy(self) -> bool:
+        return self._draft.is_lossy
+
+    def _changed(self) -> None:
+        with self._executable.limited():
+            self._weights.refresh()
+        self._is_calibrated = self._is_streamed
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self._weights.flat)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        snapshot.restore(self._weights.flat)
+        self._changed()
+
+    def tensors(self, flat: Array | None = None) -> dict[int, Array]:
+        """Copies of the weights, or of a gradient, for the tensors that have no adapter."""
+        views = self._weights.by_tensor(self._weights.flat if flat is None else flat)
+        return {index: view.copy() for index, view in views.items()}
+
+    def assign(self, tensors: Mapping[int, Array]) -> None:
+        for index, values in tensors.items():
+            self._weights.direct[index][...] = values
+        self._changed()
+
+    def arrays(self) -> dict[str, Array]:
+        """All that it has learned, by the names in a checkpoint. They are for reading."""
+        moments = {f"state{i}": array for i, array in enumerate(self._optimizer.state)}
+        return {"weights": self._weights.flat, **moments}
+
+    def load(self, fill: Callable[[str, Array], None], updates: int) -> None:
+        """Lets `fill` write each of `arrays`."""
+        for name, array in self.arrays().items():
+            fill(name, array)
+        self.updates = updates
+        self._changed()
+
+    def moments(self) -> Sequence[dict[int, Array]]:
+        """The optimizer's state by tensor, to read or to write."""
+        return [self._weights.by_tensor(array) for array in self._optimizer.state]
+
+    def export(self, shared: bool = False) -> ModelState:
+        """The model as it is now, with output ranges that fit its training samples."""
+        if self._draft.open_ranges and not self._is_calibrated:
+            self._draft.forget_reach()
+            self._observe(
+                self._source,
+                self._source.rows[:: math.ceil(len(self._source) / _CALIBRATION_SAMPLES)],
+            )
+            self._is_calibrated = True
+        return self._draft.state(shared)
+
+    def uncalibrated(self) -> Callable[[], ModelState]:
+        """Gives the model with the ranges seen so far, and holds neither learner nor data."""
+        return self._draft.state
+
+    def _observe(self, source: Source, rows: Array) -> None:
+        for pick in self._executable.picks(source, rows):
+            self._draft.observe(self._executable.run(source, pick)[len(self._task.outputs) :])
+
+    @property
+    def caches_front(self) -> bool:
+        return self._executable.front_plan is not None
+
+    @property
+    def cache_seconds(self) -> float:
+        return self._executable.cache_seconds
+
+    def step_flops(self, per_call: float) -> float:
+        """`per_call` is what the interpreter's share of each operator counts as."""
+        schedule, batch = self.plan.schedule, self._settings.batch_size
+        return sum(step.flops * batch + per_call for step in schedule.steps)
+
+    def profile(self) -> Sequence[OperatorTime]:
+        return self._profiler.results() if self._profiler else ()
+
+    def info(self, validation_samples: int = 0) -> RunInfo:
+        plan, front, task = self.plan, self._executable.front_plan, self._task
+        backend, settings = self._executable.backend, self.recipe.filling(self._settings)
+        return RunInfo(
+            settings=replace(
+                settings,
+                loss=task.loss_choice,
+                threads=self._allowance.threads,
+                backend=backend.name,
+            ),
+            losses=task.loss_names,
+            samples=len(self._source),
+            validation_samples=validation_samples,
+            steps_per_epoch=math.ceil(len(self._source) / settings.batch_size),
+            trained_parameters=self._weights.count,
+            backend=backend.description,
+            workers=plan.workers,
+            micro_batch=plan.lanes * task.batch,
+            recomputes=plan.segments > 1,
+            caches_front=self.caches_front,
+            planned_bytes=max(plan.total_bytes, front.total_bytes if front else 0),
+            ranks=self._cluster.size,
+        )

@@ -1,0 +1,85 @@
+"""What a run is about, settled before any step."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..data.given import Data, request_of, validation_of
+from ..data.inputs import Notify
+from ..data.source import Source, split_positions
+from ..edits.export import caveats, serialized
+from ..edits.selection import Choice
+from ..edits.trainable import Trainable, make_trainable, require_parameters
+from ..errors import SettingsError
+from ..settings import Settings, as_plain
+from ..state import ModelState
+from ..tasks.infer import infer_task, smoke_samples
+from ..tasks.task import Task
+from .cluster import get_cluster
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    state: ModelState
+    task: Task
+    trainable: Trainable
+    training: Source
+    validation: Source | None = None
+
+    @property
+    def name(self) -> str:
+        return self.state.name
+
+    def flops(self) -> int:
+        """Of one forward run of the file."""
+        return sum(self.state.survey.flops.values())
+
+
+def choice_of(settings: Settings) -> Choice:
+    return Choice(*(getattr(settings, name) for name in Choice._fields))
+
+
+def pose(state: ModelState, data: Data, settings: Settings, notify: Notify) -> Problem:
+    """With all samples for training. Without data, they are drawn at random."""
+    task, source = infer_task(state, data, settings, notify, smoke_samples(state, data, settings))
+    return Problem(state, task, make_trainable(state, task.outputs, choice_of(settings)), source)
+
+
+def split(problem: Problem, data: Data, settings: Settings, notify: Notify) -> Problem:
+    """Which samples train, and which validate."""
+    task, given = problem.task, validation_of(data)
+    source = task.counting(problem.training, notify)
+    if not settings.validation_split:
+        held_out = task.counting(task.bind(given), notify) if given else None
+        return replace(problem, training=source, validation=held_out)
+    if request_of(data).validation:
+        raise SettingsError("--validation-data and --validation-split exclude each other")
+    if given:
+        notify("The data's own validation part is left out, since a split was asked for.")
+    labels, seed = task.strata(source), settings.seed if settings.shuffle else None
+    kept, held = split_positions(len(source), settings.validation_split, labels, seed)
+    for side, positions in ("training", kept), ("validation", held):
+        if labels is not None and len(missing := np.setdiff1d(labels, labels[positions])):
+            why = "" if settings.shuffle else ", which without shuffling is cut from the end"
+            shown = ", ".join(map(str, missing[:10]))
+            notify(f"Warning: the {side} part of the split{why} misses the classes {shown}.")
+    return replace(problem, training=source.subset(kept), validation=source.subset(held))
+
+
+def vet(problem: Problem, settings: Settings, notify: Notify, may_idle: bool) -> None:
+    """Refuses now what would fail or hang later, and warns of what will go stale in the file."""
+    state, trainable, training = problem.state, problem.trainable, problem.training
+    if (settings.flip or settings.crop) and not any(feed.is_augmented for feed in training.inputs):
+        raise SettingsError("--flip and --crop need a folder of pictures as --data")
+    if not may_idle:
+        require_parameters(trainable, state.name, settings.train_bias_only)
+    if (cluster := get_cluster(settings.distributed)).size > 1:
+        # Ranks that disagree would wait for each other forever, or sum unlike gradients.
+        common = as_plain(replace(settings, threads=None, backend="auto"))
+        mine = state.digest(), len(training), len(problem.validation or ()), common
+        if cluster.agree(mine) != mine:
+            raise SettingsError("this rank's model, sample count or settings differ from rank 0's")
+    if trainable.graph is not state.file.graph:
+        serialized(replace(state, graph=trainable.graph))
+    for note in caveats(state, {parameter.tensor for parameter in trainable.parameters}):
+        notify(note)

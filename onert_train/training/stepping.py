@@ -1,0 +1,54 @@
+"""Updates on batches that the caller brings, one at a time."""
+
+from dataclasses import fields, replace
+
+from ..data.given import Data
+from ..errors import DataError, SettingsError
+from ..settings import Settings, flag
+from ..state import ModelState
+from .learner import Learner
+from .problem import pose, vet
+from .results import Observer
+
+_OF_WHOLE_RUNS = (
+    *("validation_split", "flip", "crop", "head_learning_rate", "early_stop", "keep_best"),
+    *("checkpoint_dir", "checkpoint_every", "log", "profile"),
+)
+_OF_THE_CALLERS_LOOP = ("epochs", "batch_size", "shuffle")
+
+
+def _given(settings: Settings, names: tuple[str, ...]) -> list[str]:
+    defaults = {field.name: field.default for field in fields(Settings)}
+    return [name for name in names if getattr(settings, name) != defaults[name]]
+
+
+def vet_for_steps(settings: Settings, observer: Observer) -> None:
+    if settings.schedule not in (None, "constant") or settings.head_first:
+        raise SettingsError("single steps have no schedule or stages; give `step` each rate")
+    if unused := _given(settings, _OF_WHOLE_RUNS):
+        names = ", ".join(f"{name} ({flag(name)})" for name in unused)
+        raise SettingsError(f"a stepper would ignore {names}; use `fit`, or leave that out")
+    if described := _given(settings, _OF_THE_CALLERS_LOOP):
+        observer.on_note(f"With a stepper, your own loop decides {' and '.join(described)}.")
+
+
+class Steps:
+    """The task and the plan follow from the first batch."""
+
+    def __init__(
+        self, state: ModelState, first: Data, settings: Settings, observer: Observer
+    ) -> None:
+        problem = pose(state, first, settings, observer.on_note)
+        self._task, source = problem.task, problem.training
+        if self._task.is_synthetic:
+            raise DataError("a step needs inputs and targets")
+        vet(problem, settings, observer.on_note, may_idle=False)
+        self._learner = Learner(problem, replace(settings, batch_size=len(source)), "streamed")
+        self._first = {first: source}
+        self.latest = self._learner.uncalibrated()
+
+    def take(self, data: Data, rate: float | None) -> float:
+        source, learner = self._first.pop(data, None) or self._task.bind(data), self._learner
+        recipe = learner.recipe
+        rate = recipe.rate_at(learner.updates, 0) if rate is None else rate
+        return learner.loss(learner.step(source, source.rows, rate))
