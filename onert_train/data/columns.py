@@ -39,6 +39,9 @@ class Column:
         """The rows for a step."""
         return self.read(rows)
 
+    def take_into(self, rows: Array, fetched: Fetched | None, out: Array) -> None:
+        np.copyto(out, self.take(rows, fetched).reshape(out.shape), casting="unsafe")
+
     def locate(self, row: int) -> str:
         return f"{self.origin}, row {row}"
 
@@ -92,6 +95,13 @@ class ArrayColumn(Column):
         samples: Array = self.array[rows].astype(self.dtype, copy=False)
         self.release()
         return samples
+
+    def take_into(self, rows: Array, fetched: Fetched | None, out: Array) -> None:
+        if out.dtype != self.array.dtype or not self.array.flags.c_contiguous:
+            return super().take_into(rows, fetched, out)
+        # In its default mode, `take` would write to a copy first.
+        self.array.take(rows, 0, out.reshape(len(rows), *self.shape[1:]), "clip")
+        return self.release()
 
     def release(self) -> None:
         release_pages(self._mapping)

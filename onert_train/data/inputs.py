@@ -42,15 +42,12 @@ class ArrayFeed(Feed):
         self.column, self.shape, self.dtype = column, shape, np.dtype(dtype)
         self.scaling, self.holds_for_all = scaling, for_all
 
-    def raw(self, pick: Pick) -> Array:
-        return self.column.take(0 * pick.rows if self.holds_for_all else pick.rows, pick.fetched)
-
     def fill(self, pick: Pick, out: Array) -> None:
-        samples = self.raw(pick).reshape(out.shape)
+        rows = 0 * pick.rows if self.holds_for_all else pick.rows
         if self.scaling:
-            self.scaling.apply(samples, out)
+            self.scaling.apply(self.column.take(rows, pick.fetched).reshape(out.shape), out)
         else:
-            np.copyto(out, samples, casting="unsafe")
+            self.column.take_into(rows, pick.fetched, out)
 
 
 class ImageFeed(ArrayFeed):
@@ -66,10 +63,14 @@ class ImageFeed(ArrayFeed):
         self.images, (self.size, self.channels_first) = column, layout
         self.bytes_per_worker = 8 * min(column.largest_pixels, 1 << 22)
 
-    def raw(self, pick: Pick) -> Array:
-        rows = pick.rows.tolist()
-        pictures = np.stack([self.images.load(row, self.size, *pick.draw(row)) for row in rows])
-        return pictures.transpose(0, 3, 1, 2) if self.channels_first else pictures
+    def fill(self, pick: Pick, out: Array) -> None:
+        for row, sample in zip(pick.rows.tolist(), out, strict=True):
+            picture = self.images.load(row, self.size, *pick.draw(row))
+            picture = picture.transpose(2, 0, 1) if self.channels_first else picture
+            if self.scaling:
+                self.scaling.apply(picture.reshape(sample.shape), sample)
+            else:
+                np.copyto(sample, picture.reshape(sample.shape), casting="unsafe")
 
 
 def scaling_for(port: Port, mean: Numbers, std: Numbers) -> Scaling:

@@ -71,7 +71,7 @@ class Group(NamedTuple):
 
     key: bytes
     fixed_inputs: Mapping[int, Array]
-    positions: Array | slice  # Among the rows that were asked for.
+    positions: Array | None  # Among the rows that were asked for; None is all of them.
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +107,7 @@ class Source:
 
     def groups(self, pick: Pick) -> Iterator[Group]:
         if not self.shapes:
-            yield Group(b"", {}, slice(None))
+            yield Group(b"", {}, None)
             return
         values = {tensor: feed.read(pick) for tensor, feed in self.shapes.items()}
         members: dict[bytes, list[int]] = {}

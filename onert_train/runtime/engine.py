@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -140,23 +140,26 @@ class Engine:
 
     def _parallel(self, plan: Plan, call: Callable[[int], None], count: int) -> None:
         """Calls `call(0)` up to `call(count - 1)` at the same time."""
-
-        def in_thread(index: int) -> None:
-            self._backend.set_team(plan.team)
-            with np.errstate(all="ignore"):
-                call(index)
-
-        with self:
-            BLAS.use(plan.team if self._backend.name == "numpy" and plan.workers == 1 else 1)
-            self._backend.set_team(plan.team)
-            futures = [self._pool().submit(in_thread, index) for index in range(1, count)]
-            try:
-                call(0)
-            finally:
-                if futures:
-                    wait(futures)
+        if not self._depth:
+            with self:
+                return self._parallel(plan, call, count)
+        BLAS.use(plan.team if self._backend.name == "numpy" and plan.workers == 1 else 1)
+        self._backend.set_team(plan.team)
+        if count == 1:
+            return call(0)
+        futures = [self._pool().submit(self._in_thread, plan, call, i) for i in range(1, count)]
+        try:
+            call(0)
+        finally:
+            wait(futures)
         for future in futures:
             future.result()
+        return None
+
+    def _in_thread(self, plan: Plan, call: Callable[[int], None], index: int) -> None:
+        self._backend.set_team(plan.team)
+        with np.errstate(all="ignore"):
+            call(index)
 
     def _pool(self) -> ThreadPoolExecutor:
         if os.getpid() not in self._pools:
@@ -198,6 +201,10 @@ class Engine:
             worker.gradient.fill(0)
 
     def each_slice(self, plan: Plan, size: int, work: Callable[[slice], None]) -> None:
-        pieces = list(blocks(size, max(1 << 18, -(-size // (16 * plan.workers)) * 16)))
-        if pieces:
+        if pieces := _pieces(size, plan.workers):
             self._parallel(plan, lambda index: work(pieces[index]), len(pieces))
+
+
+@lru_cache
+def _pieces(size: int, workers: int) -> list[slice]:
+    return list(blocks(size, max(1 << 18, -(-size // (16 * workers)) * 16)))

@@ -210,10 +210,11 @@ class Executable:
         results: list[Array] = []
         for group in source.groups(pick):
             plan, members = self._plan(group, tail, targets, backward), group.positions
+            work = Work(plan, feeds, pick, self._ports.batch, factors, around)
+            if members is None:
+                return self._engine.run(work)
             chosen, own = pick._replace(rows=pick.rows[members]), [f[members] for f in factors]
-            parts = self._engine.run(Work(plan, feeds, chosen, self._ports.batch, own, around))
-            if len(chosen.rows) == count:
-                return parts
+            parts = self._engine.run(work._replace(pick=chosen, factors=own))
             results = results or [np.empty((count, part.shape[1]), part.dtype) for part in parts]
             for result, part in zip(results, parts, strict=True):
                 result[members] = part

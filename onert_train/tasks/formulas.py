@@ -5,6 +5,8 @@ its values' sum into `g`, and returns the values: per element, position or sampl
 softmax also take class indices, with the class axis at length 1, and never make one-hot rows.
 """
 
+from functools import lru_cache
+
 import numpy as np
 
 from ..kernels.arrays import Array
@@ -21,9 +23,14 @@ def _sum_classes(array: Array) -> Array:
 
 def _cells(z: Array, labels: Array) -> Array:
     """Where each label's element lies in the flat array."""
-    *_, size, inner = z.shape
-    starts = np.arange(0, z.size, size * inner).reshape(*z.shape[:2], 1, 1)
-    cells: Array = starts + labels if inner == 1 else starts + labels * inner + np.arange(inner)
+    cells: Array = _first_cells(*z.shape) + (labels if z.shape[3] == 1 else labels * z.shape[3])
+    return cells
+
+
+@lru_cache(8)
+def _first_cells(samples: int, positions: int, size: int, inner: int) -> Array:
+    starts = size * inner * np.arange(samples * positions).reshape(samples, positions, 1, 1)
+    cells: Array = starts + np.arange(inner)
     return cells
 
 

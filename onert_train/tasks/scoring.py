@@ -59,9 +59,9 @@ class _Term:
         columns = _consecutive(2, [metric.width for metric in metrics])
         places = _consecutive(2, [metric.size for metric in metrics])
         self.metrics = list(zip(metrics, columns, places, strict=True))
-        self.width, self.size = (
-            2 + sum(s.stop - s.start for s in part) for part in (columns, places)
-        )
+        self.width = 2 + sum(metric.width for metric in metrics)
+        self.size = 2 + sum(metric.size for metric in metrics)
+        self.is_plain_sum = all(type(metric).add is Metric.add for metric in metrics)
 
     def figures(self, sums: Array) -> OutputFigures:
         found: dict[str, Any] = {}
@@ -125,6 +125,7 @@ class Scoring:
         self._terms = [_Term(objective, top_k) for objective in objectives]
         self._places = _consecutive(0, [term.size for term in self._terms])
         self.fields = [field for objective in objectives for field in objective.fields]
+        self.is_selective = any(objective.loss.is_selective for objective in objectives)
         self.loss_weights = [objective.weight for objective in objectives]
 
     def attach(self, program: Program, feeds: Sequence[Feed]) -> tuple[Program, Seeds]:
@@ -172,16 +173,20 @@ class Scoring:
     def add(self, sums: Array, results: Sequence[Array], weights: Array) -> None:
         for term, place, rows in zip(self._terms, self._places, results, strict=False):
             own = sums[place]
+            if term.is_plain_sum:
+                own += weights @ rows
+                continue
             own[:2] += weights @ rows[:, :2]
             for metric, columns, part in term.metrics:
                 metric.add(own[part], rows[:, columns], weights)
 
     def loss(self, sums: Array) -> float:
         """The one place where sums are divided, after threads and ranks have added theirs."""
-        pairs = (sums[place.start : place.start + 2].tolist() for place in self._places)
-        return float(
-            sum(w * total / n for w, (total, n) in zip(self.loss_weights, pairs, strict=True) if n)
-        )
+        numbers, loss = sums.tolist(), 0.0
+        for weight, place in zip(self.loss_weights, self._places, strict=True):
+            if count := numbers[place.start + 1]:
+                loss += weight * numbers[place.start] / count
+        return loss
 
     def evaluation(self, sums: Array, samples: int) -> Evaluation:
         outputs = [

@@ -63,7 +63,7 @@ def fit(
         hooks.on_begun(learner)
     reporter.start(info := learner.info(len(problem.validation or ())), progress)
 
-    with checkpoints.guarding(learner, progress, hooks.on_checkpointed):
+    with checkpoints.guarding(learner, progress, hooks.on_checkpointed), learner.limited():
         for event in epochs(learner, problem.training, settings, progress, observer.should_stop):
             if isinstance(event, Stepped):
                 publish(learner)

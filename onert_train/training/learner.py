@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Literal
@@ -96,10 +97,11 @@ class Learner:
     def gradient(self, source: Source, rows: Array) -> tuple[Array | None, Array]:
         """The flat gradient, and the scoring's sums, over all ranks. None if no row counts."""
         pick, scoring = source.pick(self._cluster.share(rows)), self._scoring
-        totals = np.array([s.sum() for s in scoring.shares(source, pick)])
-        own = source.weights(pick.rows)
-        self._cluster.sum(totals)
-        sums, counts = scoring.zeros(), totals.tolist()
+        own, sums = source.weights(pick.rows), scoring.zeros()
+        counts = [len(rows)] * len(scoring.loss_weights)
+        if scoring.is_selective or source.sample_weights is not None:
+            self._cluster.sum(totals := np.array([s.sum() for s in scoring.shares(source, pick)]))
+            counts = totals.tolist()
         if not any(counts):
             return None, sums
         is_mean = self._settings.reduction == "mean"
@@ -191,9 +193,14 @@ class Learner:
     def is_lossy(self) -> bool:
         return self._draft.is_lossy
 
+    def limited(self) -> AbstractContextManager[None]:
+        """Around many steps, it saves setting the threads' limits for each."""
+        return self._executable.limited()
+
     def _changed(self) -> None:
-        with self._executable.limited():
-            self._weights.refresh()
+        if self._weights.has_derived:
+            with self.limited():
+                self._weights.refresh()
         self._is_calibrated = self._is_streamed
 
     def snapshot(self) -> Snapshot:

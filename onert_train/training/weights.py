@@ -79,6 +79,7 @@ class Weights:
         ]
         self._rounded = {i: may_rescale(graph, i) for i in coarse} if rounds else {}
         derived = {*self._rounded, *self._adapters}
+        self.has_derived = bool(derived)
         self.live = self.direct | {i: np.empty(tensors[i].shape, dtype) for i in derived}
         self.nbytes = self.flat.nbytes + sum(self.live[i].nbytes for i in derived)
         self.nbytes += sum(adapter.base.nbytes for adapter in self._adapters.values())
