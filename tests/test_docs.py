@@ -71,6 +71,7 @@ def folder(project):
     np.savetxt(
         project / "table.csv", np.c_[x, y], delimiter=",", header="a,b,c,d,e,f,label", comments=""
     )
+    np.savetxt(project / "weights.txt", 1 + y)
     x.tofile(project / "x.bin")
     np.eye(3, dtype=np.float32)[y].tofile(project / "y.bin")
     for i in range(15):
