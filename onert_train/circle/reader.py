@@ -7,12 +7,12 @@ import numpy as np
 
 from ..errors import ModelError
 from ..graph.ir import Graph, Operation, Quantization, Tensor, show
-from ..graph.limits import MAX_ELEMENTS, MAX_OPERATORS, MAX_RANK, MAX_TENSORS
+from ..graph.limits import MAX_ELEMENTS, MAX_RANK
 from ..kernels.arrays import Array
 from . import schema
 from .options import read_options
 from .sparsity import sparse_positions
-from .tree import Table, Vector, parse
+from .tree import LimitError, Table, Vector, parse
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +33,8 @@ def read_model(data: memoryview) -> ModelFile:
     try:
         root = parse(data, schema.MODEL)
         buffers = [buffer_content(data, table) for table in root.tables(schema.Model.BUFFERS)]
+    except LimitError:
+        raise
     except ModelError as error:
         raise ModelError(f"it is damaged or cut short: {error}") from None
     subgraphs = root.tables(schema.Model.SUBGRAPHS)
@@ -67,11 +69,6 @@ def _read_graph(data: memoryview, root: Table, buffers: list[Vector]) -> Graph:
     subgraph = root.tables(schema.Model.SUBGRAPHS)[0]
     tables = subgraph.tables(schema.Subgraph.TENSORS)
     operators = subgraph.tables(schema.Subgraph.OPERATORS)
-    if len(tables) > MAX_TENSORS or len(operators) > MAX_OPERATORS:
-        raise ModelError(
-            f"it has {len(tables):,} tensors and {len(operators):,} operators; the limits are "
-            f"{MAX_TENSORS:,} and {MAX_OPERATORS:,}"
-        )
     inputs = subgraph.numbers(schema.Subgraph.INPUTS)
     outputs = subgraph.numbers(schema.Subgraph.OUTPUTS)
     codes = root.tables(schema.Model.OPERATOR_CODES)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from circle_schema.v0_10 import circle
 
+from ..graph.limits import MAX_BUFFERS, MAX_OPERATORS, MAX_TENSORS
 from .tree import Layout
 
 bindings: Any = circle
@@ -109,11 +110,13 @@ _TENSOR = Layout(
         7: INTS,
         9: [Layout("VariantSubType", 3, {0: INTS})],
     },
+    MAX_TENSORS,
 )
 _OPERATOR = Layout(
     "Operator",
     14,
     {1: INTS, 2: INTS, 4: _OPTIONS.get, 5: BYTES, 7: BYTES, 8: INTS, 12: lambda code: None},
+    MAX_OPERATORS,
 )
 _ENTRY = Layout("entry", 2, {0: TEXT})
 MODEL = Layout(
@@ -123,7 +126,7 @@ MODEL = Layout(
         1: [Layout("OperatorCode", 4, {1: TEXT})],
         2: [Layout("SubGraph", 7, {0: [_TENSOR], 1: INTS, 2: INTS, 3: [_OPERATOR], 4: TEXT})],
         3: TEXT,
-        4: [Layout("Buffer", 3, {0: BYTES})],
+        4: [Layout("Buffer", 3, {0: BYTES}, MAX_BUFFERS)],
         5: INTS,
         6: [_ENTRY],
         7: [Layout("SignatureDef", 5, {0: [_ENTRY], 1: [_ENTRY], 2: TEXT, 3: TEXT})],

@@ -4,8 +4,9 @@ The generated bindings check no offset and drop the fields that they do not know
 its bytes as they are, and only the fields that point elsewhere need describing (`Layout`).
 """
 
+import math
 import struct
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -31,6 +32,11 @@ class Layout:
     children: Mapping[int, "str | Layout | list[Layout] | Callable[[int], Layout | None]"] = field(
         default_factory=dict
     )
+    most: float = math.inf  # Of such tables in all lists together.
+
+
+class LimitError(ModelError):
+    """The flatbuffer may be sound, but it holds too much."""
 
 
 @dataclass(eq=False)
@@ -94,12 +100,25 @@ class _Parser:
     def __init__(self, data: memoryview) -> None:
         self.data = data
         # Pointers may share a target, so a small file could otherwise describe a huge tree.
-        self.budget = len(data) // 4 + 16
+        # A table of its own takes at least a pointer and the offset of its list of fields.
+        self.budget = len(data) // 8 + 16
+        self.counts: Counter[str] = Counter()
         self.vtables: dict[int, list[tuple[int, int, int]]] = {}
 
     def require(self, position: int, size: int, what: str) -> None:
         if position < 0 or position + size > len(self.data):
             raise ModelError(f"{what} lies outside the file")
+
+    def admit(self, layout: Layout, count: int) -> None:
+        """Called for a whole list, before any of it is read."""
+        self.budget -= count
+        self.counts[layout.name] += count
+        if (total := self.counts[layout.name]) > layout.most:
+            raise LimitError(
+                f"it has {total:,} {layout.name.lower()}s; the limit is {layout.most:,}"
+            )
+        if self.budget < 0:
+            raise ModelError("it describes more tables than it has room for")
 
     def number(self, code: str, position: int, what: str) -> int:
         self.require(position, struct.calcsize(code), what)
@@ -127,9 +146,6 @@ class _Parser:
         return self.vtables[vtable]
 
     def table(self, position: int, layout: Layout) -> Table:
-        self.budget -= 1
-        if self.budget < 0:
-            raise ModelError("it describes more tables than it has room for")
         what = f"a {layout.name} table"
         table = Table(position=position)
         for slot, start, stop in self.fields(position - self.number("<i", position, what), what):
@@ -158,6 +174,7 @@ class _Parser:
         self, position: int, kind: str | Layout | list[Layout], owner: str
     ) -> Table | Vector | list[Table]:
         if isinstance(kind, Layout):
+            self.admit(kind, 1)
             return self.table(position, kind)
         what = f"a list in {owner}"
         count = self.number("<I", position, what)
@@ -165,6 +182,7 @@ class _Parser:
         self.require(position + 4, count * dtype.itemsize, what)
         if isinstance(kind, str):
             return Vector(np.frombuffer(self.data, dtype, count, position + 4), position + 4)
+        self.admit(kind[0], count)
         entries = range(position + 4, position + 4 + 4 * count, 4)
         return [self.table(self.follow(entry, what), kind[0]) for entry in entries]
 

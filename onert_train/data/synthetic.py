@@ -7,15 +7,19 @@ import numpy as np
 
 from ..compiler.lowering import quantized_bounds
 from ..kernels.arrays import Array, Shape
-from .columns import Column
+from .columns import Column, Demand
 from .ports import Port
-from .targets import Classes
+from .targets import Classes, Form
 
 Draw = Callable[[np.random.Generator, Shape], Array]
 
 
 class RandomColumn(Column):
-    """Each row has a generator of its own, so nothing is stored."""
+    """Each row has a generator of its own, so nothing is stored.
+
+    Its values are known without drawing one: a single row may be too large for the memory, and
+    only the plan refuses that.
+    """
 
     origin = "synthetic data"
 
@@ -26,6 +30,14 @@ class RandomColumn(Column):
     def read(self, rows: Array) -> Array:
         generators = (np.random.default_rng([*self.seed, row]) for row in rows.tolist())
         return np.stack([self.draw(generator, self.shape[1:]) for generator in generators])
+
+    def checked(self, demand: Demand) -> Column:
+        return self
+
+    @property
+    def form(self) -> Form:
+        """As dense targets."""
+        return Form(is_unit=True, is_binary=self.dtype.kind == "i", sums_to_one=False)
 
     def digest(self) -> str:
         return f"{self.origin} {self.shape} {self.seed}"

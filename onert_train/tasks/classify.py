@@ -131,7 +131,8 @@ def _classification(output: Output, situation: Situation) -> Found | None:
         classes, form = feed.classes, _INDICES
     else:
         classes = known or last_axis(port.sample_shape)
-        form = describe_values(feed.column, classes, ignored)
+        drawn = column.form if isinstance(column, synthetic.RandomColumn) else None
+        form = drawn or describe_values(feed.column, classes, ignored)
 
     are_labels = (form.is_binary and feed.column.dtype.kind != "f") or bool(names)
     suggested: Squash | None = "softmax" if form.is_one_hot else "logistic" if are_labels else None

@@ -136,7 +136,7 @@ def infer_inputs(
         limit = feeding.table_sizes.get(port.index)
         columns.setdefault(port.index, synthetic.random_input(port, synthetic_samples, seed, limit))
     feeds = feeding.feeds_of(columns, data, notify)
-    for port in ports.inputs:
+    for port in () if synthetic_samples else ports.inputs:
         inputs.warn_of_clipping(feeds[Field("input", port.index)], port, notify)
     standing = {field.tensor: feed for field, feed in feeds.items() if feed.holds_for_all}
     return replace(feeding, standing=standing), ports, program, feeds
