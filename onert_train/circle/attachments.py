@@ -6,14 +6,18 @@ import zlib
 from collections.abc import Mapping
 
 from ..errors import ModelError
-from .tree import Chunk
+from . import schema
+from .tree import Chunk, parse_with_end
 
 _MOST_BYTES = 256 << 20
 _END_RECORD, _END_RECORD_REACH = b"PK\x05\x06", 65557
 
 
 def read_attachments(data: memoryview) -> dict[str, bytes]:
-    if _END_RECORD not in bytes(data[-_END_RECORD_REACH:]):
+    tail = bytes(data[-_END_RECORD_REACH:])
+    record = tail.rfind(_END_RECORD)
+    # Weights can spell anything, so only what lies behind the model counts.
+    if record < 0 or len(data) - len(tail) + record < _end_of_model(data):
         return {}
     stream = io.BytesIO(data[-2 * _MOST_BYTES :])
     if not zipfile.is_zipfile(stream):
@@ -25,6 +29,14 @@ def read_attachments(data: memoryview) -> dict[str, bytes]:
             return {entry.filename: archive.read(entry) for entry in archive.infolist()}
     except (zipfile.BadZipFile, zlib.error, OSError, RuntimeError, ValueError, EOFError) as error:
         raise ModelError(f"its appended zip is damaged ({error})") from None
+
+
+def _end_of_model(data: memoryview) -> int:
+    root, end = parse_with_end(data, schema.MODEL)
+    for buffer in root.tables(schema.Model.BUFFERS):
+        if (offset := buffer.get(schema.Buffer.OFFSET, "Q")) > 1:
+            end = max(end, offset + buffer.get(schema.Buffer.SIZE, "Q"))
+    return end
 
 
 class _Tail(io.BytesIO):

@@ -1,6 +1,7 @@
 """Reads a circle or TFLite file, trusting nothing in it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,9 +9,11 @@ import numpy as np
 from ..errors import ModelError
 from ..graph.ir import Graph, Operation, Quantization, Tensor, show
 from ..graph.limits import MAX_ELEMENTS, MAX_RANK
+from ..graph.ops import rule_of
 from ..kernels.arrays import Array
 from . import schema
 from .options import read_options
+from .readings import as_run
 from .sparsity import sparse_positions
 from .tree import LimitError, Table, Vector, parse
 
@@ -21,6 +24,7 @@ class ModelFile:
     graph: Graph  # The first subgraph.
     metadata: dict[str, Array]  # The bytes of each entry.
     subgraph_count: int
+    warnings: Sequence[str] = ()
 
     @property
     def identifier(self) -> bytes:
@@ -46,7 +50,8 @@ def read_model(data: memoryview) -> ModelFile:
         )
         for entry in root.tables(schema.Model.METADATA)
     }
-    return ModelFile(data, _read_graph(data, root, buffers), metadata, len(subgraphs))
+    graph, warnings = as_run(_read_graph(data, root, buffers), bytes(data[4:8]))
+    return ModelFile(data, graph, metadata, len(subgraphs), warnings)
 
 
 def buffer_content(data: memoryview, buffer: Table) -> Vector:
@@ -73,10 +78,11 @@ def _read_graph(data: memoryview, root: Table, buffers: list[Vector]) -> Graph:
     outputs = subgraph.numbers(schema.Subgraph.OUTPUTS)
     codes = root.tables(schema.Model.OPERATOR_CODES)
     operations = tuple(_read_operation(data, i, table, codes) for i, table in enumerate(operators))
+    of_layers = {op.input(slot) for op in operations for slot in rule_of(op).layer_slots[1:]}
     tensors = []
     for index, table in enumerate(tables):
         try:
-            tensors.append(_read_tensor(table, buffers))
+            tensors.append(_read_tensor(table, buffers, index in of_layers))
         except ModelError as error:
             raise ModelError(
                 f"tensor %{index} '{table.text(schema.Tensor.NAME)}' {error}"
@@ -111,7 +117,7 @@ def _read_operation(data: memoryview, index: int, table: Table, codes: list[Tabl
     return Operation(index, kind, inputs, outputs, options)
 
 
-def _read_tensor(table: Table, buffers: list[Vector]) -> Tensor:
+def _read_tensor(table: Table, buffers: list[Vector], is_of_layer: bool) -> Tensor:
     if len(table.array(schema.Tensor.SHAPE)) > MAX_RANK:
         raise ModelError(
             f"has rank {len(table.array(schema.Tensor.SHAPE))}; the limit is {MAX_RANK}"
@@ -139,7 +145,8 @@ def _read_tensor(table: Table, buffers: list[Vector]) -> Tensor:
         return replace(tensor, unreadable="is compressed or stored in another file")
     if parameters.get(schema.Quantization.DETAILS_TYPE, "B"):
         return replace(tensor, unreadable="has a blockwise or custom quantization")
-    tensor = replace(tensor, quantization=_read_quantization(parameters, tensor))
+    grid = _read_quantization(parameters, tensor, is_of_layer and bool(content.size))
+    tensor = replace(tensor, quantization=grid)
     sparsity = table.table(schema.Tensor.SPARSITY)
     if not content.size and not sparsity:
         return tensor
@@ -154,9 +161,11 @@ def _read_tensor(table: Table, buffers: list[Vector]) -> Tensor:
     return replace(tensor, data=values if sparsity else values.reshape(shape), positions=positions)
 
 
-def _read_quantization(table: Table, tensor: Tensor) -> Quantization | None:
+def _read_quantization(table: Table, tensor: Tensor, is_weights: bool) -> Quantization | None:
+    """Converters give a filter of zeros the scale 0. Elsewhere, that stands for no scale at all."""
     scale = np.array(table.array(schema.Quantization.SCALE), np.float32)
-    if tensor.dtype.kind not in "iu" or not scale.any():
+    may_vanish = scale.size > 1 or is_weights
+    if tensor.dtype.kind not in "iu" or not (scale.size if is_weights else scale.any()):
         return None
     zero_point = np.array(table.array(schema.Quantization.ZERO_POINT), np.int64)
     if zero_point.size <= 1:
@@ -164,7 +173,8 @@ def _read_quantization(table: Table, tensor: Tensor) -> Quantization | None:
     axis = 0 if len(tensor.shape) == 1 else table.get(schema.Quantization.DIMENSION, "i")
     if scale.size > 1 and not (0 <= axis < len(tensor.shape) and tensor.shape[axis] == scale.size):
         raise ModelError(f"has {scale.size} scales for axis {axis} of {show(tensor.shape)}")
-    if not (usable := (scale >= np.finfo(np.float32).tiny) & (scale < 1e30)).all():
+    least = 0 if may_vanish else np.finfo(np.float32).tiny
+    if not (usable := (scale >= least) & (scale < 1e30)).all():
         raise ModelError(f"has the quantization scale {scale[~usable][0]}")
     limits = np.iinfo(tensor.dtype)
     if (

@@ -103,11 +103,14 @@ class _Parser:
         # A table of its own takes at least a pointer and the offset of its list of fields.
         self.budget = len(data) // 8 + 16
         self.counts: Counter[str] = Counter()
+        self.end = 0  # Of what has been read.
         self.vtables: dict[int, list[tuple[int, int, int]]] = {}
 
     def require(self, position: int, size: int, what: str) -> None:
         if position < 0 or position + size > len(self.data):
             raise ModelError(f"{what} lies outside the file")
+        if position + size > self.end:
+            self.end = position + size
 
     def admit(self, layout: Layout, count: int) -> None:
         """Called for a whole list, before any of it is read."""
@@ -188,8 +191,13 @@ class _Parser:
 
 
 def parse(data: Chunk, layout: Layout) -> Table:
+    return parse_with_end(data, layout)[0]
+
+
+def parse_with_end(data: Chunk, layout: Layout) -> tuple[Table, int]:
+    """Also how far into `data` the tree reaches."""
     parser = _Parser(memoryview(data))
-    return parser.table(parser.follow(0, "the root"), layout)
+    return parser.table(parser.follow(0, "the root"), layout), parser.end
 
 
 def serialize(root: Table, identifier: bytes) -> list[Chunk]:

@@ -12,8 +12,7 @@ from ..graph.ir import OMITTED, Graph, Operation, Tensor, show
 from ..graph.limits import MAX_ELEMENTS, MAX_RANK
 from ..graph.ops import RULES, label
 from ..graph.ops.activations import FUSED_ACTIVATIONS, RELU_BOUNDS, Bounds, Clamp
-from ..graph.ops.base import Call, Op
-from ..graph.ops.recurrent import Recurrent
+from ..graph.ops.base import Call, Fusing, Op
 from ..graph.ops.site import Site
 from ..graph.ops.slicing import Selection
 from ..graph.ops.views import Densify, View
@@ -101,7 +100,7 @@ class Lowering:
         rule = RULES[operation.kind]
         inputs = [None if index == OMITTED else self.value(index) for index in operation.inputs]
         types = [self.compute_type(self.graph.tensors[index]) for index in operation.outputs]
-        site = Site(label(operation), inputs, operation.options, types)
+        site = Site(label(operation), inputs, operation.options, types, self._ranges(operation))
         op = rule.build(site)
         for slot in set(filter(site.has, range(len(inputs)))) - site.checked - set(rule.static):
             site.fail(f"it takes no input {slot}")
@@ -109,7 +108,7 @@ class Lowering:
         results = self._emit(site, op, operation, rule.gradient, rule.reads_values)
 
         activation = "NONE"
-        if not isinstance(op, Recurrent):
+        if rule.fusing is Fusing.AFTER:
             activation = site.choice("activation", "NONE", *FUSED_ACTIVATIONS)
         for index, value, declared in zip(operation.outputs, results, types, strict=False):
             site.require(
@@ -122,6 +121,19 @@ class Lowering:
                 (value,) = self._emit(fused, RULES[activation].build(fused), operation)
             bounds = RELU_BOUNDS.get(activation, Bounds())
             self._publish(index, value, operation, bounds, self._moves_codes(op, operation, index))
+
+    def _ranges(self, operation: Operation) -> dict[int, Bounds]:
+        ranges = {}
+        for slot, index in enumerate(operation.inputs):
+            tensor = self.graph.tensors[index]
+            if (
+                index != OMITTED
+                and tensor.quantization
+                and (tensor.data is None or tensor.variable)
+            ):
+                low, high, step = quantized_bounds(tensor)
+                ranges[slot] = Bounds(low, high, step * self.bindings.rounds)
+        return ranges
 
     def _moves_codes(self, op: Op, operation: Operation, output: int) -> bool:
         """Whether the output holds an input's codes, which need no second rounding."""

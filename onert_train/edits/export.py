@@ -42,6 +42,7 @@ def check_savable(state: ModelState, path: str) -> None:
 def caveats(state: ModelState, trained: Collection[int]) -> Iterator[str]:
     """What in the file will no longer match once these tensors are trained."""
     description = state.description
+    yield from state.file.warnings
     if state.file.subgraph_count > 1:
         yield f"Warning: only the first of {state.file.subgraph_count} subgraphs trains."
     if state.new_head and state.new_head.isdisjoint(trained):

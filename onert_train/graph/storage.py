@@ -36,10 +36,16 @@ def stored_range(tensor: Tensor) -> tuple[int, int]:
     return limits.min + (not uses_lowest), limits.max
 
 
+def _divisor(scale: Array) -> Array:
+    """A filter of zeros may have the scale 0, under which any other value is out of range."""
+    return np.maximum(scale, np.finfo(np.float32).smallest_subnormal)
+
+
 def _codes(tensor: Tensor, values: Array, quantization: Quantization) -> Array:
     scale, zero_point = quantization.broadcast(values.ndim)
     wide = np.float32 if tensor.dtype.itemsize < 4 else np.float64
-    codes = np.rint(values.astype(wide, copy=False) / scale) + zero_point.astype(wide)
+    with np.errstate(over="ignore"):
+        codes = np.rint(values.astype(wide, copy=False) / _divisor(scale)) + zero_point.astype(wide)
     return np.asarray(codes).clip(*stored_range(tensor))
 
 
@@ -69,7 +75,9 @@ def covering(tensor: Tensor, low: Array, high: Array) -> Quantization:
     least, most = stored_range(tensor)
     low, high = np.minimum(low, 0), np.maximum(high, 0)
     below, above = old.zero_point - least, most - old.zero_point
-    fits = (np.rint(-low / old.scale) <= below) & (np.rint(high / old.scale) <= above)
+    with np.errstate(over="ignore"):
+        step = _divisor(old.scale)
+        fits = (np.rint(-low / step) <= below) & (np.rint(high / step) <= above)
     if fits.all():
         return old
     # Keeping the zero point keeps most codes, so little is rounded a second time.

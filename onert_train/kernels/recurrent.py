@@ -39,9 +39,12 @@ class Lstm:
     coupled: bool  # The input gate is one minus the forget gate.
     cell_clip: float
     projection_clip: float
+    input_clip: float = 0.0  # Of the samples' share in each gate.
+    hidden_range: tuple[float, float, float] | None = None  # Low, high, and the step or 0.
 
     def forward(self, x: Array, w: LstmWeights, h: Array, c: Array, y: Array, tape: Array) -> None:
         from_input = (as_rows(x) @ w.input.T + w.bias).reshape(*x.shape[:2], 4, -1)
+        from_input = _clipped(from_input, self.input_clip)
         for t in range(len(x)):
             z = from_input[t] + (h @ w.recurrent.T).reshape(from_input.shape[1:])
             if w.peephole is not None:
@@ -55,6 +58,9 @@ class Lstm:
             h = o * self.activation.apply(c)
             if w.projection is not None:
                 h = _clipped(h @ w.projection.T + w.projection_bias, self.projection_clip)
+            if self.hidden_range:
+                low, high, step = self.hidden_range
+                h = (np.rint(h / step) * step if step else h).clip(low, high)
             y[t] = h
 
     def backward(
@@ -68,6 +74,8 @@ class Lstm:
         for t in reversed(range(len(x))):
             i, f, g, o, c = tape[t].swapaxes(0, 1)
             dh = dh + dy[t]
+            if self.hidden_range:
+                dh *= (y[t] > self.hidden_range[0]) & (y[t] < self.hidden_range[1])
             if w.projection is not None:
                 dprojected[t] = _clip_gradient(dh, y[t], self.projection_clip)
                 dh = dprojected[t] @ w.projection
@@ -86,9 +94,10 @@ class Lstm:
 
         gates = dz.reshape(-1, len(w.bias))
         previous = np.concatenate([h0[None], y[:-1]])
-        dw = LstmWeights(
-            gates.T @ as_rows(x), gates.T @ as_rows(previous), gates.sum(axis=0), None, None, None
-        )
+        drecurrent = gates.T @ as_rows(previous)
+        if self.input_clip:
+            gates = _clip_gradient(gates, as_rows(x) @ w.input.T + w.bias, self.input_clip)
+        dw = LstmWeights(gates.T @ as_rows(x), drecurrent, gates.sum(axis=0), None, None, None)
         if w.peephole is not None:
             seen = np.stack([cells[:-1], cells[:-1], cells[1:]], axis=2)
             dw.peephole = (dz[:, :, [0, 1, 3]] * seen).sum(axis=(0, 1))

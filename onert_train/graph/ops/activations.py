@@ -191,10 +191,11 @@ _unary("LOGICAL_NOT", "LogicalNot", Formula(np.logical_not, kinds="b"))
 @op("SOFTMAX", "Softmax", **_SQUASHING)
 class Softmax(Op):
     in_place = True
+    absent_beta = 0.0  # The runtimes take missing options as zeros.
 
     def __init__(self, site: Site) -> None:
         x = site.vectors(0)
-        self.beta = site.number("beta", 1.0)
+        self.beta = site.number("beta", self.absent_beta)
         self.outputs = [Spec(x.shape, x.dtype)]
 
     def forward(self, c: Call) -> None:
@@ -213,6 +214,8 @@ class Softmax(Op):
 
 @op("LOG_SOFTMAX", "LogSoftmax", **_SQUASHING)
 class LogSoftmax(Softmax):
+    absent_beta = 1.0
+
     def forward(self, c: Call) -> None:
         c.y[...] = log_softmax(c.x)
 

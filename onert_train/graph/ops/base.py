@@ -121,6 +121,14 @@ class Scale(Enum):
     PRESCRIBED = auto()  # Any at an input that is an activation; the output's is not to choose.
 
 
+class Fusing(Enum):
+    """What the runtimes do with an operator's option `activation`."""
+
+    AFTER = auto()  # They apply it to the output.
+    WITHIN = auto()  # It is part of the operator's own formula.
+    NEVER = auto()  # They ignore or refuse it.
+
+
 class Traits(TypedDict, total=False):
     static: Collection[int]
     roles: Mapping[int, Role]
@@ -128,6 +136,7 @@ class Traits(TypedDict, total=False):
     effect: Effect
     scale: Scale
     reads_values: bool
+    fusing: Fusing
 
 
 @dataclass(frozen=True)
@@ -140,6 +149,7 @@ class Rule:
     effect: Effect = Effect.COMPUTE
     scale: Scale = Scale.BOUND
     reads_values: bool = True  # False if it looks at its input's shape alone.
+    fusing: Fusing = Fusing.AFTER
 
     def is_a(self, family: type[Op]) -> bool:
         """Whether it is defined as this class or a subclass, directly or through `partial`."""

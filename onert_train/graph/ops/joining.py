@@ -8,7 +8,7 @@ import numpy as np
 
 from ...kernels.arrays import Array, Shape
 from ..ir import show
-from .base import Call, Effect, Op, Scale, Spec, along, op, replaced
+from .base import Call, Effect, Fusing, Op, Scale, Spec, along, op, replaced
 from .site import Site
 
 
@@ -25,7 +25,7 @@ class Placement(Op):
         c.dx[...] = c.dy[self.places[c.slot]]
 
 
-@op("CONCATENATION", "Concat", scale=Scale.KEPT)
+@op("CONCATENATION", "Concat", scale=Scale.KEPT, fusing=Fusing.NEVER)
 class Concatenation(Placement):
     def __init__(self, site: Site) -> None:
         parts = site.alike(range(len(site.inputs)))

@@ -1,6 +1,7 @@
 """Fused recurrent layers. Their state starts afresh for every sample."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,12 +9,12 @@ from ...kernels import recurrent
 from ...kernels.arrays import Array, Shape
 from ...kernels.recurrent import Activation, GruWeights, Lstm, LstmWeights
 from ..ir import show
-from .base import OUTPUT, Call, Op, Role, Spec, op
+from .base import OUTPUT, Call, Fusing, Op, Role, Spec, op
 from .site import Site
 
 _ACTIVATIONS = {
-    "TANH": Activation(np.tanh, lambda y: 1 - y * y),
     "NONE": Activation(lambda x: x, np.ones_like),
+    "TANH": Activation(np.tanh, lambda y: 1 - y * y),
     "RELU": Activation(lambda x: np.maximum(x, 0), lambda y: y > 0),
     "RELU6": Activation(lambda x: x.clip(0, 6), lambda y: (y > 0) & (y < 6)),
     "RELU_N1_TO_1": Activation(lambda x: x.clip(-1, 1), lambda y: np.abs(y) < 1),
@@ -70,7 +71,22 @@ _LSTM_ROLES = (
 )
 
 
-@op("UNIDIRECTIONAL_SEQUENCE_LSTM", "LSTM", roles=_LSTM_ROLES)
+_GATE_RANGE = 8.0  # Integer kernels hold a gate's sum in 16 bits, 12 of them behind the point.
+
+
+def _in_integers(cell: Lstm, site: Site) -> Lstm:
+    """Integer kernels saturate in each step, and use tanh whatever the option says."""
+    _, highest, _ = site.ranges[_CELL]
+    return replace(
+        cell,
+        activation=_ACTIVATIONS["TANH"],
+        cell_clip=min(cell.cell_clip, highest) if cell.cell_clip > 0 else highest,
+        input_clip=_GATE_RANGE,
+        hidden_range=site.ranges[_HIDDEN],
+    )
+
+
+@op("UNIDIRECTIONAL_SEQUENCE_LSTM", "LSTM", roles=_LSTM_ROLES, fusing=Fusing.WITHIN)
 class SequenceLstm(Recurrent):
     def __init__(self, site: Site) -> None:
         x = site.floats(0, rank=3).shape
@@ -97,6 +113,8 @@ class SequenceLstm(Recurrent):
             site.require(is_fixed, f"its state (input {slot}) must be a variable or a constant")
         activation = _ACTIVATIONS[site.choice("activation", *_ACTIVATIONS)]
         self.cell = Lstm(activation, coupled, site.number("cell_clip"), site.number("proj_clip"))
+        if _CELL in site.ranges and _HIDDEN in site.ranges:
+            self.cell = _in_integers(self.cell, site)
         self.lay_out(site, range(1, 18), (recurrent.LSTM_TAPE_ROWS, units), (*x[:2], width))
 
     def _arguments(self, c: Call) -> tuple[Array, LstmWeights, Array, Array]:
@@ -146,7 +164,10 @@ class SequenceLstm(Recurrent):
         self.add_gradient(c, _PROJECTION_BIAS, dw.projection_bias)
 
 
-@op("GRU", "GRU", roles={1: Role.FILTER, 2: Role.BIAS, 3: Role.FILTER, 4: Role.BIAS})
+_GRU_ROLES = {1: Role.FILTER, 2: Role.BIAS, 3: Role.FILTER, 4: Role.BIAS}
+
+
+@op("GRU", "GRU", roles=_GRU_ROLES, fusing=Fusing.WITHIN)
 class Gru(Recurrent):
     """As ONE's interpreter runs it: time first, and input 1 multiplies the samples."""
 

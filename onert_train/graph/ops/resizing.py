@@ -1,5 +1,6 @@
 """Operators that rebuild each axis from weighted picks of the old one."""
 
+from collections.abc import Collection
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +13,8 @@ from .site import Site
 
 
 class Resampling(Op):
+    shifted_axes: Collection[int] = ()  # Rebuilt even if their length stays.
+
     def resample(self, site: Site, shape: tuple[int, ...]) -> None:
         x = site.value(0)
         self.before = x.shape
@@ -25,7 +28,9 @@ class Resampling(Op):
         """Made on first use, after the sizes have passed the limits."""
         sizes = enumerate(zip(self.before, self.outputs[0].shape, strict=True))
         return [
-            (axis + 1, self.axis_map(axis, old, new)) for axis, (old, new) in sizes if old != new
+            (axis + 1, self.axis_map(axis, old, new))
+            for axis, (old, new) in sizes
+            if old != new or axis in self.shifted_axes
         ]
 
     def forward(self, c: Call) -> None:
@@ -77,6 +82,11 @@ class Resize(Resampling):
 class ResizeBilinear(Resize):
     kinds = "f"
 
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        # Only XNNPACK takes both options, and it heeds the corners.
+        self.half_pixel &= not self.align_corners
+
     def axis_map(self, axis: int, before: int, after: int) -> AxisMap:
         position = self.centres(before, after) - np.float32(0.5 * self.half_pixel)
         lower = np.floor(position)
@@ -86,6 +96,11 @@ class ResizeBilinear(Resize):
 
 @op("RESIZE_NEAREST_NEIGHBOR", "ResizeNearestNeighbor", static=[1], scale=Scale.KEPT)
 class ResizeNearestNeighbor(Resize):
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        if self.align_corners and self.half_pixel:  # Half a cell is added, and then rounded up.
+            self.shifted_axes = (1, 2)
+
     def axis_map(self, axis: int, before: int, after: int) -> AxisMap:
         cells = np.floor(self.centres(before, after).astype(np.float64) + 0.5 * self.align_corners)
         return AxisMap(before, cells.clip(0, before - 1).astype(np.intp))

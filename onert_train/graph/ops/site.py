@@ -22,6 +22,8 @@ class Site:
     inputs: Sequence[Value | None]
     options: Mapping[str, Any]
     output_types: Sequence[np.dtype[Any]]  # As the file declares them.
+    # The lowest value, highest value and step of each quantized activation, by its slot.
+    ranges: Mapping[int, tuple[float, float, float]] = field(default_factory=dict)
     checked: set[int] = field(default_factory=set)  # The inputs that the operator has looked at.
 
     def fail(self, problem: str) -> NoReturn:
