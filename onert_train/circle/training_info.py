@@ -1,5 +1,6 @@
 """The CIRCLE_TRAINING metadata that makes a circle file a circle+ file."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -71,6 +72,14 @@ def read_training_info(content: Chunk) -> TrainingInfo:
         )
     except ModelError as error:
         raise ModelError(f"its {METADATA_NAME} metadata is damaged: {error}") from None
+
+
+def renumbered(content: Chunk, positions: Mapping[int, int]) -> bytes:
+    """With the trainable operators at their new positions, less those that have none."""
+    root = parse(content, _LAYOUT)
+    kept = [positions[index] for index in root.numbers(_TRAINABLE) if index in positions]
+    root.children[_TRAINABLE] = Vector.of(kept, INTS)
+    return b"".join(serialize(root, _IDENTIFIER))
 
 
 def write_training_info(info: TrainingInfo) -> bytes:

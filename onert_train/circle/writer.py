@@ -11,15 +11,17 @@ import numpy as np
 
 from ..errors import ModelError
 from ..graph.ir import Graph, Operation, Quantization, Tensor
+from ..graph.ops.base import Version
 from ..kernels.arrays import Array
 from . import schema
 from .attachments import append_zip, read_attachments
+from .indexed import following
 from .options import options_table, table_code
 from .reader import ModelFile, buffer_content, operator_kind
 from .tree import Chunk, Table, Vector, parse, serialize
+from .versions import needed_versions, release_entry
 
 _LARGEST_FLATBUFFER = 2**31 - 2**24
-_FIRST_VERSIONS = {"BROADCAST_TO": 2}  # LiteRT never released its version 1.
 _EMPTY = Graph((), (), (), ())
 _CODES = {name: code for code, name in schema.OPERATOR_NAMES.items()}
 
@@ -30,11 +32,16 @@ def write_model(
     metadata: Mapping[str, bytes] | None = None,
     attachments: Mapping[str, bytes] | None = None,
 ) -> list[Chunk]:
-    """`metadata` and `attachments` replace or add entries; all others stay."""
+    """`metadata` and `attachments` replace or add entries; the others stay, or follow the graph."""
     editor = _Editor(source.data, parse(source.data, schema.MODEL))
     editor.apply(source.graph, graph)
-    for name, content in (metadata or {}).items():
-        editor.set_metadata(name, content)
+    editor.raise_versions(versions := needed_versions(source.graph, graph))
+    given = {**release_entry(source, versions.values()), **(metadata or {})}
+    for name, content in following(source, graph, given).items():
+        if content is None:
+            editor.drop_metadata(name)
+        else:
+            editor.set_metadata(name, content)
     if not editor.restructured and not attachments:
         return editor.patched()
     chunks = editor.rewritten(source.identifier)
@@ -46,6 +53,7 @@ def new_model(graph: Graph, identifier: bytes) -> list[Chunk]:
     root = Table(children={schema.Model.SUBGRAPHS: [subgraph], schema.Model.BUFFERS: [Table()]})
     editor = _Editor(memoryview(b""), root.set(schema.Model.VERSION, "I", 3))
     editor.apply(_EMPTY, graph)
+    editor.raise_versions(needed_versions(_EMPTY, graph))
     return editor.rewritten(identifier)
 
 
@@ -164,7 +172,7 @@ class _Editor:
         if kind not in kinds:
             # onert reads the narrow field and LiteRT the larger of the two, so both are filled.
             code = Table().set(schema.OperatorCode.DEPRECATED_CODE, "b", min(_CODES[kind], 127))
-            code.set(schema.OperatorCode.VERSION, "i", _FIRST_VERSIONS.get(kind, 1))
+            code.set(schema.OperatorCode.VERSION, "i", 1)
             codes.append(code.set(schema.OperatorCode.CODE, "i", _CODES[kind]))
             kinds.append(kind)
         return Table().set(schema.Operator.OPCODE_INDEX, "I", kinds.index(kind))
@@ -177,6 +185,21 @@ class _Editor:
             table.set(schema.Operator.OPTIONS_TYPE, "B", table_code(operation.kind))
             table.children[schema.Operator.OPTIONS] = options
         return table
+
+    def raise_versions(self, versions: Mapping[int, Version]) -> None:
+        """Operators of one kind share an entry, which converters give the highest version."""
+        codes = self.root.tables(schema.Model.OPERATOR_CODES)
+        operators = self.subgraph.tables(schema.Subgraph.OPERATORS)
+        for position, version in versions.items():
+            code = codes[operators[position].get(schema.Operator.OPCODE_INDEX, "I")]
+            if code.get(schema.OperatorCode.VERSION, "i", 1) < version.number:
+                code.set(schema.OperatorCode.VERSION, "i", version.number)
+                self.restructured = True
+
+    def drop_metadata(self, name: str) -> None:
+        entries = _list(self.root, schema.Model.METADATA)
+        entries[:] = [entry for entry in entries if entry.text(schema.Entry.NAME) != name]
+        self.restructured = True
 
     def set_metadata(self, name: str, content: bytes) -> None:
         entries = _list(self.root, schema.Model.METADATA)

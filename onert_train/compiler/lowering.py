@@ -1,6 +1,5 @@
 """Graph to Program: checks each operator, infers shapes, folds constants, simulates rounding."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +15,7 @@ from ..graph.ops.base import Call, Fusing, Op
 from ..graph.ops.site import Site
 from ..graph.ops.slicing import Selection
 from ..graph.ops.views import Densify, View
+from ..graph.ranges import implied_activations, quantized_bounds, same_quantization
 from ..graph.storage import real_values
 from ..graph.structure import operations_for
 from ..graph.value import Value, constant
@@ -47,22 +47,6 @@ def lower(graph: Graph, outputs: Sequence[int], bindings: Bindings) -> Program:
     return Program(lowering.nodes, lowering.inputs, results).pruned()
 
 
-def quantized_bounds(tensor: Tensor, is_open: bool = False) -> Bounds:
-    """The real values that a quantized activation can take."""
-    assert tensor.quantization is not None
-    step, zero_point = tensor.quantization.scale[0], int(tensor.quantization.zero_point[0])
-    limits = np.iinfo(tensor.dtype)
-    low, high = (float(np.float32(code - zero_point) * step) for code in (limits.min, limits.max))
-    if not is_open:
-        return Bounds(low, high, float(step))
-    # Old files have no activation operator: a range from 0, or from 0 to 6, is all that is left.
-    return Bounds(0, high if abs(high - 6) < 0.01 else math.inf) if low == 0 else Bounds()
-
-
-def same_quantization(a: Tensor, b: Tensor) -> bool:
-    return bool(a.quantization and b.quantization) and quantized_bounds(a) == quantized_bounds(b)
-
-
 class Lowering:
     def __init__(self, graph: Graph, bindings: Bindings) -> None:
         self.graph, self.bindings = graph, bindings
@@ -70,6 +54,7 @@ class Lowering:
         self.inputs: list[Value] = []
         self.values: dict[int, Value] = {}
         self._folded = 0
+        self._implied = implied_activations(graph) if bindings.open_ranges else {}
         for index in graph.inputs:
             if index in bindings.fixed_inputs:
                 self.values[index] = self._constant(bindings.fixed_inputs[index], index)
@@ -151,11 +136,12 @@ class Lowering:
     ) -> None:
         """Names `value` as the tensor, after the activation and the tensor's own rounding."""
         tensor = self.graph.tensors[index]
-        if tensor.quantization and not is_rounded:
-            low, high, step = quantized_bounds(tensor, index in self.bindings.open_ranges)
-            if step:
-                codes = np.rint(np.array(bounds[:2], np.float32) / np.float32(step))
-                bounds = Bounds(*(codes * np.float32(step)).tolist())
+        if index in self.bindings.open_ranges:
+            bounds = RELU_BOUNDS[self._implied[index]] if index in self._implied else bounds
+        elif tensor.quantization and not is_rounded:
+            low, high, step = quantized_bounds(tensor)
+            codes = np.rint(np.array(bounds[:2], np.float32) / np.float32(step))
+            bounds = Bounds(*(codes * np.float32(step)).tolist())
             step *= self.bindings.rounds
             bounds = Bounds(max(low, bounds.low), min(high, bounds.high), step)
         if bounds != Bounds():

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..compiler.lowering import quantized_bounds
 from ..errors import DataError
 from ..graph.ir import show
+from ..graph.ranges import quantized_bounds
 from ..kernels.arrays import Array, Shape
 from .columns import ArrayColumn, Column, of_numbers, whole
 from .images import ImageColumn, image_layout

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..compiler.lowering import quantized_bounds
+from ..graph.ranges import quantized_bounds
 from ..kernels.arrays import Array, Shape
 from .columns import Column, Demand
 from .ports import Port

@@ -1,16 +1,16 @@
 """Turns a reduced-precision graph into a plain float32 one."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from ..compiler.lowering import quantized_bounds
 from ..errors import ModelError
 from ..graph.ir import OMITTED, Graph, Operation, Tensor
 from ..graph.ops import RULES, label, rule_of
-from ..graph.ops.activations import implied_activation
-from ..graph.ops.base import Effect, Scale
+from ..graph.ops.arithmetic import addition
+from ..graph.ops.base import Effect
+from ..graph.ranges import implied_activations, with_activation
 from ..graph.storage import real_values
 from ..graph.structure import execution_order
 from .editor import float_constant
@@ -24,10 +24,10 @@ def as_float32(graph: Graph) -> Graph:
         involved = {*operation.inputs, *operation.outputs} - {OMITTED}
         if operation.kind not in RULES and any(graph.tensors[i].quantization for i in involved):
             raise ModelError(f"{label(operation)} is not supported, so it cannot be dequantized")
-    return replace(
-        graph,
-        tensors=tuple(map(_as_float, graph.tensors)),
-        operations=tuple(_with_activation(graph, operation) for operation in graph.operations),
+    implied = implied_activations(graph)  # Float has no range that could hold them.
+    return graph.edited(
+        dict(enumerate(map(_as_float, graph.tensors))),
+        [with_activation(graph.producers[index], implied[index]) for index in implied],
     )
 
 
@@ -39,19 +39,30 @@ def without_conversions(graph: Graph) -> Graph:
         if rule_of(operation).effect in (Effect.ENCODE, Effect.DECODE):
             source[operation.outputs[0]] = source.get(operation.inputs[0], operation.inputs[0])
         else:
-            kept.append(replace(operation, inputs=_mapped(operation.inputs, source)))
+            kept.append(_rewired(operation, source, {}))
     # An output keeps its index and name, so the operator ahead of a conversion writes it now.
-    renamed = {source[i]: i for i in graph.outputs if source.get(i) in graph.producers}
-    operations = tuple(
-        replace(op, inputs=_mapped(op.inputs, renamed), outputs=_mapped(op.outputs, renamed))
-        for op in kept
+    converted = {index: source[index] for index in graph.outputs if index in source}
+    renamed = {
+        origin: index
+        for index, origin in converted.items()
+        if origin in graph.producers and origin not in graph.outputs
+    }
+    operations = [_rewired(operation, renamed, renamed) for operation in kept]
+    # Where that operator is taken or there is none, adding zero makes a copy.
+    copies = [index for index in converted if index not in renamed.values()]
+    for number, index in enumerate(copies, start=len(graph.operations)):
+        terms = renamed.get(source[index], source[index]), len(graph.tensors)
+        operations.append(addition(number, terms, index))
+    zero = [float_constant("dequantize/zero", 0)] if copies else []
+    return replace(graph, tensors=(*graph.tensors, *zero), operations=tuple(operations))
+
+
+def _rewired(op: Operation, inputs: Mapping[int, int], outputs: Mapping[int, int]) -> Operation:
+    return replace(
+        op,
+        inputs=tuple(inputs.get(index, index) for index in op.inputs),
+        outputs=tuple(outputs.get(index, index) for index in op.outputs),
     )
-    outputs = _mapped(_mapped(graph.outputs, source), renamed)
-    return replace(graph, operations=operations, outputs=outputs)
-
-
-def _mapped(indices: Collection[int], mapping: Mapping[int, int]) -> tuple[int, ...]:
-    return tuple(mapping.get(index, index) for index in indices)
 
 
 def _as_float(tensor: Tensor) -> Tensor:
@@ -61,15 +72,3 @@ def _as_float(tensor: Tensor) -> Tensor:
     if tensor.data is None:
         return replace(tensor, dtype=_FLOAT, quantization=None)
     return float_constant(tensor.name, real_values(tensor))
-
-
-def _with_activation(graph: Graph, operation: Operation) -> Operation:
-    """Old quantized files hold their ReLU only in the output's range, which float lacks."""
-    output = graph.tensors[operation.outputs[0]]
-    if not output.quantization or rule_of(operation).scale is not Scale.CLAMPING:
-        return operation
-    written = operation.options.get("activation", "NONE")
-    activation = implied_activation(written, quantized_bounds(output))
-    if activation == written:
-        return operation
-    return replace(operation, options={**operation.options, "activation": activation})

@@ -9,6 +9,7 @@ import numpy as np
 from ..graph.ir import OMITTED, Graph, Operation, Quantization, Tensor
 from ..graph.ops import rule_of
 from ..graph.ops.base import Role
+from ..graph.ops.linear import integer_bias_type
 from ..graph.storage import real_values
 from .parameters import Census, Parameter, Use, stored_constant
 
@@ -31,6 +32,15 @@ class Editor:
     def connect(self, operation: Operation, slot: int, tensor: int) -> None:
         self.operations[operation.index] = self.current(operation).with_input(slot, tensor)
 
+    def place(self, operation: Operation, slot: int, tensor: Tensor) -> None:
+        """Puts a constant at an input: in the old one's place, unless something else reads that."""
+        index = operation.input(slot)
+        if is_private(self.graph, index) and self.graph.tensors[index].data is not None:
+            self.tensors[index] = tensor
+        else:
+            named = replace(tensor, name=f"{tensor.name}/head_{operation.index}")
+            self.connect(operation, slot, self.append(named))
+
     def result(self) -> Graph:
         if not self.tensors and not self.operations:
             return self.graph
@@ -40,6 +50,20 @@ class Editor:
 def float_constant(name: str, values: np.typing.ArrayLike) -> Tensor:
     data = np.array(values, np.float32)
     return Tensor(name, data.shape, data.dtype, data)
+
+
+def constant_chain(graph: Graph, index: int) -> list[int]:
+    """From an operator's input back to the stored constant."""
+    chain = [index]
+    while chain[-1] != stored_constant(graph, index):
+        chain.append(graph.producers[chain[-1]].inputs[0])
+    return chain
+
+
+def is_private(graph: Graph, index: int) -> bool:
+    if index == OMITTED:
+        return False
+    return all(len(graph.consumers[i]) == 1 for i in constant_chain(graph, index))
 
 
 def split_merged(
@@ -72,17 +96,21 @@ def split_merged(
     return edited, moved
 
 
-def bias_quantization(data: Tensor, weights: Quantization) -> Quantization:
+def bias_quantization(data: Quantization, weights: Quantization) -> Quantization:
     """Integer kernels add the bias to sums of input codes times weight codes."""
-    assert data.quantization is not None
-    scale = (data.quantization.scale.astype(np.float64) * weights.scale).astype(np.float32)
+    scale = (data.scale.astype(np.float64) * weights.scale).astype(np.float32)
     return Quantization(scale, np.zeros(scale.size, np.int64))
 
 
-def zero_bias(name: str, size: int, data: Tensor, weights: Tensor) -> Tensor:
-    if not (data.quantization and weights.quantization):
+def zero_bias(name: str, graph: Graph, layer: Operation, weights: Tensor) -> Tensor:
+    """For this layer once it has these weights."""
+    rule = rule_of(layer)
+    slots = rule.layer_slots
+    size = weights.shape[-1 if rule.roles[slots[1]] is Role.DEPTHWISE_FILTER else 0]
+    data = graph.tensors[layer.input(slots[0])].quantization
+    if not (data and weights.quantization):
         return float_constant(name, np.zeros(size))
-    codes = np.zeros(size, np.int64 if data.dtype == np.int16 else np.int32)
+    codes = np.zeros(size, integer_bias_type(layer, graph.tensors, slots))
     return Tensor(name, (size,), codes.dtype, codes, bias_quantization(data, weights.quantization))
 
 
@@ -91,8 +119,7 @@ def add_biases(graph: Graph, operations: Collection[Operation]) -> Graph:
     editor = Editor(graph)
     added: dict[Hashable, int] = {}
     for operation in graph.operations:
-        rule = rule_of(operation)
-        if operation not in operations or not (slots := rule.layer_slots):
+        if operation not in operations or not (slots := rule_of(operation).layer_slots):
             continue
         data, weights, bias = map(operation.input, slots)
         stored = stored_constant(graph, weights)
@@ -101,8 +128,7 @@ def add_biases(graph: Graph, operations: Collection[Operation]) -> Graph:
         key = operation if graph.tensors[data].quantization else stored
         if key not in added:
             kernel = graph.tensors[weights]
-            size = kernel.shape[-1 if rule.roles[slots[1]] is Role.DEPTHWISE_FILTER else 0]
             name = f"{kernel.name}/bias_{operation.index}"
-            added[key] = editor.append(zero_bias(name, size, graph.tensors[data], kernel))
+            added[key] = editor.append(zero_bias(name, graph, operation, kernel))
         editor.connect(operation, slots[2], added[key])
     return editor.result()

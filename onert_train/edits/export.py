@@ -4,24 +4,34 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
+from ..circle import schema
+from ..circle.indexed import following
 from ..circle.packages import check_package_writable, new_package, wants_package, write_package
 from ..circle.tree import Chunk
 from ..circle.writer import write_model
 from ..errors import ModelError
 from ..files import PathLike, check_writable, write_file
+from ..graph.ir import Graph
+from ..graph.ops import label
+from ..graph.ranges import doubtful_activations
 from ..state import ModelState
 from .dequantize import without_conversions
+from .onert_biases import refused_by_onert, with_biases_apart
+
+
+def _as_written(state: ModelState) -> Graph:
+    graph = without_conversions(state.graph) if "dequantize" in state.edits else state.graph
+    return with_biases_apart(state.file, graph)
 
 
 def serialized(state: ModelState, metadata: Mapping[str, bytes] | None = None) -> list[Chunk]:
-    graph = without_conversions(state.graph) if "dequantize" in state.edits else state.graph
     attachments = {
         file: "".join(f"{name}\n" for name in names).encode()
         for output, names in state.class_names.items()
         for file in state.description.label_files.get(output, {})
     }
     try:
-        return write_model(state.file, graph, metadata, attachments)
+        return write_model(state.file, _as_written(state), metadata, attachments)
     except ModelError as error:
         raise ModelError(f"{state.name} cannot be written back: {error}") from None
 
@@ -42,7 +52,7 @@ def check_savable(state: ModelState, path: str) -> None:
 def caveats(state: ModelState, trained: Collection[int]) -> Iterator[str]:
     """What in the file will no longer match once these tensors are trained."""
     description = state.description
-    yield from state.file.warnings
+    yield from _runtime_caveats(state)
     if state.file.subgraph_count > 1:
         yield f"Warning: only the first of {state.file.subgraph_count} subgraphs trains."
     if state.new_head and state.new_head.isdisjoint(trained):
@@ -57,3 +67,19 @@ def caveats(state: ModelState, trained: Collection[int]) -> Iterator[str]:
             yield f"The appended {name} will list the new classes."
         else:
             yield f"Warning: the appended {name} stays as it is; check that it still applies."
+
+
+def _runtime_caveats(state: ModelState) -> Iterator[str]:
+    file = state.file
+    yield from file.warnings
+    for layer in [] if state.new_head else doubtful_activations(file.graph)[:1]:
+        yield (
+            f"Warning: the range of {label(layer)} starts at 0. That is not taken as a ReLU, so "
+            "its results may become negative."
+        )
+    for name, content in following(file, _as_written(state), {}).items():
+        if content is None:
+            yield f"Warning: the metadata {name} no longer fits the graph, and is left out."
+    for layer in refused_by_onert(file, state.graph)[:1]:
+        if file.identifier == schema.TFLITE:
+            yield f"Warning: LiteRT takes the bias added to {label(layer)}, but onert does not."

@@ -1,5 +1,6 @@
 """Replaces a classifier's last layer with a fresh one for another number of classes."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -14,8 +15,10 @@ from ..graph.ops.slicing import Transpose
 from ..graph.ops.views import Reshape
 from ..graph.storage import fitted, holding
 from ..kernels.arrays import Array, Shape
-from .editor import Editor, float_constant, zero_bias
+from .editor import Editor, constant_chain, float_constant, is_private, zero_bias
+from .open_ranges import growing_together
 from .parameters import stored_constant
+from .reshaping import resize_reshape
 
 _INITIAL_SPREAD = 1e-3  # Near zero, so that the first gradients do not shake a pretrained body.
 
@@ -60,26 +63,31 @@ def replace_head(graph: Graph, output: int, classes: int, seed: int) -> Graph:
     _replace_layer(editor, head, classes, seed)
 
     axis: int | None = len(shapes[head.outputs[0]]) - 1
-    is_logit = True
+    is_logit, logits, wanted = True, [], {}
     for operation in (head, *tail):
         rule, result = rule_of(operation), operation.outputs[0]
         if operation is not head and axis is not None:
             axis = _class_axis(operation, shapes, axis, old, graph)
         if axis is None:
             break
-        shape = replaced(shapes[result], axis, classes)
+        shape = wanted[result] = replaced(shapes[result], axis, classes)
         if rule.is_a(Reshape):
-            _reshape_to(editor, operation, shape)
+            resize_reshape(editor, operation, shapes, axis, classes)
         elif rule.is_arithmetic:
             _reset_operand(editor, operation, old, classes)
         is_logit &= rule.effect is not Effect.SQUASH
-        editor.tensors[result] = _resized(graph.tensors[result], shape, axis, is_logit)
-    edited = editor.result()
+        editor.tensors[result] = _resized(graph.tensors[result], shape, axis)
+        if is_logit:
+            logits.append(result)
+    edited = _narrowed(editor.result(), logits)
     try:
-        survey(edited)
+        computed = survey(edited).shapes
     except ModelError as error:
         message = f"--num-classes cannot follow the classes to the output: {error}"
         raise SettingsError(message) from None
+    for index in (index for index in wanted if computed[index] != wanted[index]):
+        where = label(graph.producers[index])
+        raise SettingsError(f"--num-classes cannot follow the classes through {where}")
     return edited
 
 
@@ -101,16 +109,25 @@ def _class_axis(
     return candidates[-1]
 
 
-def _resized(tensor: Tensor, shape: Shape, axis: int, is_logit: bool) -> Tensor:
+def _resized(tensor: Tensor, shape: Shape, axis: int) -> Tensor:
     signature = tensor.signature
     if signature and len(signature) == len(shape):
         signature = replaced(signature, axis, shape[axis])
-    quantization = tensor.quantization
-    if quantization and is_logit and tensor.dtype.itemsize == 1:
-        # A narrow start around zero, which grows to the range that training measures.
-        middle = np.iinfo(tensor.dtype).min + 128
-        quantization = Quantization(np.full(1, 1 / 128, np.float32), np.full(1, middle, np.int64))
-    return replace(tensor, shape=shape, signature=signature, quantization=quantization)
+    return replace(tensor, shape=shape, signature=signature)
+
+
+def _narrowed(graph: Graph, logits: Collection[int]) -> Graph:
+    """A narrow start around zero, which grows to the range that training measures."""
+    ranges = {}
+    for index in logits:
+        dtype = graph.tensors[index].dtype
+        if dtype.itemsize == 1:
+            middle = np.full(1, np.iinfo(dtype).min + 128, np.int64)
+            start = Quantization(np.full(1, 1 / 128, np.float32), middle)
+            members = growing_together(graph, index)
+            if all(member in graph.producers for member in members):  # No constant is clipped.
+                ranges.update(dict.fromkeys(members, start))
+    return graph.edited({i: replace(graph.tensors[i], quantization=ranges[i]) for i in ranges})
 
 
 def _replace_layer(editor: Editor, head: Operation, classes: int, seed: int) -> None:
@@ -121,39 +138,17 @@ def _replace_layer(editor: Editor, head: Operation, classes: int, seed: int) -> 
     data = tensors[head.inputs[0]]
     if data.quantization or head.input(2) == OMITTED:
         name = tensors[head.inputs[2]].name if head.input(2) != OMITTED else f"{weights.name}/bias"
-        _place(editor, head, 2, zero_bias(name, classes, data, weights))
+        editor.place(head, 2, zero_bias(name, editor.graph, head, weights))
     else:
         _set_constant(editor, head, 2, np.zeros(classes, np.float32))
-
-
-def _chain(graph: Graph, index: int) -> list[int]:
-    """From a layer's input back to the stored constant."""
-    chain = [index]
-    while chain[-1] != stored_constant(graph, index):
-        chain.append(graph.producers[chain[-1]].inputs[0])
-    return chain
-
-
-def _is_private(graph: Graph, index: int) -> bool:
-    return index != OMITTED and all(len(graph.consumers[i]) == 1 for i in _chain(graph, index))
-
-
-def _place(editor: Editor, operation: Operation, slot: int, tensor: Tensor) -> None:
-    """Puts a constant at an input: in the old one's place, unless something else reads that."""
-    index = operation.input(slot)
-    if _is_private(editor.graph, index) and editor.graph.tensors[index].data is not None:
-        editor.tensors[index] = tensor
-    else:
-        named = replace(tensor, name=f"{tensor.name}/head_{operation.index}")
-        editor.connect(operation, slot, editor.append(named))
 
 
 def _set_constant(editor: Editor, operation: Operation, slot: int, values: Array) -> Tensor:
     """Stores values of a new shape the way the old ones were stored."""
     graph = editor.graph
-    *decoded, stored = _chain(graph, operation.inputs[slot])
+    *decoded, stored = constant_chain(graph, operation.inputs[slot])
     old = graph.tensors[stored]
-    if old.positions is not None and decoded and _is_private(graph, operation.inputs[slot]):
+    if old.positions is not None and decoded and is_private(graph, operation.inputs[slot]):
         raise SettingsError(
             f"--num-classes cannot replace the sparse weights of {label(operation)}"
         )
@@ -167,28 +162,15 @@ def _set_constant(editor: Editor, operation: Operation, slot: int, values: Array
     else:
         tensor = holding(tensor, values)
     if not decoded:
-        _place(editor, operation, slot, tensor)
-    elif _is_private(graph, operation.inputs[slot]):
+        editor.place(operation, slot, tensor)
+    elif is_private(graph, operation.inputs[slot]):
         editor.tensors[stored] = tensor
         for index in decoded:
             resized = replace(graph.tensors[index], shape=values.shape, signature=None)
             editor.tensors[index] = resized
     else:
-        _place(editor, operation, slot, float_constant(old.name, values))
+        editor.place(operation, slot, float_constant(old.name, values))
     return tensor
-
-
-def _reshape_to(editor: Editor, operation: Operation, shape: Shape) -> None:
-    graph = editor.graph
-    signature = graph.tensors[operation.outputs[0]].signature or ()
-    old = graph.tensors[operation.inputs[1]] if operation.input(1) != OMITTED else None
-    sizes = old.data.reshape(-1).tolist() if old and old.data is not None else signature
-    target = np.array((-1, *shape[1:]) if len(shape) > 1 and -1 in sizes[:1] else shape, np.int32)
-    if old:
-        _place(editor, operation, 1, Tensor(old.name, target.shape, target.dtype, target))
-    if operation.options.get("new_shape"):
-        options = {**operation.options, "new_shape": tuple(target.tolist())}
-        editor.operations[operation.index] = replace(editor.current(operation), options=options)
 
 
 def _reset_operand(editor: Editor, operation: Operation, old: int, classes: int) -> None:

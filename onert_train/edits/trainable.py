@@ -10,6 +10,7 @@ from ..graph.ops.base import Role
 from ..kernels.arrays import Shape
 from ..state import ModelState
 from .editor import add_biases, split_merged
+from .onert_biases import may_gain_bias
 from .parameters import WEIGHT_ROLES, Parameter, take_census
 from .selection import Choice, select_parameters, selected_operations
 
@@ -38,7 +39,8 @@ def adapter_shape(shape: Shape, role: Role) -> tuple[int, int] | None:
 def make_trainable(state: ModelState, outputs: Sequence[int], choice: Choice) -> Trainable:
     graph, census, rank = state.graph, take_census(state.graph), choice.lora_rank
     if choice.add_bias:
-        graph = add_biases(graph, selected_operations(graph, census.parameters, outputs, choice))
+        layers = selected_operations(graph, census.parameters, outputs, choice)
+        graph = add_biases(graph, may_gain_bias(state.file, graph, layers))
         census = take_census(graph)
     chosen = select_parameters(graph, census.parameters, outputs, choice)
     graph, chosen = split_merged(graph, census, chosen)

@@ -84,11 +84,14 @@ def covering(tensor: Tensor, low: Array, high: Array) -> Quantization:
     stretched = np.maximum(-low / np.maximum(below, 1e-9), high / np.maximum(above, 1e-9))
     scale, zero_point = stretched, old.zero_point
     is_weight = tensor.data is not None
-    if tensor.dtype == np.uint8 or not is_weight or old.zero_point.any():
+    # Kernels want the zero point 0 for signed weights, and for all that has 16 bits.
+    is_symmetric = tensor.dtype.kind == "i" and (is_weight or tensor.dtype.itemsize > 1)
+    if not is_symmetric or old.zero_point.any():
         tight = np.maximum((high - low) / (most - least), old.scale)
         moves = ~fits & (stretched > (1.25 if is_weight else 1) * tight)
         scale = np.where(moves, tight, stretched)
-        zero_point = np.where(moves, least + np.rint(-low / tight), zero_point).astype(np.int64)
+        shifted = least + np.rint(-low / _divisor(tight))
+        zero_point = np.where(moves, shifted, zero_point).astype(np.int64)
     return replace(
         old, scale=np.where(fits, old.scale, scale).astype(np.float32), zero_point=zero_point
     )

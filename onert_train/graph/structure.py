@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from ..errors import ModelError
 from .ir import OMITTED, Graph, Operation
-from .ops import RULES, label
+from .ops import RULES, label, rule_of
 
 
 def execution_order(graph: Graph) -> list[Operation]:
@@ -81,6 +81,18 @@ def upstream_of(
             producer = graph.producers.get(tensor)
             if producer and passes(producer):
                 pending += producer.inputs
+    return found
+
+
+def downstream_of(graph: Graph, tensors: Iterable[int]) -> set[int]:
+    """These tensors and all that is computed from their values."""
+    found = set(tensors)
+    pending = list(found)
+    while pending:
+        for operation, _ in graph.consumers[pending.pop()]:
+            if rule_of(operation).reads_values:
+                pending += set(operation.outputs) - found
+                found.update(operation.outputs)
     return found
 
 

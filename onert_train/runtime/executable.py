@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
+from ..compiler.extents import with_extents
 from ..compiler.lowering import Bindings, lower
 from ..compiler.passes import Passes, optimize
 from ..compiler.program import Program, split_frozen_front
@@ -118,12 +119,13 @@ class Executable:
         return plan.workers if plan and allowance.memory_budget else allowance.threads
 
     def program(self, group: Group | None = None) -> Program:
-        """Its outputs are the ports', then the tensors with open ranges."""
+        """Its outputs are the ports', then the extents of the tensors with open ranges."""
         group, ports = group or self._first_group, self._ports
         if group.key not in self._programs:
             bindings = replace(self._bindings, fixed_inputs=group.fixed_inputs)
             outputs = [*(port.index for port in ports.outputs), *bindings.open_ranges]
             program = lower_between(ports.model, self._graph, outputs, bindings)
+            program = with_extents(program, len(ports.outputs), ports.batch)
             for port, value in zip(ports.outputs, program.outputs, strict=False):
                 if value.shape != port.shape:
                     raise DataError(

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..edits.requantize import output_groups, store, widened
+from ..edits.open_ranges import open_groups, widened
+from ..edits.requantize import store
 from ..edits.trainable import Trainable
 from ..graph.ir import Quantization
 from ..kernels.arrays import Array
@@ -26,8 +27,8 @@ class Draft:
     ) -> None:
         self._start, self._graph, self._weights = start, trainable.graph, weights
         self._class_names = {i: n for i, n in class_names.items() if list(n) != start.labels(i)}
-        self._groups = output_groups(self._graph, outputs) if trainable.parameters else []
-        self.open_ranges = [index for group in self._groups for index in group]
+        self._groups = open_groups(self._graph, outputs, trainable.parameters)
+        self.open_ranges = [index for group in self._groups for index in group.measured]
         self._reach = dict.fromkeys(self.open_ranges, (0.0, 0.0))
 
     @property
@@ -37,7 +38,7 @@ class Draft:
         return bool(self._groups or types - {np.dtype(np.float32)})
 
     def observe(self, results: Sequence[Array]) -> bool:
-        """Takes the values of the tensors with open ranges. Says whether any reached further."""
+        """Takes the extents of the tensors with open ranges. Says whether any reached further."""
         before = dict(self._reach)
         for index, result in zip(self.open_ranges, results, strict=True):
             finite, (low, high) = result[np.isfinite(result)], before[index]
@@ -57,9 +58,9 @@ class Draft:
     def _ranges(self) -> dict[int, Quantization]:
         ranges = {}
         for group in self._groups:
-            tensor = self._graph.tensors[group[0]]
-            values = [v for i in group for v in self._reach[i]]
+            tensor = self._graph.tensors[group.members[0]]
+            values = [v for i in group.measured for v in self._reach[i]]
             quantization = widened(tensor, min(values), max(values))
             if quantization is not tensor.quantization:
-                ranges.update(dict.fromkeys(group, quantization))
+                ranges.update(dict.fromkeys(group.members, quantization))
         return ranges

@@ -79,7 +79,8 @@ def vet(problem: Problem, settings: Settings, notify: Notify, may_idle: bool) ->
         mine = state.digest(), len(training), len(problem.validation or ()), common
         if cluster.agree(mine) != mine:
             raise SettingsError("this rank's model, sample count or settings differ from rank 0's")
+    edited = replace(state, graph=trainable.graph)
     if trainable.graph is not state.file.graph:
-        serialized(replace(state, graph=trainable.graph))
-    for note in caveats(state, {parameter.tensor for parameter in trainable.parameters}):
+        serialized(edited)
+    for note in caveats(edited, {parameter.tensor for parameter in trainable.parameters}):
         notify(note)

@@ -29,13 +29,6 @@ FUSED_ACTIVATIONS = ("TANH", *RELU_BOUNDS)  # The operators that the option `act
 _SQUASHING = Traits(scale=Scale.PRESCRIBED, effect=Effect.SQUASH)
 
 
-def implied_activation(activation: str, bounds: Bounds) -> str:
-    """The fused activation that also does what a quantized output's range did."""
-    if bounds.low != 0 or activation not in ("NONE", "RELU"):
-        return activation
-    return "RELU6" if abs(bounds.high - 6) < 0.01 else "RELU"
-
-
 class Clamp(Op):
     """The gradient passes strictly inside the bounds, and straight through the rounding."""
 
@@ -62,7 +55,8 @@ class Clamp(Op):
 
 
 for _kind, _bounds in RELU_BOUNDS.items():
-    define(_kind, "ReLU", partial(Clamp, bounds=_bounds))
+    # LiteRT rescales here, but tflite-micro's ReLU6 does not: equal scales must stay equal.
+    define(_kind, "ReLU", partial(Clamp, bounds=_bounds), scale=Scale.KEPT)
 
 Function = Callable[[Array], Array]
 
@@ -167,17 +161,26 @@ def _elu(x: Array) -> Array:
 
 
 _unary("LOGISTIC", "Logistic", Formula(logistic, None, lambda y: y * (1 - y)), **_SQUASHING)
-_unary("TANH", "Tanh", Formula(np.tanh, slope_from_output=lambda y: 1 - y * y))
-_unary("ELU", "ELU", Formula(_elu, slope_from_output=lambda y: np.minimum(y, 0) + 1))
-define("GELU", "GELU", _gelu)
-_unary("LEAKY_RELU", "LeakyRelu", _leaky_relu)
-_unary("HARD_SWISH", "HardSwish", Formula(_hard_swish, _hard_swish_slope))
-_unary("ABS", "Abs", Formula(np.abs, np.sign, kinds="fi"))
+_unary(
+    "TANH", "Tanh", Formula(np.tanh, slope_from_output=lambda y: 1 - y * y), scale=Scale.PRESCRIBED
+)
+_unary(
+    "ELU", "ELU", Formula(_elu, slope_from_output=lambda y: np.minimum(y, 0) + 1), scale=Scale.FREE
+)
+define("GELU", "GELU", _gelu, scale=Scale.FREE)
+_unary("LEAKY_RELU", "LeakyRelu", _leaky_relu, scale=Scale.FREE)
+_unary("HARD_SWISH", "HardSwish", Formula(_hard_swish, _hard_swish_slope), scale=Scale.FREE)
+_unary("ABS", "Abs", Formula(np.abs, np.sign, kinds="fi"), scale=Scale.FREE)
 _unary("NEG", "Neg", Formula(np.negative, lambda x: np.full_like(x, -1), kinds="fi"))
-_unary("EXP", "Exp", Formula(np.exp, slope_from_output=lambda y: y))
-_unary("LOG", "Log", Formula(np.log, np.reciprocal))
-_unary("SQRT", "Sqrt", Formula(np.sqrt, slope_from_output=lambda y: 0.5 / y))
-_unary("RSQRT", "RSqrt", Formula(lambda x: 1 / np.sqrt(x), None, lambda y: -0.5 * y * y * y))
+_unary("EXP", "Exp", Formula(np.exp, slope_from_output=lambda y: y), scale=Scale.FREE)
+_unary("LOG", "Log", Formula(np.log, np.reciprocal), scale=Scale.FREE)
+_unary("SQRT", "Sqrt", Formula(np.sqrt, slope_from_output=lambda y: 0.5 / y), scale=Scale.FREE)
+_unary(
+    "RSQRT",
+    "RSqrt",
+    Formula(lambda x: 1 / np.sqrt(x), None, lambda y: -0.5 * y * y * y),
+    scale=Scale.FREE,
+)
 _unary("SQUARE", "Square", Formula(np.square, lambda x: 2 * x, kinds="fi"))
 _unary("SIN", "Sin", Formula(np.sin, np.cos))
 _unary("COS", "Cos", Formula(np.cos, lambda x: -np.sin(x)))

@@ -1,14 +1,15 @@
 """Functions of several tensors that broadcast against each other."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
 from ...kernels.arrays import Array, Shape
+from ..ir import Operation, Tensor
 from .activations import leaky_slope
-from .base import Call, Effect, Op, Role, Scale, Spec, Traits, define, op, with_rank
+from .base import Call, Effect, Op, Role, Scale, Spec, Traits, Version, define, op, with_rank
 from .site import Site
 
 
@@ -95,14 +96,30 @@ def _prelu(x: Array, alpha: Array, out: Array) -> None:
     np.add(np.maximum(x, 0, out=out), negative, out=out)
 
 
+def _mul_version(operation: Operation, tensors: Sequence[Tensor]) -> Version:
+    grids = [tensors[index].quantization for index in (*operation.inputs, *operation.outputs)]
+    scales = [float(grid.scale[0]) for grid in grids if grid]
+    magnifies = len(scales) == 3 and scales[0] * scales[1] >= scales[2]
+    return Version(3, "1.15.0") if magnifies else Version()
+
+
+def addition(
+    index: int, terms: tuple[int, int], output: int, activation: str = "NONE"
+) -> Operation:
+    """A new operator, for edits. Every runtime has it, and it follows open sizes."""
+    return Operation(index, "ADD", terms, (output,), {"activation": activation})
+
+
 _OFFSETS = Traits(roles={0: Role.OFFSET, 1: Role.OFFSET}, scale=Scale.CLAMPING)
 _binary("ADD", "Add", np.add, _ONE, _ONE, **_OFFSETS)
 _binary("SUB", "Sub", np.subtract, _ONE, Partial(lambda a, b: -1, ()), scale=Scale.CLAMPING)
 
-_FACTORS = Traits(roles={0: Role.SCALE, 1: Role.SCALE}, scale=Scale.CLAMPING)
+_FACTORS = Traits(roles={0: Role.SCALE, 1: Role.SCALE}, scale=Scale.CLAMPING, version=_mul_version)
 _slopes = Partial(lambda a, b: b, (1,)), Partial(lambda a, b: a, (0,))
 _binary("MUL", "Mul", np.multiply, *_slopes, kinds="fiub", **_FACTORS)
-_binary("DIV", "Div", _divide, Partial(lambda a, b: 1 / b, (1,)), Partial(lambda a, b: -a / b / b))
+
+_slopes = Partial(lambda a, b: 1 / b, (1,)), Partial(lambda a, b: -a / b / b)
+_binary("DIV", "Div", _divide, *_slopes, scale=Scale.FREE)
 
 _slopes = Partial(_power_by_base), Partial(lambda a, b: np.where(a > 0, a**b * np.log(a), 0))
 _binary("POW", "Pow", _power, *_slopes)
@@ -111,7 +128,7 @@ _binary("MAXIMUM", "Max", np.maximum, Partial(np.greater_equal), Partial(np.less
 _binary("MINIMUM", "Min", np.minimum, Partial(np.less_equal), Partial(np.greater), scale=Scale.KEPT)
 
 _slopes = Partial(lambda a, b: 2 * (a - b)), Partial(lambda a, b: 2 * (b - a))
-_binary("SQUARED_DIFFERENCE", "SquaredDifference", _squared_difference, *_slopes)
+_binary("SQUARED_DIFFERENCE", "SquaredDifference", _squared_difference, *_slopes, scale=Scale.FREE)
 
 _slopes = Partial(leaky_slope), Partial(lambda x, alpha: np.minimum(x, 0), (0,))
 _binary("PRELU", "PReLU", _prelu, *_slopes, kinds="f", roles={1: Role.SLOPE}, scale=Scale.FREE)
@@ -137,7 +154,14 @@ class AddN(Broadcasting):
             c.y += term
 
 
-@op("BROADCAST_TO", "BroadcastTo", static=[1], scale=Scale.KEPT, effect=Effect.COPY)
+@op(
+    "BROADCAST_TO",
+    "BroadcastTo",
+    static=[1],
+    scale=Scale.KEPT,
+    effect=Effect.COPY,
+    version=lambda operation, tensors: Version(2, "2.5.0"),  # Version 1 was never released.
+)
 class BroadcastTo(Broadcasting):
     passes_gradient = (0,)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...kernels.arrays import Array, Shape
 from ...kernels.backend import Backend
-from ..ir import Operation
+from ..ir import Operation, Tensor
 from .site import Site
 
 OUTPUT = -1
@@ -129,6 +129,25 @@ class Fusing(Enum):
     NEVER = auto()  # They ignore or refuse it.
 
 
+class Version(NamedTuple):
+    """Of an operator's kernel, with the release of LiteRT that brought it."""
+
+    number: int = 1
+    release: str = ""
+
+
+Versioning = Callable[[Operation, Sequence[Tensor]], Version]
+"""What an operator needs at least, among these tensors. It knows all that an edit can bring."""
+
+
+class LayerSlots(NamedTuple):
+    """Inputs whose scales are bound to each other: the bias's is that of data times weights."""
+
+    data: int
+    weights: int
+    bias: int
+
+
 class Traits(TypedDict, total=False):
     static: Collection[int]
     roles: Mapping[int, Role]
@@ -137,6 +156,10 @@ class Traits(TypedDict, total=False):
     scale: Scale
     reads_values: bool
     fusing: Fusing
+    version: Versioning
+    gates: Sequence[LayerSlots]
+    free_weights: Collection[int]
+    onert_takes_bias: bool
 
 
 @dataclass(frozen=True)
@@ -150,6 +173,10 @@ class Rule:
     scale: Scale = Scale.BOUND
     reads_values: bool = True  # False if it looks at its input's shape alone.
     fusing: Fusing = Fusing.AFTER
+    version: Versioning | None = None
+    gates: Sequence[LayerSlots] = ()  # If it has several biases.
+    free_weights: Collection[int] = ()  # Constants that may have any scale, whatever `scale` says.
+    onert_takes_bias: bool = True
 
     def is_a(self, family: type[Op]) -> bool:
         """Whether it is defined as this class or a subclass, directly or through `partial`."""
@@ -160,6 +187,15 @@ class Rule:
     def is_arithmetic(self) -> bool:
         """A plain sum or product, where either operand may be an offset or a scale."""
         return self.roles.get(0) in (Role.OFFSET, Role.SCALE)
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether it can multiply its data by a filter or matrix."""
+        return not {Role.FILTER, Role.DEPTHWISE_FILTER, Role.MATRIX}.isdisjoint(self.roles.values())
+
+    @property
+    def products(self) -> Sequence[LayerSlots]:
+        return [LayerSlots(*self.layer_slots)] if self.layer_slots else self.gates
 
     @property
     def layer_slots(self) -> tuple[int, ...]:

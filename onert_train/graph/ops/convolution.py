@@ -1,7 +1,7 @@
 """Convolutions."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -9,9 +9,9 @@ from ...kernels import convolution
 from ...kernels.arrays import Array, blocks, scratch
 from ...kernels.clamp import bias_and_clamp
 from ...kernels.window import Window
-from ..ir import show
-from .base import Call, Role, Scale, define, op
-from .linear import Layer
+from ..ir import OMITTED, Operation, Tensor, show
+from .base import Call, Role, Scale, Version, define, op
+from .linear import Layer, hybrid_since
 from .site import Site
 from .windows import images, slide
 
@@ -139,13 +139,23 @@ def _conv_2d(site: Site) -> Layer:
     return _GroupPerChannel(site) if per_group == 1 < channels else Conv2D(site)
 
 
-define("CONV_2D", "Conv2D", _conv_2d, roles={1: Role.FILTER, 2: Role.BIAS}, scale=Scale.CLAMPING)
+_ROLES = {1: Role.FILTER, 2: Role.BIAS}
+define("CONV_2D", "Conv2D", _conv_2d, roles=_ROLES, scale=Scale.CLAMPING, version=hybrid_since(2))
 
 
-_TRANSPOSED_ROLES = {1: Role.FILTER, 3: Role.BIAS}
+def _transposed_version(operation: Operation, tensors: Sequence[Tensor]) -> Version:
+    return Version() if operation.input(3) == OMITTED else Version(3, "2.3.0")
 
 
-@op("TRANSPOSE_CONV", "TransposeConv", static=[0], roles=_TRANSPOSED_ROLES, scale=Scale.FREE)
+@op(
+    "TRANSPOSE_CONV",
+    "TransposeConv",
+    static=[0],
+    roles={1: Role.FILTER, 3: Role.BIAS},
+    scale=Scale.FREE,
+    version=_transposed_version,
+    onert_takes_bias=False,
+)
 class TransposeConv(Layer):
     """The input gradient of a convolution from this output to this input, and the reverse."""
 

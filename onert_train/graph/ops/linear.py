@@ -1,14 +1,15 @@
 """Matrix products, and what all layers with weights and a bias share."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 
 from ...kernels.arrays import Array, Shape, as_rows
-from ..ir import show
+from ..ir import OMITTED, Operation, Tensor, show
 from .activations import Bounds
-from .base import Call, Op, Role, Scale, Spec, op, with_rank
+from .base import Call, Op, Role, Scale, Spec, Version, Versioning, op, with_rank
 from .site import Site
 
 
@@ -53,10 +54,40 @@ class Layer(Op):
             c.backend.bias_gradient(as_rows(c.dy), dbias)
 
 
+_BIAS_TYPES = {2: np.int32, 4: np.int64}  # By the schema's codes of types.
+
+
+def integer_bias_type(
+    operation: Operation, tensors: Sequence[Tensor], slots: Sequence[int]
+) -> np.dtype[Any]:
+    """With 16-bit data, kernels add in 64 bits unless the layer's option or old bias says 32."""
+    data, _, bias = map(operation.input, slots)
+    if tensors[data].dtype.itemsize == 1:
+        return np.dtype(np.int32)
+    usual = np.int64 if bias == OMITTED else tensors[bias].dtype
+    return np.dtype(_BIAS_TYPES.get(operation.options.get("quantized_bias_type", 0), usual))
+
+
+def hybrid_since(number: int) -> Versioning:
+    """For a layer that takes int8 weights beside float data from that version on."""
+
+    def version(operation: Operation, tensors: Sequence[Tensor]) -> Version:
+        types = [tensors[index].dtype for index in operation.inputs[:2]]
+        return Version(number, "1.14.0") if types == [np.float32, np.int8] else Version()
+
+    return version
+
+
 _DENSE_ROLES = {0: Role.MATRIX, 1: Role.FILTER, 2: Role.BIAS}
 
 
-@op("FULLY_CONNECTED", "FullyConnected", roles=_DENSE_ROLES, scale=Scale.CLAMPING)
+@op(
+    "FULLY_CONNECTED",
+    "FullyConnected",
+    roles=_DENSE_ROLES,
+    scale=Scale.CLAMPING,
+    version=hybrid_since(3),
+)
 class FullyConnected(Layer):
     def __init__(self, site: Site) -> None:
         x = site.vectors(0)

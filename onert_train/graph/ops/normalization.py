@@ -9,7 +9,7 @@ from ...kernels.reduce import sum_to
 from ...kernels.special import sum_last
 from ..ir import show
 from .arithmetic import Broadcasting
-from .base import OUTPUT, Call, Fusing, Op, Role, Spec, op, with_rank
+from .base import OUTPUT, Call, Fusing, Op, Role, Scale, Spec, op, with_rank
 from .site import Site
 
 
@@ -98,7 +98,7 @@ class RmsNorm(Norm):
         self.lay_out(site, (-1,), 1e-6)
 
 
-@op("L2_NORMALIZATION", "L2Normalization", fusing=Fusing.NEVER)
+@op("L2_NORMALIZATION", "L2Normalization", scale=Scale.PRESCRIBED, fusing=Fusing.NEVER)
 class L2Normalization(Op):
     _SHORTEST = 1e-6
 

@@ -9,7 +9,7 @@ from ...kernels import recurrent
 from ...kernels.arrays import Array, Shape
 from ...kernels.recurrent import Activation, GruWeights, Lstm, LstmWeights
 from ..ir import show
-from .base import OUTPUT, Call, Fusing, Op, Role, Spec, op
+from .base import OUTPUT, Call, Fusing, LayerSlots, Op, Role, Scale, Spec, op
 from .site import Site
 
 _ACTIVATIONS = {
@@ -86,7 +86,15 @@ def _in_integers(cell: Lstm, site: Site) -> Lstm:
     )
 
 
-@op("UNIDIRECTIONAL_SEQUENCE_LSTM", "LSTM", roles=_LSTM_ROLES, fusing=Fusing.WITHIN)
+@op(
+    "UNIDIRECTIONAL_SEQUENCE_LSTM",
+    "LSTM",
+    roles=_LSTM_ROLES,
+    fusing=Fusing.WITHIN,
+    scale=Scale.PRESCRIBED,
+    gates=[LayerSlots(0, weights, bias) for weights, bias in zip(_INPUT, _BIAS, strict=True)],
+    free_weights=(*_INPUT, *_RECURRENT),
+)
 class SequenceLstm(Recurrent):
     def __init__(self, site: Site) -> None:
         x = site.floats(0, rank=3).shape

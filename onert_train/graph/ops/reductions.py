@@ -32,7 +32,7 @@ class Reduction(Op):
         self.ufunc.reduce(c.x, axis=self.axes, keepdims=True, out=self.kept(c.y))
 
 
-@op("SUM", "ReduceSUM", static=[1])
+@op("SUM", "ReduceSUM", static=[1], scale=Scale.FREE)
 class Sum(Reduction):
     def forward(self, c: Call) -> None:
         sum_to(c.x, self.kept(c.y))
@@ -101,7 +101,8 @@ class ArgExtreme(Op):
 
 _arg_max = partial(ArgExtreme, find=np.argmax)
 define("ARG_MAX", "ArgMinMax", _arg_max, static=[1], gradient=False, scale=Scale.PRESCRIBED)
-define("ARG_MIN", "ArgMinMax", partial(ArgExtreme, find=np.argmin), static=[1], gradient=False)
+_arg_min = partial(ArgExtreme, find=np.argmin)
+define("ARG_MIN", "ArgMinMax", _arg_min, static=[1], gradient=False, scale=Scale.PRESCRIBED)
 
 
 @op("CUMSUM", "Cumsum", static=[1])

@@ -1,0 +1,79 @@
+"""Which ranges of quantized activations follow the trained weights.
+
+Ahead of a trained layer, training runs through each tensor's clamp, and that layer makes up for
+it. Behind the last ones nothing can, so there every range grows that the runtimes let grow.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..graph.ir import OMITTED, Graph, Quantization, Tensor
+from ..graph.ops import rule_of
+from ..graph.ops.base import Scale
+from ..graph.ranges import quantized_bounds, same_quantization
+from ..graph.storage import covering
+from ..graph.structure import downstream_of, upstream_of
+from .parameters import WEIGHT_ROLES, Parameter
+
+_CHOOSING = (Scale.FREE, Scale.CLAMPING, Scale.KEPT)
+_MARGIN = 1.1  # Deployment meets values a little beyond the training data's.
+
+
+class RangeGroup(NamedTuple):
+    members: list[int]  # They must share one quantization.
+    measured: list[int]  # Those that a run computes from its samples.
+
+
+def open_groups(
+    graph: Graph, outputs: Sequence[int], parameters: Sequence[Parameter]
+) -> list[RangeGroup]:
+    layers = {use.operation for p in parameters if p.role in WEIGHT_ROLES for use in p.uses}
+    trained = {parameter.tensor for parameter in parameters}
+    computed = upstream_of(graph, outputs) & downstream_of(graph, graph.inputs)
+    last = upstream_of(graph, outputs, lambda operation: operation not in layers)
+    groups, seen = [], set[int]()
+    for index in sorted(last & computed & downstream_of(graph, trained), reverse=True):
+        if index not in seen and (members := growing_together(graph, index)):
+            seen.update(members)
+            if trained.isdisjoint(members):
+                groups.append(RangeGroup(members, [i for i in members if i in computed]))
+    return groups
+
+
+def growing_together(graph: Graph, start: int) -> list[int]:
+    """The tensors that must share this one's quantization. None if that cannot change."""
+    tensor = graph.tensors[start]
+    if not tensor.quantization or tensor.dtype.itemsize > 2:
+        return []
+    group = [start]
+    for index in group:
+        around = [graph.producers.get(index), *(op for op, _ in graph.consumers[index])]
+        for operation in around:
+            if operation and rule_of(operation).scale is Scale.KEPT:
+                group += {
+                    other
+                    for other in (*operation.inputs, *operation.outputs)
+                    if other != OMITTED
+                    and other not in group
+                    and same_quantization(graph.tensors[other], tensor)
+                }
+    return group if all(_has_free_scale(graph, member) for member in group) else []
+
+
+def _has_free_scale(graph: Graph, index: int) -> bool:
+    tensor, producer = graph.tensors[index], graph.producers.get(index)
+    readers = [rule_of(op) for op, _ in graph.consumers[index] if rule_of(op).reads_values]
+    if not producer:  # A constant can be stored anew, such as the operand of a Maximum.
+        return tensor.data is not None and all(rule.scale is Scale.KEPT for rule in readers)
+    is_bound = any(rule.scale is Scale.BOUND for rule in readers)
+    return rule_of(producer).scale in _CHOOSING and not is_bound
+
+
+def widened(tensor: Tensor, low: float, high: float) -> Quantization:
+    """An activation's quantization, with its range grown to hold [low, high] if it does not."""
+    old_low, old_high, step = quantized_bounds(tensor)
+    low = low * _MARGIN if low < old_low - step else old_low
+    high = high * _MARGIN if high > old_high + step else old_high
+    return covering(tensor, np.array([low]), np.array([high]))
