@@ -1,3 +1,4 @@
+import gc
 import os
 from typing import NamedTuple
 
@@ -7,6 +8,11 @@ import pytest
 from onert_train import cli as command_line
 from onert_train.kernels.backend import load_backend
 from tests.support import blobs, mlp, run_example
+
+
+def pytest_collection_finish():
+    """Each `fit` collects garbage, and need not search the tests and their imports for it."""
+    gc.freeze()
 
 
 @pytest.fixture(params=["numpy", "native"])

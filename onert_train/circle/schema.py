@@ -126,7 +126,7 @@ MODEL = Layout(
         1: [Layout("OperatorCode", 4, {1: TEXT})],
         2: [Layout("SubGraph", 7, {0: [_TENSOR], 1: INTS, 2: INTS, 3: [_OPERATOR], 4: TEXT})],
         3: TEXT,
-        4: [Layout("Buffer", 3, {0: BYTES}, MAX_BUFFERS)],
+        4: [Layout("Buffer", 3, {0: BYTES}, MAX_BUFFERS, is_viewed=True)],
         5: INTS,
         6: [_ENTRY],
         7: [Layout("SignatureDef", 5, {0: [_ENTRY], 1: [_ENTRY], 2: TEXT, 3: TEXT})],

@@ -33,6 +33,7 @@ class Layout:
         default_factory=dict
     )
     most: float = math.inf  # Of such tables in all lists together.
+    is_viewed: bool = False  # Its vectors are never copied, so many tables may share one.
 
 
 class LimitError(ModelError):
@@ -102,6 +103,7 @@ class _Parser:
         # Pointers may share a target, so a small file could otherwise describe a huge tree.
         # A table of its own takes at least a pointer and the offset of its list of fields.
         self.budget = len(data) // 8 + 16
+        self.bytes_left = 16 * len(data)  # For vectors. Converters share only short ones.
         self.counts: Counter[str] = Counter()
         self.end = 0  # Of what has been read.
         self.vtables: dict[int, list[tuple[int, int, int]]] = {}
@@ -163,8 +165,13 @@ class _Parser:
                 kind = kind(table.get(slot - 1, "B"))
             if kind is None:
                 table.doubt = f"field {slot} of {what}"
-            else:
-                table.children[slot] = self.child(self.follow(position + start, what), kind, what)
+                continue
+            child = self.child(self.follow(position + start, what), kind, what)
+            if isinstance(child, Vector) and not layout.is_viewed:
+                self.bytes_left -= child.array.nbytes
+                if self.bytes_left < 0:
+                    raise ModelError("it describes more lists than it has room for")
+            table.children[slot] = child
         return table
 
     def may_point(self, position: int, size: int) -> bool:

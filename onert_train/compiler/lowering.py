@@ -12,7 +12,7 @@ from ..graph.limits import MAX_ELEMENTS, MAX_RANK
 from ..graph.ops import RULES, label
 from ..graph.ops.activations import FUSED_ACTIVATIONS, RELU_BOUNDS, Bounds, Clamp
 from ..graph.ops.base import Call, Fusing, Op
-from ..graph.ops.site import Site
+from ..graph.ops.site import Codes, Site
 from ..graph.ops.slicing import Selection
 from ..graph.ops.views import Densify, View
 from ..graph.ranges import implied_activations, quantized_bounds, same_quantization
@@ -93,7 +93,7 @@ class Lowering:
         results = self._emit(site, op, operation, rule.gradient, rule.reads_values)
 
         activation = "NONE"
-        if rule.fusing is Fusing.AFTER:
+        if rule.fusing in (Fusing.AFTER, Fusing.ALWAYS):
             activation = site.choice("activation", "NONE", *FUSED_ACTIVATIONS)
         for index, value, declared in zip(operation.outputs, results, types, strict=False):
             site.require(
@@ -107,7 +107,7 @@ class Lowering:
             bounds = RELU_BOUNDS.get(activation, Bounds())
             self._publish(index, value, operation, bounds, self._moves_codes(op, operation, index))
 
-    def _ranges(self, operation: Operation) -> dict[int, Bounds]:
+    def _ranges(self, operation: Operation) -> dict[int, Codes]:
         ranges = {}
         for slot, index in enumerate(operation.inputs):
             tensor = self.graph.tensors[index]
@@ -117,7 +117,9 @@ class Lowering:
                 and (tensor.data is None or tensor.variable)
             ):
                 low, high, step = quantized_bounds(tensor)
-                ranges[slot] = Bounds(low, high, step * self.bindings.rounds)
+                origin = -step * int(tensor.quantization.zero_point[0])
+                is_rounded = self.bindings.rounds and index not in self.bindings.open_ranges
+                ranges[slot] = Codes(low, high, step * is_rounded, origin)
         return ranges
 
     def _moves_codes(self, op: Op, operation: Operation, output: int) -> bool:

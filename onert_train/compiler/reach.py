@@ -25,11 +25,12 @@ def require_gradients(program: Program, schedule: Schedule, graph: Graph) -> Non
     blocked = [weights for weights in users if weights.tensor not in reached]
     if not blocked:
         return
-    blockers = list(_blockers(program, blocked))
+    stopped = dict(_blockers(program, blocked))
+    blockers = list(stopped)
     named = ", ".join(node.label for node in blockers[:_MOST_NAMED])
     if len(blockers) > _MOST_NAMED:
         named += f" and {len(blockers) - _MOST_NAMED} more"
-    ahead = next((v.tensor for node in blockers for v in node.present_inputs if v.varies), None)
+    ahead = next((value.tensor for values in stopped.values() for value in values), None)
     earlier = f"the loss earlier (--loss-at {'TENSOR' if ahead is None else ahead})"
     spans = _spans_to_freeze(users, blocked, len(graph.operations))
     advice = (
@@ -60,13 +61,14 @@ def _users(program: Program, graph: Graph) -> dict[Value, set[int]]:
     return users
 
 
-def _blockers(program: Program, blocked: Collection[Value]) -> Iterator[Node]:
+def _blockers(program: Program, blocked: Collection[Value]) -> Iterator[tuple[Node, list[Value]]]:
+    """Each with its inputs that a loss could attach to, to train those weights."""
     flowing, tainted = trained_dependents(program), set(blocked)
     for node in program.nodes:
         if tainted.intersection(node.inputs):
             tainted.update(flowing.intersection(node.outputs))
             if node.operation and not flowing.intersection(node.outputs):
-                yield node
+                yield node, [v for v in node.present_inputs if v.varies and v in tainted]
 
 
 def _spans_to_freeze(

@@ -1,7 +1,8 @@
 """Turns a reduced-precision graph into a plain float32 one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from ..errors import ModelError
 from ..graph.ir import OMITTED, Graph, Operation, Tensor
 from ..graph.ops import RULES, label, rule_of
 from ..graph.ops.arithmetic import addition
-from ..graph.ops.base import Effect
+from ..graph.ops.base import Effect, Fusing
 from ..graph.ranges import implied_activations, with_activation
 from ..graph.storage import real_values
 from ..graph.structure import execution_order
@@ -54,7 +55,25 @@ def without_conversions(graph: Graph) -> Graph:
         terms = renamed.get(source[index], source[index]), len(graph.tensors)
         operations.append(addition(number, terms, index))
     zero = [float_constant("dequantize/zero", 0)] if copies else []
-    return replace(graph, tensors=(*graph.tensors, *zero), operations=tuple(operations))
+    edited = replace(graph, tensors=(*graph.tensors, *zero), operations=tuple(operations))
+    return _with_tanh_apart(edited, count(len(graph.operations) + len(copies)))
+
+
+def _with_tanh_apart(graph: Graph, numbers: Iterator[int]) -> Graph:
+    """LiteRT takes a fused tanh only as long as the weights are hybrid."""
+    tensors, operations = list(graph.tensors), []
+    for operation in graph.operations:
+        activation, outputs = operation.options.get("activation"), operation.outputs
+        if activation != "TANH" or rule_of(operation).fusing is not Fusing.ALWAYS:
+            operations.append(operation)
+            continue
+        between, result = (len(tensors),), tensors[outputs[0]]
+        tensors.append(replace(result, name=f"{result.name}/before_tanh"))
+        operations += [
+            with_activation(replace(operation, outputs=between), "NONE"),
+            Operation(next(numbers), activation, between, outputs),
+        ]
+    return replace(graph, tensors=tuple(tensors), operations=tuple(operations))
 
 
 def _rewired(op: Operation, inputs: Mapping[int, int], outputs: Mapping[int, int]) -> Operation:

@@ -72,10 +72,12 @@ def caveats(state: ModelState, trained: Collection[int]) -> Iterator[str]:
 def _runtime_caveats(state: ModelState) -> Iterator[str]:
     file = state.file
     yield from file.warnings
-    for layer in [] if state.new_head else doubtful_activations(file.graph)[:1]:
-        yield (
-            f"Warning: the range of {label(layer)} starts at 0. That is not taken as a ReLU, so "
-            "its results may become negative."
+    doubts = {} if state.new_head else doubtful_activations(file.graph)
+    for layer, guess in list(doubts.items())[:1]:
+        yield f"Warning: the range of {label(layer)} starts at 0. That is " + (
+            "not taken as a ReLU, so its results may become negative."
+            if guess == "NONE"
+            else f"taken as a {guess} that the converter left out, so it stays."
         )
     for name, content in following(file, _as_written(state), {}).items():
         if content is None:

@@ -31,31 +31,30 @@ def implied_activations(graph: Graph) -> dict[int, str]:
     Converters to uint8 drop a ReLU that the range makes needless. But a range also starts at 0
     if calibration saw no negative value, so it counts only where a ReLU is to be expected.
     """
+    return {index: guess for index, guess, _ in _guesses(graph) if guess != "NONE"}
+
+
+def doubtful_activations(graph: Graph) -> dict[Operation, str]:
+    """The last layers whose activation the file leaves open, with what they are taken to have."""
+    return {graph.producers[i]: guess for i, guess, is_doubtful in _guesses(graph) if is_doubtful}
+
+
+def _guesses(graph: Graph) -> Iterator[tuple[int, str, bool]]:
     candidates = list(_starting_at_zero(graph))
     if not candidates:
-        return {}
+        return
     weighted = [op for op in graph.operations if rule_of(op).has_weights]
     hidden = upstream_of(graph, [index for op in weighted for index in op.inputs])
     endings = upstream_of(graph, graph.outputs, lambda op: rule_of(op).effect is not Effect.COMPUTE)
-    implied = {}
     for index in candidates:
         tensor = graph.tensors[index]
         is_six = abs(quantized_bounds(tensor).high - 6) < 0.01
-        if index in hidden or (tensor.dtype == np.uint8 and (is_six or index not in endings)):
-            implied[index] = "RELU6" if is_six else "RELU"
-    return implied
-
-
-def doubtful_activations(graph: Graph) -> list[Operation]:
-    """The last layers that may have had a ReLU, but are taken to have none."""
-    implied = implied_activations(graph)
-    return [
-        graph.producers[index]
-        for index in _starting_at_zero(graph)
-        if index not in implied
-        and graph.tensors[index].dtype == np.uint8
-        and graph.producers[index].options.get("activation", "NONE") == "NONE"
-    ]
+        is_stated = graph.producers[index].options.get("activation") == "RELU"
+        relu = "RELU6" if is_six else "RELU"
+        if index in hidden:
+            yield index, relu, False
+        elif tensor.dtype == np.uint8 and not is_stated:
+            yield index, relu if is_six or index not in endings else "NONE", True
 
 
 def with_activation(operation: Operation, activation: str) -> Operation:

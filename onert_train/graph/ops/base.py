@@ -124,7 +124,8 @@ class Scale(Enum):
 class Fusing(Enum):
     """What the runtimes do with an operator's option `activation`."""
 
-    AFTER = auto()  # They apply it to the output.
+    AFTER = auto()  # They apply it to the output; LiteRT only if it is a clamp.
+    ALWAYS = auto()  # As AFTER, but LiteRT applies a tanh with hybrid weights, and else refuses it.
     WITHIN = auto()  # It is part of the operator's own formula.
     NEVER = auto()  # They ignore or refuse it.
 

@@ -9,7 +9,7 @@ import numpy as np
 from ...kernels.arrays import Array, Shape, as_rows
 from ..ir import OMITTED, Operation, Tensor, show
 from .activations import Bounds
-from .base import Call, Op, Role, Scale, Spec, Version, Versioning, op, with_rank
+from .base import Call, Fusing, Op, Role, Scale, Spec, Version, Versioning, op, with_rank
 from .site import Site
 
 
@@ -86,6 +86,7 @@ _DENSE_ROLES = {0: Role.MATRIX, 1: Role.FILTER, 2: Role.BIAS}
     "FullyConnected",
     roles=_DENSE_ROLES,
     scale=Scale.CLAMPING,
+    fusing=Fusing.ALWAYS,
     version=hybrid_since(3),
 )
 class FullyConnected(Layer):

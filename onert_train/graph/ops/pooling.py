@@ -41,7 +41,7 @@ class AveragePool2D(Pool):
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self.counted = self.window
+        self.counted, self.codes = self.window, site.ranges.get(0)
         site.require(min(self.image) > 0, "a window lies wholly in the padding")
 
     @cached_property
@@ -82,6 +82,10 @@ class AveragePool2D(Pool):
 
     def forward(self, c: Call) -> None:
         self.average(c, c.x)
+        if self.codes and self.codes.step:
+            # Ties are common here, and integer kernels round them away from the code 0.
+            nudge = self._shares * (self.codes.step / 4)
+            c.y += np.copysign(nudge, c.y - self.codes.origin)
 
     def backward(self, c: Call) -> None:
         self.spread(c, c.dy)

@@ -76,13 +76,13 @@ _GATE_RANGE = 8.0  # Integer kernels hold a gate's sum in 16 bits, 12 of them be
 
 def _in_integers(cell: Lstm, site: Site) -> Lstm:
     """Integer kernels saturate in each step, and use tanh whatever the option says."""
-    _, highest, _ = site.ranges[_CELL]
+    highest = site.ranges[_CELL].high
     return replace(
         cell,
         activation=_ACTIVATIONS["TANH"],
         cell_clip=min(cell.cell_clip, highest) if cell.cell_clip > 0 else highest,
         input_clip=_GATE_RANGE,
-        hidden_range=site.ranges[_HIDDEN],
+        hidden_range=site.ranges[_HIDDEN][:3],
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -16,14 +16,22 @@ class UnknownValueError(ModelError):
     """An input that decides shapes has no value yet."""
 
 
+class Codes(NamedTuple):
+    """The real values that a quantized activation can take."""
+
+    low: float
+    high: float
+    step: float  # 0 if it is not rounded.
+    origin: float  # What the code 0 stands for.
+
+
 @dataclass(frozen=True)
 class Site:
     label: str
     inputs: Sequence[Value | None]
     options: Mapping[str, Any]
     output_types: Sequence[np.dtype[Any]]  # As the file declares them.
-    # The lowest value, highest value and step of each quantized activation, by its slot.
-    ranges: Mapping[int, tuple[float, float, float]] = field(default_factory=dict)
+    ranges: Mapping[int, Codes] = field(default_factory=dict)  # By slot.
     checked: set[int] = field(default_factory=set)  # The inputs that the operator has looked at.
 
     def fail(self, problem: str) -> NoReturn:
