@@ -98,6 +98,23 @@ def test_every_outgrown_range_grows(name, kind):
     assert_close(run(model, LINE), targets, 0.04)
 
 
+@pytest.mark.parametrize(
+    ("ending", "factor", "kind", "runtime"),
+    [
+        (lambda b, y: b.op("NEG", y), -5, "int8", in_litert),
+        (lambda b, y: b.op("NEG", y), -5, "int16", in_litert),
+        (lambda b, y: b.op("REDUCE_PROD", y, [1], keep_dims=True), 5, "int16", in_litert),
+        (lambda b, y: b.op("CUMSUM", y, b.constant(1)), 5, "int8", in_micro),
+        (lambda b, y: b.op("ADD_N", y, y), 10, "int8", in_micro),
+    ],
+)
+def test_it_grows_ahead_of_rare_integer_kernels_too(ending, factor, kind, runtime, tmp_path):
+    model = line(kind, 0, ending)
+    model.fit(Data(LINE, factor * LINE), replace(FIT, epochs=80))
+    model.save(path := tmp_path / "m.tflite")
+    assert_close(runtime(path, LINE), factor * LINE, 0.04)
+
+
 @pytest.mark.parametrize("short_biases", [False, True])
 @pytest.mark.parametrize("edit", ["new head", "added bias", "dequantized"])
 @pytest.mark.parametrize("layer", ["FULLY_CONNECTED", "CONV_2D"])

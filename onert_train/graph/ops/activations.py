@@ -171,7 +171,10 @@ define("GELU", "GELU", _gelu, scale=Scale.FREE)
 _unary("LEAKY_RELU", "LeakyRelu", _leaky_relu, scale=Scale.FREE)
 _unary("HARD_SWISH", "HardSwish", Formula(_hard_swish, _hard_swish_slope), scale=Scale.FREE)
 _unary("ABS", "Abs", Formula(np.abs, np.sign, kinds="fi"), scale=Scale.FREE)
-_unary("NEG", "Neg", Formula(np.negative, lambda x: np.full_like(x, -1), kinds="fi"))
+# LiteRT negates the codes. A range that holds both sides is symmetric, as that needs.
+_unary(
+    "NEG", "Neg", Formula(np.negative, lambda x: np.full_like(x, -1), kinds="fi"), scale=Scale.KEPT
+)
 _unary("EXP", "Exp", Formula(np.exp, slope_from_output=lambda y: y), scale=Scale.FREE)
 _unary("LOG", "Log", Formula(np.log, np.reciprocal), scale=Scale.FREE)
 _unary("SQRT", "Sqrt", Formula(np.sqrt, slope_from_output=lambda y: 0.5 / y), scale=Scale.FREE)

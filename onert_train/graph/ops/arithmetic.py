@@ -139,7 +139,7 @@ _binary("LOGICAL_AND", "LogicalAnd", np.logical_and, kinds="b")
 _binary("LOGICAL_OR", "LogicalOr", np.logical_or, kinds="b")
 
 
-@op("ADD_N", "AddN")
+@op("ADD_N", "AddN", scale=Scale.FREE)
 class AddN(Broadcasting):
     in_place = False
 

@@ -80,7 +80,8 @@ class Product(Reduction):
 
 define("REDUCE_MAX", "ReduceMax", partial(Extreme, ufunc=np.maximum), static=[1], scale=Scale.KEPT)
 define("REDUCE_MIN", "ReduceMin", partial(Extreme, ufunc=np.minimum), static=[1], scale=Scale.KEPT)
-define("REDUCE_PROD", "ReduceProd", partial(Product, ufunc=np.multiply), static=[1])
+_product = partial(Product, ufunc=np.multiply)
+define("REDUCE_PROD", "ReduceProd", _product, static=[1], scale=Scale.FREE)
 for _kind, _name, _ufunc in (
     ("REDUCE_ANY", "ReduceAny", np.logical_or),
     ("REDUCE_ALL", "ReduceAll", np.logical_and),
@@ -105,7 +106,7 @@ _arg_min = partial(ArgExtreme, find=np.argmin)
 define("ARG_MIN", "ArgMinMax", _arg_min, static=[1], gradient=False, scale=Scale.PRESCRIBED)
 
 
-@op("CUMSUM", "Cumsum", static=[1])
+@op("CUMSUM", "Cumsum", static=[1], scale=Scale.FREE)
 class Cumsum(Op):
     def __init__(self, site: Site) -> None:
         x = site.value(0, kinds="fiu")
