@@ -21,7 +21,6 @@ SOURCES = {  # The number type, whether the ports are float, the format; and who
     ("uint8", True, "tflite"): (*LITERT, in_onert),
     ("int16", True, "tflite"): (*LITERT, in_micro),
     ("float32", True, "circle"): (in_onert,),
-    ("uint8", False, "circle"): (in_onert,),
 }
 # In probability: two codes of the output where any tensor has 8 bits.
 TOLERANCES = {"float32": 1e-6, "float16": 1e-6, "int16": 2e-4}

@@ -74,7 +74,7 @@ def test_a_crowded_file_is_refused_before_its_tables_are_read(name):
 
 
 def huge(where):
-    """Beyond 256 GB, so that no machine takes it."""
+    """33 tensors of 8 GB at once are beyond the limit on any machine."""
     b, size = GraphBuilder(), 2**31 - 1
     if where == "output":
         x = b.op("TILE", dense(b, b.input((1, 2)), 1), [1, size])
@@ -82,8 +82,7 @@ def huge(where):
         x = b.op(
             "MUL", wide := b.input((1, size)), dense(b, b.op("MEAN", wide, [1], keep_dims=True), 1)
         )
-    for _ in range(40):
-        x = b.op("TANH", x)
+    x = b.op("ADD_N", *(b.op("TANH", x) for _ in range(33)))
     if where == "classes":
         return b.build(b.op("SOFTMAX", x))
     return b.build(b.op("MEAN", x, [1], keep_dims=True) if where == "input" else x)
