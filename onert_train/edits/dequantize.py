@@ -9,6 +9,7 @@ import numpy as np
 from ..errors import ModelError
 from ..graph.ir import OMITTED, Graph, Operation, Tensor
 from ..graph.ops import RULES, label, rule_of
+from ..graph.ops.activations import FUSED_ACTIVATIONS, RELU_BOUNDS
 from ..graph.ops.arithmetic import addition
 from ..graph.ops.base import Effect, Fusing
 from ..graph.ranges import implied_activations, with_activation
@@ -64,14 +65,15 @@ def _with_tanh_apart(graph: Graph, numbers: Iterator[int]) -> Graph:
     tensors, operations = list(graph.tensors), []
     for operation in graph.operations:
         activation, outputs = operation.options.get("activation"), operation.outputs
-        if activation != "TANH" or rule_of(operation).fusing is not Fusing.ALWAYS:
+        is_curve = activation in FUSED_ACTIVATIONS and activation not in RELU_BOUNDS
+        if not is_curve or rule_of(operation).fusing is not Fusing.ALWAYS:
             operations.append(operation)
             continue
         between, result = (len(tensors),), tensors[outputs[0]]
         tensors.append(replace(result, name=f"{result.name}/before_tanh"))
         operations += [
             with_activation(replace(operation, outputs=between), "NONE"),
-            Operation(next(numbers), activation, between, outputs),
+            Operation(next(numbers), str(activation), between, outputs),
         ]
     return replace(graph, tensors=tuple(tensors), operations=tuple(operations))
 
