@@ -1,11 +1,13 @@
 """Builds the optional C extension; everything else is in pyproject.toml."""
 
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
 
 NATIVE = Path("onert_train/kernels/native")
-
+# Free-threaded Python has no stable ABI, so there the extension is built for that version alone.
+STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 setup(
     ext_modules=[
@@ -25,8 +27,9 @@ setup(
             ],
             extra_link_args=["-pthread"],
             optional=True,
-            py_limited_api=True,
+            define_macros=[("Py_LIMITED_API", "0x030B0000")] * STABLE_ABI,
+            py_limited_api=STABLE_ABI,
         )
     ],
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}} if STABLE_ABI else {},
 )

@@ -1,101 +1,103 @@
-"""Accuracy of the default recipe against fixed learning rates, on Fashion-MNIST.
+"""Held-out accuracy of the default recipe against a sweep of fixed rates, on many kinds of model.
 
-Pretrained files get a new head and 1,000 pictures in folders for 3 epochs. The examples train from
-scratch. Every figure is one run, measured on held-out images with the model as written.
+The defaults run with three seeds, and all else with one. Each figure is that of the model as
+written. The trials' share is the time of all probes and of the guard, over the run's.
 """
 
 import argparse
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import patch
 
-import onert_train
-from onert_train import Data, Settings
-from onert_train.data.given import validation_of
-from onert_train.training.recipe import Recipe
+from onert_train import DivergedError, Settings
+from onert_train.training.guard import Guard
+from onert_train.training.learner import Learner
+from onert_train.training.probe import Probe
 
-from .models import ROOT, run_example
+from .models import ROOT
+from .pairs import HELD_OUT, PAIRS, Maker, Pair
 
-PRETRAINED = ("mobilenet_v1_0.25_224_1_metadata_1", "mobilenet_v2_1.0_224_quant")
-SWEEP = {
-    "head only, 1e-3": {"train_last": 1, "learning_rate": 1e-3},
-    **{f"Adam {rate:.0e}": {"learning_rate": rate} for rate in (1e-3, 1e-4, 1e-5)},
-}
+RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
+HEAD_RATES = (1e-3, 1e-2)
+SEEDS = (0, 1, 2)
+TRIALS = (
+    (Probe, "__init__"),
+    (Probe, "knowledge"),
+    (Probe, "turning_rate"),
+    (Guard, "check_if_due"),
+    (Learner, "check_range"),
+)
 
 
-def compare(
-    name: str,
-    path: Path,
-    training: Data,
-    test: Data,
-    epochs: int,
-    sweep: dict,
-    classes: int | None = None,
-) -> None:
-    for title, options in {**sweep, "defaults": {}}.items():
-        model, started = onert_train.load(path), time.perf_counter()
-        if classes:
-            model.replace_head(classes)
-        history = model.fit(training, Settings(epochs=epochs, **options))
-        seconds, recipe = (
-            time.perf_counter() - started,
-            "" if options else f"`{Recipe.plain(history.info.settings).flags()}`",
+class Stopwatch:
+    seconds = 0.0
+
+    def around(self, function):
+        def timed(*arguments):
+            started = time.perf_counter()
+            try:
+                return function(*arguments)
+            finally:
+                self.seconds += time.perf_counter() - started
+
+        return timed
+
+
+def accuracy(pair: Pair, **options) -> float:
+    model = pair.model.copy()
+    try:
+        model.fit(
+            pair.training, Settings(**{"epochs": pair.epochs, **options}, num_classes=pair.classes)
         )
-        print(
-            f"| {name} | {title} | {model.evaluate(test).accuracy:.1%} | {seconds:.0f} | {recipe} "
-            "|",
-            flush=True,
+    except DivergedError:
+        return 0.0
+    return model.evaluate(pair.test).accuracy
+
+
+def by_default(pair: Pair, seed: int) -> tuple[float, float, Settings]:
+    """The accuracy, the trials' share of the time, and what they chose."""
+    model, watch = pair.model.copy(), Stopwatch()
+    with ExitStack() as patches:
+        for owner, name in TRIALS:
+            patches.enter_context(patch.object(owner, name, watch.around(getattr(owner, name))))
+        started = time.perf_counter()
+        history = model.fit(
+            pair.training, Settings(epochs=pair.epochs, seed=seed, num_classes=pair.classes)
         )
+        share = watch.seconds / (time.perf_counter() - started)
+    return model.evaluate(pair.test).accuracy, share, history.info.settings
+
+
+def row(title: str, pair: Pair) -> str:
+    start = accuracy(pair, epochs=0)
+    head = max(accuracy(pair, train_last=1, learning_rate=rate) for rate in HEAD_RATES)
+    best, rate = max((accuracy(pair, learning_rate=rate), rate) for rate in RATES)
+    scores, shares, _ = zip(*(by_default(pair, seed) for seed in SEEDS), strict=True)
+    return (
+        f"| {title} | {start:.1%} | {head:.1%} | {best:.1%} at {rate:g} | "
+        f"{min(scores):.1%} to {max(scores):.1%} | {max(shares):.0%} |"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pairs", nargs="*", help=f"of {', '.join(PAIRS)}; all by default")
     parser.add_argument(
-        "--pretrained",
-        type=Path,
-        default=ROOT.parent / "shared/models/public",
-        help=f"the folder of {' and '.join(PRETRAINED)}",
+        "--shared", type=Path, default=ROOT.parent / "shared", help="models and data"
     )
-    parser.add_argument("--only", default="", help="a part of the model's name")
     arguments = parser.parse_args()
-    print("| Model | Recipe | Accuracy | Seconds | Chosen |\n|---|---|--:|--:|---|")
-    with tempfile.TemporaryDirectory() as name:
-        folder, plain = Path(name), {"Adam 1e-03": SWEEP["Adam 1e-03"]}
-        run_example(
-            "mobilenetv2/prepare_data.py", folder, "--pictures", "--train", 1000, "--test", 1000
-        )
-        for model in (model for model in PRETRAINED if arguments.only in model):
-            pictures = Data.open(folder / "train"), Data.open(folder / "test")
-            compare(model, arguments.pretrained / f"{model}.tflite", *pictures, 3, SWEEP, 10)
-
-        run_example("mobilenetv2/prepare_data.py", folder)
-        training, test = (
-            Data(folder / f"x_{part}.npy", folder / f"y_{part}.npy") for part in ("train", "test")
-        )
-        run_example(
-            "mobilenetv2/build_model.py",
-            folder / "m.circle",
-            "--size",
-            32,
-            "--classes",
-            10,
-            "--samples",
-            folder / "x_train.npy",
-        )
-        if arguments.only in "examples/mobilenetv2":
-            compare("examples/mobilenetv2", folder / "m.circle", training, test, 2, plain)
-
-        run_example("digits/build_model.py", folder / "d.circle")
-        digits = Data.open(ROOT / "examples/digits/digits.npz")
-        if arguments.only in "examples/digits":
-            compare(
-                "examples/digits",
-                folder / "d.circle",
-                digits,
-                validation_of(digits),
-                5,
-                plain,
-            )
+    for is_held_out in False, True:
+        names = [name for name in arguments.pairs or PAIRS if (name in HELD_OUT) == is_held_out]
+        title = "Kept out of the tuning" if is_held_out else "Model and data"
+        if names:
+            print(f"\n| {title} | Start | Head only | Best fixed rate | Defaults | Trials |")
+            print("|---|--:|--:|--:|--:|--:|")
+        for name in names:
+            with tempfile.TemporaryDirectory() as folder:
+                pair = PAIRS[name](Maker(arguments.shared, Path(folder)))
+                print(row(PAIRS[name].__doc__, pair), flush=True)
 
 
 if __name__ == "__main__":

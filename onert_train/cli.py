@@ -8,6 +8,7 @@ import io
 import signal
 import sys
 import time
+import warnings
 from typing import Any
 
 import click
@@ -21,7 +22,7 @@ _EXAMPLES = """\b
 Examples:
   onert-train model.circle --epochs 3
   onert-train model.tflite --data arrays.npz -o trained.tflite
-  onert-train mobilenet.tflite --data photos/ --num-classes 5 -o mine.tflite
+  onert-train mobilenet.tflite --data photos/ --num-classes auto -o mine.tflite
   onert-train check model.tflite
 
 \b
@@ -65,7 +66,15 @@ def _command(name: str, target: str, help: str, params: list[click.Parameter]) -
 
 
 _TRAINING = [*o.DATA, *o.WEIGHTING, *o.VALIDATION, *o.SAVING, *o.RESULTS, *o.TRAINING, *o.SELECTION]
-_TRAINING += [*o.OPTIMIZER, *o.LOSS, *o.LOSS_IN_TRAINING, *o.MACHINE, *o.SCALING, *o.UPSTREAM]
+_TRAINING += [
+    *o.CLASSES,
+    *o.OPTIMIZER,
+    *o.LOSS,
+    *o.LOSS_IN_TRAINING,
+    *o.MACHINE,
+    *o.SCALING,
+    *o.UPSTREAM,
+]
 _PLANNING = [*o.SELECTION, *o.PLANNING, *o.LOSS, *o.SHAPE_INPUTS, *o.MACHINE]
 _EVALUATING = [*o.DATA, *o.WEIGHTING, *o.LOSS, *o.TOP_K, *o.RESULTS, *o.BATCHING, *o.MACHINE]
 _PREDICTING = [*(p for p in o.DATA if p.name != "targets"), *o.PREDICTIONS, *o.BATCHING, *o.MACHINE]
@@ -117,6 +126,7 @@ def _joined_cluster() -> Any:
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", module="PIL")  # Of odd tags and large sizes, which we handle.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,10 +1,12 @@
 """Atomic writing: a file is either as it was or complete, whatever happens in between."""
 
+import glob
 import os
 import shutil
+import sys
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -26,8 +28,63 @@ def _is_stream(path: Path) -> bool:
     return path.exists() and not path.is_file() and not path.is_dir()
 
 
-def temporary_beside(path: Path) -> Path:
-    return path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
+def _claim(descriptor: int) -> bool | None:
+    """Whether nobody else has locked that file, which stays locked until it is closed.
+
+    None where there are no locks.
+    """
+    if sys.platform == "win32":
+        return None
+    import fcntl
+
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return False if isinstance(error, BlockingIOError) else None
+    return True
+
+
+@contextmanager
+def claiming(path: Path) -> Iterator[bool | None]:
+    """Locks a file or folder if it can, and says so. The system unlocks it if the process dies."""
+    with ExitStack() as stack:
+        claimed = None
+        with suppress(OSError):
+            descriptor = os.open(path, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            claimed = _claim(descriptor)
+        yield claimed
+
+
+@contextmanager
+def staging(path: Path, make: Callable[[Path], object] = Path.touch) -> Iterator[Path]:
+    """A file or folder beside `path`, to be filled and renamed. It clears what killed runs left."""
+    prefix = f".{path.name[:100]}."
+    for left in path.parent.glob(f"{glob.escape(prefix)}{'?' * 8}.partial"):
+        with claiming(left) as is_abandoned, suppress(OSError):
+            if is_abandoned:
+                _remove(left)
+    make(partial := path.with_name(f"{prefix}{uuid.uuid4().hex[:8]}.partial"))
+    try:
+        with claiming(partial):
+            yield partial
+    finally:
+        _remove(partial)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _target(path: PathLike) -> Path:
+    target = Path(os.path.realpath(path))
+    # Renaming would get past the mode, and `os.access` lets root write anything.
+    if target.is_file() and not target.stat().st_mode & 0o222:
+        raise OSError("it is read-only")
+    return target
 
 
 @contextmanager
@@ -38,18 +95,14 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
             with Path(path).open("wb") as stream:
                 yield stream
             return
-        target = Path(os.path.realpath(path))
-        partial = temporary_beside(target)
-        try:
-            with partial.open("xb") as file:
+        with staging(target := _target(path)) as partial:
+            with partial.open("wb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
             if target.is_file():
                 shutil.copymode(target, partial)
             partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
         _sync_folder(target.parent)
 
 
@@ -77,13 +130,39 @@ def check_writable(path: PathLike, size: int = 0) -> None:
     with _naming(path):
         if _is_stream(Path(path)):
             return
-        target = Path(os.path.realpath(path))
-        if target.is_dir():
+        if (target := _target(path)).is_dir():
             raise OSError("it is a folder")
         if not target.parent.is_dir():
             raise OSError(f"there is no folder {Path(path).parent}")
-        probe = temporary_beside(target)
-        probe.touch(exist_ok=False)
-        probe.unlink()
-        if (free := shutil.disk_usage(target.parent).free) < size:
+        with staging(target):
+            free = shutil.disk_usage(target.parent).free
+        if free < size:
             raise OSError(f"it needs {size:,} bytes, and the disk has {free:,}")
+
+
+def require_apart(written: Iterable[PathLike], read: Iterable[PathLike]) -> None:
+    """Refuses to write a file that is also read, by any of its names."""
+
+    def identity(path: PathLike) -> tuple[int, int] | None:
+        status = Path(path).stat() if Path(path).is_file() else None
+        return status and (status.st_dev, status.st_ino)
+
+    existing = {key: path for path in written if (key := identity(path))}
+    for source in read if existing else ():
+        if (key := identity(source)) in existing:
+            raise WriteError(
+                f"cannot write {os.fspath(existing[key])}: the run reads that file, which would "
+                "be lost"
+            )
+
+
+def require_distinct(written: Iterable[tuple[str, PathLike]]) -> None:
+    """Each path comes with the option that names it."""
+    options: dict[str, str] = {}
+    for option, path in written:
+        if (real := os.path.realpath(path)) in options:
+            raise WriteError(
+                f"{options[real]} and {option} have the same path, {os.fspath(path)}, so one of "
+                "the files would be lost"
+            )
+        options[real] = option

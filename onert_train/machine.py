@@ -54,10 +54,13 @@ def usable_memory() -> float:
     return min(sizes, default=math.inf)
 
 
-def release_pages(mapping: object) -> None:
-    """Takes a mapped file's pages out of this process's memory; they return when read again."""
+def release_pages(mapping: object, *span: int) -> None:
+    """Takes a mapped file's pages out of this process's memory; they return when read again.
+
+    `span` is a start and a length in bytes.
+    """
     if isinstance(mapping, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-        mapping.madvise(mmap.MADV_DONTNEED)
+        mapping.madvise(mmap.MADV_DONTNEED, *span)
 
 
 def return_free_memory() -> None:

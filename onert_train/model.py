@@ -1,5 +1,6 @@
 """`load`, `Model` and `Stepper`: the library as its users see it."""
 
+import io
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -10,12 +11,13 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .calls import arguments
 from .circle.source import read_source
 from .data.given import Data, Sources
 from .edits import changes, export, pickling
 from .edits.named_weights import named_weights, with_weights
 from .edits.trainable import require_parameters
-from .errors import Error, ModelError, SettingsError
+from .errors import Error, ModelError, SettingsError, WriteError
 from .files import PathLike
 from .kernels.arrays import Array, Shape
 from .settings import Settings
@@ -40,10 +42,11 @@ def load(path: PathLike | bytes | bytearray | memoryview | BinaryIO) -> "Model":
         name, source = os.fspath(path), Path(path)
     else:
         name = str(getattr(path, "name", "the model"))
-        content = path if isinstance(path, bytes | bytearray | memoryview) else path.read()
-        if isinstance(content, str):
+        if isinstance(path, io.TextIOBase):
             raise ModelError(f"{name} is open as text; open it with 'rb'")
-        source = bytes(content)
+        source = bytes(path if isinstance(path, bytes | bytearray | memoryview) else path.read())
+        if not source:
+            raise ModelError(f"{name}: there is nothing to read; an open file may stand at its end")
     try:
         package, data = read_source(source)
         return Model(ModelState.read(name, data, package))
@@ -67,6 +70,8 @@ class Model:
     """A model file in memory. Get one from `load` or `GraphBuilder.build`."""
 
     def __init__(self, _state: ModelState) -> None:
+        if not isinstance(_state, ModelState):
+            raise ModelError("a Model comes from onert_train.load(path)")
         self._become(_state)
 
     def _become(self, state: ModelState | Callable[[], ModelState], author: object = None) -> None:
@@ -121,32 +126,30 @@ class Model:
 
     def fit(
         self,
-        data: Data | None = None,
+        data: Data | PathLike | None = None,
         settings: Settings | None = None,
         observer: Observer | None = None,
     ) -> History:
         """Trains, with a fresh optimizer. Without data it is a smoke run on synthetic samples."""
-        return fit_model(
-            self, data or Data(()), settings or Settings(), observer or Observer(), Hooks()
-        )
+        return fit_model(self, *arguments("fit", data, settings, observer), Hooks())
 
     def stepper(
         self, settings: Settings | None = None, observer: Observer | None = None
     ) -> "Stepper":
         """For a training loop of your own. The observer gets its notes and steps."""
-        return Stepper(self, settings or Settings(), observer or Observer())
+        return Stepper(self, *arguments("stepper", None, settings, observer)[1:])
 
     def evaluate(
         self,
-        data: Data,
+        data: Data | PathLike,
         settings: Settings | None = None,
         observer: Observer | None = None,
         *,
         top_k: int = 5,
     ) -> Evaluation:
         """Loss and metrics of the model as `save` would write it."""
-        settings, observer = settings or Settings(), observer or Observer()
-        return next(evaluation.evaluate(self._state, data, settings, observer, top_k))
+        given = arguments("evaluate", data, settings, observer)
+        return next(evaluation.evaluate(self._state, *given, top_k))
 
     def predict(
         self,
@@ -156,15 +159,15 @@ class Model:
     ) -> list[Array]:
         """One array per output, with the samples on axis 0. Quantized outputs are real values."""
         data = data if isinstance(data, Data) else Data(data)
-        return evaluation.predict(self._state, data, settings or Settings(), observer or Observer())
+        return evaluation.predict(self._state, *arguments("predict", data, settings, observer))
 
-    def check(self, data: Data | None = None, settings: Settings | None = None) -> float:
+    def check(self, data: Data | PathLike | None = None, settings: Settings | None = None) -> float:
         """Compares the gradient, through the loss, with finite differences on two samples.
 
         Returns the largest relative error, and raises an `Error` if that is above 1e-4.
         """
-        state, settings = self._state, settings or Settings()
-        problem = pose(state, data or Data(()), settings, lambda text: None)
+        state, (data, settings, _) = self._state, arguments("check", data, settings, None)
+        problem = pose(state, data, settings, lambda text: None)
         require_parameters(problem.trainable, state.name, settings.train_bias_only)
         counting = problem.task.counting(problem.training, lambda text: None)
         return require_agreement(
@@ -180,6 +183,8 @@ class Model:
 
         A path that ends in `.zip` or a slash gets an nnpackage.
         """
+        if not isinstance(path, str | os.PathLike):
+            raise WriteError("save takes a path; for an open file, write `to_bytes()` to it")
         export.save(self._state, path)
 
 
@@ -206,9 +211,9 @@ def fit_model(
     """While it runs, the model follows the learner. However it ends, the model lets go of it."""
     learned: list[Learner] = []
 
-    def publish(learner: Learner) -> None:
-        learned[:] = [learner]
-        model._become(learner.export)
+    def publish(result: Learner | ModelState) -> None:
+        learned[:] = [result] if isinstance(result, Learner) else []
+        model._become(result.export if isinstance(result, Learner) else result)
 
     try:
         return fit(model._state, data, settings, observer, hooks, publish)

@@ -18,6 +18,15 @@ Reduction = Literal["mean", "sum"]
 ScheduleName = Literal["constant", "cosine", "linear"]
 StepScale = Literal["none", "rms"]
 BackendName = Literal["auto", "numpy", "native"]
+InputRange = Literal["0..1", "-1..1", "0..255", "imagenet"]
+
+INPUT_RANGES: Mapping[str, tuple[Sequence[float], Sequence[float]]] = {
+    "0..1": ([0], [255]),
+    "-1..1": ([127.5], [127.5]),
+    "0..255": ([0], [1]),
+    "imagenet": ([123.675, 116.28, 103.53], [58.395, 57.12, 57.375]),
+}
+"""The mean and deviation that take pixels from 0..255 to each."""
 
 OTHER_OUTPUTS = "*"
 """Among losses by output: all outputs that are not named."""
@@ -56,9 +65,11 @@ class Settings:
     ignore_label: int | None = None
     reduction: Reduction = "mean"
     label_smoothing: float = 0.0
-    class_weights: Sequence[float] | Literal["balanced"] | None = None
+    class_weights: Sequence[float] | Mapping[int, float] | Literal["balanced"] | None = None
     loss_at: Sequence[str] = ()
 
+    num_classes: int | Literal["auto"] | None = None
+    add_classes: bool = False
     train: Sequence[str] = ()
     freeze: Sequence[str] = ()
     train_last: int | None = None
@@ -87,19 +98,18 @@ class Settings:
                 _refuse(name, getattr(self, name), f"one of {', '.join(allowed)}")
         for names, holds, wanted in _RANGES:
             for name in names:
-                value = getattr(self, name)
-                if value is not None and not (math.isfinite(value) and holds(value)):
-                    _refuse(name, value, wanted)
-        weights = self.class_weights
-        if weights is not None and not (isinstance(weights, str) and weights == "balanced"):
-            if isinstance(weights, str) or not all(0 <= w < math.inf for w in weights):
-                _refuse("class_weights", weights, "'balanced' or numbers of 0 or more")
-            object.__setattr__(self, "class_weights", tuple(map(float, weights)))
+                require_number(name, getattr(self, name), holds, wanted)
+        object.__setattr__(self, "class_weights", _class_weights(self.class_weights))
         object.__setattr__(self, "loss", _losses(self.loss))
         object.__setattr__(self, "loss_weight", _loss_weights(self.loss_weight))
         label = self.ignore_label
         if label is not None and not (isinstance(label, Integral) and abs(int(label)) < 2**63):
-            _refuse("ignore_label", label, "a whole number")
+            _refuse("ignore_label", repr(label), "a whole number")
+        count = self.num_classes
+        if count not in (None, "auto") and not (isinstance(count, Integral) and int(count) >= 1):
+            _refuse("num_classes", count, "1 or more, or auto")
+        if self.num_classes and self.add_classes:
+            raise SettingsError("--num-classes and --add-classes exclude each other")
         if self.momentum and self.optimizer != "sgd":
             raise SettingsError("--momentum goes with --optimizer sgd")
         if self.lora_rank and self.train_bias_only:
@@ -124,6 +134,15 @@ _RANGES: Sequence[tuple[Sequence[str], Callable[[float], bool], str]] = (
         "at least 0 and below 1",
     ),
 )
+
+
+def require_number(name: str, value: Any, holds: Callable[[float], bool], wanted: str) -> None:
+    """None passes."""
+    try:
+        if value is not None and not (math.isfinite(value) and holds(value)):
+            _refuse(name, value, wanted)
+    except TypeError:
+        _refuse(name, repr(value), "a number")
 
 
 def flag(name: str) -> str:
@@ -155,6 +174,8 @@ def function_name(function: Callable[..., object]) -> str:
 def by_output(given: Any, name: str = "loss") -> dict[str, Any]:
     """From a dictionary, or from the command line's `[OUTPUT=]VALUE`."""
     if given is None or isinstance(given, Mapping):
+        for output in (key for key in given or () if not isinstance(key, str)):
+            _refuse(name, repr(output), "keyed by the names of outputs")
         return dict(given or {})
     found: dict[str, Any] = {}
     for item in given if isinstance(given, list | tuple) else [given]:
@@ -165,6 +186,17 @@ def by_output(given: Any, name: str = "loss") -> dict[str, Any]:
                 f"write OUTPUT={value}"
             )
     return found
+
+
+def _class_weights(given: Any) -> tuple[float, ...] | str | None:
+    if given is None or (isinstance(given, str) and given == "balanced"):
+        return given
+    with suppress(TypeError, KeyError):
+        weights = [given[i] for i in range(len(given))] if isinstance(given, Mapping) else [*given]
+        if all(0 <= weight < math.inf for weight in weights):
+            return tuple(map(float, weights))
+    wanted = "'balanced', or a number of 0 or more for each class from 0"
+    raise SettingsError(f"--class-weights must be {wanted}, not {given}")
 
 
 def _losses(given: Any) -> LossChoice | dict[str, LossChoice] | None:

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from .circle.description import Description, read_description
+from .circle.memo import InputScaling, Memo, read_memo
 from .circle.packages import Package
 from .circle.reader import ModelFile, read_model
 from .compiler.survey import Survey, survey
@@ -28,6 +29,7 @@ class ModelState:
     survey: Survey
     masters: Mapping[int, Array] = field(default_factory=dict)  # Finer than the file stores them.
     class_names: Mapping[int, Sequence[str]] = field(default_factory=dict)  # Where not the file's.
+    scalings: Mapping[int, InputScaling] = field(default_factory=dict)  # Likewise, by input.
     new_head: frozenset[int] = frozenset()  # Its weights and bias.
     edits: Mapping[str, object] = field(default_factory=dict)  # By the flag that makes them.
 
@@ -53,8 +55,28 @@ class ModelState:
         finally:
             self.release_file()
 
+    @cached_property
+    def memo(self) -> Memo:
+        return read_memo(self.file)
+
     def labels(self, output: int) -> list[str]:
-        return list(self.class_names.get(output) or self.description.labels(output))
+        own = self.class_names.get(output) or self.memo.labels.get(output)
+        return list(own or self.description.labels(output))
+
+    def scaling(self, index: int) -> InputScaling | None:
+        """What that input's data went through in training."""
+        return self.scalings.get(index) or self.memo.scalings.get(index)
+
+    def remembering(
+        self, names: Mapping[int, Sequence[str]], scalings: Mapping[int, InputScaling]
+    ) -> "ModelState":
+        known = {i: self.labels(i) or list(map(str, range(len(own)))) for i, own in names.items()}
+        names = {index: own for index, own in names.items() if list(own) != known[index]}
+        if not (names or scalings):
+            return self
+        return replace(
+            self, class_names={**self.class_names, **names}, scalings={**self.scalings, **scalings}
+        )
 
     def digest(self) -> str:
         """Of all that decides what the model computes. An unchanged model's is its file's."""

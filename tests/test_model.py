@@ -50,7 +50,7 @@ def test_a_pickle_of_format_1_still_opens():
     """An int8 model with a new head, trained, beside the file that it wrote."""
     stored = Path(__file__).with_name("pickle1")
     model = pickle.loads((stored / "model.pickle").read_bytes())
-    assert model.to_bytes() == (stored / "model.tflite").read_bytes()
+    assert not changed(constants(load(stored / "model.tflite")), load(model.to_bytes()))
     assert model.labels == ["a", "b", "c", "d"]
 
 
@@ -158,7 +158,15 @@ def test_a_stepper_delivers_its_notes():
 def test_the_runs_settings_leave_nothing_open():
     data, chosen, repeated, notes = Data(*blobs(40, (12, 12, 3))), cnn(), cnn(), Recorder()
     settings = chosen.fit(data, Settings(batch_size=8), Observer()).info.settings
-    absent = {"clip_norm", "loss_weight", "ignore_label", "class_weights", "train_last", "log"}
+    absent = {
+        "num_classes",
+        "clip_norm",
+        "loss_weight",
+        "ignore_label",
+        "class_weights",
+        "train_last",
+        "log",
+    }
     absent |= {"lora_rank", "early_stop", "checkpoint_dir", "memory_budget"}
     assert {name for name, value in vars(settings).items() if value is None} <= absent
     assert settings.backend != "auto"

@@ -4,25 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..errors import ModelError
+from . import metadata_schema as m
 from .attachments import read_attachments
 from .reader import ModelFile
-from .schema import ANY, FLOATS, TEXT
-from .tree import Layout, Table, parse
-
-_SUBGRAPHS, _INPUTS, _OUTPUTS, _PROCESS_UNITS, _FILES = 3, 2, 3, 4, 6
-_FILE_NAME, _FILE_TYPE = 0, 2
-_LABEL_TYPES, _CALIBRATION_TYPE = (2, 3), 4
-_NORMALIZATION = {1: Layout("NormalizationOptions", ANY, {0: FLOATS, 1: FLOATS})}
-_TENSOR = Layout(
-    "TensorMetadata",
-    ANY,
-    {
-        _PROCESS_UNITS: [Layout("ProcessUnit", ANY, {1: _NORMALIZATION.get})],
-        _FILES: [Layout("AssociatedFile", ANY, {_FILE_NAME: TEXT})],
-    },
-)
-_SUBGRAPH = Layout("SubGraphMetadata", ANY, {_INPUTS: [_TENSOR], _OUTPUTS: [_TENSOR]})
-_METADATA = Layout("ModelMetadata", ANY, {_SUBGRAPHS: [_SUBGRAPH]})
+from .tree import Table, parse
 
 Normalization = tuple[Sequence[float], Sequence[float]]
 
@@ -39,31 +24,40 @@ class Description:
         return next(iter(self.label_files.get(output, {}).values()), [])
 
 
-def read_description(source: ModelFile) -> Description:
-    graph, content = source.graph, source.metadata.get("TFLITE_METADATA")
+def read_metadata(source: ModelFile) -> Table:
     try:
-        root = Table() if content is None else parse(content.data, _METADATA)
+        return (
+            parse(source.metadata[m.NAME].data, m.MODEL) if m.NAME in source.metadata else Table()
+        )
     except ModelError as error:
-        raise ModelError(f"its TFLITE_METADATA is damaged: {error}") from None
-    subgraph = next(iter(root.tables(_SUBGRAPHS)), Table())
+        raise ModelError(f"its {m.NAME} is damaged: {error}") from None
+
+
+def read_description(source: ModelFile) -> Description:
+    graph, subgraph = (
+        source.graph,
+        next(iter(read_metadata(source).tables(m.Model.SUBGRAPHS)), Table()),
+    )
     lines = {
         name: data.decode(errors="replace").splitlines()
         for name, data in read_attachments(source.data).items()
     }
-    description = Description(attachments=list(lines), has_metadata=content is not None)
-    for index, tensor in zip(graph.inputs, subgraph.tables(_INPUTS), strict=False):
-        for unit in tensor.tables(_PROCESS_UNITS):
-            if options := unit.table(1):
+    description = Description(attachments=list(lines), has_metadata=m.NAME in source.metadata)
+    for index, tensor in zip(graph.inputs, subgraph.tables(m.Subgraph.INPUTS), strict=False):
+        for unit in tensor.tables(m.Tensor.PROCESS_UNITS):
+            if unit.get(m.Union.TYPE, "B") == m.NORMALIZATION and (
+                options := unit.table(m.Union.VALUE)
+            ):
                 description.normalizations[index] = (options.numbers(0), options.numbers(1))
     named = set()
-    for index, tensor in zip(graph.outputs, subgraph.tables(_OUTPUTS), strict=False):
-        for file in tensor.tables(_FILES):
-            name, kind = file.text(_FILE_NAME), file.get(_FILE_TYPE, "b")
-            if kind in (*_LABEL_TYPES, _CALIBRATION_TYPE):
+    for index, tensor in zip(graph.outputs, subgraph.tables(m.Subgraph.OUTPUTS), strict=False):
+        for file in tensor.tables(m.Tensor.FILES):
+            name, kind = file.text(m.File.NAME), file.get(m.File.TYPE, "b")
+            if kind in (m.AXIS_LABELS, m.VALUE_LABELS, m.SCORE_CALIBRATION):
                 named.add(name)
-            if kind in _LABEL_TYPES and name in lines:
+            if kind in (m.AXIS_LABELS, m.VALUE_LABELS) and name in lines:
                 description.label_files.setdefault(index, {})[name] = lines[name]
-            elif kind == _CALIBRATION_TYPE:
+            elif kind == m.SCORE_CALIBRATION:
                 description.calibration_files.append(name)
     # A text file with a line per class is a label file, even if no metadata says so.
     for index in graph.outputs:

@@ -3,15 +3,15 @@
 import io
 import json
 import os
-import shutil
 import zipfile
 import zlib
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from ..errors import ModelError, WriteError
-from ..files import check_writable, make_folder, replacing, temporary_beside, write_file
+from ..files import check_writable, make_folder, replacing, staging, write_file
 from .schema import TFLITE
 from .tree import Chunk
 
@@ -142,13 +142,9 @@ def write_package(path: Path, package: Package, model: Sequence[Chunk]) -> None:
                 with archive.open(entry, "w") as member:
                     member.writelines(chunks)
         return
-    folder = path if path.exists() else temporary_beside(path)
-    try:
+    with nullcontext(path) if path.exists() else staging(path, make_folder) as folder:
         for name, chunks in files.items():
             make_folder((folder / name).parent)
             write_file(folder / name, chunks)
         if folder != path:
             folder.rename(path)
-    finally:
-        if folder != path:
-            shutil.rmtree(folder, ignore_errors=True)

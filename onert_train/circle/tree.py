@@ -23,17 +23,19 @@ Chunk = bytes | bytearray | memoryview
 
 @dataclass(frozen=True)
 class Layout:
-    """`children` says what each pointing slot holds: a vector of that NumPy type, a table, or
-    (as a list) a vector of tables. For a union it is a function of the type in the slot before.
+    """`children` says what each pointing slot holds: a vector of that NumPy type, a table, (as a
+    list) a vector of tables, or (as a tuple) a vector of vectors. For a union it is a function of
+    the type in the slot before.
     """
 
     name: str
     slots: int  # How many are known to be either scalars or in `children`.
-    children: Mapping[int, "str | Layout | list[Layout] | Callable[[int], Layout | None]"] = field(
-        default_factory=dict
-    )
+    children: Mapping[int, "Kind | Callable[[int], Layout | None]"] = field(default_factory=dict)
     most: float = math.inf  # Of such tables in all lists together.
     is_viewed: bool = False  # Its vectors are never copied, so many tables may share one.
+
+
+Kind = str | tuple[str] | Layout | list[Layout]
 
 
 class LimitError(ModelError):
@@ -180,9 +182,7 @@ class _Parser:
         target = self.follow(position, "")
         return target % 4 == 0 and position < target < len(self.data)
 
-    def child(
-        self, position: int, kind: str | Layout | list[Layout], owner: str
-    ) -> Table | Vector | list[Table]:
+    def child(self, position: int, kind: Kind, owner: str) -> Table | Vector | list[Any]:
         if isinstance(kind, Layout):
             self.admit(kind, 1)
             return self.table(position, kind)
@@ -192,8 +192,11 @@ class _Parser:
         self.require(position + 4, count * dtype.itemsize, what)
         if isinstance(kind, str):
             return Vector(np.frombuffer(self.data, dtype, count, position + 4), position + 4)
-        self.admit(kind[0], count)
         entries = range(position + 4, position + 4 + 4 * count, 4)
+        if isinstance(kind, tuple):
+            self.admit(Layout("String", 0), count)
+            return [self.child(self.follow(entry, what), kind[0], owner) for entry in entries]
+        self.admit(kind[0], count)
         return [self.table(self.follow(entry, what), kind[0]) for entry in entries]
 
 

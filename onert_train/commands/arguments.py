@@ -14,6 +14,7 @@ from ..settings import Settings
 from ..upstream.circle_plus import last_operators, stored_settings
 
 Options = Mapping[str, Any]
+DATA_OPTIONS = ("input_mean", "input_std", "input_range", "sample_weights", "labels")
 _SELECTING = ("train", "train_last", "num_of_trainable_ops")
 
 
@@ -27,7 +28,7 @@ def open_model(options: Options) -> Model:
 def edit_model(model: Model, options: Options, settings: Settings) -> None:
     if options.get("dequantize"):
         model.dequantize()
-    if "num_classes" in options:
+    if isinstance(options.get("num_classes"), int):  # `auto` needs the data, and so is a setting.
         model.replace_head(
             options["num_classes"], seed=settings.seed, loss_at=next(iter(settings.loss_at), None)
         )
@@ -38,6 +39,8 @@ def make_settings(model: Model, options: Options) -> Settings:
     names = {field.name for field in fields(Settings)}
     given = {name.removeprefix("upstream_"): value for name, value in options.items()}
     given = {name: value for name, value in given.items() if name in names}
+    if given.get("num_classes") != "auto" and not given.get("add_classes"):
+        given.pop("num_classes", None)
     if options.get("no_shuffle"):
         given["shuffle"] = False
     stored = stored_settings(state_of(model))
@@ -65,7 +68,9 @@ def named_paths(arguments: Iterable[str]) -> list[tuple[str | None, str]]:
 def make_data(options: Options) -> Data:
     """No file is opened yet, so a model that cannot run is refused first."""
     column = options.get("label_column")
-    common = {name: options.get(name) for name in ("input_mean", "input_std", "sample_weights")}
+    common = {name: options.get(name) for name in DATA_OPTIONS}
+    if "input_range" in options and options.keys() & {"input_mean", "input_std"}:
+        raise click.UsageError("--input-range is short for --input-mean and --input-std.")
     inputs, targets = (named_paths(options.get(side, ())) for side in ("inputs", "targets"))
     if "validation_data" in options:
         common["validation"] = Data.open(options["validation_data"], label_column=column)

@@ -10,6 +10,7 @@ from .parsing import (
     Coded,
     ForOutput,
     byte_size,
+    class_count,
     class_weights,
     group,
     numbers,
@@ -61,6 +62,13 @@ DATA = group(
         "M[,M..]",
     ),
     option("--input-std", numbers, "See --input-mean.", "S[,S..]"),
+    option(
+        "--input-range",
+        get_args(settings.InputRange),
+        "What the model expects of pixels: 0..1, -1..1, 0..255 or imagenet.",
+        "RANGE",
+    ),
+    option("--labels", PATH, "The classes' names in output order, one a line.", "FILE"),
 )
 WEIGHTING = group(
     "Data", option("--sample-weights", PATH, "A weight per sample, as .npy or one a line.", "FILE")
@@ -89,7 +97,9 @@ TRAINING = group(
     option("--seed", int, "Of the shuffling and all else that is random (0)."),
     option("--no-shuffle", bool, "Keep the data's order."),
     option("--early-stop", int, "Stop after N epochs without a lower loss."),
-    option("--keep-best", bool, "End with the weights of the epoch with the lowest loss."),
+    option(
+        "--keep-best", bool, "End with the weights that had the lowest loss, the starting ones too."
+    ),
 )
 OPTIMIZER = group(
     "Optimizer",
@@ -97,7 +107,7 @@ OPTIMIZER = group(
     option(
         "--learning-rate",
         float,
-        "The plain optimizer at this rate. Without it, short trials choose a recipe.",
+        "The plain optimizer at this rate. Without it, the run chooses a recipe.",
     ),
     option("--momentum", float, "For sgd (0)."),
     option("--weight-decay", float, "Decoupled (0; adamw 0.004)."),
@@ -149,7 +159,9 @@ LOSS_IN_TRAINING = group(
 )
 SELECTION = group(
     "What trains",
-    option("--num-classes", int, "Replace the last layer with one for N classes."),
+    option(
+        "--num-classes", class_count, "Replace the last layer with one for N classes.", "N|auto"
+    ),
     option("--train-last", int, "Only the last N layers that have weights."),
     option(
         "--train",
@@ -162,6 +174,9 @@ SELECTION = group(
     option("--train-bias-only", bool, "Only biases."),
     option("--add-bias", bool, "Give layers without a bias one."),
     option("--lora-rank", int, "Train low-rank changes, merged on writing.", "R"),
+)
+CLASSES = group(
+    "What trains", option("--add-classes", bool, "Append the data's new classes to the old ones.")
 )
 RESULTS = group(
     "Results",
@@ -237,7 +252,7 @@ PREDICTIONS = group(
     option(
         "-o --output outputs",
         PATH,
-        "An .npy file per output, or one .npz for all.",
+        "An .npy file per output, or one .npz, .csv, .tsv or .json file for all.",
         "[NAME=]FILE",
         multiple=True,
     ),

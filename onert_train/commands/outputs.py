@@ -6,20 +6,23 @@ from pathlib import Path
 from ..console.plots import check_plot, write_plot
 from ..console.report import write_run_report
 from ..console.screen import Screen
+from ..data.given import Data, files_of
 from ..edits.export import check_savable
-from ..errors import Error, SettingsError, WriteError
-from ..files import check_writable, write_file
+from ..errors import Error, WriteError
+from ..files import check_writable, require_apart, require_distinct, write_file
 from ..model import Model, state_of
+from ..settings import flag
+from ..training.comparison import is_worse
 from ..training.learner import Learner
 from ..training.problem import Problem
 from ..training.results import History
 from ..upstream.checkpoint import serialize_checkpoint
 from ..upstream.circle_plus import export_circle, export_circle_plus, require_expressible
-from .arguments import Options
+from .arguments import DATA_OPTIONS, Options
 
 _MODELS = ("output", "export_circle", "export_circleplus")
 _FILES = (*_MODELS, "export_checkpoint", "report", "plot", "log")
-_REPORTED = ("data", "inputs", "targets", "sample_weights", "input_mean", "input_std")
+_REPORTED = ("data", "inputs", "targets", *DATA_OPTIONS)
 _REPORTED_EDITS = ("num_classes", "dequantize", "output")
 
 
@@ -29,15 +32,14 @@ class Outputs:
     def __init__(self, model: Model, options: Options, screen: Screen) -> None:
         self._model, self._options, self._screen = model, options, screen
         self._paths = {name: options[name] for name in _FILES if name in options}
+        self._source, self._start = model.copy(), state_of(model)
         self._run: tuple[Problem, Learner] | None = None
         self.is_checkpointed = False
 
     def check_paths(self) -> None:
         state, paths = state_of(self._model), self._paths
-        targets = [Path(path).resolve() for path in paths.values()]
-        others = [Path(path).resolve() for name, path in paths.items() if name not in _MODELS]
-        if len(set(targets)) < len(targets) or Path(state.name).resolve() in others:
-            raise SettingsError("two of the run's files have the same path, so one would be lost")
+        require_distinct((flag(name), path) for name, path in paths.items())
+        require_apart([path for name, path in paths.items() if name not in _MODELS], [state.name])
         for name, path in paths.items():
             if name == "output":
                 check_savable(state, path)
@@ -46,9 +48,10 @@ class Outputs:
             else:
                 check_writable(path, len(state.file.data) * name.startswith("export"))
 
-    def attach(self, problem: Problem, learner: Learner) -> None:
-        """Refuses a run that the formats asked for cannot hold."""
-        self._run = problem, learner
+    def attach(self, problem: Problem, learner: Learner, data: Data) -> None:
+        """Refuses a run that would overwrite its data, or that a format asked for cannot hold."""
+        require_apart(self._paths.values(), files_of(data))
+        self._run, self._start = (problem, learner), state_of(self._model)
         if "export_circleplus" in self._paths:
             require_expressible(learner.info())
         if "export_checkpoint" in self._paths:
@@ -62,6 +65,7 @@ class Outputs:
         paths, state = self._paths, state_of(self._model)
         assert self._run is not None
         try:
+            self._keep_the_better_source(history)
             if "output" in paths:
                 self._model.save(paths["output"])
         except WriteError:
@@ -77,32 +81,43 @@ class Outputs:
             extra = {name: self._options.get(name) for name in _REPORTED + _REPORTED_EDITS}
             write_run_report(Path(paths["report"]), history, {"model": state.name, **extra})
         if "plot" in paths:
-            write_plot(Path(paths["plot"]), history.epochs, history.final)
+            write_plot(Path(paths["plot"]), history, history.final)
         for path in paths.values():
             self._screen.line(f"Wrote {path}", "green")
         if not paths.keys() & _MODELS:
             self._screen.line("No model was written; give -o FILE to keep it.")
 
+    def _keep_the_better_source(self, history: History) -> None:
+        before, after, source = history.before, history.after, Path(self._start.name)
+        written = (Path(self._paths[name]).resolve() for name in _MODELS if name in self._paths)
+        if before and after and is_worse(after, before) and source.resolve() in written:
+            self._source.save(path := self._free_name(source, "before"))
+            self._screen.line(f"The source is overwritten, so a copy of it is in {path}", "yellow")
+
+    def _free_name(self, base: Path, why: str) -> Path:
+        suffix = ".zip" if self._start.package else base.suffix
+        names = (f"{base.stem}.{why}{f'-{n}' if n > 1 else ''}{suffix}" for n in itertools.count(1))
+        return next(path for path in map(base.with_name, names) if not path.exists())
+
     def rescue(self, why: str, folder: Path | None = None) -> None:
         """Keeps what an unfinished run has learned, under a name that replaces nothing."""
         if not self._run or not self._options:
             return
-        screen, state, (problem, learner) = Screen(stderr=True), state_of(self._model), self._run
+        screen, (problem, learner) = Screen(stderr=True, expendable=True), self._run
+        state = state_of(self._model)
         if self.is_checkpointed and not folder:
             saved = self._options["checkpoint_dir"]
             screen.line(f"The run so far is saved in {saved}; the same command continues it.")
             return
         wanted = next((self._paths[name] for name in _MODELS if name in self._paths), None)
-        if state is problem.state or (problem.task.is_synthetic and not wanted):
+        if state is self._start or (problem.task.is_synthetic and not wanted):
             return
         base = Path(wanted or Path(state.name).resolve().name)
-        suffix = ".zip" if state.package else base.suffix
-        names = (f"{base.stem}.{why}{f'-{n}' if n > 1 else ''}{suffix}" for n in itertools.count(1))
-        paths = ((folder or base.parent) / name for name in names)
-        path = next(path for path in paths if not path.exists())
+        path = self._free_name((folder or base.parent) / base.name, why)
         try:
             self._model.save(path)
             self.export_checkpoint()
-            screen.line(f"The weights after {learner.updates} steps are in {path}")
+            when = f"after {learner.updates} steps" if learner.updates else "so far"
+            screen.line(f"The weights {when} are in {path}")
         except Error as error:
             screen.line(f"The weights so far could not be kept: {error}")

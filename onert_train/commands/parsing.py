@@ -56,6 +56,12 @@ def class_weights(text: str) -> tuple[float, ...] | str:
     return "balanced" if text in ("balanced", "auto") else numbers(text)
 
 
+def class_count(text: str) -> int | str:
+    if text.lower() != "auto" and not re.fullmatch(r"[+-]?\d+", text.strip()):
+        raise ValueError(f"'{text}' is neither a whole number nor auto")
+    return "auto" if text.lower() == "auto" else int(text)
+
+
 def byte_size(text: str) -> int:
     """MB and MiB both mean 2**20 bytes, as tools that report memory count them."""
     match = re.fullmatch(r"(\d+\.?\d*)\s*([KMG])(I?B)?", text.strip().upper())

@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request to stop, which the run answers between two steps."""
+"""Turns Ctrl-C, SIGTERM and SIGHUP into a request to stop, answered between two steps."""
 
 import signal
 import threading
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_HANG_UP = getattr(signal, "SIGHUP", None)
 
 
 @contextmanager
@@ -19,7 +20,11 @@ def stop_requests() -> Iterator[threading.Event]:
         requested.set()
 
     is_main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, handle) for number in _SIGNALS if is_main}
+    # Under nohup, a run is meant to outlive its terminal.
+    hang_up = [_HANG_UP] if _HANG_UP and signal.getsignal(_HANG_UP) != signal.SIG_IGN else []
+    previous = {
+        number: signal.signal(number, handle) for number in (*_SIGNALS, *hang_up) if is_main
+    }
     try:
         yield requested
     finally:

@@ -3,36 +3,38 @@
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import click
 
 from ..console.listing import graph_lines
-from ..console.results_view import show_loss_curve, show_profile, summary
+from ..console.results_view import show_loss_curve, show_outcome, show_profile
 from ..console.run_view import ProgressView, RunView
 from ..console.screen import Screen
 from ..console.upstream_view import UpstreamView
+from ..data.columns import Notify
 from ..data.given import Data
-from ..data.inputs import Notify
-from ..errors import DivergedError, Error
+from ..errors import DivergedError
 from ..model import Model, fit_model, state_of
 from ..settings import Settings
+from ..tasks.scoring import Evaluation
 from ..training.cluster import get_cluster
 from ..training.fit import Hooks
 from ..training.learner import Learner
 from ..training.problem import Problem
-from ..training.results import History, StopRequested
+from ..training.results import Epoch, History, StopRequested
 from ..upstream import checkpoint, text
 from ..upstream.circle_plus import stored_operator_count, stored_settings
 from ..upstream.measure import Phases
 from ..upstream.raw_run import plain, raw_data, split_in_batches
-from .arguments import Options, edit_model, make_data, make_settings, open_model
+from .arguments import DATA_OPTIONS, Options, edit_model, make_data, make_settings, open_model
 from .outputs import Outputs
 from .signals import stop_requests
 
 
 def run(options: Options) -> None:
     cluster = get_cluster(bool(options.get("distributed")))
-    is_raw, screen = _is_raw(options), Screen(quiet=cluster.rank > 0)
+    is_raw, screen = _is_raw(options), Screen(quiet=cluster.rank > 0, expendable=True)
     phases = Phases(bool(options.get("mem_poll")))
     phases.begin("MODEL_LOAD")
     model = open_model(options)
@@ -49,19 +51,14 @@ def run(options: Options) -> None:
     data, settings = _data(model, options, settings, view)
 
     with view, ExitStack() as signals:
-        hooks = _Command(options, settings, outputs, view, phases, signals, saved)
+        hooks = _Command(options, settings, data, outputs, view, phases, signals, saved)
         try:
             history = fit_model(model, data, settings, view, hooks)
-        except (StopRequested, Error) as error:
-            outputs.rescue("last-good" if isinstance(error, Error) else "interrupted")
+        except (StopRequested, Exception) as error:
+            outputs.rescue("last-good" if isinstance(error, Exception) else "interrupted")
             if isinstance(error, StopRequested | DivergedError):
                 cluster.agree(None)  # All ranks are here; none may end rank 0's saving.
             raise
-        phases.end()
-        if is_raw:
-            screen.lines(text.timing(phases, history.epochs, history.info.steps_per_epoch))
-        view.close()
-        _conclude(view.screen, history, is_raw)
         outputs.write(history)
     if phases.polls_memory:
         screen.lines(text.memory(phases))
@@ -73,6 +70,7 @@ class _Command(Hooks):
 
     options: Options
     settings: Settings
+    data: Data
     outputs: Outputs
     view: ProgressView
     phases: Phases
@@ -90,13 +88,30 @@ class _Command(Hooks):
         return split_in_batches(problem, settings, self.options.get("metric") == 0)
 
     def on_ready(self, problem: Problem, learner: Learner) -> None:
-        self.outputs.attach(problem, learner)
+        self.outputs.attach(problem, learner, self.data)
         self.view.stop_requested = self.signals.enter_context(stop_requests()).is_set
         self.phases.begin("EXECUTE")
 
     def on_begun(self, learner: Learner) -> None:
         if self.saved:
             checkpoint.load_optimizer(self.saved, learner)
+
+    def on_started(self, before: Evaluation | None, head: Epoch | None) -> None:
+        self.view.show_start(before, head)
+
+    def on_ended(self, history: History) -> None:
+        view, screen = self.view, self.view.screen
+        self.phases.end()
+        view.close()
+        if isinstance(view, UpstreamView):
+            view.output.lines(
+                text.timing(self.phases, history.epochs, history.info.steps_per_epoch)
+            )
+        else:
+            show_loss_curve(screen, history)
+        show_profile(screen, history.profile, len(history.epochs) * history.info.steps_per_epoch)
+        if not isinstance(view, UpstreamView):
+            show_outcome(screen, history)
 
     def on_epoch(self, learner: Learner) -> None:
         self.outputs.export_checkpoint()
@@ -111,6 +126,10 @@ def _is_raw(options: Options) -> bool:
     others = {"data", "inputs", "targets", "validation_data", "sample_weights"}
     if "raw_inputs" in options and others & options.keys():
         raise click.UsageError("Raw files and other data exclude each other.")
+    if "raw_inputs" in options and (
+        options.get("num_classes") == "auto" or "add_classes" in options
+    ):
+        raise click.UsageError("Raw files do not say how many classes they have.")
     return "raw_inputs" in options
 
 
@@ -125,22 +144,10 @@ def _data(
     state = state_of(model)
     if "raw_inputs" in options:
         files = Path(options["raw_inputs"]), Path(options["raw_targets"])
-        data = raw_data(
-            state, settings, *files, options.get("input_mean"), options.get("input_std")
-        )
+        more: dict[str, Any] = {name: options.get(name) for name in DATA_OPTIONS}
+        data = raw_data(state, settings, *files, **more)
         return data, replace(plain(settings), shuffle=False)
     view.screen.lines(graph_lines(state.file.graph, shortened=True), "dim")
     if stored := stored_settings(state):
         view.on_note(f"The model's circle+ metadata sets {', '.join(stored)}; flags override it.")
     return make_data(options), settings
-
-
-def _conclude(screen: Screen, history: History, is_raw: bool) -> None:
-    if not is_raw:
-        show_loss_curve(screen, history.epochs)
-    show_profile(screen, history.profile, len(history.epochs) * history.info.steps_per_epoch)
-    if not is_raw:
-        screen.line()
-    if history.final and not is_raw:
-        part = "validation" if history.info.validation_samples else "training"
-        screen.line(f"The model as written, on the {part} data: {summary(history.final)}", "bold")

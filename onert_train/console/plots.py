@@ -1,6 +1,6 @@
 """Curves and the confusion matrix as a picture."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,8 @@ from ..errors import SettingsError, import_extra
 from ..files import check_writable, replacing
 from ..kernels.arrays import Array
 from ..tasks.scoring import Evaluation, OutputFigures
-from ..training.results import Epoch
-from .results_view import class_name, occurring_classes
+from ..training.results import History
+from .results_view import class_name, curves, occurring_classes
 from .screen import inert
 
 _MOST_LABELLED = 20
@@ -24,36 +24,32 @@ def check_plot(path: Path) -> None:
     check_writable(path)
 
 
-def write_plot(path: Path, epochs: Sequence[Epoch], evaluation: Evaluation | None) -> None:
-    curves = [
-        name for name in ("loss", "accuracy") if epochs and getattr(epochs[0], name) is not None
-    ]
+def write_plot(path: Path, history: History | None, evaluation: Evaluation | None) -> None:
+    figures = {name: curves(history, name) for name in ("loss", "accuracy") if history}
+    lines = {name: parts for name, parts in figures.items() if parts}
     matrices = [
         (o, o.confusion)
         for o in (evaluation.outputs if evaluation else ())
         if o.confusion is not None
     ]
-    panels = len(curves) + len(matrices)
+    panels = len(lines) + len(matrices)
     if not panels:
         raise SettingsError("--plot has nothing to draw: there are no epochs and no classes")
     figure = import_extra("matplotlib.figure", "plot", "--plot").Figure(
         (4.8 * panels, 4.2), layout="constrained"
     )
     axes = figure.subplots(1, panels, squeeze=False)[0]
-    for axis, name in zip(axes, curves, strict=False):
-        _draw_curves(axis, epochs, name)
-    for axis, (output, confusion) in zip(axes[len(curves) :], matrices, strict=True):
+    for axis, name in zip(axes, lines, strict=False):
+        _draw_curves(axis, lines[name], name)
+    for axis, (output, confusion) in zip(axes[len(lines) :], matrices, strict=True):
         _draw_confusion(axis, output, confusion)
     with replacing(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=120)
 
 
-def _draw_curves(axis: Any, epochs: Sequence[Epoch], name: str) -> None:
-    for field, title in (name, "training"), (f"val_{name}", "validation"):
-        if getattr(epochs[0], field) is not None:
-            axis.plot(
-                [e.epoch for e in epochs], [getattr(e, field) for e in epochs], ".-", label=title
-            )
+def _draw_curves(axis: Any, parts: Mapping[str, Mapping[int, float]], name: str) -> None:
+    for part, points in parts.items():
+        axis.plot(list(points), list(points.values()), ".-", label=part)
     axis.set(title=name.capitalize(), xlabel="epoch")
     axis.xaxis.get_major_locator().set_params(integer=True)
     axis.grid(alpha=0.3)

@@ -62,12 +62,15 @@ def _write(
 def write_run_report(path: Path, history: History, extra: Mapping[str, Any]) -> None:
     info = dict(vars(history.info))
     losses = "+".join(dict.fromkeys(history.info.losses.values()))
-    settings = {**extra, **as_plain(info.pop("settings")), "loss": losses}
+    settings = {**extra, **_present(as_plain(info.pop("settings"))), "loss": losses}
     _write(
         path,
         settings,
         [asdict(epoch) for epoch in history.epochs],
         run=info,
+        before=history.before and _evaluation(history.before),
+        head=history.head and _present(asdict(history.head)),
+        after=history.after and _evaluation(history.after),
         final=history.final and _evaluation(history.final),
         profile=[asdict(entry) for entry in history.profile] or None,
     )

@@ -9,27 +9,40 @@ from rich.text import Text
 from ..kernels.arrays import Array
 from ..runtime.inspection import OperatorTime
 from ..tasks.scoring import Evaluation, OutputFigures
-from ..training.results import Epoch
+from ..training.results import History
 from .screen import Cell, Screen, counted, number, percent
 
 _CURVE_HEIGHT, _CURVE_WIDTH = 8, 60
 _MOST_CLASS_ROWS, _MOST_MIXUPS = 40, 10
 
 
-def show_loss_curve(screen: Screen, epochs: Sequence[Epoch]) -> None:
-    if len(epochs) < 2:
+def curves(history: History, figure: str) -> dict[str, dict[int, float]]:
+    """`loss` or `accuracy` by epoch, for each part of the data. The start is epoch 0."""
+    start = getattr(history.before, figure, None)
+    validates, found = bool(history.info.validation_samples), {}
+    for part, field in ("training", figure), ("validation", f"val_{figure}"):
+        points = {0: start if validates == (part == "validation") else None}
+        points |= {epoch.epoch: getattr(epoch, field) for epoch in history.epochs}
+        found[part] = {epoch: value for epoch, value in points.items() if value is not None}
+    return {part: points for part, points in found.items() if points}
+
+
+def show_loss_curve(screen: Screen, history: History) -> None:
+    if (last := len(history.epochs)) < 2:
         return
-    series = {"*": ("loss", "cyan", [epoch.loss for epoch in epochs])}
-    if epochs[0].val_loss is not None:
-        series["o"] = ("validation loss", "magenta", [epoch.val_loss or 0 for epoch in epochs])
-    every = [value for _, _, values in series.values() for value in values]
+    parts, first = curves(history, "loss"), int(not history.before)
+    series = {"*": ("loss", "cyan", parts["training"])}
+    if "validation" in parts:
+        series["o"] = ("validation loss", "magenta", parts["validation"])
+    every = [value for _, _, values in series.values() for value in values.values()]
     low, high = min(every), max(every)
     width = max(10, min(_CURVE_WIDTH, screen.console.width - 14))
     grid = np.full((_CURVE_HEIGHT, width), " ")
     for mark, (_, _, values) in reversed(series.items()):
-        line = np.interp(np.linspace(0, len(values) - 1, width), range(len(values)), values)
+        columns = np.flatnonzero((epochs := np.linspace(first, last, width)) >= min(values))
+        line = np.interp(epochs[columns], list(values), list(values.values()))
         heights = np.rint((high - line) / (high - low or 1) * (_CURVE_HEIGHT - 1)).astype(int)
-        grid[heights, range(width)] = mark
+        grid[heights, columns] = mark
     screen.line()
     for i, row in enumerate(grid):
         tick = number({0: high, _CURVE_HEIGHT - 1: low}.get(i))
@@ -37,13 +50,40 @@ def show_loss_curve(screen: Screen, epochs: Sequence[Epoch]) -> None:
         screen.console.print(Text.assemble(f"{tick:>10} |", *cells))
     legend = "   ".join(f"{mark} {name}" for mark, (name, _, _) in series.items())
     screen.lines(
-        [f"{'':>10} +{'-' * width}", f"{'epoch':>10}  1{legend:^{width - 5}}{len(epochs):>4}"]
+        [f"{'':>10} +{'-' * width}", f"{'epoch':>10}  {first}{legend:^{width - 5}}{last:>4}"]
     )
 
 
 def summary(evaluation: Evaluation) -> str:
     accuracy = "" if evaluation.accuracy is None else f", accuracy {percent(evaluation.accuracy)}"
     return f"loss {number(evaluation.loss)}{accuracy} on {counted(evaluation.samples, 'sample')}"
+
+
+def show_outcome(screen: Screen, history: History) -> None:
+    _show_before_and_after(screen, history)
+    screen.line()
+    if history.final:
+        part = "validation" if history.info.validation_samples else "training"
+        screen.line(f"The model as written, on the {part} data: {summary(history.final)}", "bold")
+
+
+def _show_before_and_after(screen: Screen, history: History) -> None:
+    before, after, info = history.before, history.after, history.info
+    if not (before and after):
+        return
+    part = "validation sample" if info.validation_samples else "training sample"
+    share = f" of {info.samples:,}" * (
+        not info.validation_samples and before.samples < info.samples
+    )
+    rows = [("Loss", number(before.loss), number(after.loss))]
+    rows += [
+        (f"Loss at '{name}'", number(loss), number(output.loss))
+        for (name, loss), output in zip((before.losses or {}).items(), after.outputs, strict=False)
+    ]
+    if before.accuracy is not None:
+        rows.append(("Accuracy", percent(before.accuracy), percent(after.accuracy)))
+    screen.line()
+    screen.table([f"On {counted(before.samples, part)}{share}", ">Before", ">After"], rows)
 
 
 def show_evaluation(screen: Screen, title: str, evaluation: Evaluation) -> None:

@@ -1,11 +1,13 @@
 """A run as it happens: notes, settings, the progress bar and a row per epoch."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from typing import TYPE_CHECKING, Self
 
 from ..machine import megabytes
 from ..settings import by_output
+from ..tasks.scoring import Evaluation
 from ..training.results import Epoch, Observer, RunInfo
 from .screen import Screen, counted, number, percent
 
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 _REDRAW_SECONDS = 0.2
+_COLUMNS = ("Epoch", "Loss", "Accuracy", "Val loss", "Val accuracy", "ms/step")
 
 
 class ProgressView(Observer):
@@ -37,6 +40,9 @@ class ProgressView(Observer):
         if self._bar:
             self._bar.stop()
             self._bar = None
+
+    def show_start(self, before: Evaluation | None, head: Epoch | None) -> None:
+        """What came ahead of the first epoch."""
 
     def on_note(self, text: str) -> None:
         self.screen.note(text)
@@ -77,10 +83,11 @@ class ProgressView(Observer):
 
 
 class RunView(ProgressView):
-    _has_header = False
+    _headers: Sequence[str] = ()
+    _validates = False
 
     def on_start(self, info: RunInfo) -> None:
-        settings = info.settings
+        settings, self._validates = info.settings, bool(info.validation_samples)
         data = counted(info.samples, "sample")
         if info.validation_samples:
             data += f", and {info.validation_samples:,} for validation"
@@ -130,24 +137,41 @@ class RunView(ProgressView):
         )
         self.screen.line()
 
+    def show_start(self, before: Evaluation | None, head: Epoch | None) -> None:
+        if before:
+            figures = number(before.loss), percent(before.accuracy)
+            parts = [("", ""), figures] if self._validates else [figures, ("", "")]
+            self._row("start", *parts[0], *parts[1], "")
+            self._outputs(before.losses, None)
+        if head:
+            self._epoch("head", head)
+
     def on_epoch(self, epoch: Epoch) -> None:
+        self._epoch(str(epoch.epoch), epoch)
+
+    def _epoch(self, title: str, epoch: Epoch) -> None:
+        trained = number(epoch.loss), percent(epoch.accuracy)
+        held_out = number(epoch.val_loss), percent(epoch.val_accuracy)
+        self._row(title, *trained, *held_out, f"{epoch.ms_per_step:.2f}")
+        self._outputs(epoch.losses, epoch.val_losses)
+
+    def _row(self, *texts: str) -> None:
         """Columns have fixed widths, so that rows printed one by one form a table."""
-        cells = {
-            "Epoch": str(epoch.epoch),
-            "Loss": number(epoch.loss),
-            "Accuracy": percent(epoch.accuracy),
-            "Val loss": number(epoch.val_loss),
-            "Val accuracy": percent(epoch.val_accuracy),
-            "ms/step": f"{epoch.ms_per_step:.2f}",
-        }
-        table = self.screen.new_table(show_header=not self._has_header)
-        for header in filter(cells.get, cells):
-            table.add_column(
-                header, justify="right", width=5 if header == "Epoch" else max(10, len(header))
-            )
-        table.add_row(*filter(None, cells.values()))
+        cells = dict(zip(_COLUMNS, texts, strict=True))
+        table = self.screen.new_table(show_header=not self._headers)
+        if not self._headers:
+            is_judged = bool(cells["Accuracy"] or cells["Val accuracy"])
+            wanted = True, True, is_judged, self._validates, self._validates and is_judged, True
+            self._headers = list(compress(_COLUMNS, wanted))
+        for header in self._headers:
+            width = 5 if header == "Epoch" else max(10, len(header))
+            table.add_column(header, justify="right", width=width)
+        table.add_row(*(cells[header] for header in self._headers))
         self.screen.console.print(table)
-        self._has_header = True
-        for name, loss in (epoch.losses or {}).items():
-            held_out = f", validation {number(epoch.val_losses[name])}" if epoch.val_losses else ""
-            self.screen.line(f"{'':8}{number(loss):>10}{held_out} at '{name}'", "dim")
+
+    def _outputs(
+        self, losses: Mapping[str, float] | None, held_out: Mapping[str, float] | None
+    ) -> None:
+        for name, loss in (losses or {}).items():
+            more = f", validation {number(held_out[name])}" if held_out else ""
+            self.screen.line(f"{'':8}{number(loss):>10}{more} at '{name}'", "dim")

@@ -1,8 +1,10 @@
 """The terminal or pipe, and the one way in which foreign names reach it."""
 
 import os
+import sys
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from contextlib import suppress
+from typing import IO, Any, Literal, TextIO, cast
 
 from rich import box
 from rich.console import Console
@@ -34,19 +36,51 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def _discard(stream: IO[str]) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """A reader that has left, such as `head`, must not end a run of hours."""
+        """A reader that has left, such as `head`, is no error."""
         self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+        _discard(self.file)
+
+
+class _Expendable:
+    """A stream that goes nowhere once it has failed."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            _discard(self._stream)
+            with suppress(OSError):
+                if not isinstance(error, BrokenPipeError):
+                    print(
+                        f"Warning: output is lost ({error.strerror}); the run goes on.",
+                        file=sys.stderr,
+                    )
 
 
 class Screen:
     """Strings are never read as markup."""
 
-    def __init__(self, *, stderr: bool = False, quiet: bool = False) -> None:
+    def __init__(
+        self, *, stderr: bool = False, quiet: bool = False, expendable: bool = False
+    ) -> None:
+        """What is `expendable` must not end a run of hours, on a full disk or a closed terminal."""
+        stream = sys.stderr if stderr else sys.stdout
+        file = cast(TextIO, _Expendable(stream)) if expendable and stream else None
         self.console = _Console(
-            stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False
+            file=file, stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False
         )
         if not self.console.is_terminal:
             self.console.width = _PIPE_WIDTH

@@ -11,7 +11,7 @@ class UpstreamView(ProgressView):
     def __init__(
         self, screen: Screen, state: ModelState, trainable_ops: int, accuracy: bool
     ) -> None:
-        super().__init__(Screen(stderr=True, quiet=screen.console.quiet))
+        super().__init__(Screen(stderr=True, quiet=screen.console.quiet, expendable=True))
         self.output, self.state = screen, state
         self.trainable_ops, self.accuracy = trainable_ops, accuracy
 

@@ -1,13 +1,14 @@
-"""Opens .npy and .npz files. Large arrays are mapped, and nothing is ever unpickled."""
+"""Opens .npy and .npz files. Large arrays stay on the disk, and nothing is ever unpickled."""
 
 import math
-import mmap
+import os
 import shutil
 import tempfile
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,8 @@ from numpy.lib import format as npy
 
 from ..errors import DataError
 from .columns import ArrayColumn, Column
+from .spill import Store
+from .stored import FileColumn, WatchedColumn, in_memory_if_small
 
 Opener = Callable[[], Column]
 
@@ -32,7 +35,8 @@ def reading(origin: object) -> Iterator[None]:
         raise DataError(f"{origin} is damaged ({error})") from None
 
 
-def _mapped(file: IO[bytes], origin: str) -> ArrayColumn:
+def _open_npy(file: IO[bytes], origin: str) -> tuple[FileColumn, Column]:
+    """The array as it lies in the file, and by rows."""
     try:
         major, _ = npy.read_magic(file)
         read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
@@ -44,16 +48,20 @@ def _mapped(file: IO[bytes], origin: str) -> ArrayColumn:
             f"{origin} holds pickled Python objects, which are never loaded. Save an array of "
             "numbers or strings, with the same shape for every sample"
         )
-    start, content = file.tell(), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    start, size = file.tell(), os.fstat(file.fileno()).st_size
     needed = math.prod(shape) * dtype.itemsize
-    if min(shape, default=0) < 0 or len(content) - start != needed:
+    if min(shape, default=0) < 0 or size - start != needed:
         raise DataError(
             f"{origin} is cut short or damaged: {dtype} {list(shape)} needs {needed:,} bytes, "
-            f"and it has {len(content) - start:,}"
+            f"and it has {size - start:,}"
         )
-    return ArrayColumn(
-        np.ndarray(shape, dtype, content, start, order="F" if fortran_order else "C"), origin
-    )
+    stored = FileColumn(file, start, shape, dtype, origin)
+    if not (fortran_order and needed and len(shape) > 1):
+        return stored, in_memory_if_small(stored)
+    store = Store(shape, stored.dtype, origin)
+    for rows, chunk in ArrayColumn(np.memmap(file, dtype, "r", start, shape, "F"), origin).chunks():
+        store.write(int(rows[0]), chunk)
+    return stored, store.column
 
 
 def open_array(path: Path) -> Column:
@@ -61,7 +69,7 @@ def open_array(path: Path) -> Column:
     with reading(path), path.open("rb") as file:
         if file.read(2) != b"PK":
             file.seek(0)
-            return _mapped(file, str(path))
+            return WatchedColumn(path, *_open_npy(file, str(path)))
     members = list_archive(path)
     if len(members) != 1:
         raise DataError(f"{path} holds the arrays {', '.join(members)}; give it with --data")
@@ -70,25 +78,51 @@ def open_array(path: Path) -> Column:
 
 def list_archive(path: Path) -> dict[str, Opener]:
     with reading(path), zipfile.ZipFile(path) as archive:
-        names = [name for name in archive.namelist() if is_array_name(Path(name))]
-    return {Path(name).stem: partial(_open_member, path, name) for name in names}
+        members = [name for name in archive.namelist() if _is_array_name(Path(name))]
+    # A zipped folder puts its own name ahead of all.
+    folder = os.path.commonpath([Path(member).parent for member in members] or [Path()])
+    names = {member: _array_name(Path(member).relative_to(folder)) for member in members}
+    return _by_name(path, [(n, partial(_open_member, path, m, n)) for m, n in names.items()])
 
 
-def list_folder(path: Path) -> dict[str, Opener]:
+def list_folder(path: Path, parts: Collection[str]) -> dict[str, Opener]:
+    """Without arrays of its own, it gives those in the subfolders that have one of these names."""
     with reading(path):
-        files = sorted(file for file in path.iterdir() if is_array_name(file))
-    return {file.stem: partial(open_array, file) for file in files}
+        entries = sorted(path.iterdir())
+        if not (files := list(filter(_is_array_name, entries))):
+            folders = [entry for entry in entries if entry.name.casefold() in parts]
+            files = [f for part in folders for f in sorted(part.glob("*")) if _is_array_name(f)]
+    return _by_name(
+        path, [(_array_name(f.relative_to(path)), partial(open_array, f)) for f in files]
+    )
 
 
-def is_array_name(path: Path) -> bool:
+def _is_array_name(path: Path) -> bool:
     return path.suffix.lower() == ".npy" and not path.name.startswith(".")
 
 
-def _open_member(path: Path, name: str) -> Column:
-    """Unpacks to a temporary file, which can be mapped and checks the archive's CRC on the way."""
-    origin = f"{path} ({Path(name).stem})"
+def _array_name(path: Path) -> str:
+    """`train/x.npy` is `train_x`, and `train/x_train.npy` is `x_train`."""
+    folders = [name for name in path.parent.parts if name.casefold() not in path.stem.casefold()]
+    return "_".join([*folders, path.stem]).casefold()
+
+
+def _by_name(path: Path, arrays: Sequence[tuple[str, Opener]]) -> dict[str, Opener]:
+    for name, count in Counter(name for name, _ in arrays).most_common(1):
+        if count > 1:
+            raise DataError(
+                f"{path} has {count} arrays '{name}', which differ only in letter case or folder"
+            )
+    return dict(arrays)
+
+
+def _open_member(path: Path, member: str, name: str) -> Column:
+    """Unpacks to a temporary file, whose rows can be read in any order. That checks the CRC too."""
+    origin = f"{path} ({name})"
     with reading(origin), zipfile.ZipFile(path) as archive, tempfile.TemporaryFile() as file:
-        with archive.open(name) as member:
-            shutil.copyfileobj(member, file)
+        with archive.open(member) as packed:
+            shutil.copyfileobj(packed, file)
         file.seek(0)
-        return _mapped(file, origin)
+        _, column = _open_npy(file, origin)
+    column.paths = [path]
+    return column

@@ -4,6 +4,7 @@ import hashlib
 import math
 import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,10 @@ from ..errors import DataError
 from ..kernels.arrays import Array, Shape, blocks
 from ..machine import MB, release_pages
 
+MOST_IN_MEMORY = 8 * MB  # Of one array that could stay in a file.
+_MAPPED_AT_ONCE = 2 * MB  # A page fault brings in no more than one such aligned piece.
+
+Notify = Callable[[str], None]
 Fetched = Mapping[int, Sequence[Array]]
 """By row, the parts of samples that their owner makes on request."""
 
@@ -28,12 +33,18 @@ class Column:
     shape: Shape  # Axis 0 counts samples.
     dtype: np.dtype[Any]
     resident_bytes = 0  # What stays in memory.
+    is_drawn = False  # Its rows are made on request, and may differ each time.
+    paths: Sequence[Path] = ()  # The files that it comes from.
+    names: Sequence[str] = ()  # Of a sample's values, if it comes from a table with a header.
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def read(self, rows: Array) -> Array:
         raise NotImplementedError
+
+    def whole(self) -> Array:
+        return self.read(np.arange(len(self)))
 
     def take(self, rows: Array, fetched: Fetched | None) -> Array:
         """The rows for a step."""
@@ -44,6 +55,13 @@ class Column:
 
     def locate(self, row: int) -> str:
         return f"{self.origin}, row {row}"
+
+    def is_stale(self) -> bool:
+        """Whether its file has been written since it was opened."""
+        return False
+
+    def inspect(self, notify: Notify) -> None:
+        """The checks that take too much memory to be made before the run is planned."""
 
     def checked(self, demand: Demand) -> "Column":
         for rows, chunk in self.chunks():
@@ -69,31 +87,37 @@ class Column:
         return digest.hexdigest()
 
 
-class ArrayColumn(Column):
-    """An array in memory or mapped from a file. `lines` gives each row's line in a text file."""
+def require_usable(dtype: np.dtype[Any], origin: str) -> None:
+    if dtype.kind not in "fiubUS":
+        raise DataError(f"{origin} has the type {dtype}; numbers or text labels are needed")
 
-    _MOST_RESIDENT = 8 * MB
+
+class ArrayColumn(Column):
+    """An array in memory, or one that its owner has mapped.
+
+    `lines` gives each row's line in a text file.
+    """
 
     def __init__(
         self, array: Array, origin: str, lines: Sequence[int] | Array | None = None
     ) -> None:
-        if array.dtype.kind not in "fiubUS":
-            raise DataError(
-                f"{origin} has the type {array.dtype}; numbers or text labels are needed"
-            )
+        require_usable(array.dtype, origin)
         self.array, self.origin, self.lines = array, origin, lines
         self.shape, self.dtype = array.shape, array.dtype.newbyteorder("=")
         owner: object = array
         while isinstance(owner, np.ndarray) and owner.base is not None:
             owner = owner.base
         # A writable mapping may be private, and releasing it would discard the changes in it.
-        is_shared = isinstance(owner, mmap.mmap) and not array.flags.writeable
-        self._mapping = owner if is_shared and array.nbytes > self._MOST_RESIDENT else None
-        self.resident_bytes = self._MOST_RESIDENT // 2 if self._mapping else array.nbytes
+        may_release = not array.flags.writeable and array.nbytes > MOST_IN_MEMORY
+        self._mapping = owner if may_release and isinstance(owner, mmap.mmap) else None
+        self.resident_bytes = MOST_IN_MEMORY // 2 if self._mapping else array.nbytes
+
+    def whole(self) -> Array:
+        return self.array
 
     def read(self, rows: Array) -> Array:
         samples: Array = self.array[rows].astype(self.dtype, copy=False)
-        self.release()
+        self._release(rows)
         return samples
 
     def take_into(self, rows: Array, fetched: Fetched | None, out: Array) -> None:
@@ -101,10 +125,20 @@ class ArrayColumn(Column):
             return super().take_into(rows, fetched, out)
         # In its default mode, `take` would write to a copy first.
         self.array.take(rows, 0, out.reshape(len(rows), *self.shape[1:]), "clip")
-        return self.release()
+        return self._release(rows)
 
-    def release(self) -> None:
-        release_pages(self._mapping)
+    def _release(self, rows: Array) -> None:
+        """Only around these rows, since the whole mapping would cost each step its length."""
+        mapping, array = self._mapping, self.array
+        if not mapping or not array.flags.c_contiguous:
+            return release_pages(mapping)
+        first, size = (
+            array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data,
+            array[0].nbytes,
+        )
+        for start in np.unique((first + size * rows.astype(np.int64)) // _MAPPED_AT_ONCE).tolist():
+            release_pages(mapping, start * _MAPPED_AT_ONCE, size + 2 * _MAPPED_AT_ONCE)
+        return None
 
     def locate(self, row: int) -> str:
         return (

@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from numbers import Number
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -13,25 +14,19 @@ from ..errors import DataError
 from ..files import PathLike
 from ..graph.ir import show
 from ..kernels.arrays import Array
-from .arrays import Opener, list_archive, list_folder, open_array
+from ..settings import INPUT_RANGES, InputRange
+from .arrays import open_array
 from .columns import ArrayColumn, Column, Demand, Entry, Fetched, of_numbers
-from .images import class_folders, open_images, split_folders
 from .inputs import Numbers
+from .layouts import open_path
+from .names import read_labels
 from .samples import Indexable, Samples
-from .tables import read_numbers, read_table
+from .tables import TABLE_SUFFIXES, read_numbers
 
 Given = Array | PathLike | Column
 Sources = Given | Mapping[str, Given] | Sequence[Given | tuple[str | None, Given]]
+Labels = Sequence[str] | PathLike | None
 Weights = Array | Sequence[float] | PathLike | None
-
-_TRAINING_NAMES = (("x", "y"), ("x_train", "y_train"), ("train_x", "train_y"))
-_VALIDATION_NAMES = (
-    ("val_x", "val_y"),
-    ("x_val", "y_val"),
-    ("x_test", "y_test"),
-    ("test_x", "test_y"),
-)
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 
 
 class Contents(NamedTuple):
@@ -43,6 +38,10 @@ class Contents(NamedTuple):
     fetch: Callable[[Array], Fetched] | None = None
     sample_weights: Column | None = None
 
+    def columns(self) -> list[Column]:
+        weights = [] if self.sample_weights is None else [self.sample_weights]
+        return [column for _, column in (*self.inputs, *self.targets)] + weights
+
 
 class Request(NamedTuple):
     """What a `Data` was given. Nothing is opened for it."""
@@ -52,6 +51,8 @@ class Request(NamedTuple):
     validation: "Data | None"
     mean: Numbers
     std: Numbers
+    input_range: str | None
+    labels: Labels
 
 
 class Data:
@@ -59,8 +60,9 @@ class Data:
 
     `inputs` and `targets` are each an array or the path of an .npy file, a list of them in the
     model's order, or a dictionary by name. Axis 0 counts samples. Inputs of real numbers become
-    `(x - input_mean) / input_std`, with one value or one per channel. `sample_weights` has a
-    number for each sample, or is the path of a file of them.
+    `(x - input_mean) / input_std`, with one value or one per channel; `input_range` is short for a
+    usual pair of them. `sample_weights` has a number for each sample, and `labels` a name for each
+    class. Either may be the path of a file.
     """
 
     def __init__(
@@ -71,13 +73,19 @@ class Data:
         validation: "Data | None" = None,
         input_mean: Numbers = None,
         input_std: Numbers = None,
+        input_range: InputRange | None = None,
         sample_weights: Weights = None,
+        labels: Labels = None,
     ) -> None:
-        self._inputs, self._targets = _named(inputs), _named(targets)
+        self._inputs, self._targets = _named(inputs), _named(_as_array_if_labels(targets))
         self._sample_weights = sample_weights
         names = [name for name, _ in self._targets]
-        self._request = Request(len(self._inputs), names, validation, input_mean, input_std)
+        mean, std = _scaling(input_mean, input_std, input_range)
+        self._request = Request(
+            len(self._inputs), names, validation, mean, std, input_range, labels
+        )
         self._open: Callable[[], Contents] = Contents
+        self._opened: Contents | None = None
 
     @classmethod
     def open(
@@ -90,14 +98,22 @@ class Data:
         validation: "Data | None" = None,
         input_mean: Numbers = None,
         input_std: Numbers = None,
+        input_range: InputRange | None = None,
         sample_weights: Weights = None,
+        labels: Labels = None,
     ) -> Self:
         """A folder or .npz file with `x` and `y`, a folder of pictures per class, or a CSV file.
 
         `inputs` and `targets` add what a model needs beyond that one pair.
         """
         data = cls(
-            inputs, targets, validation=validation, input_mean=input_mean, input_std=input_std
+            inputs,
+            targets,
+            validation=validation,
+            input_mean=input_mean,
+            input_std=input_std,
+            input_range=input_range,
+            labels=labels,
         )
         return data._led_by(partial(_open_path, Path(path), label_column), [None], sample_weights)
 
@@ -109,13 +125,22 @@ class Data:
         validation: "Data | None" = None,
         input_mean: Numbers = None,
         input_std: Numbers = None,
+        input_range: InputRange | None = None,
         sample_weights: Weights = None,
+        labels: Labels = None,
     ) -> Self:
         """Anything with a length whose `samples[i]` is `(inputs, targets)`, as a PyTorch dataset.
 
         Each side is an array, a tuple of them or a dictionary by name, without an axis for samples.
         """
-        data = cls((), validation=validation, input_mean=input_mean, input_std=input_std)
+        data = cls(
+            (),
+            validation=validation,
+            input_mean=input_mean,
+            input_std=input_std,
+            input_range=input_range,
+            labels=labels,
+        )
         made = Samples(samples)
         return data._led_by(partial(_open_samples, made), made.target_names(), sample_weights)
 
@@ -128,8 +153,12 @@ class Data:
         )
         return self
 
-    @cached_property
     def _contents(self) -> Contents:
+        if self._opened is None or _is_stale(self._opened):
+            self._opened = self._open_all()
+        return self._opened
+
+    def _open_all(self) -> Contents:
         opened = self._open()
         return opened._replace(
             inputs=[*opened.inputs, *_entries(self._inputs, "input")],
@@ -143,11 +172,48 @@ def request_of(data: Data) -> Request:
 
 
 def contents_of(data: Data) -> Contents:
-    return data._contents
+    return data._contents()
 
 
 def validation_of(data: Data) -> Data | None:
     return request_of(data).validation or contents_of(data).validation
+
+
+def labels_of(data: Data) -> list[str]:
+    given = request_of(data).labels
+    if isinstance(given, str | os.PathLike):
+        return read_labels(Path(given))
+    return [] if given is None else list(map(str, given))
+
+
+def files_of(data: Data | None) -> Iterator[Path]:
+    """All that it reads. It opens them only when the first is asked for."""
+    if data:
+        yield from (path for column in contents_of(data).columns() for path in column.paths)
+        if isinstance(labels := request_of(data).labels, str | os.PathLike):
+            yield Path(labels)
+        yield from files_of(request_of(data).validation)
+        yield from files_of(contents_of(data).validation)
+
+
+def _scaling(mean: Numbers, std: Numbers, input_range: str | None) -> tuple[Numbers, Numbers]:
+    if input_range is None:
+        return mean, std
+    if input_range not in list(INPUT_RANGES):
+        raise DataError(
+            f"--input-range must be one of {', '.join(INPUT_RANGES)}, not {input_range}"
+        )
+    if mean is not None or std is not None:
+        raise DataError(
+            "--input-range is short for --input-mean and --input-std; give one or the other"
+        )
+    return INPUT_RANGES[input_range]
+
+
+def _is_stale(contents: Contents) -> bool:
+    held_out = contents.validation and contents.validation._opened
+    columns = contents.columns() + (held_out.columns() if held_out else [])
+    return any(column.is_stale() for column in columns)
 
 
 def _open_samples(samples: Samples) -> Contents:
@@ -159,7 +225,7 @@ def _open_weights(given: Weights) -> Column | None:
         return None
     if not isinstance(given, str | os.PathLike):
         column: Column = ArrayColumn(np.asarray(given), "the array of sample weights")
-    elif Path(given).suffix.lower() in _TABLE_SUFFIXES:
+    elif Path(given).suffix.lower() in TABLE_SUFFIXES:
         column = read_numbers(Path(given))
     else:
         column = open_array(Path(given))
@@ -168,11 +234,25 @@ def _open_weights(given: Weights) -> Column | None:
     return of_numbers(column).checked(Demand(lambda w: w < 0, "but no weight may be negative"))
 
 
+def _as_array_if_labels(targets: Sources) -> Sources:
+    """Plain numbers, or words that name no files, are each one sample's label."""
+
+    def is_label(item: object) -> bool:
+        if isinstance(item, str):
+            return not item.lower().endswith((".npy", ".npz")) and not os.path.isfile(item)  # noqa: PTH113 - Path raises on long words
+        return isinstance(item, Number | np.bool_)
+
+    are_labels = isinstance(targets, list | tuple | range) and all(map(is_label, targets))
+    return np.asarray(targets) if are_labels and targets else targets
+
+
 def _named(sources: Sources) -> list[tuple[str | None, Given]]:
     if isinstance(sources, Mapping):
         return list(sources.items())
-    if isinstance(sources, np.ndarray | np.generic | str | os.PathLike | Column):
+    if isinstance(sources, np.ndarray | str | os.PathLike | Column):
         return [(None, sources)]
+    if hasattr(sources, "__array__"):  # A tensor or data frame, whose rows are no list of sources.
+        return [(None, np.asarray(sources))]
     return [source if isinstance(source, tuple) else (None, source) for source in sources]
 
 
@@ -188,47 +268,6 @@ def _entries(sources: Sequence[tuple[str | None, Given]], side: str) -> list[Ent
 
 
 def _open_path(path: Path, label_column: str | int | None) -> Contents:
-    if not path.exists():
-        raise DataError(f"cannot read {path}: no such file or folder")
-    columns: Sequence[Column]
-    if path.is_file() and (path.suffix.lower() in _TABLE_SUFFIXES or label_column is not None):
-        columns = read_table(path, label_column)
-    elif label_column is not None:
-        raise DataError(f"--label-column goes with a CSV file, but {path} is a folder")
-    elif path.suffix.lower() == ".npy":
-        raise DataError(
-            f"{path} is a single array; give it with --input, and its labels with --target"
-        )
-    elif arrays := list_folder(path) if path.is_dir() else list_archive(path):
-        return _from_arrays(path, arrays)
-    elif path.is_dir() and (parts := split_folders(path)):
-        held_out = Data.open(parts[1]) if len(parts) > 1 else None
-        return _open_path(parts[0], None)._replace(validation=held_out)
-    elif path.is_dir() and class_folders(path):
-        columns = open_images(path)
-    else:
-        raise DataError(f"{path} has neither x.npy and y.npy nor a subfolder of pictures per class")
-    return Contents([Entry(None, columns[0])], [Entry(None, columns[1])])
-
-
-def _from_arrays(path: Path, arrays: Mapping[str, Opener]) -> Contents:
-    folded = {name.casefold(): opener for name, opener in arrays.items()}
-    if len(folded) < len(arrays):
-        raise DataError(f"{path} has names that differ only in letter case: {', '.join(arrays)}")
-
-    def pair(candidates: Sequence[tuple[str, str]]) -> list[Column]:
-        for x, y in candidates:
-            if (x in folded) != (y in folded):
-                raise DataError(
-                    f"{path} has {x if x in folded else y} but not {y if x in folded else x}"
-                )
-            if x in folded:
-                return [folded[x](), folded[y]()]
-        return []
-
-    training, validation = pair(_TRAINING_NAMES), pair(_VALIDATION_NAMES)
-    if not training and not validation:
-        raise DataError(f"{path} needs x and y, or x_train and y_train; it has {', '.join(arrays)}")
-    x, y = training or validation
-    held_out = Data(validation[0], validation[1]) if training and validation else None
+    (x, y), rest = open_path(path, label_column)
+    held_out = Data.open(rest) if isinstance(rest, Path) else Data(*rest) if rest else None
     return Contents([Entry(None, x)], [Entry(None, y)], held_out)

@@ -1,17 +1,17 @@
 """A folder with one subfolder of pictures per class."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from ..errors import DataError, import_extra
+from ..errors import DataError
 from ..kernels.arrays import Array, Shape
+from . import pictures
 from .arrays import reading
-from .columns import ArrayColumn, Column
+from .columns import ArrayColumn, Column, Notify
 
 _SUFFIXES = (
     ".jpg",
@@ -27,9 +27,10 @@ _SUFFIXES = (
     ".pgm",
 )
 _OTHER_PICTURES = (".heic", ".heif", ".avif", ".jxl", ".dng", ".raw", ".svg")
-_PARTS = ("train", "val", "valid", "validation", "test")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _SMALLEST_CROP = 0.8  # Of each side.
+_LOOKED_AT, _NEARLY_BLACK = 12, 17
+_BYTES_PER_PATH = 600
 
 
 def _is_visible(path: Path) -> bool:
@@ -41,13 +42,6 @@ def class_folders(folder: Path) -> list[Path]:
         return sorted(
             (p for p in folder.iterdir() if p.is_dir() and _is_visible(p)), key=lambda p: p.name
         )
-
-
-def split_folders(folder: Path) -> list[Path]:
-    """The parts of a data set that is already split, training first. They are not classes."""
-    found = {path.name.casefold(): path for path in class_folders(folder)}
-    parts = [found[name] for name in _PARTS if name in found]
-    return parts if "train" in found and class_folders(found["train"]) else []
 
 
 def open_images(folder: Path) -> tuple["ImageColumn", ArrayColumn]:
@@ -62,11 +56,10 @@ def open_images(folder: Path) -> tuple["ImageColumn", ArrayColumn]:
             ]
         if other := next((p for p in files if p.suffix.lower() in _OTHER_PICTURES), None):
             raise DataError(f"{other} is in a format that is not read; convert it to JPEG or PNG")
-        pictures = sorted(p for p in files if p.suffix.lower() in _SUFFIXES)
-        if not pictures:
+        if not (found := sorted(p for p in files if p.suffix.lower() in _SUFFIXES)):
             raise DataError(f"{subfolder} has no pictures; each subfolder must be one class")
-        paths += pictures
-        labels += [subfolder.name] * len(pictures)
+        paths += found
+        labels += [os.fsencode(subfolder.name).decode(errors="backslashreplace")] * len(found)
     return ImageColumn(folder, paths), FolderNames(np.array(labels), str(folder))
 
 
@@ -81,21 +74,33 @@ class ImageColumn(Column):
     resident_bytes = 8 << 20  # Pillow itself.
 
     def __init__(self, folder: Path, paths: Sequence[Path]) -> None:
-        self._image = import_extra("PIL.Image", "images", "Reading a folder of pictures")
-        self._operations = import_extra("PIL.ImageOps", "images", "Reading a folder of pictures")
         self.origin, self.paths, self.shape = str(folder), paths, (len(paths),)
-        self.largest_pixels = 0
-        for path in paths:
-            with self._opened(path) as image:
-                self.largest_pixels = max(self.largest_pixels, image.width * image.height)
+        known: dict[pictures.Header, pictures.Header] = {}  # Most are alike, and so take no memory.
+        self._headers = [known.setdefault(h, h) for h in map(pictures.Header.read, paths)]
+        self.resident_bytes += _BYTES_PER_PATH * len(paths)
 
-    @contextmanager
-    def _opened(self, path: Path) -> Iterator[Any]:
-        try:
-            with self._image.open(path) as image:
-                yield image
-        except (OSError, ValueError, SyntaxError, self._image.DecompressionBombError) as error:
-            raise DataError(f"{path} cannot be read as a picture ({error})") from None
+    def decoding_bytes(self, shape: Shape) -> int:
+        mode, side = _MODES[shape[2]], _least_side(shape)
+        return max(header.decoding_bytes(mode, side) for header in set(self._headers))
+
+    def inspect(self, notify: Notify) -> None:
+        for path in self.paths:
+            pictures.require_whole(path)
+        headers = list(enumerate(self._headers))
+        if odd := [row for row, header in headers if not header.has_standard_white]:
+            notify(
+                f"Warning: {self.paths[odd[0]]} holds floats or 32-bit numbers, which have no "
+                "standard white. In each such picture it is taken as 1, 255 or 65,535, whichever "
+                "fits."
+            )
+        deep = [row for row, header in headers if header.is_deep]
+        for row in deep[:: len(deep) // _LOOKED_AT + 1]:
+            if 0 < self.load(row, (64, 64, 1), False, None).max() < _NEARLY_BLACK:
+                notify(
+                    f"Warning: {self.paths[row]} is nearly black, since it uses only the lowest "
+                    "of its bits. Save such pictures with 8 bits, or with white as 65,535."
+                )
+                return
 
     def locate(self, row: int) -> str:
         return str(self.paths[row])
@@ -110,25 +115,20 @@ class ImageColumn(Column):
     def load(self, row: int, shape: Shape, flip: bool, crop: Sequence[float] | None) -> Array:
         """One picture as H x W x C. `crop` is three numbers from 0 to 1: size, left and top."""
         height, width, channels = shape
-        with self._opened(self.paths[row]) as image:
-            # JPEG can decode at a fraction of its size, which is much faster for photographs.
-            image.draft(None, (2 * max(height, width),) * 2)
-            image = self._converted(self._operations.exif_transpose(image), _MODES[channels])
-            box = None
+        with pictures.opened(self.paths[row]) as file:
+            image, box = pictures.decoded(file, _MODES[channels], _least_side(shape)), None
             if crop:
                 side = 1 - (1 - _SMALLEST_CROP) * crop[0]
                 left, top = crop[1] * (1 - side) * image.width, crop[2] * (1 - side) * image.height
                 right, bottom = left + side * image.width, top + side * image.height
                 box = (left, top, min(right, image.width), min(bottom, image.height))
-            image = image.resize((width, height), self._image.Resampling.BILINEAR, box)
+            image = image.resize((width, height), pictures.pillow().Resampling.BILINEAR, box)
         return np.asarray(image).reshape(shape)[:, :: -1 if flip else 1]
 
-    def _converted(self, image: Any, mode: str) -> Any:
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white.
-            image = self._image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-        if image.mode == "P":
-            image = image.convert("RGBA")
-        return image.convert(mode)
+
+def _least_side(shape: Shape) -> int:
+    """Decoding a JPEG any smaller would blur the resized picture."""
+    return 2 * max(shape[:2])
 
 
 def image_layout(shape: Shape) -> tuple[Shape, bool] | None:

@@ -1,6 +1,6 @@
 """Fits columns to a model's inputs. Nothing is scaled unless it was asked for or is announced."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,14 +8,12 @@ from numpy.typing import DTypeLike
 
 from ..errors import DataError
 from ..graph.ir import show
-from ..graph.ranges import quantized_bounds
 from ..kernels.arrays import Array, Shape
 from .columns import ArrayColumn, Column, of_numbers, whole
 from .images import ImageColumn, image_layout
 from .ports import Port, squeezed
 from .source import Feed, Pick
 
-Notify = Callable[[str], None]
 Numbers = float | Sequence[float] | None
 
 
@@ -61,7 +59,7 @@ class ImageFeed(ArrayFeed):
                 f"{column.origin} holds pictures, but the input '{port.name}' is {show(port.shape)}"
             )
         self.images, (self.size, self.channels_first) = column, layout
-        self.bytes_per_worker = 8 * min(column.largest_pixels, 1 << 22)
+        self.bytes_per_worker = column.decoding_bytes(self.size)
 
     def fill(self, pick: Pick, out: Array) -> None:
         for row, sample in zip(pick.rows.tolist(), out, strict=True):
@@ -101,37 +99,16 @@ def decoding(port: Port, first_code: int = 0) -> Scaling:
     return Scaling((zero_point - first_code).astype(np.float32), 1 / scale)
 
 
-def image_feed(
-    column: ImageColumn,
-    port: Port,
-    scaling: Scaling | None,
-    described: Scaling | None,
-    notify: Notify,
-) -> Feed:
-    if scaling is None and port.tensor.quantization and port.tensor.dtype.itemsize == 1:
-        scaling = decoding(port, np.iinfo(port.tensor.dtype).min)
-        notify(f"Pixels 0..255 span the {port.tensor.dtype} range of the input '{port.name}'.")
-    elif scaling is None and described:
-        scaling = described
-        mean, std = (",".join(f"{v:g}" for v in np.ravel(values)) for values in described)
-        notify(f"Pixels are normalised as the model's metadata says: mean {mean}, std {std}.")
-    elif scaling is None and port.tensor.is_real:
-        notify(
-            "Pixels go in as 0..255. If the model expects less, give --input-mean and --input-std."
-        )
-    return ImageFeed(column, port, scaling)
-
-
 def array_feed(
     column: Column, port: Port, scaling: Scaling | None, may_hold_for_all: bool, limit: int | None
-) -> Feed:
+) -> ArrayFeed:
     """`limit` is the size of a table that the input indexes."""
     is_whole = column.shape == port.shape or (
         not port.is_batched and squeezed(column.shape) == squeezed(port.shape)
     )
     for_all = may_hold_for_all and is_whole and not (port.is_batched and port.shape[0] > 1)
-    if for_all and isinstance(column, ArrayColumn):
-        column = ArrayColumn(column.array.reshape(1, *port.sample_shape), column.origin)
+    if for_all and not column.is_drawn:
+        column = ArrayColumn(column.whole().reshape(1, *port.sample_shape), column.origin)
     else:
         for_all = False
     require_shape(column, port, "input")
@@ -151,6 +128,9 @@ def require_shape(column: Column, port: Port, side: str) -> None:
     hint = ""
     if sorted(column.shape[1:]) == sorted(port.sample_shape):
         hint = "; the axes are in another order (NCHW and NHWC?)"
+    elif column.names:
+        shown = ", ".join(column.names[:8]) + ", ..." * (len(column.names) > 8)
+        hint = f". All columns but the labels count as features: {shown}"
     raise DataError(
         f"{column.origin} has the shape {show(column.shape)}, but the {side} '{port.name}' is "
         f"{show(port.shape)} and needs {show(('N', *port.sample_shape))}{hint}"
@@ -165,17 +145,3 @@ def open_shape(port: Port, column: Column | None) -> Shape:
         fallback = 224 if isinstance(column, ImageColumn) else 64
         shape[axis] = given[axis] if given else shape[axis] if shape[axis] > 1 else fallback
     return tuple(shape)
-
-
-def warn_of_clipping(feed: Feed, port: Port, notify: Notify) -> None:
-    if not port.tensor.quantization or not len(feed.column):
-        return
-    count = min(len(feed.column), 16)
-    samples = feed.read(Pick(np.linspace(0, len(feed.column) - 1, count).astype(np.intp)))
-    low, high, step = quantized_bounds(port.tensor)
-    if (share := np.mean((samples < low - step) | (samples > high + step))) > 0.05:
-        notify(
-            f"Warning: {share:.0%} of {feed.column.origin} lies outside the range of the quantized "
-            f"input, {low:.4g} to {high:.4g}, and is clipped. Only {port.tensor.dtype} data counts "
-            "as already quantized."
-        )

@@ -73,7 +73,8 @@ def assign(known: Mapping[int, Sequence[str]], names: Sequence[str | None], side
         taken[position] = found[0]
     if len(names) > len(known):
         raise DataError(
-            f"there is data for {len(names)} {side}s, but the model's {side}s are {listing}"
+            f"there is data for {len(names)} {side}s, but the model's {side}s are {listing}. "
+            f"A list has one entry for each {side}; its samples go into one array"
         )
     left = (index for index in known if index not in taken.values())
     return [taken[position] if position in taken else next(left) for position in range(len(names))]

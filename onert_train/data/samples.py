@@ -8,17 +8,18 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from copy import copy
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from ..errors import DataError
 from ..graph.ir import show
 from ..kernels.arrays import Array
-from .columns import FINITE, ArrayColumn, Column, Demand, Entry, Fetched
-from .spill import spilled_array
+from .columns import FINITE, ArrayColumn, Column, Demand, Entry, Fetched, require_usable
+from .spill import Store
 
 
+@runtime_checkable
 class Indexable(Protocol):
     def __len__(self) -> int: ...
 
@@ -37,6 +38,8 @@ def _parts(given: Any) -> dict[str | int, Array]:
 
 class Samples:
     def __init__(self, owner: Indexable) -> None:
+        if not isinstance(owner, Indexable):
+            raise DataError(f"samples need a length and an index; try list({type(owner).__name__})")
         self._owner, self.count = owner, len(owner)
         if not self.count:
             raise DataError("there are no samples")
@@ -63,7 +66,7 @@ class Samples:
             ):
                 raise DataError(
                     f"the {side} {key} of sample {row} is {part.dtype} {show(part.shape)}, but "
-                    f"sample 0 has {first.dtype} {show(first.shape)}"
+                    f"it was {first.dtype} {show(first.shape)} when sample 0 was first read"
                 )
         return [parts[key] for key in self._first]
 
@@ -103,19 +106,18 @@ def _name(key: str | int) -> str | None:
 class _Part(Column):
     """One input or target of all samples."""
 
+    is_drawn = True
+
     def __init__(
         self, samples: Samples, position: int, origin: str, first: Array, keeps: bool
     ) -> None:
-        if first.dtype.kind not in "fiubUS":
-            raise DataError(
-                f"{origin} has the type {first.dtype}; numbers or text labels are needed"
-            )
+        require_usable(first.dtype, origin)
         self._samples, self._position, self.origin = samples, position, origin
         self.shape, self.dtype = (samples.count, *first.shape), first.dtype
         self._demands: Sequence[Demand] = ()
         self._digest, self._texts = hashlib.sha256(), list[Array]()
         is_number = first.dtype.kind in "fiub"
-        self._kept = spilled_array(self.shape, first.dtype) if keeps and is_number else None
+        self._kept = Store(self.shape, first.dtype) if keeps and is_number else None
 
     def note(self, row: int, part: Array) -> None:
         self._digest.update(part.tobytes())
@@ -126,18 +128,19 @@ class _Part(Column):
         if not np.can_cast(part.dtype, self.dtype, "same_kind"):  # Such as 1, and then 0.5.
             self.dtype = np.result_type(part.dtype, self.dtype)
             if (narrow := self._kept) is not None:
-                self._kept = spilled_array(self.shape, self.dtype)
-                self._kept[:row] = narrow[:row]
+                self._kept = Store(self.shape, self.dtype)
+                for rows, chunk in narrow.column.chunks():
+                    self._kept.write(int(rows[0]), chunk)
         if self._kept is not None:
-            self._kept[row] = part
+            self._kept.write(row, part[None])
 
     def finished(self) -> Column:
         return ArrayColumn(np.stack(self._texts), self.origin) if self._texts else self
 
     def read(self, rows: Array) -> Array:
-        return (
-            self.take(rows, self._samples.fetch(rows)) if self._kept is None else self._kept[rows]
-        )
+        if self._kept is None:
+            return self.take(rows, self._samples.fetch(rows))
+        return self._kept.column.read(rows)
 
     def take(self, rows: Array, fetched: Fetched | None) -> Array:
         if fetched is None:

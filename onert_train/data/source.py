@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import DataError
 from ..kernels.arrays import Array, Shape
-from .columns import Column, Fetched
+from .columns import Column, Fetched, Notify
 
 
 class Field(NamedTuple):
@@ -94,7 +94,19 @@ class Source:
         return {tensor: feed for (role, tensor), feed in self.feeds.items() if role == "shape"}
 
     def subset(self, positions: Array | slice) -> "Source":
-        return replace(self, rows=self.rows[positions])
+        return self.at(self.rows[positions])
+
+    def at(self, rows: Array) -> "Source":
+        return replace(self, rows=rows)
+
+    def drawn(self, count: int, seed: int) -> "Source":
+        """So many of its rows at random, or all of them in a random order."""
+        rng = np.random.default_rng([seed, 6])
+        return self.subset(rng.choice(len(self), min(count, len(self)), replace=False))
+
+    def inspect(self, notify: Notify) -> None:
+        for feed in self.feeds.values():
+            feed.column.inspect(notify)
 
     def pick(self, rows: Array) -> Pick:
         return Pick(rows, self.augmentation, self.fetch(rows) if self.fetch else None)

@@ -1,30 +1,53 @@
 """Arrays that grow with the data: in memory while they are small, else in a temporary file."""
 
 import math
-import mmap
-import os
 import shutil
 import tempfile
+import weakref
 from typing import Any
 
 import numpy as np
 
+from ..errors import WriteError
 from ..kernels.arrays import Array, Shape
-from ..machine import MB
-
-MOST_IN_MEMORY = 8 * MB
+from .columns import MOST_IN_MEMORY, ArrayColumn, Column
+from .stored import FileColumn
 
 
 def has_room(size: int) -> bool:
     return size <= MOST_IN_MEMORY or 2 * size < shutil.disk_usage(tempfile.gettempdir()).free
 
 
-def spilled_array(shape: Shape, dtype: np.dtype[Any]) -> Array:
-    size = math.prod(shape) * dtype.itemsize
-    if size <= MOST_IN_MEMORY:
-        return np.zeros(shape, dtype)
-    with tempfile.TemporaryFile() as file:
-        file.truncate(size)
-        if hasattr(os, "posix_fallocate"):  # A full disk must fail here, not in a page fault.
-            os.posix_fallocate(file.fileno(), 0, size)
-        return np.ndarray(shape, dtype, mmap.mmap(file.fileno(), size))
+class Store:
+    """Its `column` reads the rows that have been written, and zeros for the others."""
+
+    column: Column
+
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: np.dtype[Any],
+        origin: str = "the cache",
+        most_in_memory: int | None = None,
+    ) -> None:
+        size = math.prod(shape) * dtype.itemsize
+        self._array = np.zeros(shape, dtype) if size <= (most_in_memory or MOST_IN_MEMORY) else None
+        if self._array is not None:
+            self.column = ArrayColumn(self._array, origin)
+            return
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - closed with this object
+        weakref.finalize(self, self._file.close)
+        self._file.truncate(size)
+        self.column = FileColumn(self._file, 0, shape, dtype, origin)
+
+    def write(self, first_row: int, rows: Array) -> None:
+        if self._array is not None:
+            self._array[first_row : first_row + len(rows)] = rows
+            return
+        rows = np.ascontiguousarray(rows, self.column.dtype)
+        try:
+            self._file.seek(first_row * rows[:1].nbytes)
+            self._file.write(rows.reshape(-1).view(np.uint8).data)
+            self._file.flush()
+        except OSError as error:
+            raise WriteError(f"cannot write to {tempfile.gettempdir()}: {error.strerror}") from None

@@ -1,14 +1,13 @@
-"""Reads a CSV file of features and one label column, as people and spreadsheets save it.
+"""Reads a table of features and one label column.
 
 What could be read in two ways is refused, with the line and the value.
 """
 
-import codecs
 import csv
 import re
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -17,17 +16,14 @@ import numpy as np
 from ..errors import DataError
 from ..kernels.arrays import Array
 from .arrays import reading
-from .columns import ArrayColumn
+from .cells import SAMPLE_ROWS, THOUSANDS, Cells, as_number, is_number, read_lines, require_decoded
+from .columns import ArrayColumn, Column
 
-_DELIMITERS = "\t;|, "  # Commas also stand inside numbers, so the others get the first chance.
-_SAMPLE_ROWS = 200
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?|[+-]?(nan|inf|infinity)", re.I)
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 _LABEL_NAMES = ("label", "labels", "class", "target")
 _SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
-
-Row = tuple[int, list[str]]  # A line number and its cells.
+_UNNAMED = re.compile(r"(Unnamed: \d+(\.\d+)?)?")  # How pandas and R head their row numbers.
 
 
 def read_table(path: Path, label_column: str | int | None) -> list[ArrayColumn]:
@@ -35,89 +31,70 @@ def read_table(path: Path, label_column: str | int | None) -> list[ArrayColumn]:
     with reading(path):
         try:
             return _Table(path, label_column).columns()
-        except (UnicodeError, csv.Error) as error:
-            raise DataError(f"{path} is not CSV text in UTF-8 or UTF-16 ({error})") from None
+        except csv.Error as error:
+            raise DataError(f"{path} is not CSV text ({error})") from None
 
 
 def read_numbers(path: Path) -> ArrayColumn:
     """A text file with one number a line, below a header if it has one."""
-    with reading(path):
-        lines = path.read_text("utf-8-sig", "replace").splitlines()
-    cells = {n: line.strip() for n, line in enumerate(lines, start=1) if line.strip()}
+    cells = read_lines(path)
     for position, (line, cell) in enumerate(list(cells.items())):
         if position == 0 and not any(map(str.isdigit, cell)):
             del cells[line]
-        elif not _is_number(cell) or ("," in cell and _THOUSANDS.fullmatch(cell)):
-            raise DataError(f"{path}, line {line} has '{cell}', which is not one plain number")
-    numbers = [float(cell.replace(",", ".")) for cell in cells.values()]
-    return ArrayColumn(np.array(numbers), str(path), list(cells))
+        elif not is_number(cell) or ("," in cell and THOUSANDS.fullmatch(cell)):
+            raise DataError(f"{path}, line {line} has '{cell:.40}', which is not one plain number")
+    return _column(np.array(list(map(as_number, cells.values()))), path, list(cells))
 
 
-def _is_number(cell: str) -> bool:
-    return _NUMBER.fullmatch(cell) is not None
+def in_order_of(names: Sequence[str], column: Column) -> Column:
+    """A table's features in the order that an earlier table's header had."""
+    wanted, own = ([name.casefold() for name in header] for header in (names, column.names))
+    if all(a == b or (a not in own and b not in wanted) for a, b in zip(wanted, own, strict=False)):
+        return column
+    if sorted(wanted) != sorted(own) or len(set(own)) < len(own):
+        raise DataError(
+            f"{column.origin} has the columns {', '.join(column.names)}, which cannot be matched "
+            f"with the training data's {', '.join(names)}"
+        )
+    values = column.whole()[:, list(map(own.index, wanted))]
+    return ArrayColumn(np.ascontiguousarray(values), column.origin, getattr(column, "lines", None))
+
+
+def _column(values: Array, path: Path, lines: Sequence[int] | Array) -> ArrayColumn:
+    column = ArrayColumn(values, str(path), lines)
+    column.paths = [path]
+    return column
 
 
 class _Table:
     def __init__(self, path: Path, label_column: str | int | None) -> None:
-        self.path, self.label_column = path, label_column
-        with path.open("rb") as file:
-            is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        self.encoding = "utf-16" if is_wide else "utf-8-sig"
-        self.delimiter = max(_DELIMITERS, key=self._evidence)
-        sample = list(islice(self._rows(self.delimiter), _SAMPLE_ROWS))
+        self.path, self.label_column, self.cells = path, label_column, Cells(path)
+        sample = list(islice(self.cells.rows(), SAMPLE_ROWS))
         if not sample:
             raise DataError(f"{path} has no rows")
         self.width = Counter(_filled(cells) for _, cells in reversed(sample)).most_common(1)[0][0]
-        self.marks: dict[str, tuple[int, str]] = {}  # The first number with each decimal mark.
-        self.marks_are_certain = False
         # Titles and the header hold words where samples hold numbers.
         lead = next((i for i, (_, cells) in enumerate(sample) if self._is_sample(cells)), None)
         if lead is None:
-            raise DataError(f"{path} has no row of numbers in its first {_SAMPLE_ROWS} lines")
-        headers = [cells for _, cells in sample[:lead] if _filled(cells) == self.width]
-        self.header, self.first_line = headers[-1] if headers else [], sample[lead][0]
-        if (
-            sample[lead][1] == [str(i) for i in range(self.width)]
-            and self.width > 2
-            and not headers
-        ):
-            raise DataError(
-                f"{path}, line {self.first_line} counts 0, 1, 2 ..., which may be a header or a "
-                "sample. Give the columns names"
-            )
-
-    def _rows(self, delimiter: str) -> Iterator[Row]:
-        with self.path.open(newline="", encoding=self.encoding) as file:
-            reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
-            for cells in reader:
-                cells = [cell.strip().replace("\N{MINUS SIGN}", "-") for cell in cells]
-                if any(cells):
-                    yield reader.line_num, cells
-
-    def _evidence(self, delimiter: str) -> float:
-        """The share of cells that are numbers when the text is cut at this delimiter."""
-        try:
-            rows = [cells for _, cells in islice(self._rows(delimiter), _SAMPLE_ROWS)]
-        except csv.Error:
-            return 0
-        cut = [[cell for cell in cells if cell] for cells in rows if len(cells) > 1]
-        if len(cut) * 2 < len(rows) or not cut:
-            return 0
-        return sum(sum(map(_is_number, cells)) / len(cells) for cells in cut) / len(cut)
+            raise DataError(f"{path} has no row of numbers in its first {SAMPLE_ROWS} lines")
+        self.first_line, self.sample = sample[lead][0], [cells for _, cells in sample[lead:]]
+        # R's write.table leaves out the cell above its row numbers.
+        above = [[""] * (2 < len(c) + 1 == self.width) + c for _, c in sample[:lead]]
+        headers = [cells[: self.width] for cells in above if _filled(cells) == self.width]
+        self.header = headers[-1] if headers else []
 
     def _is_sample(self, cells: Sequence[str]) -> bool:
         """A damaged first sample must not pass for a header, so a few numbers are enough."""
-        numbers = sum(map(_is_number, cells))
-        words = {cell.casefold() for cell in cells if not _is_number(cell)}
+        numbers = sum(map(is_number, cells))
+        words = {cell.casefold() for cell in cells if not is_number(cell)}
         if words & {*_LABEL_NAMES, str(self.label_column).casefold()}:  # Such as label,0,1,2.
             return False
         if _filled(cells) < self.width:
             return numbers * 2 > len(list(filter(None, cells)))
-        return numbers > 0
+        return numbers > 0 and list(cells[:3]) != ["", "0", "1"]
 
     def _label_position(self) -> int:
-        wanted = self.label_column
-        names = [name.casefold() for name in self.header[: self.width]]
+        wanted, names = self.label_column, [name.casefold() for name in self.header]
         if wanted is None:
             usual = [i for i, name in enumerate(names) if name in _LABEL_NAMES]
             if len(usual) == 1:
@@ -134,10 +111,17 @@ class _Table:
             f"{known}"
         )
 
+    def _is_index(self, position: int) -> bool:
+        """Row numbers or names: among the first columns, without a name and without fractions."""
+        cells = (row[position] for row in self.sample if len(row) > position)
+        is_unnamed = self.header and all(map(_UNNAMED.fullmatch, self.header[: position + 1]))
+        return bool(is_unnamed) and all(c.isdigit() or not is_number(c) for c in cells)
+
     def columns(self) -> list[ArrayColumn]:
         position = self._label_position()
-        features, lines, labels = array("f"), array("q"), []
-        for line, cells in self._rows(self.delimiter):
+        kept = [i for i in range(self.width) if i != position and not self._is_index(i)]
+        numbers, lines, labels = array("f"), array("q"), []
+        for line, cells in self.cells.rows():
             if line < self.first_line:
                 continue
             if len(cells) < self.width or _filled(cells) > self.width:
@@ -145,54 +129,51 @@ class _Table:
                     f"{self.path}, line {line} has {_filled(cells)} columns, but most have "
                     f"{self.width}"
                 )
-            cells = cells[: self.width]
-            labels.append(cells.pop(position))
-            features.extend(self._numbers(line, cells))
+            labels.append(require_decoded(cells[position], self.path, line))
+            numbers.extend(self.cells.numbers(line, [cells[i] for i in kept]))
             lines.append(line)
+        values = np.frombuffer(numbers, np.float32).reshape(len(lines), -1)
+        if not self.header and _starts_like_a_header(values[:SAMPLE_ROWS], labels):
+            raise DataError(
+                f"{self.path}, line {self.first_line} ({', '.join(self.sample[0][:3])} ...) may be "
+                "a header of numbers or a sample. Name the label column 'label' in it, or put a "
+                "header above it"
+            )
         rows = np.frombuffer(lines, np.int64)
-        columns = (
-            np.frombuffer(features, np.float32).reshape(len(rows), -1),
-            self._labels(labels, lines),
-        )
-        self._check_marks()
-        return [ArrayColumn(column, str(self.path), rows) for column in columns]
+        columns = [_column(part, self.path, rows) for part in (values, self._labels(labels, lines))]
+        self.cells.require_certain_marks()
+        columns[0].names = [self.header[i] for i in kept] if self.header else ()
+        return columns
 
     def _labels(self, cells: list[str], lines: Sequence[int]) -> Array:
-        numeric = sum(map(_is_number, cells))
+        numeric, numbered = sum(map(is_number, cells)), zip(lines, cells, strict=True)
         for line, cell in zip(lines, cells, strict=True):
-            if cell.casefold() in _MISSING or (numeric * 2 > len(cells) and not _is_number(cell)):
+            if cell.casefold() in _MISSING or (numeric * 2 > len(cells) and not is_number(cell)):
                 raise DataError(f"{self.path}, line {line} has '{cell}' as its label")
         if cells[-1].casefold().rstrip(":") in _SUMMARIES and cells.count(cells[-1]) == 1:
             raise DataError(f"{self.path}, line {lines[-1]} is a '{cells[-1]}' row, not a sample")
         if numeric < len(cells):
             return np.array(cells)
-        return np.array([self._numbers(n, [cell])[0] for n, cell in zip(lines, cells, strict=True)])
+        return np.array([self.cells.numbers(line, [cell])[0] for line, cell in numbered])
 
-    def _numbers(self, line: int, cells: Sequence[str]) -> list[float]:
-        text = "".join(cells)
-        for mark in ".,":
-            if mark in text and not (self.marks_are_certain and mark in self.marks):
-                marked = [cell for cell in cells if mark in cell]
-                self.marks.setdefault(mark, (line, marked[0]))
-                self.marks_are_certain |= not all(map(_THOUSANDS.fullmatch, marked))
-        try:
-            if "_" not in text:
-                return [float(cell.replace(",", ".")) for cell in cells]
-        except ValueError:
-            pass
-        bad = next(cell for cell in cells if not _is_number(cell))
-        what = f"'{bad}', which is not a plain number" if bad else "an empty cell"
-        raise DataError(f"{self.path}, line {line} has {what}")
 
-    def _check_marks(self) -> None:
-        """1,234 and 1.234 may both be a thousand, unless another number shows what the mark is."""
-        examples = " and ".join(f"line {line} has '{cell}'" for line, cell in self.marks.values())
-        is_usual = list(self.marks) == ["."] and self.delimiter != ";"
-        if len(self.marks) > 1 or (self.marks and not self.marks_are_certain and not is_usual):
-            raise DataError(
-                f"{self.path}: {examples}, so decimal marks and thousands separators cannot be "
-                "told apart. Save it with commas between cells and plain decimal points"
-            )
+def _starts_like_a_header(values: Array, labels: Sequence[str]) -> bool:
+    """Column numbers, times and wavelengths run one way, and mostly in equal steps."""
+    if min(values.shape) < 2:
+        return False
+    with np.errstate(all="ignore"):
+        steps = np.diff(values, axis=1)
+        is_even = (steps[:, 0] > 0) & np.isclose(steps, steps[:, :1], rtol=1e-3).all(axis=1)
+    if values.shape[1] < 4:  # So few values run evenly by chance, but not in whole numbers alone.
+        is_even &= (values == np.rint(values)).all(axis=1) & (values[:, 0] <= 1)
+        is_even[0] &= np.mean(values[1:] != np.rint(values[1:])) >= 0.5
+    counts = Counter(labels)
+    is_lone_word = counts.pop(labels[0]) == 1 and not is_number(labels[0])
+    runs_one_way = abs(np.sign(steps[0]).sum()) == steps.shape[1]
+    return bool(
+        (is_even[0] and not is_even[1:].any())
+        or (is_lone_word and runs_one_way and min(counts.values()) > 1)
+    )
 
 
 def _filled(cells: Sequence[str]) -> int:

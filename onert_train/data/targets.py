@@ -1,18 +1,14 @@
 """Fits columns to a model's outputs. Class labels stay indices; other targets are floats."""
 
 import math
-import unicodedata
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import DataError
 from ..graph.ops.base import replaced
 from ..kernels.arrays import Array, Shape
-from .columns import ArrayColumn, Column, Demand, first_row, of_numbers, whole
-from .images import FolderNames
+from .columns import Column, Demand, of_numbers, whole
 from .inputs import ArrayFeed, decoding, require_shape
 from .ports import Port, squeezed
 
@@ -83,70 +79,13 @@ def describe_values(column: Column, classes: Classes, exempt: int | None = None)
     return Form(is_unit, is_binary, sums_to_one)
 
 
-def text_labels(column: Column) -> Array:
-    labels = column.read(np.arange(len(column)))
-    text = np.char.decode(labels, "utf-8", "replace") if labels.dtype.kind == "S" else labels
-    return text if isinstance(column, FolderNames) else np.char.strip(text)
-
-
-def class_names(column: Column) -> list[str]:
-    """The sorted names among text labels; none if the labels are numbers, or spell numbers."""
-    if column.dtype.kind not in "US":
-        return []
-    names: list[str] = np.unique(text_labels(column)).tolist()
-    try:
-        if not isinstance(column, FolderNames):
-            np.array(names).astype(np.float64)
-            return []
-    except ValueError:
-        _require_one_spelling(column, names)
-    return names
-
-
-def number_classes(column: Column, labels: Sequence[str]) -> list[str]:
-    """The names in the order of their indices: the model's own, if it has all of the data's."""
-    found = class_names(column)
-    return list(labels) if found and set(found) <= set(labels) and not found[0].isdigit() else found
-
-
-def _require_one_spelling(column: Column, names: Sequence[str]) -> None:
-    """'Cat' beside 'cat' is a slip. Single letters are exempt, as 'A' and 'a' are classes."""
-    spellings: dict[str, str] = {}
-    for name in (name for name in names if len(name) > 1):
-        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
-        if (other := spellings.setdefault(plain, name)) != name:
-            raise DataError(
-                f"{column.locate(first_row(text_labels(column) == other))} has the class "
-                f"'{other}', and others have '{name}'; spell each class one way"
-            )
-
-
-def as_numbers(column: Column, names: Sequence[str]) -> Column:
-    """Text labels as class indices, or as the numbers that they spell."""
-    if column.dtype.kind not in "US":
-        return column
-    text, lines = text_labels(column), getattr(column, "lines", None)
-    if not names and not class_names(column):
-        return ArrayColumn(text.astype(np.float64), column.origin, lines)
-    found, inverse = np.unique(text, return_inverse=True)
-    position = {name: i for i, name in reversed(list(enumerate(names)))}
-    indices = np.array([position.get(name, -1) for name in found.tolist()], np.int64)
-    indices = indices[inverse].reshape(text.shape)
-    if (unknown := indices < 0).any():
-        raise DataError(
-            f"{column.locate(first_row(unknown))} has the class '{text[unknown][0]}', which the "
-            "training data does not have"
-        )
-    return ArrayColumn(indices, column.origin, lines)
-
-
 def target_feed(
     column: Column, port: Port, known: Classes | None, exempt: int | None = None
 ) -> ArrayFeed:
     """`known` is the class axis, if the model or earlier data has shown it."""
     column = of_numbers(column)
     if column.shape and (classes := classes_for_labels(port.sample_shape, column.shape[1:], known)):
-        hint = " (--num-classes gives the model another number of classes)"
+        hint = " (--num-classes changes the number of classes, and --ignore-label leaves one out)"
         what = f"the class labels of '{port.name}'"
         demand = whole(0, classes.size - 1, what, hint=hint, exempt=exempt)
         return LabelFeed(column.checked(demand), classes)
@@ -163,6 +102,7 @@ def of_probabilities(feed: ArrayFeed, most: float, loss: str, exempt: int | None
         return feed
     demand = Demand(
         lambda chunk: ((chunk < 0) | (chunk > most)) & (exempt is None or chunk != exempt),
-        f"but the loss {loss} needs targets from 0 to 1; for other values use --loss mse",
+        f"but the loss {loss} needs targets from 0 to 1. Scale them, leave a void label out with "
+        "--ignore-label, or use --loss mse",
     )
     return ArrayFeed(feed.column.checked(demand), feed.shape)

@@ -1,6 +1,6 @@
 """The edits that users ask for, each from one state of a model to the next."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ..errors import SettingsError
@@ -9,6 +9,7 @@ from ..kernels.arrays import Array
 from ..state import ModelState
 from .dequantize import as_float32
 from .head import find_head, replace_head
+from .more_classes import extend_head
 from .parameters import stored_constant
 
 
@@ -21,18 +22,41 @@ def with_constants(state: ModelState, values: Mapping[int, Array], **edit: objec
     return state.edited(state.graph.edited(tensors), **edit)
 
 
-def with_new_head(state: ModelState, loss_at: str | None, classes: int, seed: int) -> ModelState:
+def _classifying_output(state: ModelState, loss_at: str | None) -> int:
     output, *others = state.outputs([loss_at] if loss_at else ())
     if others:
         raise SettingsError("the model has several outputs; name the classes' one with --loss-at")
+    state.require_runnable([output])
+    return output
+
+
+def classes_of(state: ModelState, loss_at: str | None) -> tuple[int, int]:
+    """The output behind the head, and how many classes that has."""
+    output = _classifying_output(state, loss_at)
+    head, _ = find_head(state.graph, output)
+    return output, state.survey.shapes[head.outputs[0]][-1]
+
+
+def with_new_head(state: ModelState, loss_at: str | None, classes: int, seed: int) -> ModelState:
+    output = _classifying_output(state, loss_at)
     if classes < 1:
         raise SettingsError(f"--num-classes must be 1 or more, not {classes}")
-    state.require_runnable([output])
-    graph = replace_head(state.graph, output, classes, seed)
-    head, tail = find_head(graph, output)
+    edited = state.edited(replace_head(state.graph, output, classes, seed), num_classes=classes)
+    return _with_head_named(edited, output, [str(number) for number in range(classes)])
+
+
+def with_more_classes(state: ModelState, loss_at: str | None, names: Sequence[str]) -> ModelState:
+    """`names` are those of the old classes and the new."""
+    output = _classifying_output(state, loss_at)
+    edited = state.edited(extend_head(state.graph, output, len(names)), add_classes=True)
+    return _with_head_named(edited, output, names)
+
+
+def _with_head_named(state: ModelState, output: int, names: Sequence[str]) -> ModelState:
+    head, tail = find_head(state.graph, output)
     inputs = [index for operation in (head, *tail) for index in operation.inputs if index >= 0]
     return replace(
-        state.edited(graph, num_classes=classes),
-        new_head=frozenset(stored_constant(graph, index) for index in inputs),
-        class_names={**state.class_names, output: [str(number) for number in range(classes)]},
+        state,
+        new_head=frozenset(stored_constant(state.graph, index) for index in inputs),
+        class_names={**state.class_names, output: names},
     )

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from ..circle import schema
@@ -17,6 +18,7 @@ from ..graph.ranges import doubtful_activations
 from ..state import ModelState
 from .dequantize import without_conversions
 from .onert_biases import refused_by_onert, with_biases_apart
+from .remembering import Additions, additions, updated_label_files
 
 
 def _as_written(state: ModelState) -> Graph:
@@ -25,15 +27,19 @@ def _as_written(state: ModelState) -> Graph:
 
 
 def serialized(state: ModelState, metadata: Mapping[str, bytes] | None = None) -> list[Chunk]:
-    attachments = {
-        file: "".join(f"{name}\n" for name in names).encode()
-        for output, names in state.class_names.items()
-        for file in state.description.label_files.get(output, {})
-    }
-    try:
-        return write_model(state.file, _as_written(state), metadata, attachments)
+    with suppress(ModelError):
+        return _written(state, additions(state), metadata)
+    try:  # Names and scaling are not worth losing the weights for; `caveats` has warned.
+        return _written(state, Additions({}, {}), metadata)
     except ModelError as error:
         raise ModelError(f"{state.name} cannot be written back: {error}") from None
+
+
+def _written(
+    state: ModelState, more: Additions, metadata: Mapping[str, bytes] | None = None
+) -> list[Chunk]:
+    entries, files = more.metadata | dict(metadata or {}), updated_label_files(state)
+    return write_model(state.file, _as_written(state), entries, files | more.attachments)
 
 
 def save(state: ModelState, path: PathLike) -> None:
@@ -53,6 +59,11 @@ def caveats(state: ModelState, trained: Collection[int]) -> Iterator[str]:
     """What in the file will no longer match once these tensors are trained."""
     description = state.description
     yield from _runtime_caveats(state)
+    try:
+        if any(more := additions(state)):
+            _written(state, more)
+    except ModelError as error:
+        yield f"Warning: the file cannot remember its class names and input scaling: {error}."
     if state.file.subgraph_count > 1:
         yield f"Warning: only the first of {state.file.subgraph_count} subgraphs trains."
     if state.new_head and state.new_head.isdisjoint(trained):

@@ -45,6 +45,8 @@ def named_weights(state: ModelState) -> dict[str, Array]:
 
 
 def with_weights(state: ModelState, weights: Mapping[str, ArrayLike]) -> ModelState:
+    if not isinstance(weights, Mapping):
+        raise DataError("weights are a dictionary by name, as `Model.weights` gives them")
     census = take_census(state.graph)
     known, changes = _by_name(state.graph, census), {}
     for name, given in weights.items():
@@ -58,8 +60,10 @@ def with_weights(state: ModelState, weights: Mapping[str, ArrayLike]) -> ModelSt
     chosen = [parameter for parameter in census.parameters if parameter in changes]
     graph, apart = split_merged(state.graph, census, chosen)
     masters = {new.tensor: changes[old] for old, new in zip(chosen, apart, strict=True)}
-    masters = {**state.masters, **masters}
-    return replace(state, graph=store(graph, masters, {}), masters=masters)
+    # Biases need their real values if a scale grows. Others stay as they have been rounded.
+    quantized = {i: values for i, values in state.masters.items() if graph.tensors[i].quantization}
+    graph = store(graph, quantized | masters, {})
+    return replace(state, graph=graph, masters={**state.masters, **masters})
 
 
 def _fitting(name: str, given: ArrayLike, tensor: Tensor) -> Array:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import astuple, replace
 from typing import Any
 
+from ..circle.memo import InputScaling
 from ..circle.packages import Package
 from ..compiler.survey import survey
 from ..errors import ModelError
@@ -29,6 +30,7 @@ def as_plain(state: ModelState) -> dict[str, Any]:
         "operations": [vars(op) for op in graph.operations if op is not filed.operations[op.index]],
         "masters": dict(state.masters),
         "class_names": dict(state.class_names),
+        "scalings": {index: tuple(scaling) for index, scaling in state.scalings.items()},
         "new_head": state.new_head,
         "edits": dict(state.edits),
     }
@@ -55,4 +57,5 @@ def from_plain(plain: Mapping[str, Any]) -> ModelState:
         tensors[index] = replace(filed[index], **fields) if index < len(filed) else Tensor(**fields)
     graph = state.graph.edited(tensors, [Operation(**fields) for fields in plain["operations"]])
     kept = {name: plain[name] for name in ("masters", "class_names", "new_head", "edits")}
-    return replace(state, graph=graph, survey=survey(graph), **kept)
+    scalings = {index: InputScaling(*fields) for index, fields in plain.get("scalings", {}).items()}
+    return replace(state, graph=graph, survey=survey(graph), scalings=scalings, **kept)

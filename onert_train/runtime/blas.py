@@ -12,6 +12,14 @@ def _libraries() -> list[Any]:
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
+def _set_threads(library: Any, threads: int) -> None:
+    """From threadpoolctl 3.8 on, only the thread that first set OpenBLAS's count may change it."""
+    let_go = getattr(library, "clear_controlling_thread", lambda force: None)
+    let_go(force=True)
+    library.set_num_threads(threads)
+    let_go(force=True)
+
+
 class _Blas:
     """Inside `with`, it has one thread. The last to leave gives it its own count back."""
 
@@ -31,13 +39,13 @@ class _Blas:
             self._users -= 1
             if not self._users:
                 for library, threads in zip(_libraries(), self._own, strict=True):
-                    library.set_num_threads(threads)
+                    _set_threads(library, threads)
 
     def use(self, threads: int) -> None:
         if threads != self._threads:
             self._threads = threads
             for library in _libraries():
-                library.set_num_threads(threads)
+                _set_threads(library, threads)
 
 
 BLAS = _Blas()

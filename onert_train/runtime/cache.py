@@ -7,7 +7,7 @@ import numpy as np
 
 from ..compiler.program import Program
 from ..data import spill
-from ..data.columns import ArrayColumn
+from ..data.columns import MOST_IN_MEMORY
 from ..data.inputs import ArrayFeed
 from ..kernels.arrays import Array
 
@@ -24,13 +24,7 @@ def is_worth_caching(front: Program, rest: Program, samples: int) -> bool:
 
 
 def resident_bytes(front: Program, samples: int) -> int:
-    return 2 * min(spill.MOST_IN_MEMORY, _row_bytes(front) * samples)
-
-
-def _read_only(array: Array) -> Array:
-    view = array.view()
-    view.flags.writeable = False
-    return view
+    return 2 * min(MOST_IN_MEMORY, _row_bytes(front) * samples)
 
 
 class FrontCache:
@@ -38,9 +32,9 @@ class FrontCache:
         self, front: Program, count: int, unit: int, compute: Callable[[Array], Sequence[Array]]
     ) -> None:
         """Rows are computed in fixed runs of `unit`, so that no result depends on the order."""
-        self._stores = [spill.spilled_array((count, v.size), v.dtype) for v in front.outputs]
-        self._columns = [ArrayColumn(_read_only(store), "the cache") for store in self._stores]
-        self.feeds = [ArrayFeed(column, column.shape[1:], column.dtype) for column in self._columns]
+        self._stores = [spill.Store((count, v.size), v.dtype) for v in front.outputs]
+        columns = [store.column for store in self._stores]
+        self.feeds = [ArrayFeed(column, column.shape[1:], column.dtype) for column in columns]
         self._count, self._unit, self._compute = count, unit, compute
         self._missing = np.ones(-(-count // unit), bool)
         self._is_complete = False
@@ -54,9 +48,8 @@ class FrontCache:
             started = time.perf_counter()
             run = slice(unit * self._unit, min(self._count, (unit + 1) * self._unit))
             results = self._compute(np.arange(run.start, run.stop))
-            for store, column, result in zip(self._stores, self._columns, results, strict=True):
-                store[run] = result
-                column.release()
+            for store, result in zip(self._stores, results, strict=True):
+                store.write(run.start, result)
             self._missing[unit] = False
             self.seconds += time.perf_counter() - started
         self._is_complete = not self._missing.any()

@@ -14,7 +14,7 @@ from ..compiler.passes import Passes, optimize
 from ..compiler.program import Program, split_frozen_front
 from ..compiler.reach import require_gradients
 from ..compiler.schedule import build_schedule
-from ..data.ports import Ports
+from ..data.ports import Ports, make_port
 from ..data.source import Feed, Field, Group, Pick, Source
 from ..errors import DataError, ModelError
 from ..graph.ir import Graph, show
@@ -52,6 +52,7 @@ class Allowance:
     memory_budget: int | None = None
     reserved_bytes: int = 0  # Of the budget, for what its owner keeps.
     may_cache: bool = False  # Rows come more than once, and are the same each time.
+    further_sources: Sequence[Source] = ()  # Whose reading must fit into the memory too.
     passes: Passes = Passes()  # noqa: RUF009 - frozen
 
 
@@ -94,12 +95,17 @@ class Executable:
         if allowance.may_cache and ports.batch == 1 and not source.shapes:
             self._consider_cache()
 
-    def sibling(self, graph: Graph) -> "Executable":
-        """For forward passes of another graph, in this one's threads and memory."""
+    def sibling(self, graph: Graph, tensor: int | None = None) -> "Executable":
+        """For forward passes of another graph or up to a tensor, in the same threads and memory."""
+        ports = self._ports
+        if tensor is not None:
+            bindings = Bindings({}, self._first_group.fixed_inputs, self._bindings.input_shapes)
+            (value,) = lower_between(ports.model, graph, [tensor], bindings).outputs
+            ports = replace(ports, outputs=[make_port(graph, tensor, value.shape, ports.batch)])
         allowance = replace(
             self._allowance, threads=self._threads, reserved_bytes=0, may_cache=False
         )
-        other = Executable(graph, self._ports, self._source, allowance)
+        other = Executable(graph, ports, self._source, allowance)
         other._engine = self._engine
         return other
 
@@ -110,7 +116,9 @@ class Executable:
 
     @property
     def cache_seconds(self) -> float:
-        return sum(front.seconds for front in self._caches.values())
+        """Spent on the frozen front so far, for the source that it was planned for."""
+        front = self._caches.get(self._source.inputs)
+        return front.seconds if front else 0.0
 
     @property
     def _threads(self) -> int:
@@ -161,7 +169,8 @@ class Executable:
         return self._plans[key]
 
     def _choose(self, program: Program, seeds: Seeds) -> Plan:
-        allowance, feeds = self._allowance, self._source.feeds.values()
+        allowance, sources = self._allowance, [self._source, *self._allowance.further_sources]
+        feeds = {feed for source in sources for feed in source.feeds.values()}
         gradient, passes = self._engine.gradient_bytes, allowance.passes
         resources = Resources(
             self._threads,
@@ -169,7 +178,7 @@ class Executable:
             allowance.memory_budget,
             feeds,
             fixed_bytes=self._reserved
-            + process_bytes(self._threads, feeds)
+            + process_bytes(self._threads, feeds, sum(map(len, sources)))
             + gradient * (not seeds),
             gradient_bytes=gradient * bool(seeds),
         )

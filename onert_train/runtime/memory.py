@@ -13,12 +13,13 @@ from ..state import ModelState
 
 _INTERPRETER_BYTES = 48 * MB  # With NumPy and the command line; fixed, so that plans repeat.
 _THREAD_BYTES = 2 * MB
+_ROW_BYTES = 48  # Its number in the source, in the epoch's order and in a split, and its weight.
 _STEP_BYTES = 8 << 10  # A step's Python objects, for the plans and widths of a run.
 
 
-def process_bytes(threads: int, feeds: Iterable[Feed]) -> int:
+def process_bytes(threads: int, feeds: Iterable[Feed], rows: int) -> int:
     data = sum(feed.column.resident_bytes for feed in feeds)
-    return _INTERPRETER_BYTES + threads * _THREAD_BYTES + data
+    return _INTERPRETER_BYTES + threads * _THREAD_BYTES + data + rows * _ROW_BYTES
 
 
 def constant_bytes(schedule: Schedule) -> int:
@@ -37,9 +38,10 @@ def conversion_bytes(graph: Graph) -> int:
 
 def worker_bytes(schedule: Schedule, lanes: int, backend: Backend, feeds: Collection[Feed]) -> int:
     """Beside its arena: the operators' temporaries, the samples as read, NumPy's image copies."""
-    own = 4 * max((step.node.op.scratch_elements for step in schedule.steps), default=0)
+    ops = (step.node.op for step in schedule.steps)
+    own = 4 * max((op.scratch_elements + lanes * op.scratch_per_lane for op in ops), default=0)
     samples = sum(value.nbytes(lanes) for value in schedule.inputs)
-    reading = sum(feed.bytes_per_worker for feed in feeds)
+    reading = max((feed.bytes_per_worker for feed in feeds), default=0)
     results = (value for step in schedule.steps for value in step.results if value.varies)
     largest = max((value.nbytes(lanes) for value in results), default=0)
     copies = largest * 7 // 3 if backend.name == "numpy" else 0

@@ -9,18 +9,17 @@ import numpy as np
 
 from ..data import synthetic
 from ..data.columns import Column
-from ..data.inputs import ArrayFeed, Notify
+from ..data.inputs import ArrayFeed
+from ..data.names import as_numbers, class_names
 from ..data.ports import Port
 from ..data.source import Feed, Field, Pick, Source
 from ..data.targets import (
     Classes,
     Form,
     LabelFeed,
-    as_numbers,
-    class_names,
+    classes_for_labels,
     describe_values,
     last_axis,
-    number_classes,
     of_probabilities,
     target_feed,
 )
@@ -31,6 +30,7 @@ from .endings import Squash
 from .labels import Labelling
 from .losses import BuiltInLoss, squash_of
 from .metrics import Accuracy, Metric, class_report
+from .naming import name_classes, unfitting_labels
 from .objective import Found, Objective, Output, Situation, target_field
 
 _USUAL_LOSS = {"softmax": "cce", "logistic": "bce"}
@@ -64,9 +64,12 @@ class Classification(Objective):
     def report(self, top_k: int) -> Sequence[Metric]:
         return class_report(self.accuracy, self._elements, top_k) if self.accuracy else ()
 
+    @property
+    def class_count(self) -> int:
+        return max(self.labelling.classes.size, 2)
+
     def learned_names(self) -> Mapping[int, Sequence[str]]:
-        are_all = len(self.class_names) == self.labelling.classes.size
-        return {self.ports[0].index: self.class_names} if are_all else {}
+        return {self.ports[0].index: self.class_names} if self.class_names else {}
 
     def _truths(self, source: Source) -> Iterator[tuple[Array, Array | None]]:
         """The rows' classes, a block at a time, and where they count."""
@@ -89,9 +92,9 @@ class Classification(Objective):
         return replace(self, loss=replace(self.loss, smoothing=smoothing, class_weights=weights))
 
     def _class_weights(
-        self, source: Source, given: Sequence[float] | str | None
+        self, source: Source, given: Sequence[float] | Mapping[int, float] | str | None
     ) -> Sequence[float]:
-        size, count = self.labelling.classes.size, max(self.labelling.classes.size, 2)
+        size, count = self.labelling.classes.size, self.class_count
         if not given:
             return ()
         if size > 1 and not self.labelling.is_exclusive:
@@ -111,7 +114,7 @@ class Classification(Objective):
             raise SettingsError(
                 f"--class-weights has {len(given)} values, but '{self.name}' has {count} classes"
             )
-        return given
+        return [given[index] for index in range(count)]
 
 
 def recognise(outputs: Sequence[Output], situation: Situation) -> Sequence[Found]:
@@ -125,7 +128,7 @@ def _classification(output: Output, situation: Situation) -> Found | None:
     if column is None:
         known = known or last_axis(port.sample_shape)
         column = _random_targets(port, chosen, ending, known, situation)
-    names = number_classes(column, output.labels)
+    names = _names_in_data(column, output, known, situation)
     feed = target_feed(as_numbers(column, names), port, known, ignored)
     if isinstance(feed, LabelFeed):
         classes, form = feed.classes, _INDICES
@@ -141,6 +144,11 @@ def _classification(output: Output, situation: Situation) -> Found | None:
     squash = squash_of(name, natural or ending or ("softmax" if form.sums_to_one else "logistic"))
     is_exclusive = squash == "softmax" or form.is_one_hot
     is_judged = is_exclusive or (form.is_binary and bool(squash or ending))
+    if ending and not (natural or chosen):
+        situation.notify(
+            f"Warning: '{port.name}' ends in a {ending}, but {column.origin} has values outside "
+            f"0 to 1, which it can never give. Scale them, or give --ignore-label for a void label."
+        )
     if not (squash or is_judged or names):
         return None
     if squash == "softmax" and classes.size == 1:
@@ -148,8 +156,10 @@ def _classification(output: Output, situation: Situation) -> Found | None:
             f"the output '{port.name}' has one class, so its cross-entropy is always 0; use --loss "
             f"{_USUAL_LOSS['logistic']}"
         )
-    _require_room(column, names, port, classes, isinstance(feed, LabelFeed))
-    _announce(column, names, max(classes.size, 2), situation.notify)
+    if ignored in (0, 1) and classes.size <= 2 and is_judged:
+        situation.notify(f"Warning: --ignore-label {ignored} leaves '{port.name}' only one class.")
+    if names and classes.size > 1 and not isinstance(feed, LabelFeed):
+        raise DataError(f"{column.origin} has a name for each element of '{port.name}'; give one")
 
     labelling = Labelling(classes, is_exclusive, ignored if is_judged else None)
     accuracy = Accuracy(labelling, 0 if squash else 0.5) if is_judged else None
@@ -159,9 +169,7 @@ def _classification(output: Output, situation: Situation) -> Found | None:
         fields=[target_field(port)],
         loss=BuiltInLoss(name, labelling, squash),
         metrics=[accuracy] if accuracy else [],
-        class_names=tuple(
-            names or (output.labels if len(output.labels) == max(classes.size, 2) else ())
-        ),
+        class_names=tuple(names or _names_so_far(output, max(classes.size, 2), situation)),
         labelling=labelling,
         accuracy=accuracy,
     )
@@ -203,23 +211,19 @@ def _random_targets(
     return synthetic.random_values(port, count, seed, is_binary=bool(squash))
 
 
-def _require_room(
-    column: Column, names: Sequence[str], port: Port, classes: Classes, are_indices: bool
-) -> None:
-    count = max(classes.size, 2)
-    if len(names) > count or (names and classes.size > 1 and not are_indices):
-        raise DataError(
-            f"{column.origin} has {len(names)} classes, but the output '{port.name}' has room for "
-            f"{count}; use --num-classes {len(names)}"
-        )
+def _names_so_far(output: Output, count: int, situation: Situation) -> Sequence[str]:
+    return next((names for names in (situation.labels, output.labels) if len(names) == count), ())
 
 
-def _announce(column: Column, names: Sequence[str], count: int, notify: Notify) -> None:
-    if found := class_names(column):
-        listing = ", ".join(f"{names.index(name)} {name}" for name in found[:20])
-        notify(f"Classes: {listing}{', ...' * (len(found) > 20)}.")
-    if 0 < len(names) < count:
-        notify(
-            f"Warning: the data has {len(names)} classes and the model {count}, so its other "
-            f"outputs and its label file go stale. --num-classes {len(names)} replaces the head."
-        )
+def _names_in_data(
+    column: Column, output: Output, known: Classes | None, situation: Situation
+) -> list[str]:
+    """Those of all classes, if the targets are names."""
+    if not class_names(column):
+        return []
+    classes = classes_for_labels(output.port.sample_shape, column.shape[1:], known)
+    count = classes.size if classes else 2
+    labels = _names_so_far(output, count, situation)
+    if situation.labels and labels is not situation.labels and not labels:
+        raise unfitting_labels(situation.labels, [count])
+    return name_classes(column, labels, count, labels is situation.labels, situation.notify)

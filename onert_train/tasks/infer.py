@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from ..data.given import Data, request_of
-from ..data.inputs import Notify
+from ..data.columns import Notify
+from ..data.given import Data, labels_of, request_of
 from ..data.ports import assign, names_of
 from ..data.source import Source
 from ..errors import DataError, ModelError, SettingsError
@@ -14,6 +14,7 @@ from ..state import ModelState
 from . import classify, custom, regress
 from .endings import find_ending
 from .inputs import infer_inputs
+from .naming import unfitting_labels
 from .objective import Found, Job, Objective, Output, Situation
 from .task import Task, source_of, target_columns
 
@@ -52,12 +53,15 @@ def infer_task(
         outputs.append(
             Output(port, ending, columns.get(port.index), loss, state.labels(port.index))
         )
+    labels = _with_added_classes(labels_of(data), state)
     situation = Situation(
-        settings, notify, synthetic_samples, {key: columns[key] for key in further}
+        settings, notify, synthetic_samples, {key: columns[key] for key in further}, labels
     )
     found = _ask_jobs(outputs, situation)
     objectives = _weighted([objective for objective, _ in found], settings, known)
     _require_effect(chosen, objectives, settings, known)
+    if labels and not any(list(objective.class_names) == labels for objective in objectives):
+        raise unfitting_labels(labels, filter(None, (o.class_count for o in objectives)))
 
     task = Task(
         ports,
@@ -70,6 +74,12 @@ def infer_task(
     if synthetic_samples:
         notify(f"No data was given: this is a smoke run on {synthetic_samples} synthetic samples.")
     return task, source
+
+
+def _with_added_classes(labels: list[str], state: ModelState) -> list[str]:
+    """The user's names need not go on to the classes that `--add-classes` has appended."""
+    own = (list(names) for names in state.class_names.values() if labels)
+    return next((names for names in own if names[: len(labels)] == labels), labels)
 
 
 def _further_targets(known: Mapping[int, Sequence[str]], data: Data) -> dict[int, Sequence[str]]:

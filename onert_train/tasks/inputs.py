@@ -1,19 +1,22 @@
 """Which column of the data feeds which input of the model, and how."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ..circle.memo import InputScaling
 from ..compiler.lowering import Bindings
 from ..compiler.program import Program
 from ..data import inputs, synthetic
-from ..data.columns import Column
+from ..data.columns import Column, Notify
 from ..data.given import Data, contents_of, request_of
 from ..data.images import ImageColumn
-from ..data.inputs import Notify, Numbers
+from ..data.inputs import ArrayFeed, ImageFeed, Numbers, Scaling
 from ..data.ports import Port, Ports, assign, file_batch, make_port
 from ..data.source import Feed, Field, Source
+from ..data.tables import in_order_of
 from ..errors import DataError
 from ..graph.ir import show
 from ..graph.ops.logic import Cast
@@ -22,6 +25,7 @@ from ..graph.ops.views import View
 from ..graph.structure import upstream_of
 from ..runtime.executable import lower_between
 from ..state import ModelState
+from . import scaling
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,9 +36,12 @@ class Feeding:
     shape_inputs: Sequence[int]
     mean: Numbers
     std: Numbers
-    normalizations: Mapping[int, tuple[Numbers, Numbers]]  # As the model's metadata states them.
     ports: Sequence[Port] = ()  # The inputs that take samples.
     table_sizes: Mapping[int, int] = field(default_factory=dict)  # For inputs that index a table.
+    expected: Mapping[int, scaling.Expected] = field(default_factory=dict)
+    for_arrays: Mapping[int, Scaling | None] = field(default_factory=dict)  # Without a given one.
+    learned: Mapping[int, InputScaling] = field(default_factory=dict)  # For the file to remember.
+    headers: Mapping[int, Sequence[str]] = field(default_factory=dict)  # For inputs from tables.
     standing: Mapping[int, Feed] = field(default_factory=dict)  # Given once, for all samples.
 
     def feeds(self, data: Data, notify: Notify = lambda text: None) -> dict[Field, Feed]:
@@ -45,7 +52,8 @@ class Feeding:
         names, known = [name for name, _ in entries], {i: p.names for i, p in self.offered.items()}
         if len(entries) < len(known) and not any(names):
             known = {index: known[index] for index in known if index not in self.standing}
-        return {i: e.column for i, e in zip(assign(known, names, "input"), entries, strict=True)}
+        indices = zip(assign(known, names, "input"), entries, strict=True)
+        return {i: in_order_of(self.headers.get(i, ()), entry.column) for i, entry in indices}
 
     def _standing(self, port: Port, why: str = "") -> Feed:
         if port.index not in self.standing:
@@ -73,25 +81,57 @@ class Feeding:
         std = self.std if own.std is None else own.std
         feeds: dict[Field, Feed] = {}
         for port in self.ports:
-            column, stated = columns.get(port.index), self.normalizations.get(port.index)
+            column, expected = columns.get(port.index), self.expected[port.index]
             is_scaled = port.tensor.is_real and (mean is not None or std is not None)
-            scaling = inputs.scaling_for(port, mean, std) if is_scaled else None
+            given = inputs.scaling_for(port, mean, std) if is_scaled else None
             if column is None:
                 feed = self._standing(port)
             elif isinstance(column, ImageColumn):
-                described = inputs.scaling_for(port, *stated) if stated else None
-                feed = inputs.image_feed(column, port, scaling, described, notify)
+                feed = ImageFeed(
+                    column, port, given or scaling.for_pictures(port, expected, notify)
+                )
             elif isinstance(column, synthetic.RandomColumn):
-                feed = inputs.ArrayFeed(column, port.sample_shape, port.dtype)
+                feed = ArrayFeed(column, port.sample_shape, port.dtype)
             else:
                 # One input must count the samples, even if there is only one sample.
                 must_count = port is self.ports[-1] and port.is_batched
                 may_hold = not must_count or any(not feed.holds_for_all for feed in feeds.values())
-                feed = inputs.array_feed(
-                    column, port, scaling, may_hold, self.table_sizes.get(port.index)
-                )
+                chosen = given or self._for_array(column, port, notify)
+                limit = self.table_sizes.get(port.index)
+                feed = inputs.array_feed(column, port, chosen, may_hold, limit)
             feeds[Field("input", port.index)] = feed
         return feeds | self.shape_feeds(columns)
+
+    def _for_array(self, column: Column, port: Port, notify: Notify) -> Scaling | None:
+        if port.index in self.for_arrays:
+            return self.for_arrays[port.index]
+        return scaling.for_arrays(column, port, self.expected[port.index].remembered, notify)
+
+    def settled_on(self, feeds: Mapping[Field, Feed], notify: Notify) -> "Feeding":
+        """With what the first data has decided. It warns if that data does not fit."""
+        standing = {field.tensor: feed for field, feed in feeds.items() if feed.holds_for_all}
+        headers = {field.tensor: feed.column.names for field, feed in feeds.items()}
+        for_arrays, learned = dict[int, Scaling | None](), {}
+        for port in self.ports:
+            feed, expected = feeds[Field("input", port.index)], self.expected[port.index]
+            is_real = port.tensor.is_real and not isinstance(feed.column, synthetic.RandomColumn)
+            if not (
+                is_real and isinstance(feed, ArrayFeed) and len(feed.column) * math.prod(feed.shape)
+            ):
+                continue
+            is_given = self.mean is not None or self.std is not None
+            is_raw_picture = isinstance(feed, ImageFeed) and not feed.scaling
+            if not isinstance(feed, ImageFeed):
+                for_arrays[port.index] = feed.scaling if expected.remembered else None
+            if is_given or is_raw_picture or any(expected) or port.tensor.quantization:
+                values = scaling.look_at(feed)
+                if warning := scaling.misfit(feed, values, port, expected):
+                    notify(warning)
+                if is_given or is_raw_picture:
+                    learned[port.index] = scaling.to_remember(feed, values)
+        return replace(
+            self, standing=standing, headers=headers, for_arrays=for_arrays, learned=learned
+        )
 
 
 def infer_inputs(
@@ -112,7 +152,6 @@ def infer_inputs(
         [index for index in state.survey.shape_inputs if index in needed],
         request.mean,
         request.std,
-        {},
     )
     columns = feeding.columns(data)
     fed = [i for i in graph.inputs if i in needed and i not in feeding.shape_inputs]
@@ -129,17 +168,15 @@ def infer_inputs(
             for i, v in zip(outputs, program.outputs, strict=True)
         ],
     )
-    feeding = replace(feeding, ports=ports.inputs, table_sizes=_table_sizes(program))
-    if any(isinstance(column, ImageColumn) for column in columns.values()):
-        feeding = replace(feeding, normalizations=state.description.normalizations)
+    expected = {port.index: scaling.expected_by(state, port) for port in ports.inputs}
+    feeding = replace(
+        feeding, ports=ports.inputs, table_sizes=_table_sizes(program), expected=expected
+    )
     for port in ports.inputs if synthetic_samples else ():
         limit = feeding.table_sizes.get(port.index)
         columns.setdefault(port.index, synthetic.random_input(port, synthetic_samples, seed, limit))
     feeds = feeding.feeds_of(columns, data, notify)
-    for port in () if synthetic_samples else ports.inputs:
-        inputs.warn_of_clipping(feeds[Field("input", port.index)], port, notify)
-    standing = {field.tensor: feed for field, feed in feeds.items() if feed.holds_for_all}
-    return replace(feeding, standing=standing), ports, program, feeds
+    return feeding.settled_on(feeds, notify), ports, program, feeds
 
 
 def _table_sizes(program: Program) -> dict[int, int]:

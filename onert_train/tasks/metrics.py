@@ -69,8 +69,12 @@ class TopK(Accuracy):
 
     def is_right(self, z: Array, truth: Array) -> Array:
         own = np.take_along_axis(z, truth, axis=2)
-        earlier = np.arange(z.shape[2])[:, None] < truth  # Ties go to the first, as in argmax.
-        right: Array = ((z > own) | ((z == own) & earlier)).sum(axis=2, keepdims=True) < self.k
+        ahead = (z > own).sum(axis=2, keepdims=True)
+        if np.count_nonzero(z == own) > own.size:  # Ties go to the first, as in argmax.
+            ties = z == own
+            ties &= np.arange(z.shape[2])[:, None] < truth
+            ahead += ties.sum(axis=2, keepdims=True)
+        right: Array = ahead < self.k
         return right
 
     def figures(self, sums: Array) -> Mapping[str, Any]:

@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from ..data.columns import Column
-from ..data.inputs import Notify
+from ..data.columns import Column, Notify
 from ..data.ports import Port
 from ..data.source import Feed, Field, Source
 from ..kernels.arrays import Array
@@ -30,6 +29,7 @@ class Situation(NamedTuple):
     notify: Notify
     synthetic_samples: int  # Above 0 in a smoke run, where a job draws its targets.
     further_targets: Mapping[int, Column]  # Those that belong to no output, by negative numbers.
+    labels: Sequence[str]  # The user's names, for whichever output has that many classes.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -59,6 +59,10 @@ class Objective:
     def strata(self, source: Source) -> Array | None:
         """Each row's class, if a split should give every class its share."""
         return None
+
+    @property
+    def class_count(self) -> int:
+        return len(self.class_names)
 
     def learned_names(self) -> Mapping[int, Sequence[str]]:
         """By output, the class names that the trained model should have."""

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from ..data import synthetic
 from ..data.columns import Column
+from ..data.names import as_numbers
 from ..data.source import Feed, Field
-from ..data.targets import Classes, as_numbers, last_axis, target_feed
+from ..data.targets import Classes, last_axis, target_feed
 from ..errors import SettingsError
 from .labels import Labelling
 from .losses import BuiltInLoss

@@ -42,6 +42,11 @@ class Evaluation:
     accuracy: float | None
     outputs: Sequence[OutputFigures]
 
+    @property
+    def losses(self) -> dict[str, float] | None:
+        """By output, if there are several."""
+        return {output.name: output.loss for output in self.outputs} if self.outputs[1:] else None
+
 
 def _consecutive(start: int, sizes: Sequence[int]) -> list[slice]:
     return [slice(*edges) for edges in pairwise(accumulate(sizes, initial=start))]
@@ -90,7 +95,7 @@ class Score(Op):
         self.shapes, self.width = shapes, term.width
         self.outputs = [Spec((batch, term.width), outputs[0].dtype)]
         self.outputs += [Spec(value.shape, value.dtype) for value in outputs]
-        self.scratch_elements = 3 * sum(value.size for value in outputs)
+        self.scratch_per_lane = 3 * sum(value.size for value in outputs)
 
     def forward(self, c: Call) -> None:
         figures, split = c.y.reshape(-1, self.width), len(c.outputs) - 1

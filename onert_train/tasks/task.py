@@ -1,20 +1,23 @@
 """Inputs, losses and metrics for one job."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
-from ..data.columns import Column
+from ..data.columns import Column, Notify
 from ..data.given import Data, contents_of, request_of
-from ..data.inputs import Notify
-from ..data.ports import Ports, assign
+from ..data.ports import Port, Ports, assign
 from ..data.source import Feed, Field, Pick, Source, count_samples
 from ..errors import DataError, SettingsError
 from ..kernels.arrays import Array, blocks
 from ..settings import LossChoice, Settings
+from ..state import ModelState
 from .inputs import Feeding
 from .losses import BuiltInLoss
+from .naming import listing
 from .objective import Objective
 from .scoring import Scoring
 
@@ -53,8 +56,17 @@ class Task:
         is_one = all(other == first and not callable(other) for other in others)
         return first if is_one else choices
 
-    def learned_names(self) -> dict[int, Sequence[str]]:
-        return {i: names for o in self.objectives for i, names in o.learned_names().items()}
+    @property
+    def unexplained_input(self) -> Port | None:
+        """The only input, if it takes floats and nothing in the model says of which range."""
+        (port, *others), expected = self.ports.inputs, self.feeding.expected
+        is_float = port.tensor.is_real and not port.tensor.quantization
+        return port if is_float and not others and not any(expected[port.index]) else None
+
+    def remembered_by(self, state: ModelState) -> ModelState:
+        """The model with this task's class names and input scaling."""
+        names = {i: names for o in self.objectives for i, names in o.learned_names().items()}
+        return state.remembering(names, self.feeding.learned)
 
     def bind(self, data: Data) -> Source:
         """Further data, fitted as the first was."""
@@ -96,6 +108,32 @@ class Task:
         if settings.class_weights and not any(loss.class_weights for loss in built_in):
             raise SettingsError("--class-weights needs class labels and a built-in loss")
         return replace(self, objectives=objectives)
+
+    def loss_of_zeros(self, source: Source) -> float:
+        """As logits, zeros make all classes equally likely. A user's function may not take them."""
+        if not all(isinstance(objective.loss, BuiltInLoss) for objective in self.objectives):
+            return math.inf
+        total = 0.0
+        for objective, row in product(self.objectives, source.rows.reshape(-1, 1)):
+            zeros, gradient = np.zeros((2, 1, *objective.ports[0].sample_shape), np.float32)
+            targets = [source.feeds[field].read(Pick(row)) for field in objective.fields]
+            values = objective.loss.compute([zeros], targets, [gradient])
+            total += objective.weight * float(values.mean())
+        return total / len(source)
+
+    def missing(self, source: Source) -> str | None:
+        """A warning, if training on the source would leave classes out."""
+        objective, labels = self.objectives[0], self.strata(source)
+        count, names = objective.class_count, objective.class_names
+        if labels is None or objective.loss.is_selective:
+            return None
+        if not len(absent := np.flatnonzero(np.bincount(labels, minlength=count) == 0)):
+            return None
+        shown = listing(names[index] if names else index for index in absent.tolist())
+        return (
+            f"Warning: the training data has no sample of {len(absent):,} of the {count:,} classes "
+            f"({shown}), so the model learns not to give them."
+        )
 
     def strata(self, source: Source) -> Array | None:
         return self.objectives[0].strata(source)

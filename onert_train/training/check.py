@@ -105,8 +105,8 @@ def require_agreement(problem: Problem, comparisons: Sequence[Comparison]) -> fl
     if worst.error < TOLERANCE:
         return worst.error
     found = (
-        f"the gradients do not match finite differences, or are not finite: a slope is "
-        f"{worst.numeric:.6g}, but they give {worst.analytic:.6g}"
+        f"the gradients do not match finite differences, or are not finite: the loss has the "
+        f"slope {worst.numeric:.6g}, but the gradients say {worst.analytic:.6g}"
     )
     if any(callable(objective.loss.choice) for objective in task.objectives):
         raise SettingsError(

@@ -1,9 +1,11 @@
 """The processes that train together: one, or the ranks of an MPI job."""
 
+import importlib
 from functools import cache
+from types import ModuleType
 from typing import Any, TypeVar
 
-from ..errors import import_extra
+from ..errors import SettingsError, import_extra
 from ..kernels.arrays import Array, blocks
 
 _Item = TypeVar("_Item")
@@ -35,9 +37,21 @@ class Cluster:
         """Ends the other ranks, which would otherwise wait for this one forever."""
 
 
+def _import_mpi() -> ModuleType:
+    import_extra("mpi4py", "mpi", "--distributed")
+    try:
+        return importlib.import_module("mpi4py.MPI")
+    except (ImportError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise SettingsError(
+            f"--distributed needs an MPI library, and mpi4py finds none ({reason}). "
+            "Install your system's, or run: pip install mpich"
+        ) from None
+
+
 class MpiCluster(Cluster):
     def __init__(self) -> None:
-        self._mpi: Any = import_extra("mpi4py.MPI", "mpi", "--distributed")
+        self._mpi: Any = _import_mpi()
         self._world = self._mpi.COMM_WORLD
         self.rank, self.size = self._world.Get_rank(), self._world.Get_size()
         self.on_this_host = self._world.Split_type(self._mpi.COMM_TYPE_SHARED).Get_size()

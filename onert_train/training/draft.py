@@ -1,10 +1,11 @@
 """A model while it learns: its live weights, and how far its last layers' results have reached."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from ..edits.dithering import dithered
 from ..edits.open_ranges import open_groups, widened
 from ..edits.requantize import store
 from ..edits.trainable import Trainable
@@ -23,10 +24,8 @@ class Draft:
         trainable: Trainable,
         weights: Weights,
         outputs: Sequence[int],
-        class_names: Mapping[int, Sequence[str]],
     ) -> None:
         self._start, self._graph, self._weights = start, trainable.graph, weights
-        self._class_names = {i: n for i, n in class_names.items() if list(n) != start.labels(i)}
         self._groups = open_groups(self._graph, outputs, trainable.parameters)
         self.open_ranges = [index for group in self._groups for index in group.measured]
         self._reach = dict.fromkeys(self.open_ranges, (0.0, 0.0))
@@ -51,9 +50,8 @@ class Draft:
     def state(self, shared: bool = False) -> ModelState:
         """A `shared` one saves a copy of the weights, and holds only until the next update."""
         masters, start = self._weights.masters(shared), self._start
-        graph = store(self._graph, masters, self._ranges())
-        names = {**start.class_names, **self._class_names}
-        return replace(start, graph=graph, masters=masters, class_names=names)
+        values = dithered(masters, self._graph, start.file.graph)
+        return replace(start, graph=store(self._graph, values, self._ranges()), masters=masters)
 
     def _ranges(self) -> dict[int, Quantization]:
         ranges = {}

@@ -12,6 +12,7 @@ from ..data.source import Augmentation, Source
 from ..settings import Settings
 from ..tasks.scoring import Evaluation
 from .cluster import get_cluster
+from .guard import Guard
 from .learner import Learner
 from .progress import Progress
 from .results import StopRequested
@@ -40,6 +41,7 @@ def epochs(
     settings: Settings,
     progress: Progress,
     should_stop: Callable[[], bool],
+    guard: Guard | None = None,
 ) -> Iterator[Stepped | EpochEnded]:
     """Goes on from `progress`. A request to stop is answered between two steps."""
     steps = steps_per_epoch(source, settings)
@@ -51,8 +53,10 @@ def epochs(
         while progress.step < steps:
             started, done = time.perf_counter(), progress.epoch * steps + progress.step
             rows, stops = drawn.rows[progress.step * size :][:size], cluster.any(should_stop())
-            sums = learner.step(drawn, rows, recipe.rate_at(done, total))
+            sums = (guard or learner).step(drawn, rows, recipe.rate_at(done, total))
             progress.add_step(sums, time.perf_counter() - started)
+            if guard:
+                guard.check_if_due(done + 1, total)
             yield Stepped(done + 1, total, learner.loss(sums))
             if stops:
                 raise StopRequested

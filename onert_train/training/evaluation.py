@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
+from ..data.columns import Notify
 from ..data.given import Data, validation_of
 from ..data.source import Source
 from ..errors import DivergedError
@@ -17,8 +18,9 @@ from ..state import ModelState
 from ..tasks.infer import infer_task
 from ..tasks.inputs import infer_inputs
 from ..tasks.scoring import Evaluation, Scoring
-from ..tasks.task import source_of
+from ..tasks.task import Task, source_of
 from .cluster import Cluster, get_cluster
+from .input_range import doubt_about_range
 from .results import Observer
 
 Tick = Callable[[int, int], None]
@@ -31,6 +33,26 @@ def allowance_for(settings: Settings, cluster: Cluster) -> Allowance:
     return Allowance(rows, threads, settings.backend, settings.memory_budget)
 
 
+def summed(
+    executable: Executable,
+    scoring: Scoring,
+    source: Source,
+    cluster: Cluster,
+    tick: Tick | None = None,
+) -> Array:
+    rows, sums, done = cluster.share(source.rows), scoring.zeros(), 0
+    with executable.limited():
+        for pick in executable.picks(source, rows):
+            factors = [np.zeros(len(pick.rows))] * len(scoring.loss_weights)
+            results = executable.run(source, pick, scoring, factors)
+            scoring.add(sums, results, source.weights(pick.rows))
+            done += len(pick.rows)
+            if tick:
+                tick(done, len(rows))
+    cluster.sum(sums)
+    return sums
+
+
 def measure(
     executable: Executable,
     scoring: Scoring,
@@ -38,18 +60,31 @@ def measure(
     cluster: Cluster,
     tick: Tick | None = None,
 ) -> Evaluation:
-    rows, sums, done = cluster.share(source.rows), scoring.zeros(), 0
-    for pick in executable.picks(source, rows):
-        factors = [np.zeros(len(pick.rows))] * len(scoring.loss_weights)
-        scoring.add(sums, executable.run(source, pick, scoring, factors), source.weights(pick.rows))
-        done += len(pick.rows)
-        if tick:
-            tick(done, len(rows))
-    cluster.sum(sums)
+    sums = summed(executable, scoring, source, cluster, tick)
     if not np.isfinite(sums).all():
         where = executable.locate_fault(source, scoring, [0] * len(scoring.loss_weights), False)
         raise DivergedError(f"the loss is not finite, {where or 'in its sum'}")
     return scoring.evaluation(sums, len(source))
+
+
+def check_range(
+    state: ModelState,
+    task: Task,
+    source: Source,
+    figures: Evaluation,
+    executable: Executable,
+    cluster: Cluster,
+    notify: Notify,
+) -> None:
+    """The executable lends its threads and memory."""
+    scoring, as_given = task.scoring(), cache(partial(executable.sibling, state.graph))
+
+    def figures_of(samples: Source) -> Evaluation | None:
+        sums = summed(as_given(), scoring, samples, cluster)
+        return scoring.evaluation(sums, len(samples)) if np.isfinite(sums).all() else None
+
+    if warning := doubt_about_range(state, task, source, figures, figures_of, as_given):
+        notify(warning)
 
 
 def evaluate(
@@ -60,7 +95,11 @@ def evaluate(
     cluster, scoring = get_cluster(settings.distributed), task.scoring(top_k)
     executable = Executable(state.graph, task.ports, source, allowance_for(settings, cluster))
     tick = partial(observer.on_progress, "Evaluating")
-    yield measure(executable, scoring, task.counting(source, observer.on_note), cluster, tick)
+    source = task.counting(source, observer.on_note)
+    source.inspect(observer.on_note)
+    figures = measure(executable, scoring, source, cluster, tick)
+    check_range(state, task, source, figures, executable, cluster, observer.on_note)
+    yield figures
     if held_out := validation_of(data):
         source = task.counting(task.bind(held_out), observer.on_note)
         yield measure(executable, scoring, source, cluster, tick)
@@ -71,6 +110,7 @@ def predict(state: ModelState, data: Data, settings: Settings, observer: Observe
         state, state.outputs(settings.loss_at), data, observer.on_note
     )
     source, done = source_of(feeds, data), 0
+    source.inspect(observer.on_note)
     executable = Executable(state.graph, ports, source, allowance_for(settings, Cluster()))
     results = [np.empty((len(source), *port.sample_shape), port.dtype) for port in ports.outputs]
     for pick in executable.picks(source, source.rows):

@@ -1,21 +1,28 @@
 """A whole run, from a model's state and data to its history."""
 
-from collections.abc import Callable
+from dataclasses import replace
 
-from ..data.given import Data
-from ..data.inputs import Notify
+from ..data.columns import Notify
+from ..data.given import Data, files_of
+from ..files import require_apart
 from ..runtime.memory import tidy
 from ..settings import Settings
 from ..state import ModelState
 from ..tasks.scoring import Evaluation
 from .checkpoints import Checkpoints
+from .comparison import measure_start, verdict, yardstick
+from .conclusion import conclude
 from .epochs import EpochEnded, Stepped, epochs
+from .guard import Guard
+from .imprinting import imprint, lacks_old_classes
 from .learner import Learner, Visits
+from .probe import Probe
 from .problem import Problem, pose, split, vet
 from .progress import Progress
 from .reporter import Reporter
 from .results import Epoch, History, Observer
-from .tuning import start
+from .run import Publish, Run
+from .tuning import begin_as_chosen, begin_as_given
 
 
 class Hooks:
@@ -32,8 +39,14 @@ class Hooks:
     def on_begun(self, learner: Learner) -> None:
         """A fresh run has its recipe and optimizer."""
 
+    def on_started(self, before: Evaluation | None, head: Epoch | None) -> None:
+        """The observer has had its `on_start`, and gets the epochs next."""
+
     def on_epoch(self, learner: Learner) -> None:
-        """An epoch has ended, and is in the checkpoint."""
+        """An epoch has ended."""
+
+    def on_ended(self, history: History) -> None:
+        """Only a verdict on the result may follow."""
 
     def on_checkpointed(self) -> None:
         """The run ends early, and its checkpoint folder can continue it."""
@@ -45,80 +58,90 @@ def fit(
     settings: Settings,
     observer: Observer,
     hooks: Hooks,
-    publish: Callable[[Learner], None],
+    publish: Publish,
 ) -> History:
-    """`publish` is called whenever the learner holds newer weights than `state`."""
     notify, reporter = observer.on_note, Reporter(observer, settings)
     problem = hooks.split(pose(state, data, settings, notify), data, settings, notify)
+    require_apart(filter(None, [settings.log]), files_of(data))
     vet(problem, settings, notify, hooks.may_idle)
-    checkpoints = Checkpoints(problem, settings, notify)
-    learner = Learner(problem, settings, _visits(settings))
-    hooks.on_ready(problem, learner)
-    tidy(state)
+    if imprints := lacks_old_classes(problem) and settings.epochs > 0:
+        settings = replace(settings, epochs=0)
 
-    if progress := checkpoints.resume(learner):
-        publish(learner)
-    else:
-        progress = start(problem, learner, settings, observer)
-        hooks.on_begun(learner)
-    reporter.start(info := learner.info(len(problem.validation or ())), progress)
+    with Checkpoints(problem, settings, notify, hooks.on_checkpointed) as checkpoints:
+        learner = Learner(problem, settings, _visits(settings))
+        run = Run(problem, learner, settings, reporter, checkpoints, publish)
+        hooks.on_ready(problem, learner)
+        problem.inspect(notify)
+        tidy(state)
+        samples = yardstick(problem, settings.seed)
+        if before := measure_start(run, samples):
+            learner.check_range(before, notify)
 
-    with checkpoints.guarding(learner, progress, hooks.on_checkpointed), learner.limited():
-        for event in epochs(learner, problem.training, settings, progress, observer.should_stop):
-            if isinstance(event, Stepped):
-                publish(learner)
-                reporter.step(event)
-                checkpoints.save_if_due(learner, progress)
-            else:
-                reporter.epoch(_close(event, problem, learner, progress, settings, reporter))
-                checkpoints.save(learner, progress)
-                hooks.on_epoch(learner)
+        progress, guard = _resume_or_begin(run, hooks)
+        if imprints:
+            imprint(run)
+        reporter.start(info := learner.info(len(problem.validation or ())), progress)
+        hooks.on_started(before, progress.head)
+        reporter.replay(progress)
+        _train(run, progress, guard, hooks)
 
-    if _settle_on_best(learner, progress, settings, notify):
-        publish(learner)
-    final = _final_figures(problem, learner, progress, reporter)
-    return History(info=info, epochs=progress.history, final=final, profile=learner.profile())
+    final, after = conclude(run, progress, samples, before, bool(imprints or progress.epoch))
+    history = History(
+        info=info,
+        epochs=progress.history,
+        final=final,
+        profile=learner.profile(),
+        before=before,
+        after=after,
+        head=progress.head,
+    )
+    hooks.on_ended(history)
+    if before and after is not before and after and (words := verdict(run, before, after)):
+        notify(words)
+    return history
 
 
 def _visits(settings: Settings) -> Visits:
     return "again" if settings.epochs > 1 or settings.learning_rate is None else "once"
 
 
-def _close(
-    event: EpochEnded,
-    problem: Problem,
-    learner: Learner,
-    progress: Progress,
-    settings: Settings,
-    reporter: Reporter,
-) -> Epoch:
+def _resume_or_begin(run: Run, hooks: Hooks) -> tuple[Progress, Guard | None]:
+    problem, learner, settings = run.problem, run.learner, run.settings
+    is_open = settings.learning_rate is None and settings.epochs and not problem.task.is_synthetic
+    probe = Probe(problem.task, problem.training, settings) if is_open else None
+    if progress := run.checkpoints.resume(learner, "main"):
+        run.publish(learner)
+    else:
+        progress = begin_as_chosen(run, probe) if probe else begin_as_given(run)
+        hooks.on_begun(learner)
+        if progress.head:
+            run.checkpoints.save(learner, progress)
+    fallback = progress.fallback
+    return progress, Guard(learner, probe, fallback, run.notify) if probe and fallback else None
+
+
+def _train(run: Run, progress: Progress, guard: Guard | None, hooks: Hooks) -> None:
+    learner, reporter, checkpoints = run.learner, run.reporter, run.checkpoints
+    source, should_stop = run.problem.training, reporter.should_stop
+    with checkpoints.guarding(learner, progress), learner.limited():
+        for event in epochs(learner, source, run.settings, progress, should_stop, guard):
+            if isinstance(event, Stepped):
+                run.publish(learner)
+                reporter.step(event)
+                checkpoints.save_if_due(learner, progress)
+            else:
+                reporter.epoch(_close(event, run, progress))
+                checkpoints.save_epoch(learner, progress)
+                hooks.on_epoch(learner)
+
+
+def _close(event: EpochEnded, run: Run, progress: Progress) -> Epoch:
     """Validates, and keeps the weights if they are the best so far."""
+    learner, validation = run.learner, run.problem.validation
     evaluate = learner.evaluate_as_written if event.is_last else learner.evaluate
-    held_out = evaluate(problem.validation, reporter.evaluating) if problem.validation else None
+    held_out = evaluate(validation, run.reporter.evaluating) if validation else None
     epoch = progress.close_epoch(event.figures, held_out)
     progress.final = held_out if event.is_last else None
-    if settings.keep_best and progress.best_epoch() is epoch:
+    if run.settings.keep_best and progress.best_epoch() is epoch:
         progress.best = learner.snapshot()
     return epoch
-
-
-def _final_figures(
-    problem: Problem, learner: Learner, progress: Progress, reporter: Reporter
-) -> Evaluation | None:
-    if progress.final or not (progress.epoch and (problem.validation or learner.is_lossy)):
-        return progress.final
-    return learner.evaluate_as_written(problem.validation or problem.training, reporter.evaluating)
-
-
-def _settle_on_best(
-    learner: Learner, progress: Progress, settings: Settings, notify: Notify
-) -> bool:
-    """Returns whether the weights went back to an earlier epoch's."""
-    if progress.epoch < settings.epochs:
-        notify(f"Stopped early: no lower loss since epoch {progress.best_epoch().epoch}.")
-    if not progress.best or progress.best_epoch().epoch == progress.epoch:
-        return False
-    learner.restore(progress.best)
-    progress.final = None
-    notify(f"Keeping the weights of epoch {progress.best_epoch().epoch}, the best.")
-    return True

@@ -2,20 +2,21 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple, cast
 
 import numpy as np
 
 from ..compiler.lowering import Bindings
 from ..compiler.passes import Passes
+from ..data.columns import Notify
 from ..data.source import Source
 from ..errors import DivergedError
 from ..graph.ops import label
-from ..kernels.arrays import Array
+from ..kernels.arrays import Array, blocks
 from ..runtime.executable import Executable
 from ..runtime.inspection import OperatorTime, Profiler
 from ..runtime.memory import conversion_bytes, tidy
@@ -24,7 +25,7 @@ from ..state import ModelState
 from ..tasks.scoring import Evaluation
 from .cluster import get_cluster
 from .draft import Draft
-from .evaluation import Tick, allowance_for, measure
+from .evaluation import Tick, allowance_for, check_range, measure, summed
 from .optimizers import Optimizer
 from .problem import Problem
 from .recipe import Recipe
@@ -37,6 +38,14 @@ _LARGEST_STEP = 1e30  # Leaves float32 room, so that an update cannot overflow a
 
 Visits = Literal["once", "again", "streamed"]
 """How often samples come. Streamed ones differ from step to step, and are not kept."""
+
+
+class Line(NamedTuple):
+    """The loss as a function of the rate."""
+
+    start: float
+    slope: float  # How fast it falls at first.
+    loss_at: Callable[[float], float]
 
 
 class Learner:
@@ -61,9 +70,10 @@ class Learner:
         dtype = np.dtype(float_type)
         self._weights = weights = Weights(trainable, state.masters, settings.seed, dtype, rounds)
         state.release_file()
-        self._draft = Draft(state, trainable, weights, task.outputs, task.learned_names())
+        self._draft = Draft(task.remembered_by(state), trainable, weights, task.outputs)
         self._scoring = task.for_training(source, settings).scoring(passes_on=self._is_streamed)
-        self._plain_scoring, self._is_calibrated = task.scoring(), True
+        self._plain_scoring, self._full_scoring = task.scoring(), task.scoring(top_k=5)
+        self._is_calibrated = True
 
         is_open = settings.learning_rate is None and settings.step_scale is None
         # The scales take as much memory as the weights, which a budget is not spent on unasked.
@@ -75,6 +85,7 @@ class Learner:
             + copies * weights.flat.nbytes
             + conversion_bytes(trainable.graph),
             may_cache=visits == "again" and not (settings.flip or settings.crop or source.fetch),
+            further_sources=[problem.validation] if problem.validation else (),
             passes=passes,
         )
         bindings = Bindings(
@@ -91,8 +102,14 @@ class Learner:
         vars(self).pop("_optimizer", None)  # Frees the old one's arrays first.
         scale = self._weights.rms_scale() if recipe.step_scale == "rms" else None
         self._optimizer = Optimizer(recipe, self._executable.backend, self._weights.flat, scale)
-        self.recipe, self.updates = recipe, 0
+        self.recipe, self.updates, self.forgotten = recipe, 0, 0
         self._profiler = Profiler() if self._settings.profile else None
+
+    def forget_moments(self) -> None:
+        """The optimizer goes on as a fresh one would."""
+        for array in self._optimizer.state:
+            array.fill(0)
+        self.forgotten = self.updates
 
     def gradient(self, source: Source, rows: Array) -> tuple[Array | None, Array]:
         """The flat gradient, and the scoring's sums, over all ranks. None if no row counts."""
@@ -128,13 +145,15 @@ class Learner:
             gradient, sums = self.gradient(source, rows)
             if gradient is None:
                 return sums
-            started, norm, limit = time.perf_counter(), self._norm(gradient), self.recipe.clip_norm
-            gain = limit / norm if limit and limit < norm < math.inf else 1.0
+            started, norm = time.perf_counter(), self._norm(gradient)
+            gain = self.recipe.gain(norm)
             is_finite = math.isfinite(sums.sum()) and norm < math.inf
             if not (is_finite and rate * max(1, norm * gain) < _LARGEST_STEP):
                 raise self._divergence(replace(source, rows=rows), gradient)
             self.updates += 1
-            update = partial(self._optimizer.apply, gradient, self.updates, rate, gain)
+            update = partial(
+                self._optimizer.apply, gradient, self.updates - self.forgotten, rate, gain
+            )
             self._executable.each_slice(len(gradient), update)
             self._changed()
         if self._reached_further:  # A range that is on the move must hold this update too.
@@ -144,6 +163,35 @@ class Learner:
                 "optimizer", True, (time.perf_counter() - started) * self.plan.workers
             )
         return sums
+
+    @contextmanager
+    def first_update(self, source: Source) -> Iterator[Line]:
+        """The loss on these rows along the update that they would give. Nothing stays changed.
+
+        Weights are not rounded here, or the short steps would all be none.
+        """
+        start, flat = self.snapshot(), self._weights.flat
+        with self.limited():
+            self._weights.refresh(rounds=False)
+            gradient, sums = self.gradient(source, source.rows)
+            step = np.zeros_like(flat) if gradient is None else gradient
+
+            def loss_at(rate: float) -> float:
+                start.restore(flat)
+                for block in blocks(len(flat), 1 << 16):
+                    flat[block] -= rate * step[block]
+                self._weights.refresh(rounds=False)
+                return self.loss_on(source)
+
+            try:
+                is_mean = self._settings.reduction == "mean"
+                step *= 1 if is_mean else self._settings.batch_size / len(source)
+                slope = self._optimizer.to_first_step(step, self.recipe.gain(self._norm(step)))
+                slope /= 1 if is_mean else self._settings.batch_size
+                yield Line(self.loss(sums), slope, loss_at)
+            finally:
+                step.fill(0)
+                self.restore(start)
 
     def _norm(self, gradient: Array) -> float:
         """Infinite if a square overflows, as it then would in Adam too."""
@@ -182,12 +230,33 @@ class Learner:
     def evaluate(self, source: Source, tick: Tick | None = None) -> Evaluation:
         return measure(self._executable, self._plain_scoring, source, self._cluster, tick)
 
-    def evaluate_as_written(self, source: Source, tick: Tick | None = None) -> Evaluation:
+    def loss_on(self, source: Source) -> float:
+        """As a step would see it; infinite if it is not finite."""
+        sums = summed(self._executable, self._scoring, source, self._cluster)
+        return self.loss(sums) if np.isfinite(sums).all() else math.inf
+
+    def evaluate_as_written(
+        self, source: Source, tick: Tick | None = None, is_untrained: bool = False
+    ) -> Evaluation:
         executable = self._executable
         if self.is_lossy:
             tidy(self._state)
-            executable = executable.sibling(self.export(shared=True).graph)
-        return measure(executable, self._task.scoring(top_k=5), source, self._cluster, tick)
+            state = self._state if is_untrained else self.export(shared=True)
+            executable = executable.sibling(state.graph)
+        return measure(executable, self._full_scoring, source, self._cluster, tick)
+
+    def check_range(self, figures: Evaluation, notify: Notify) -> None:
+        """`figures` are those of the starting model."""
+        check_range(
+            self._state, self._task, self._source, figures, self._executable, self._cluster, notify
+        )
+
+    def values_at(self, tensor: int, source: Source) -> Array:
+        """What the starting model computes there, as (rows, elements)."""
+        executable = self._executable.sibling(self._state.graph, tensor)
+        return np.concatenate(
+            [executable.run(source, p)[0] for p in executable.picks(source, source.rows)]
+        )
 
     @property
     def is_lossy(self) -> bool:
@@ -210,6 +279,15 @@ class Learner:
         snapshot.restore(self._weights.flat)
         self._changed()
 
+    @contextmanager
+    def visiting(self, snapshot: Snapshot | None) -> Iterator[None]:
+        """With these weights for a while, if there are any."""
+        with ExitStack() as stack:
+            if snapshot:
+                stack.callback(self.restore, self.snapshot())
+                self.restore(snapshot)
+            yield
+
     def tensors(self, flat: Array | None = None) -> dict[int, Array]:
         """Copies of the weights, or of a gradient, for the tensors that have no adapter."""
         views = self._weights.by_tensor(self._weights.flat if flat is None else flat)
@@ -225,11 +303,11 @@ class Learner:
         moments = {f"state{i}": array for i, array in enumerate(self._optimizer.state)}
         return {"weights": self._weights.flat, **moments}
 
-    def load(self, fill: Callable[[str, Array], None], updates: int) -> None:
+    def load(self, fill: Callable[[str, Array], None], updates: int, forgotten: int = 0) -> None:
         """Lets `fill` write each of `arrays`."""
         for name, array in self.arrays().items():
             fill(name, array)
-        self.updates = updates
+        self.updates, self.forgotten = updates, forgotten
         self._changed()
 
     def moments(self) -> Sequence[dict[int, Array]]:
@@ -263,11 +341,6 @@ class Learner:
     def cache_seconds(self) -> float:
         return self._executable.cache_seconds
 
-    def step_flops(self, per_call: float) -> float:
-        """`per_call` is what the interpreter's share of each operator counts as."""
-        schedule, batch = self.plan.schedule, self._settings.batch_size
-        return sum(step.flops * batch + per_call for step in schedule.steps)
-
     def profile(self) -> Sequence[OperatorTime]:
         return self._profiler.results() if self._profiler else ()
 
@@ -278,6 +351,7 @@ class Learner:
             settings=replace(
                 settings,
                 loss=task.loss_choice,
+                num_classes=settings.num_classes and cast(int, self._state.edits["num_classes"]),
                 threads=self._allowance.threads,
                 backend=backend.name,
             ),

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..data.inputs import Notify
+from ..data.columns import Notify
 from ..files import PathLike, check_writable, write_file
 from .results import Epoch
 

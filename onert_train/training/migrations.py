@@ -25,4 +25,5 @@ def _from_format_1(header: dict[str, Any], problem: Problem) -> dict[str, Any]:
     sums = []
     for (loss, right), objective in zip(outputs, task.objectives, strict=False):
         sums += [loss, count, right, count] if objective.metrics else [loss, count]
-    return header | {"identity": identity, "progress": header["progress"] | {"sums": sums}}
+    progress = header["progress"] | {"sums": sums, "stage": "main", "head": None}
+    return header | {"identity": identity, "progress": progress, "forgotten": 0, "fallback": None}

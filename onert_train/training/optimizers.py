@@ -2,7 +2,9 @@
 
 import math
 
-from ..kernels.arrays import Array, aligned_zeros
+import numpy as np
+
+from ..kernels.arrays import Array, aligned_zeros, blocks
 from ..kernels.backend import Backend
 from .recipe import Recipe
 
@@ -25,3 +27,20 @@ class Optimizer:
         (m, v), beta1, beta2 = state, recipe.beta1, recipe.beta2
         rate *= math.sqrt(1 - beta2**update) / (1 - beta1**update)
         self._backend.adam(w, g, m, v, scale, rate, gain, keep, beta1, beta2, recipe.epsilon)
+
+    def to_first_step(self, gradient: Array, gain: float) -> float:
+        """Turns a gradient into the update that the rate 1 would make of it, without a history.
+
+        Returns the dot product of the two. SGD's is as long as momentum will make it.
+        """
+        recipe, product = self._recipe, 0.0
+        for block in blocks(len(gradient), 1 << 16):
+            g = gradient[block]
+            if recipe.optimizer == "sgd":
+                step = g * (gain / (1 - recipe.momentum))
+            else:
+                step = g / (np.abs(g) + recipe.epsilon / gain / math.sqrt(1 - recipe.beta2))
+            step *= 1 if self._scale is None else self._scale[block]
+            product += float(g @ step)
+            g[...] = step
+        return product

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..data.columns import Notify
 from ..data.given import Data, request_of, validation_of
-from ..data.inputs import Notify
 from ..data.source import Source, split_positions
 from ..edits.export import caveats, serialized
 from ..edits.selection import Choice
@@ -13,6 +13,7 @@ from ..edits.trainable import Trainable, make_trainable, require_parameters
 from ..errors import SettingsError
 from ..settings import Settings, as_plain
 from ..state import ModelState
+from ..tasks.heads import with_classes
 from ..tasks.infer import infer_task, smoke_samples
 from ..tasks.task import Task
 from .cluster import get_cluster
@@ -25,10 +26,21 @@ class Problem:
     trainable: Trainable
     training: Source
     validation: Source | None = None
+    kept_classes: int = 0  # Those that the model had before `--add-classes`.
 
     @property
     def name(self) -> str:
         return self.state.name
+
+    def inspect(self, notify: Notify) -> None:
+        """The checks of the data that take time or memory."""
+        for source in self.training, self.validation:
+            if source and (source is self.training or source.feeds is not self.training.feeds):
+                source.inspect(notify)
+        if not (self.kept_classes or self.task.is_synthetic) and (
+            gaps := self.task.missing(self.training)
+        ):
+            notify(gaps)
 
     def flops(self) -> int:
         """Of one forward run of the file."""
@@ -41,8 +53,10 @@ def choice_of(settings: Settings) -> Choice:
 
 def pose(state: ModelState, data: Data, settings: Settings, notify: Notify) -> Problem:
     """With all samples for training. Without data, they are drawn at random."""
+    state, kept = with_classes(state, data, settings, notify)
     task, source = infer_task(state, data, settings, notify, smoke_samples(state, data, settings))
-    return Problem(state, task, make_trainable(state, task.outputs, choice_of(settings)), source)
+    trainable = make_trainable(state, task.outputs, choice_of(settings))
+    return Problem(state, task, trainable, source, kept_classes=kept)
 
 
 def split(problem: Problem, data: Data, settings: Settings, notify: Notify) -> Problem:
@@ -79,7 +93,7 @@ def vet(problem: Problem, settings: Settings, notify: Notify, may_idle: bool) ->
         mine = state.digest(), len(training), len(problem.validation or ()), common
         if cluster.agree(mine) != mine:
             raise SettingsError("this rank's model, sample count or settings differ from rank 0's")
-    edited = replace(state, graph=trainable.graph)
+    edited = replace(problem.task.remembered_by(state), graph=trainable.graph)
     if trainable.graph is not state.file.graph:
         serialized(edited)
     for note in caveats(edited, {parameter.tensor for parameter in trainable.parameters}):

@@ -48,6 +48,10 @@ class Recipe:
         """The arrays that the optimizer keeps, each as large as the weights."""
         return int(bool(self.momentum)) if self.optimizer == "sgd" else 2
 
+    def gain(self, norm: float) -> float:
+        """The factor that clips a gradient with that norm."""
+        return self.clip_norm / norm if self.clip_norm and self.clip_norm < norm < math.inf else 1.0
+
     def rate_at(self, step: int, total: int) -> float:
         """The rate of the update with that number, counted from 0, in a run of `total` updates."""
         rate, warmup = self.learning_rate, self.warmup

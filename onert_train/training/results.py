@@ -48,6 +48,10 @@ class History:
     epochs: Sequence[Epoch]
     final: Evaluation | None = None  # Of the model as `save` writes it, if that differs.
     profile: Sequence[OperatorTime] = field(default_factory=tuple)
+    # Both on the validation data, or else on the same sample of the training data.
+    before: Evaluation | None = None  # Of the starting weights.
+    after: Evaluation | None = None  # Of the model as `save` writes it.
+    head: Epoch | None = None  # The last epoch of the head stage, if there was one.
 
 
 class Observer:

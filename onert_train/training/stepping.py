@@ -4,7 +4,7 @@ from dataclasses import fields, replace
 
 from ..data.given import Data
 from ..errors import DataError, SettingsError
-from ..settings import Settings, flag
+from ..settings import Settings, flag, require_number
 from ..state import ModelState
 from .learner import Learner
 from .problem import pose, vet
@@ -25,6 +25,10 @@ def _given(settings: Settings, names: tuple[str, ...]) -> list[str]:
 def vet_for_steps(settings: Settings, observer: Observer) -> None:
     if settings.schedule not in (None, "constant") or settings.head_first:
         raise SettingsError("single steps have no schedule or stages; give `step` each rate")
+    if settings.num_classes == "auto" or settings.add_classes:
+        raise SettingsError("a stepper sees too few samples to count classes; give their number")
+    if settings.class_weights == "balanced":
+        observer.on_note("Warning: a stepper balances the classes by its first batch alone.")
     if unused := _given(settings, _OF_WHOLE_RUNS):
         names = ", ".join(f"{name} ({flag(name)})" for name in unused)
         raise SettingsError(f"a stepper would ignore {names}; use `fit`, or leave that out")
@@ -48,6 +52,7 @@ class Steps:
         self.latest = self._learner.uncalibrated()
 
     def take(self, data: Data, rate: float | None) -> float:
+        require_number("learning_rate", rate, lambda value: value >= 0, "0 or more")
         source, learner = self._first.pop(data, None) or self._task.bind(data), self._learner
         recipe = learner.recipe
         rate = recipe.rate_at(learner.updates, 0) if rate is None else rate

@@ -115,11 +115,12 @@ class Weights:
         """Views of an array like `flat`, for the tensors that train without an adapter."""
         return {i: flat[self.slices[i]].reshape(view.shape) for i, view in self.direct.items()}
 
-    def refresh(self) -> None:
+    def refresh(self, rounds: bool = True) -> None:
         """After a change of `flat`: rounds as writing would, so that training sees the result."""
-        for index in self._adapters.keys() - self._rounded.keys():
+        coarse = self._rounded if rounds else {}
+        for index in {*self._adapters, *self._rounded} - coarse.keys():
             self.live[index][...] = self.master(index)
-        for index, rescales in self._rounded.items():
+        for index, rescales in coarse.items():
             tensor, values = self._trainable.graph.tensors[index], self.master(index)
             assert tensor.quantization is not None
             quantization = fitted(tensor, values) if rescales else tensor.quantization

@@ -1,14 +1,12 @@
 """Raw data files: no header, and a block of samples per tensor, in the model's order."""
 
 import math
-import mmap
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from ..data.arrays import reading
-from ..data.columns import ArrayColumn, Column
+from ..data.columns import Column
+from ..data.stored import FileColumn, WatchedColumn, in_memory_if_small
 from ..errors import DataError
 from ..graph.ir import show
 from ..state import ModelState
@@ -27,8 +25,9 @@ def read_raw(path: Path, state: ModelState, indices: Sequence[int]) -> list[Colu
                 f"{path} has {total} bytes, which is no whole number of samples: one sample "
                 f"({sample}) takes {sum(sizes)} bytes, and {rest} are left over"
             )
-        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    return [
-        ArrayColumn(np.ndarray((count, *shape), dtype, content, count * sum(sizes[:i])), str(path))
-        for i, (shape, dtype) in enumerate(forms)
-    ]
+        starts = [count * sum(sizes[:i]) for i in range(len(sizes))]
+        stored = [
+            FileColumn(file, start, (count, *shape), dtype, str(path))
+            for start, (shape, dtype) in zip(starts, forms, strict=True)
+        ]
+    return [WatchedColumn(path, column, in_memory_if_small(column)) for column in stored]

@@ -1,8 +1,8 @@
 """A run as upstream makes it: file order, whole batches, the plain optimizer."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -25,13 +25,13 @@ def raw_data(
     settings: Settings,
     inputs: Path,
     targets: Path,
-    mean: Sequence[float] | None,
-    std: Sequence[float] | None,
+    **more: Any,
 ) -> Data:
+    """`more` goes to `Data`."""
     outputs = state.outputs(settings.loss_at)
     state.require_runnable(outputs)
     columns = read_raw(inputs, state, state.graph.inputs), read_raw(targets, state, outputs)
-    return Data(*columns, input_mean=mean, input_std=std)
+    return Data(*columns, **more)
 
 
 def split_in_batches(problem: Problem, settings: Settings, accuracy: bool) -> Problem:

@@ -238,7 +238,7 @@ def test_loss_at_trains_ahead_of_what_has_no_gradient(cli, project):
         (["m.tflite", "--input", "z=x.npy", "--target", "y.npy"], "no single input 'z'"),
         (["m.tflite", "--input", "x.npy"], "no targets"),
         (["m.tflite", "--report", "absent/r.json"], "there is no folder absent"),
-        (["m.tflite", "--report", "m.tflite"], "same path"),
+        (["m.tflite", "--report", "m.tflite"], "the run reads that file"),
     ],
 )
 def test_one_clear_error_and_no_file(cli, project, arguments, message):

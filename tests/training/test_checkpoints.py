@@ -182,7 +182,7 @@ def test_killed_at_twenty_moments_a_run_writes_the_same_bytes(project):
             assert b"Traceback" not in process.communicate()[1]
         stopped += process.returncode == (-9 if number == signal.SIGKILL else 130)
     assert stopped >= 10
-    subprocess.run(command, cwd=project, check=True, capture_output=True)
+    subprocess.run(command[:-2], cwd=project, check=True, capture_output=True)
     assert (project / "killed.tflite").read_bytes() == (project / "alone.tflite").read_bytes()
 
 

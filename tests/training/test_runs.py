@@ -110,11 +110,12 @@ def test_threads_follow_a_containers_quota(tmp_path, monkeypatch):
 
 def test_early_stop_and_keep_best():
     x, y = blobs()
-    data, model = Data(x, y, validation=Data(x, (y + 1) % 3)), mlp()
+    noisy = np.where(np.arange(len(y)) % 3, y, 1)  # Training helps here at first, and then harms.
+    data, model = Data(x, y, validation=Data(x, noisy)), mlp()
     history = model.fit(data, Settings(epochs=50, learning_rate=0.05, early_stop=3, keep_best=True))
     losses = [epoch.val_loss for epoch in history.epochs]
     assert len(losses) == np.argmin(losses) + 4
-    assert history.final.loss == min(losses) == model.evaluate(Data(x, (y + 1) % 3)).loss
+    assert history.final.loss == min(losses) == model.evaluate(Data(x, noisy)).loss
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ class Op:
     """More than the file lists, if the forward pass keeps something for the backward pass."""
     flops = 0
     """Of one lane's forward pass. Only products count."""
-    scratch_elements = 0
+    scratch_elements = scratch_per_lane = 0
     """The temporary memory that one lane needs, where that is large."""
     shared: Collection[int] = ()
     """Inputs taken to have one lane. If one varies after all, the lanes run one by one."""

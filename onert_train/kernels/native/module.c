@@ -1,5 +1,4 @@
 /* The Python functions. Each has the signature of its NumPy twin, by position. */
-#define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <math.h>
 #include <stdint.h>

@@ -1,0 +1,69 @@
+"""The metadata entry in which a trained file remembers its data. docs/formats.md describes it."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..errors import ModelError
+from .reader import ModelFile
+
+NAME, FORMAT = "onert_train", 1
+
+
+class InputScaling(NamedTuple):
+    """The model was trained on `(x - mean) / std`, which had this centre and spread."""
+
+    mean: Sequence[float]
+    std: Sequence[float]
+    centre: float
+    spread: float
+    of_pictures: bool
+
+
+@dataclass(frozen=True)
+class Memo:
+    scalings: Mapping[int, InputScaling] = field(default_factory=dict)  # By input tensor.
+    labels: Mapping[int, Sequence[str]] = field(default_factory=dict)  # By output tensor.
+
+
+def read_memo(source: ModelFile) -> Memo:
+    if NAME not in source.metadata:
+        return Memo()
+    graph = source.graph
+    try:
+        stored = json.loads(source.metadata[NAME].tobytes())
+        if stored["format"] > FORMAT:
+            raise ModelError(
+                f"its metadata {NAME} has format {stored['format']}; upgrade onert-train"
+            )
+        inputs = zip(graph.inputs, stored["inputs"], strict=False)
+        outputs = zip(graph.outputs, stored["outputs"], strict=False)
+        return Memo(
+            {index: _scaling(entry) for index, entry in inputs if entry},
+            {index: list(map(str, entry["labels"])) for index, entry in outputs if entry},
+        )
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        raise ModelError(f"its metadata {NAME} is damaged") from None
+
+
+def _scaling(entry: Mapping[str, Any]) -> InputScaling:
+    mean, std = (tuple(map(float, entry[name])) for name in ("mean", "std"))
+    centre, spread = float(entry["centre"]), float(entry["spread"])
+    if not math.isfinite(centre + spread):
+        raise ValueError
+    return InputScaling(mean, std, centre, spread, bool(entry["of_pictures"]))
+
+
+def memo_entry(source: ModelFile, memo: Memo) -> dict[str, bytes]:
+    """Empty if the file says that already. Other tools renumber tensors, but keep their order."""
+    if memo == read_memo(source):
+        return {}
+    graph, scalings, labels = source.graph, memo.scalings, memo.labels
+    stored = {
+        "format": FORMAT,
+        "inputs": [scalings[i]._asdict() if i in scalings else None for i in graph.inputs],
+        "outputs": [{"labels": labels[i]} if i in labels else None for i in graph.outputs],
+    }
+    return {NAME: json.dumps(stored).encode()}

@@ -1,0 +1,85 @@
+"""How many classes the model must have for its data: `--num-classes` and `--add-classes`."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..data.columns import Column, Notify, of_numbers, whole
+from ..data.given import Data, labels_of
+from ..data.names import as_numbers, class_names, has_names, numbers_in, placeholders
+from ..data.ports import names_of, squeezed
+from ..edits import changes
+from ..errors import DataError
+from ..graph.limits import MAX_ELEMENTS
+from ..settings import Settings
+from ..state import ModelState
+from .naming import classes_needed, listing, places_of, unfitting_labels
+from .task import target_columns
+
+
+def with_classes(
+    state: ModelState, data: Data, settings: Settings, notify: Notify
+) -> tuple[ModelState, int]:
+    """The model with the head that the settings ask for, and how many old classes that keeps."""
+    if not (settings.num_classes or settings.add_classes):
+        return state, 0
+    loss_at = next(iter(settings.loss_at), None)
+    if settings.num_classes not in (None, "auto"):
+        return changes.with_new_head(state, loss_at, int(settings.num_classes), settings.seed), 0
+    output, count = changes.classes_of(state, loss_at)
+    column = target_columns(names_of(state.graph, state.outputs(settings.loss_at)), data).get(
+        output
+    )
+    labels, shape = labels_of(data), state.survey.shapes[output]
+    if column is None and (settings.add_classes or not labels):
+        raise DataError("the classes cannot be counted without targets; give --data or --target")
+    needed = len(labels) if column is None else _needed(column, shape, count, settings.ignore_label)
+    if settings.add_classes and column is not None:
+        names = _with_added(column, count, needed, labels or state.labels(output), bool(labels))
+        if len(names) == count:
+            notify("The data has no class that the model lacks, so none is added.")
+            return state, 0
+        notify(f"New classes: {listing(f'{i} {names[i]}' for i in range(count, len(names)))}.")
+        return changes.with_more_classes(state, loss_at, names), count
+    if (wanted := len(labels) or needed) < 2:
+        raise DataError(
+            "the data has a single class, and a head needs two or more; --add-classes appends it "
+            "to the model's"
+        )
+    notify(f"The new head has {wanted} classes.")
+    return changes.with_new_head(state, loss_at, wanted, settings.seed), 0
+
+
+def _needed(column: Column, shape: Sequence[int], count: int, ignored: int | None) -> int:
+    """`shape` is that of the output, which has `count` classes so far."""
+    if found := class_names(column):
+        return classes_needed(found)
+    column = of_numbers(as_numbers(column, ()))
+    elements, positions = math.prod(column.shape[1:]), math.prod(shape[1:]) // count
+    if elements > positions and len(squeezed(column.shape[1:])) > len(squeezed((positions,))):
+        return elements // positions  # A value for each class.
+    column.checked(whole(0, MAX_ELEMENTS, "class labels", exempt=ignored))
+    return 1 + max(int(np.max(chunk[chunk != ignored], initial=0)) for _, chunk in column.chunks())
+
+
+def _with_added(
+    column: Column, count: int, needed: int, labels: Sequence[str], are_given: bool
+) -> list[str]:
+    """The old classes' names, and then the new ones'."""
+    if are_given and len(labels) < count:
+        raise unfitting_labels(labels, [count])
+    names = list(labels) if are_given or len(labels) == count else placeholders(count)
+    found = class_names(column)
+    if not found or 0 <= max(numbers_in(found), default=-1) < len(names) + len(found):
+        most = max(numbers_in(found)) + 1 if found else needed
+        numbered = [*names, *placeholders(most)[len(names) :]]
+        if len(places_of(found, numbered)) == len(found):
+            return numbered
+    known = places_of(found, names)
+    if not has_names(names) and len(found) >= count:
+        raise DataError(
+            f"the model has no names for its {count} classes, so nothing says which of "
+            f"{listing(found)} are new. Name the old ones in order with --labels FILE"
+        )
+    return [*names, *(name for name in found if name not in known)]

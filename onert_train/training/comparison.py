@@ -1,0 +1,75 @@
+"""The starting model and the written one, measured on the same samples."""
+
+from contextlib import nullcontext, suppress
+from functools import partial
+
+import numpy as np
+
+from ..data.source import Source
+from ..errors import DivergedError
+from ..tasks.scoring import Evaluation
+from .problem import Problem
+from .run import Run
+
+_FEWEST, _MOST, _SHARE = 128, 2048, 1 / 8
+_FREE_FLOPS = 2e9  # So much takes no time that anyone notices.
+_NOISE_IN_ACCURACY, _NOISE_IN_LOSS = 0.02, 0.01
+_TOO_FEW_TO_TELL = 100
+# A short measurement is finished before a request to stop is answered, so that the first step can
+# leave a checkpoint.
+_PATIENCE = 2048
+
+
+def yardstick(problem: Problem, seed: int) -> Source:
+    """The validation data, or else a sample of the training data."""
+    training = problem.training
+    wanted = max(_FEWEST, len(training) * _SHARE, _FREE_FLOPS / max(1, problem.flops()))
+    if problem.validation or len(training) <= min(wanted, _MOST):
+        return problem.validation or training
+    drawn = training.drawn(int(min(wanted, _MOST)), seed + 1)
+    return training.at(np.sort(drawn.rows))
+
+
+def measure_start(run: Run, samples: Source) -> Evaluation | None:
+    """A smoke run has nothing to measure."""
+    problem, learner = run.problem, run.learner
+    if problem.task.is_synthetic:
+        return None
+    tick = partial(run.reporter.evaluating, patience=_PATIENCE)
+    # In the training data, the step that meets such a number can say more about it.
+    with nullcontext() if problem.validation else suppress(DivergedError):
+        return learner.evaluate_as_written(samples, tick, is_untrained=True)
+    return None
+
+
+def is_worse(after: Evaluation, before: Evaluation) -> bool:
+    """The accuracy decides, unless it has hardly moved."""
+    fall = (before.accuracy or 0) - (after.accuracy or 0)
+    has_risen = after.loss - before.loss > _NOISE_IN_LOSS * abs(before.loss)
+    return fall > _NOISE_IN_ACCURACY or (fall >= 0 and has_risen)
+
+
+def verdict(run: Run, before: Evaluation, after: Evaluation) -> str | None:
+    """What the user must know beyond the figures."""
+    problem, settings = run.problem, run.settings
+    if is_worse(after, before):
+        figures = f"loss {before.loss:.4g} to {after.loss:.4g}"
+        if before.accuracy is not None:
+            figures = f"accuracy {before.accuracy:.1%} to {after.accuracy:.1%}, {figures}"
+        advice = (
+            "Leave --learning-rate out or lower it"
+            if settings.learning_rate
+            else "Check the labels"
+        )
+        return (
+            f"Warning: the trained model is worse than the one that it started from, on the "
+            f"{'validation' if problem.validation else 'training'} data: {figures}. {advice}"
+            f"{'' if settings.keep_best else ', or give --keep-best'}."
+        )
+    is_kept = not problem.state.new_head and (before.accuracy or 0) > 0.5
+    if is_kept and not problem.validation and len(problem.training) < _TOO_FEW_TO_TELL:
+        return (
+            f"These {len(problem.training)} samples cannot show what the model has forgotten; "
+            "--validation-data can."
+        )
+    return None
