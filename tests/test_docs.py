@@ -79,6 +79,9 @@ def folder(project):
         image.new("RGB", (9, 9), (80 * (i % 3), i, 0)).save(
             project / "photos" / "abc"[i % 3] / f"{i}.png"
         )
+    (project / "new_photos" / "d").mkdir(parents=True)
+    image.new("RGB", (9, 9), "blue").save(project / "new_photos" / "d" / "1.png")
+    (project / "labels.txt").write_text("a\nb\nc\n")
     return project
 
 

@@ -15,7 +15,7 @@ import pytest
 from onert_train import Data, DataError, ModelError, Observer, Settings, SettingsError, load
 from onert_train.training.learner import Learner
 from tests.graph import test_quantized
-from tests.support import Recorder, assert_close, blobs, cnn, mlp, run_litert
+from tests.support import Recorder, assert_close, blobs, changed, cnn, constants, mlp, run_litert
 
 QUICK = Settings(epochs=2, batch_size=8, learning_rate=0.01)
 PICTURES = test_quantized.X[:24], test_quantized.Y[:24]

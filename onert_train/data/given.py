@@ -153,6 +153,10 @@ class Data:
         )
         return self
 
+    def __getstate__(self) -> dict[str, object]:
+        """A copy opens its files for itself."""
+        return vars(self) | {"_opened": None}
+
     def _contents(self) -> Contents:
         if self._opened is None or _is_stale(self._opened):
             self._opened = self._open_all()

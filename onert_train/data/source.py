@@ -13,7 +13,8 @@ from .columns import Column, Fetched, Notify
 
 
 class Field(NamedTuple):
-    role: Literal["input", "shape", "target"]  # A shape is an input that decides shapes.
+    # A shape is an input that decides shapes. Probes judge a sample by another's target too.
+    role: Literal["input", "shape", "target", "other's target"]
     tensor: int
 
 

@@ -11,11 +11,12 @@ from ..data.names import as_numbers, class_names, has_names, numbers_in, placeho
 from ..data.ports import names_of, squeezed
 from ..edits import changes
 from ..errors import DataError
-from ..graph.limits import MAX_ELEMENTS
 from ..settings import Settings
 from ..state import ModelState
 from .naming import classes_needed, listing, places_of, unfitting_labels
 from .task import target_columns
+
+_MOST_SPARE = 1000
 
 
 def with_classes(
@@ -28,9 +29,7 @@ def with_classes(
     if settings.num_classes not in (None, "auto"):
         return changes.with_new_head(state, loss_at, int(settings.num_classes), settings.seed), 0
     output, count = changes.classes_of(state, loss_at)
-    column = target_columns(names_of(state.graph, state.outputs(settings.loss_at)), data).get(
-        output
-    )
+    column = target_columns(names_of(state.graph, [output]), data).get(output)
     labels, shape = labels_of(data), state.survey.shapes[output]
     if column is None and (settings.add_classes or not labels):
         raise DataError("the classes cannot be counted without targets; give --data or --target")
@@ -59,7 +58,9 @@ def _needed(column: Column, shape: Sequence[int], count: int, ignored: int | Non
     elements, positions = math.prod(column.shape[1:]), math.prod(shape[1:]) // count
     if elements > positions and len(squeezed(column.shape[1:])) > len(squeezed((positions,))):
         return elements // positions  # A value for each class.
-    column.checked(whole(0, MAX_ELEMENTS, "class labels", exempt=ignored))
+    # Far more classes than labels are some other numbers, and their head might not fit anywhere.
+    most, hint = count + _MOST_SPARE + len(column) * elements, "; or give --num-classes a number"
+    column.checked(whole(0, most, "class labels", hint=hint, exempt=ignored))
     return 1 + max(int(np.max(chunk[chunk != ignored], initial=0)) for _, chunk in column.chunks())
 
 

@@ -1,7 +1,7 @@
 """Which column of the data feeds which input of the model, and how."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -107,27 +107,31 @@ class Feeding:
             return self.for_arrays[port.index]
         return scaling.for_arrays(column, port, self.expected[port.index].remembered, notify)
 
+    def _real_samples(self, feeds: Mapping[Field, Feed]) -> Iterator[tuple[Port, ArrayFeed]]:
+        """The inputs of real numbers that the user has given values for."""
+        for port in (port for port in self.ports if port.tensor.is_real):
+            feed = feeds[Field("input", port.index)]
+            has_values = len(feed.column) * math.prod(feed.shape)
+            is_own = not isinstance(feed.column, synthetic.RandomColumn)
+            if isinstance(feed, ArrayFeed) and has_values and is_own:
+                yield port, feed
+
     def settled_on(self, feeds: Mapping[Field, Feed], notify: Notify) -> "Feeding":
         """With what the first data has decided. It warns if that data does not fit."""
         standing = {field.tensor: feed for field, feed in feeds.items() if feed.holds_for_all}
         headers = {field.tensor: feed.column.names for field, feed in feeds.items()}
         for_arrays, learned = dict[int, Scaling | None](), {}
-        for port in self.ports:
-            feed, expected = feeds[Field("input", port.index)], self.expected[port.index]
-            is_real = port.tensor.is_real and not isinstance(feed.column, synthetic.RandomColumn)
-            if not (
-                is_real and isinstance(feed, ArrayFeed) and len(feed.column) * math.prod(feed.shape)
-            ):
-                continue
-            is_given = self.mean is not None or self.std is not None
-            is_raw_picture = isinstance(feed, ImageFeed) and not feed.scaling
-            if not isinstance(feed, ImageFeed):
+        is_given = self.mean is not None or self.std is not None
+        for port, feed in self._real_samples(feeds):
+            expected, is_picture = self.expected[port.index], isinstance(feed, ImageFeed)
+            is_news = is_given or (is_picture and not feed.scaling)
+            if not is_picture:
                 for_arrays[port.index] = feed.scaling if expected.remembered else None
-            if is_given or is_raw_picture or any(expected) or port.tensor.quantization:
+            if is_news or any(expected) or port.tensor.quantization:
                 values = scaling.look_at(feed)
                 if warning := scaling.misfit(feed, values, port, expected):
                     notify(warning)
-                if is_given or is_raw_picture:
+                if is_news:
                     learned[port.index] = scaling.to_remember(feed, values)
         return replace(
             self, standing=standing, headers=headers, for_arrays=for_arrays, learned=learned

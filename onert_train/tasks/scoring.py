@@ -1,5 +1,6 @@
 """Objectives as the tail of a program, and the sums that they leave."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -185,13 +186,16 @@ class Scoring:
             for metric, columns, part in term.metrics:
                 metric.add(own[part], rows[:, columns], weights)
 
-    def loss(self, sums: Array) -> float:
+    def weighted_losses(self, sums: Array) -> list[float]:
         """The one place where sums are divided, after threads and ranks have added theirs."""
-        numbers, loss = sums.tolist(), 0.0
-        for weight, place in zip(self.loss_weights, self._places, strict=True):
-            if count := numbers[place.start + 1]:
-                loss += weight * numbers[place.start] / count
-        return loss
+        numbers = sums.tolist()
+        return [
+            weight * numbers[place.start] / (numbers[place.start + 1] or math.inf)
+            for weight, place in zip(self.loss_weights, self._places, strict=True)
+        ]
+
+    def loss(self, sums: Array) -> float:
+        return sum(self.weighted_losses(sums))
 
     def evaluation(self, sums: Array, samples: int) -> Evaluation:
         outputs = [

@@ -2,13 +2,16 @@
 
 from contextlib import nullcontext, suppress
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from ..data.source import Source
 from ..errors import DivergedError
+from ..runtime.memory import tidy
 from ..tasks.scoring import Evaluation
 from .problem import Problem
+from .results import History
 from .run import Run
 
 _FEWEST, _MOST, _SHARE = 128, 2048, 1 / 8
@@ -20,7 +23,12 @@ _TOO_FEW_TO_TELL = 100
 _PATIENCE = 2048
 
 
-def yardstick(problem: Problem, seed: int) -> Source:
+class Start(NamedTuple):
+    samples: Source
+    figures: Evaluation | None  # A smoke run has none.
+
+
+def _yardstick(problem: Problem, seed: int) -> Source:
     """The validation data, or else a sample of the training data."""
     training = problem.training
     wanted = max(_FEWEST, len(training) * _SHARE, _FREE_FLOPS / max(1, problem.flops()))
@@ -30,16 +38,18 @@ def yardstick(problem: Problem, seed: int) -> Source:
     return training.at(np.sort(drawn.rows))
 
 
-def measure_start(run: Run, samples: Source) -> Evaluation | None:
-    """A smoke run has nothing to measure."""
+def measure_start(run: Run) -> Start:
+    """It also warns if the figures point to a wrong input range."""
     problem, learner = run.problem, run.learner
-    if problem.task.is_synthetic:
-        return None
+    tidy(problem.state)
+    samples, figures = _yardstick(problem, run.settings.seed), None
     tick = partial(run.reporter.evaluating, patience=_PATIENCE)
     # In the training data, the step that meets such a number can say more about it.
     with nullcontext() if problem.validation else suppress(DivergedError):
-        return learner.evaluate_as_written(samples, tick, is_untrained=True)
-    return None
+        if not problem.task.is_synthetic:
+            figures = learner.evaluate_as_written(samples, tick, is_untrained=True)
+            learner.check_range(figures, run.notify)
+    return Start(samples, figures)
 
 
 def is_worse(after: Evaluation, before: Evaluation) -> bool:
@@ -49,9 +59,11 @@ def is_worse(after: Evaluation, before: Evaluation) -> bool:
     return fall > _NOISE_IN_ACCURACY or (fall >= 0 and has_risen)
 
 
-def verdict(run: Run, before: Evaluation, after: Evaluation) -> str | None:
+def verdict(run: Run, history: History) -> str | None:
     """What the user must know beyond the figures."""
-    problem, settings = run.problem, run.settings
+    problem, settings, before, after = run.problem, run.settings, history.before, history.after
+    if not (before and after) or after is before:
+        return None
     if is_worse(after, before):
         figures = f"loss {before.loss:.4g} to {after.loss:.4g}"
         if before.accuracy is not None:
@@ -66,7 +78,7 @@ def verdict(run: Run, before: Evaluation, after: Evaluation) -> str | None:
             f"{'validation' if problem.validation else 'training'} data: {figures}. {advice}"
             f"{'' if settings.keep_best else ', or give --keep-best'}."
         )
-    is_kept = not problem.state.new_head and (before.accuracy or 0) > 0.5
+    is_kept = not problem.state.new_head and (before.accuracy or 0) > 0.4
     if is_kept and not problem.validation and len(problem.training) < _TOO_FEW_TO_TELL:
         return (
             f"These {len(problem.training)} samples cannot show what the model has forgotten; "

@@ -1,29 +1,35 @@
 """The end of a run: which weights it keeps, and their figures."""
 
-from typing import NamedTuple
-
-from ..data.source import Source
 from ..tasks.scoring import Evaluation
+from .comparison import Start
 from .progress import Progress
+from .results import History, RunInfo
 from .run import Run
 
 
-class Figures(NamedTuple):
-    """Each is the field of `History` that has its name."""
+def conclude(run: Run, info: RunInfo, progress: Progress, start: Start) -> History:
+    final, after = _settle(run, progress, start)
+    return History(
+        info=info,
+        epochs=progress.history,
+        final=final,
+        profile=run.learner.profile(),
+        before=start.figures,
+        after=after,
+        head=progress.head,
+    )
 
-    final: Evaluation | None
-    after: Evaluation | None
 
-
-def conclude(
-    run: Run, progress: Progress, samples: Source, before: Evaluation | None, has_trained: bool
-) -> Figures:
-    """`before` was measured on `samples`."""
+def _settle(
+    run: Run, progress: Progress, start: Start
+) -> tuple[Evaluation | None, Evaluation | None]:
+    """Returns the `final` and the `after` of the history."""
+    samples, before = start
     problem, learner = run.problem, run.learner
     untrained = problem.task.remembered_by(problem.state)
-    if not has_trained:
+    if not (progress.epoch or run.imprints):
         run.publish(untrained)
-        return Figures(None, before)
+        return (None, before)
     best = _settle_on_best(run, progress)
     after = progress.final
     if before and not after:
@@ -34,13 +40,13 @@ def conclude(
             "Warning: no epoch has a lower loss than the starting weights, so they are kept. "
             "Training made the model worse or left it as it was."
         )
-        return Figures(before if problem.validation or learner.is_lossy else None, before)
+        return (before if problem.validation or learner.is_lossy else None, before)
     if best:
         run.notify(f"Keeping the weights of epoch {best}, the best.")
     whole = problem.validation or (problem.training if learner.is_lossy else None)
     if whole is None or (after and whole is samples):
-        return Figures(after if whole else None, after)
-    return Figures(learner.evaluate_as_written(whole, run.reporter.evaluating), after)
+        return (after if whole else None, after)
+    return (learner.evaluate_as_written(whole, run.reporter.evaluating), after)
 
 
 def _settle_on_best(run: Run, progress: Progress) -> int | None:

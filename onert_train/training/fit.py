@@ -5,12 +5,11 @@ from dataclasses import replace
 from ..data.columns import Notify
 from ..data.given import Data, files_of
 from ..files import require_apart
-from ..runtime.memory import tidy
 from ..settings import Settings
 from ..state import ModelState
 from ..tasks.scoring import Evaluation
 from .checkpoints import Checkpoints
-from .comparison import measure_start, verdict, yardstick
+from .comparison import measure_start, verdict
 from .conclusion import conclude
 from .epochs import EpochEnded, Stepped, epochs
 from .guard import Guard
@@ -64,39 +63,23 @@ def fit(
     problem = hooks.split(pose(state, data, settings, notify), data, settings, notify)
     require_apart(filter(None, [settings.log]), files_of(data))
     vet(problem, settings, notify, hooks.may_idle)
-    if imprints := lacks_old_classes(problem) and settings.epochs > 0:
-        settings = replace(settings, epochs=0)
+    imprints = settings.epochs > 0 and lacks_old_classes(problem)
+    settings = replace(settings, epochs=0) if imprints else settings
 
     with Checkpoints(problem, settings, notify, hooks.on_checkpointed) as checkpoints:
         learner = Learner(problem, settings, _visits(settings))
-        run = Run(problem, learner, settings, reporter, checkpoints, publish)
+        run = Run(problem, learner, settings, reporter, checkpoints, publish, imprints)
         hooks.on_ready(problem, learner)
         problem.inspect(notify)
-        tidy(state)
-        samples = yardstick(problem, settings.seed)
-        if before := measure_start(run, samples):
-            learner.check_range(before, notify)
-
+        start = measure_start(run)
         progress, guard = _resume_or_begin(run, hooks)
-        if imprints:
-            imprint(run)
         reporter.start(info := learner.info(len(problem.validation or ())), progress)
-        hooks.on_started(before, progress.head)
+        hooks.on_started(start.figures, progress.head)
         reporter.replay(progress)
         _train(run, progress, guard, hooks)
 
-    final, after = conclude(run, progress, samples, before, bool(imprints or progress.epoch))
-    history = History(
-        info=info,
-        epochs=progress.history,
-        final=final,
-        profile=learner.profile(),
-        before=before,
-        after=after,
-        head=progress.head,
-    )
-    hooks.on_ended(history)
-    if before and after is not before and after and (words := verdict(run, before, after)):
+    hooks.on_ended(history := conclude(run, info, progress, start))
+    if words := verdict(run, history):
         notify(words)
     return history
 
@@ -114,6 +97,8 @@ def _resume_or_begin(run: Run, hooks: Hooks) -> tuple[Progress, Guard | None]:
     else:
         progress = begin_as_chosen(run, probe) if probe else begin_as_given(run)
         hooks.on_begun(learner)
+        if run.imprints:
+            imprint(run)
         if progress.head:
             run.checkpoints.save(learner, progress)
     fallback = progress.fallback

@@ -22,7 +22,7 @@ from ..runtime.inspection import OperatorTime, Profiler
 from ..runtime.memory import conversion_bytes, tidy
 from ..settings import Settings
 from ..state import ModelState
-from ..tasks.scoring import Evaluation
+from ..tasks.scoring import Evaluation, Scoring
 from .cluster import get_cluster
 from .draft import Draft
 from .evaluation import Tick, allowance_for, check_range, measure, summed
@@ -232,8 +232,11 @@ class Learner:
 
     def loss_on(self, source: Source) -> float:
         """As a step would see it; infinite if it is not finite."""
-        sums = summed(self._executable, self._scoring, source, self._cluster)
+        sums = self.sums_by(self._scoring, source)
         return self.loss(sums) if np.isfinite(sums).all() else math.inf
+
+    def sums_by(self, scoring: Scoring, source: Source) -> Array:
+        return summed(self._executable, scoring, source, self._cluster)
 
     def evaluate_as_written(
         self, source: Source, tick: Tick | None = None, is_untrained: bool = False

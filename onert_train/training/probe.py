@@ -14,7 +14,7 @@ from ..settings import Settings
 from ..tasks.task import Task
 from .learner import Learner, Line
 
-_FEWEST, _MOST, _MOST_IN_A_BATCH = 6, 64, 32
+_FEWEST, _MOST, _BATCH = 24, 64, (5, 32)
 _SHARE_OF_THE_RUN = 1 / 32
 _MOST_TRIES, _LONGEST_JUMP, _CLOSE_ENOUGH = 6, 10, 1.4
 
@@ -23,30 +23,35 @@ class Probe:
     """It keeps its samples as the model gets them, so none is decoded or drawn a second time."""
 
     def __init__(self, task: Task, source: Source, settings: Settings) -> None:
-        self._task = task
-        count = round(len(source) * settings.epochs * _SHARE_OF_THE_RUN)
-        drawn = source.drawn(_MOST, settings.seed).subset(slice(max(count, _FEWEST)))
+        share = round(len(source) * settings.epochs * _SHARE_OF_THE_RUN)
+        drawn = source.drawn(_MOST, settings.seed).subset(slice(max(share, _FEWEST)))
         weights = None if drawn.sample_weights is None else drawn.weights(drawn.rows)
-        self.samples = Source(_copies(drawn, drawn.feeds), np.arange(len(drawn)), weights)
-        self.batch = self.samples.subset(slice(_MOST_IN_A_BATCH))
         targets = [field for field in drawn.feeds if field.role == "target"]
-        others = _copies(replace(drawn, rows=np.roll(drawn.rows, 1)), targets)
-        self._mismatched = replace(self.samples, feeds={**self.samples.feeds, **others})
+        others = _copies(drawn.at(np.roll(drawn.rows, 1)), targets)
+        feeds = _copies(drawn, drawn.feeds) | {_mixed_up(f): feed for f, feed in others.items()}
+        self._task, self._samples = task, Source(feeds, np.arange(len(drawn)), weights)
+        self.batch = self._samples.subset(slice(np.clip(share, *_BATCH)))
+        twins = [replace(o, fields=list(map(_mixed_up, o.fields))) for o in task.objectives]
+        self._both = replace(task, objectives=[*task.objectives, *twins]).scoring()
+
+    def _losses(self, learner: Learner, source: Source) -> tuple[float, float]:
+        """With the right targets, and with each sample judged by another's."""
+        terms = self._both.weighted_losses(learner.sums_by(self._both, source))
+        return sum(terms[: len(terms) // 2]), sum(terms[len(terms) // 2 :])
 
     def loss_of_guessing(self, learner: Learner) -> float:
         """On the batch: of outputs that say nothing, or of the model's own on the wrong samples."""
-        by_chance = learner.loss_on(self._mismatched.subset(slice(len(self.batch))))
-        return min(by_chance, self._task.loss_of_zeros(self.batch))
+        return min(self._task.loss_of_zeros(self.batch), self._losses(learner, self.batch)[1])
 
     def knowledge(self, learner: Learner) -> float:
         """From 0, if the outputs have nothing to do with the targets, to 1 if they match them."""
-        loss, by_chance = learner.loss_on(self.samples), learner.loss_on(self._mismatched)
+        loss, by_chance = self._losses(learner, self._samples)
         if loss == by_chance and self._has_one_target():  # Then there is only much to lose.
             return 1.0
-        return max(0.0, 1 - loss / by_chance) if 0 <= loss < by_chance < math.inf else 0.0
+        return 1 - loss / by_chance if 0 <= loss < by_chance < math.inf else 0.0
 
     def _has_one_target(self) -> bool:
-        feeds = (feed for field, feed in self.samples.feeds.items() if field.role == "target")
+        feeds = (feed for field, feed in self._samples.feeds.items() if field.role == "target")
         first = np.zeros(1, np.intp)
         return all(
             (chunk == feed.column.read(first)).all()
@@ -58,6 +63,10 @@ class Probe:
         """The rate at which one update overshoots so far that it gains nothing, up to `enough`."""
         with learner.first_update(self.batch) as line:
             return _turning_point(line, enough) if 0 < line.slope < math.inf else None
+
+
+def _mixed_up(field: Field) -> Field:
+    return Field("other's target", field.tensor)
 
 
 def _copies(source: Source, fields: Iterable[Field]) -> dict[Field, Feed]:

@@ -23,6 +23,7 @@ class Run:
     reporter: Reporter
     checkpoints: Checkpoints
     publish: Publish
+    imprints: bool  # Added classes are fitted alone, in place of any epoch.
 
     @property
     def notify(self) -> Notify:

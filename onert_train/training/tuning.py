@@ -33,7 +33,10 @@ _IGNORANT, _KNOWING = 0.3, 0.7
 _BOLDNESS = (0.6, 3.0)
 _SHORT_RUN, _USUAL_BATCH = 200, 32  # Noise adds up with more steps, and with smaller batches.
 _MOST_CHANGE = 0.3  # Of the weights' size in one step, over all layers.
-_FEW_SAMPLES = 400  # Fewer than this teach a model that knows its job less than it stands to lose.
+# Fewer samples than these teach less than they make a model forget: of its job, or of the features
+# that a head has just learned to use.
+_FEW_FOR_SKILL, _FEW_FOR_FEATURES = 100, 400
+_SKILLED = (0.1, 0.4)  # Few samples measure knowledge roughly, so a little of it counts in full.
 
 
 def begin_as_given(run: Run) -> Progress:
@@ -52,8 +55,8 @@ def begin_as_chosen(run: Run, probe: Probe) -> Progress:
     total = steps_per_epoch(run.problem.training, given) * given.epochs
     recipe, knowledge = _outline(run, total), probe.knowledge(learner)
     rate_for, is_new = partial(_rate, run, probe, recipe, total), _has_new_head(run)
-    epochs = _head_epochs(run, knowledge)
-    rate = 0.0 if epochs and is_new else rate_for(knowledge)
+    epochs, samples = _head_epochs(run, knowledge), len(run.problem.training)
+    rate = 0.0 if epochs and is_new else rate_for(knowledge) * _care_of_skill(samples, knowledge)
     if epochs:
         start = learner.snapshot()
         head, head_rate = _train_head(run, probe, epochs, knowledge)
@@ -62,7 +65,7 @@ def begin_as_chosen(run: Run, probe: Probe) -> Progress:
         # A new head that finds no features to use only grows large, which misleads the probe. Such
         # a body has nothing to lose.
         with learner.visiting(start if is_new and gained < _IGNORANT else None):
-            staged = rate_for(gained, is_bold=is_new)
+            staged = rate_for(1 if is_new else gained) * _care_of_features(samples, gained)
         # A head can fit a random body too, which then needs more than its caution.
         rate = max(staged, math.sqrt(staged * rate))
     recipe = replace(recipe, learning_rate=_rounded(rate))
@@ -107,9 +110,8 @@ def _head_epochs(run: Run, knowledge: float) -> int:
         return given.head_first
     trainable, steps = problem.trainable, steps_per_epoch(problem.training, given)
     has_body = len(trainable.last_layer().parameters) < len(trainable.parameters)
-    is_needed = _has_new_head(run) or (
-        has_body and knowledge < _IGNORANT and steps <= _LONGEST_HEAD_EPOCH
-    )
+    is_lost = knowledge < _IGNORANT and len(problem.training) >= _FEW_FOR_SKILL
+    is_needed = _has_new_head(run) or (has_body and is_lost and steps <= _LONGEST_HEAD_EPOCH)
     return min(_MOST_HEAD_EPOCHS, math.ceil(_HEAD_STEPS / steps)) * bool(
         is_needed and has_free_head(trainable)
     )
@@ -130,15 +132,20 @@ def _boldness(knowledge: float, total: int, batch: int) -> float:
     return float(factor) * math.sqrt(min(1, _SHORT_RUN / total) * min(1, batch / _USUAL_BATCH))
 
 
-def _rate(
-    run: Run, probe: Probe, recipe: Recipe, total: int, knowledge: float, is_bold: bool = False
-) -> float:
-    problem, learner = run.problem, run.learner
-    factor = _boldness(1 if is_bold else knowledge, total, run.settings.batch_size)
+def _rate(run: Run, probe: Probe, recipe: Recipe, total: int, knowledge: float) -> float:
+    learner, factor = run.learner, _boldness(knowledge, total, run.settings.batch_size)
     learner.begin(recipe)
-    turning = probe.turning_rate(learner, _highest_rate(problem.trainable, recipe) / factor)
-    caution = len(problem.training) / (len(problem.training) + _FEW_SAMPLES * knowledge**4)
-    return caution**2 * (factor * turning if turning else recipe.learning_rate / 10)
+    turning = probe.turning_rate(learner, _highest_rate(run.problem.trainable, recipe) / factor)
+    return factor * turning if turning else recipe.learning_rate / 10
+
+
+def _care_of_skill(samples: int, knowledge: float) -> float:
+    few = _FEW_FOR_SKILL * float(np.interp(knowledge, _SKILLED, (0, 1)))
+    return 1 / (1 + (few / samples) ** 3)
+
+
+def _care_of_features(samples: int, knowledge: float) -> float:
+    return (samples / (samples + _FEW_FOR_FEATURES * knowledge**4)) ** 2
 
 
 def _highest_rate(trainable: Trainable, recipe: Recipe) -> float:

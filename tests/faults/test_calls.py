@@ -1,6 +1,7 @@
 """Calls as newcomers write them are accepted, or answered with what to write."""
 
 import io
+import pickle
 import runpy
 import sys
 import sysconfig
@@ -99,3 +100,9 @@ def test_the_stable_abi_is_asked_for_only_where_there_is_one(monkeypatch, is_fre
     (extension,) = given["ext_modules"]
     asked = extension.py_limited_api, extension.define_macros, given["options"]
     assert list(map(bool, asked)) == [not is_free_threaded] * 3
+
+
+def test_data_that_has_been_used_still_pickles(project):
+    data = Data(project / "x.npy", project / "y.npy")
+    expected = mlp().evaluate(data).loss
+    assert mlp().evaluate(pickle.loads(pickle.dumps(data))).loss == expected

@@ -295,3 +295,9 @@ def test_a_quantized_head_keeps_its_codes_when_a_class_is_added(name, monkeypatc
     new = load(model.to_bytes()).weights()
     assert all(np.array_equal(old[name], new[name][: len(old[name])]) for name in old)
     assert (run_litert(model.to_bytes(), [x], True)[0].argmax(axis=-1) == count).mean() >= 0.5
+
+
+@pytest.mark.parametrize("label", [10**9, 0.5, -1])
+def test_auto_refuses_numbers_that_are_no_classes(label):
+    with pytest.raises(DataError, match=r"row 2 .* whole numbers from 0"):
+        mlp().fit(Data(normal(3, 6), [0, 1, label]), Settings(num_classes="auto"))

@@ -118,7 +118,7 @@ def test_the_defaults_hold_over_a_long_run_of_embeddings(tmp_path):
 @pytest.fixture
 def reckless(monkeypatch):
     """The run chooses a rate that it cannot survive."""
-    monkeypatch.setattr(tuning, "_rate", lambda *arguments, **options: 10.0)
+    monkeypatch.setattr(tuning, "_rounded", lambda rate: 10.0)
     return {"epochs": 30, "batch_size": 6, "head_first": 0}
 
 
@@ -143,7 +143,7 @@ def test_a_guarded_run_resumes_to_the_same_bytes(reckless, tmp_path, stop_after)
 
 
 def test_a_chosen_rate_that_overflows_is_lowered(monkeypatch):
-    monkeypatch.setattr(tuning, "_rate", lambda *arguments, **options: 3.0)
+    monkeypatch.setattr(tuning, "_rounded", lambda rate: 3.0)
     x, notes = normal(64, 6), Recorder()
     settings = Settings(optimizer="sgd", epochs=40, batch_size=8, head_first=0, warmup=0)
     history = mlp(ending=None).fit(Data(x, 3 * x[:, :3]), settings, notes)
@@ -154,11 +154,11 @@ def test_a_chosen_rate_that_overflows_is_lowered(monkeypatch):
 def test_trials_pass_at_most_a_fifth_of_the_runs_samples(monkeypatch, count, epochs):
     """A sample in a step costs three times one that only runs forward."""
     work = []
-    for name, cost in ("loss_on", 1), ("first_update", 3):
+    for name, cost in ("sums_by", 1), ("first_update", 3):
 
-        def counting(learner, source, original=getattr(Learner, name), cost=cost):  # noqa: B008
-            work.append(cost * len(source))
-            return original(learner, source)
+        def counting(*arguments, original=getattr(Learner, name), cost=cost):  # noqa: B008
+            work.append(cost * len(arguments[-1]))
+            return original(*arguments)
 
         monkeypatch.setattr(Learner, name, counting)
     blob_model().fit(Data(*blobs(count, seed=3)), Settings(epochs=epochs))
