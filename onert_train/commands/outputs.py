@@ -88,9 +88,11 @@ class Outputs:
             self._screen.line("No model was written; give -o FILE to keep it.")
 
     def _keep_the_better_source(self, history: History) -> None:
+        """A smoke run has no figures, but it has trained on noise."""
         before, after, source = history.before, history.after, Path(self._start.name)
         written = (Path(self._paths[name]).resolve() for name in _MODELS if name in self._paths)
-        if before and after and is_worse(after, before) and source.resolve() in written:
+        is_harmed = is_worse(after, before) if before and after else bool(history.epochs)
+        if is_harmed and source.resolve() in written:
             self._source.save(path := self._free_name(source, "before"))
             self._screen.line(f"The source is overwritten, so a copy of it is in {path}", "yellow")
 

@@ -85,7 +85,9 @@ def target_feed(
     """`known` is the class axis, if the model or earlier data has shown it."""
     column = of_numbers(column)
     if column.shape and (classes := classes_for_labels(port.sample_shape, column.shape[1:], known)):
-        hint = " (--num-classes changes the number of classes, and --ignore-label leaves one out)"
+        hint = (
+            " (labels that count from 1 need 1 taken off; see also --num-classes, --ignore-label)"
+        )
         what = f"the class labels of '{port.name}'"
         demand = whole(0, classes.size - 1, what, hint=hint, exempt=exempt)
         return LabelFeed(column.checked(demand), classes)

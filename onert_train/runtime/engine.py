@@ -72,10 +72,13 @@ class Worker:
                 steps.append(BoundStep(step, call, partial(step.run, call), width))
         return _Bound(arrays(plan.schedule.inputs), steps, arrays(plan.schedule.outputs))
 
+    def free_arena(self) -> None:
+        self._bound.clear()
+        self.memory = aligned_bytes(0)
+
     def bound(self, plan: Plan, lanes: int) -> _Bound:
         if len(self.memory) < plan.arena.size:
-            self._bound.clear()
-            self.memory = aligned_bytes(0)  # Frees the old arena before the new one is made.
+            self.free_arena()  # Before the new one is made.
             self.memory = aligned_bytes(plan.arena.size)
         by_lanes = self._bound.setdefault(plan, {})
         if lanes not in by_lanes:
@@ -195,6 +198,10 @@ class Engine:
         if others:
             self.each_slice(plan, len(total), drain)
         return total
+
+    def free_arenas(self) -> None:
+        for worker in self._workers:
+            worker.free_arena()
 
     def clear_gradients(self) -> None:
         for worker in self._workers[: self._used]:

@@ -262,6 +262,10 @@ class Executable:
         finally:
             self._engine.clear_gradients()
 
+    def rest(self) -> None:
+        """Gives its arenas back until it next runs."""
+        self._engine.free_arenas()
+
     def limited(self) -> AbstractContextManager[None]:
         """For other arithmetic of a step, which must keep to the same threads."""
         return self._engine

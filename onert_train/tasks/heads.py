@@ -1,5 +1,6 @@
 """How many classes the model must have for its data: `--num-classes` and `--add-classes`."""
 
+import difflib
 import math
 from collections.abc import Sequence
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from ..data.columns import Column, Notify, of_numbers, whole
 from ..data.given import Data, labels_of
-from ..data.names import as_numbers, class_names, has_names, numbers_in, placeholders
+from ..data.names import Index, as_numbers, class_names, has_names, numbers_in, placeholders
 from ..data.ports import names_of, squeezed
 from ..edits import changes
 from ..errors import DataError
@@ -40,6 +41,9 @@ def with_classes(
             notify("The data has no class that the model lacks, so none is added.")
             return state, 0
         notify(f"New classes: {listing(f'{i} {names[i]}' for i in range(count, len(names)))}.")
+        for name in (name for name in names[count:] if not name[-1].isdigit()):
+            for twin in difflib.get_close_matches(name, names[:count], 1, 0.85):
+                notify(f"Warning: the new class '{name}' may be the old '{twin}', misspelled.")
         return changes.with_more_classes(state, loss_at, names), count
     if (wanted := len(labels) or needed) < 2:
         raise DataError(
@@ -75,7 +79,14 @@ def _with_added(
     if not found or 0 <= max(numbers_in(found), default=-1) < len(names) + len(found):
         most = max(numbers_in(found)) + 1 if found else needed
         numbered = [*names, *placeholders(most)[len(names) :]]
-        if len(places_of(found, numbered)) == len(found):
+        if len(places := places_of(found, numbered)) == len(found):
+            index = Index(numbered)
+            for name, place in places.items():
+                if index.find(name) is None and numbered[place] != str(place):
+                    raise DataError(
+                        f"{column.origin} has the class '{name}', but class {place} of the model "
+                        f"is '{numbered[place]}'; give a new class a number from {count}, or none"
+                    )
             return numbered
     known = places_of(found, names)
     if not has_names(names) and len(found) >= count:

@@ -131,8 +131,10 @@ class Feeding:
                 values = scaling.look_at(feed)
                 if warning := scaling.misfit(feed, values, port, expected):
                     notify(warning)
-                if is_news:
-                    learned[port.index] = scaling.to_remember(feed, values)
+                if is_news or (warning and expected.remembered):
+                    learned[port.index] = new = scaling.to_remember(feed, values)
+                    if change := scaling.replacement(port, expected.remembered, new):
+                        notify(change)
         return replace(
             self, standing=standing, headers=headers, for_arrays=for_arrays, learned=learned
         )

@@ -64,6 +64,8 @@ def name_classes(
             names[places[name]] = name
     by_index = sorted(set(places.values()))
     notify(f"Classes: {listing(f'{i} {names[i]}' if names[i] != str(i) else i for i in by_index)}.")
+    if not labels and any(names[places[name]] == name for name in unknown):
+        notify("The model has no class names, so that order is a guess; --labels gives its own.")
     if renamed := [i for i in by_index if before[i] not in (names[i], str(i))]:
         pairs = listing(f"'{before[i]}' as '{names[i]}'" for i in renamed)
         notify(f"Warning: the model has other names for its classes; the run takes {pairs}.")

@@ -56,6 +56,10 @@ class Objective:
         """With what only training uses, so that validation losses stay comparable."""
         return self
 
+    def baseline(self, source: Source) -> float | None:
+        """The loss of always giving the same answer, where no accuracy shows that."""
+        return None
+
     def strata(self, source: Source) -> Array | None:
         """Each row's class, if a split should give every class its share."""
         return None

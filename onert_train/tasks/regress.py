@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from ..data import synthetic
 from ..data.columns import Column
 from ..data.names import as_numbers
-from ..data.source import Feed, Field
+from ..data.source import Feed, Field, Pick, Source
 from ..data.targets import Classes, last_axis, target_feed
 from ..errors import SettingsError
 from .labels import Labelling
@@ -20,6 +22,11 @@ class Regression(Objective):
 
     def feed(self, field: Field, column: Column) -> Feed:
         return target_feed(as_numbers(column, ()), self.ports[0], self.vectors)
+
+    def baseline(self, source: Source) -> float:
+        targets = source.feeds[self.fields[0]].read(Pick(source.rows))
+        means = np.broadcast_to(targets.mean(axis=0), targets.shape)
+        return float(self.loss.compute([means], [targets], [np.empty_like(targets)]).mean())
 
 
 def recognise(outputs: Sequence[Output], situation: Situation) -> Sequence[Found]:

@@ -19,7 +19,7 @@ from ..state import ModelState
 
 FLAGS = "--input-range, or --input-mean and --input-std"
 _MOST_VALUES, _FEWEST_ROWS, _MOST_ROWS = 1 << 18, 4, 256  # Of a look at the data.
-_ANOTHER_SPREAD = 10
+_ANOTHER_SPREAD, _ANOTHER_CENTRE = 10, 1.5
 
 
 class Expected(NamedTuple):
@@ -116,6 +116,13 @@ def to_remember(feed: ArrayFeed, values: Array) -> InputScaling:
     return InputScaling(mean, std, centre, spread, isinstance(feed.column, ImageColumn))
 
 
+def replacement(port: Port, old: InputScaling | None, new: InputScaling) -> str | None:
+    if not old or (old.mean, old.std) == (new.mean, new.std):
+        return None
+    before, now = (_in_words(scaling_for(port, each.mean, each.std)) for each in (old, new))
+    return f"The model remembers {before}. This run uses {now}, and so will a file that it writes."
+
+
 def misfit(feed: ArrayFeed, values: Array, port: Port, expected: Expected) -> str | None:
     """A warning, if these values of the feed's are plainly not what the input is made for."""
     low, high, origin = float(values.min()), float(values.max()), feed.column.origin
@@ -142,9 +149,12 @@ def misfit(feed: ArrayFeed, values: Array, port: Port, expected: Expected) -> st
             )
     if (known := expected.remembered) and known.spread and values.size > 32:
         size = math.sqrt(np.mean((values.astype(np.float64) - known.centre) ** 2))
-        if max(size, known.spread) > _ANOTHER_SPREAD * min(size, known.spread) or (
-            len(values) >= _FEWEST_ROWS and known.spread > _ANOTHER_SPREAD * values.std() > 0
-        ):
+        spread, shift = values.std(), abs(values.mean() - known.centre)
+        is_off = known.spread > _ANOTHER_SPREAD * spread or (
+            shift > _ANOTHER_CENTRE * min(spread, known.spread)
+        )
+        is_typical = len(values) >= _FEWEST_ROWS and spread > 0
+        if size > _ANOTHER_SPREAD * known.spread or (is_typical and is_off):
             return (
                 f"{found}, but the model was trained on values around {known.centre:.3g} with a "
                 f"deviation of {known.spread:.3g}. Check {FLAGS}."

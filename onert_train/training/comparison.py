@@ -1,5 +1,6 @@
 """The starting model and the written one, measured on the same samples."""
 
+import math
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from .run import Run
 _FEWEST, _MOST, _SHARE = 128, 2048, 1 / 8
 _FREE_FLOPS = 2e9  # So much takes no time that anyone notices.
 _NOISE_IN_ACCURACY, _NOISE_IN_LOSS = 0.02, 0.01
+_MOST_VALUES, _FEWEST_FOR_A_MEAN, _CLEARLY = 1 << 18, 16, 1.5
 _TOO_FEW_TO_TELL = 100
 # A short measurement is finished before a request to stop is answered, so that the first step can
 # leave a checkpoint.
@@ -59,6 +61,15 @@ def is_worse(after: Evaluation, before: Evaluation) -> bool:
     return fall > _NOISE_IN_ACCURACY or (fall >= 0 and has_risen)
 
 
+def _better_constant(problem: Problem, after: Evaluation) -> float | None:
+    (objective, *others), samples = problem.task.objectives, problem.validation or problem.training
+    count = min(_FEWEST, _MOST_VALUES // math.prod(objective.ports[0].sample_shape))
+    if others or min(count, len(samples)) < _FEWEST_FOR_A_MEAN:
+        return None
+    loss = objective.baseline(samples.drawn(count, 0))
+    return loss if loss and after.outputs[0].loss > _CLEARLY * loss else None
+
+
 def verdict(run: Run, history: History) -> str | None:
     """What the user must know beyond the figures."""
     problem, settings, before, after = run.problem, run.settings, history.before, history.after
@@ -71,12 +82,17 @@ def verdict(run: Run, history: History) -> str | None:
         advice = (
             "Leave --learning-rate out or lower it"
             if settings.learning_rate
-            else "Check the labels"
+            else "Check the labels, try a low --learning-rate"
         )
         return (
             f"Warning: the trained model is worse than the one that it started from, on the "
             f"{'validation' if problem.validation else 'training'} data: {figures}. {advice}"
             f"{'' if settings.keep_best else ', or give --keep-best'}."
+        )
+    if constant := _better_constant(problem, after):
+        return (
+            f"Warning: always giving the targets' mean has a loss of about {constant:.3g}, which "
+            "beats the trained model. Bring inputs and targets to a size near 1, or train longer."
         )
     is_kept = not problem.state.new_head and (before.accuracy or 0) > 0.4
     if is_kept and not problem.validation and len(problem.training) < _TOO_FEW_TO_TELL:

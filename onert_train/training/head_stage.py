@@ -30,6 +30,7 @@ class HeadStage:
         trainable, head = problem.trainable, problem.trainable.last_layer()
         self.learner = main  # If it trains just that layer, it has the features already.
         if head.parameters != trainable.parameters or not main.caches_front:
+            main.rest()
             self.learner = Learner(replace(problem, trainable=head), self._settings, "again")
         self.learner.begin(Recipe.plain(self._settings))
 
@@ -57,6 +58,7 @@ class HeadStage:
                         )
                         progress.close_epoch(event.figures, figures)
         finally:
+            learner.rest()
             if learner.updates:
                 run.learner.assign(learner.tensors())
                 run.publish(run.learner)

@@ -12,6 +12,7 @@ from ..errors import SettingsError
 from ..graph.ir import Tensor
 from ..graph.storage import real_values, rounded
 from ..kernels.arrays import Array
+from ..tasks.naming import listing
 from .problem import Problem
 from .run import Run
 from .stand_ins import as_old_classes, stand_ins
@@ -30,8 +31,12 @@ def lacks_old_classes(problem: Problem) -> bool:
         return False
     if (labels := problem.task.strata(problem.training)) is None:
         raise SettingsError("--add-classes needs one class per sample")
+    return bool(len(_scarce(labels, kept)))
+
+
+def _scarce(labels: Array, kept: int) -> Array:
     counts = np.bincount(labels, minlength=kept + 1)
-    return bool(counts[:kept].min() < max(_ENOUGH_SAMPLES, _ENOUGH_SHARE * counts[kept:].max()))
+    return np.flatnonzero(counts[:kept] < max(_ENOUGH_SAMPLES, _ENOUGH_SHARE * counts[kept:].max()))
 
 
 def imprint(run: Run) -> None:
@@ -71,8 +76,10 @@ def imprint(run: Run) -> None:
             bias[row] = -np.quantile(leads, 1 - recall, method="lower") + _MARGIN
     learner.assign({index: current[index] for index in (head.weights, head.bias)})
     run.publish(learner)
+    names = task.objectives[0].class_names
+    scarce = listing(names[index] for index in _scarce(labels, kept).tolist())
     run.notify(
-        "The data has too few samples of the old classes to train on, so only the new classes' "
+        f"The data has too few samples of the old classes {scarce}, so only the new classes' "
         f"weights were fitted. Some old samples would do better: with {_ENOUGH_SAMPLES} of each "
         "class, and a quarter as many as of a new one, the whole model trains."
     )

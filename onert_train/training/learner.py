@@ -265,6 +265,11 @@ class Learner:
     def is_lossy(self) -> bool:
         return self._draft.is_lossy
 
+    def rest(self) -> None:
+        """Makes room for another learner."""
+        self._executable.rest()
+        tidy(self._state)
+
     def limited(self) -> AbstractContextManager[None]:
         """Around many steps, it saves setting the threads' limits for each."""
         return self._executable.limited()

@@ -15,6 +15,7 @@ from ..tasks.task import Task
 from .learner import Learner, Line
 
 _FEWEST, _MOST, _BATCH = 24, 64, (5, 32)
+_OVERCONFIDENT = 1.5
 _SHARE_OF_THE_RUN = 1 / 32
 _MOST_TRIES, _LONGEST_JUMP, _CLOSE_ENOUGH = 6, 10, 1.4
 
@@ -62,7 +63,18 @@ class Probe:
     def turning_rate(self, learner: Learner, enough: float = math.inf) -> float | None:
         """The rate at which one update overshoots so far that it gains nothing, up to `enough`."""
         with learner.first_update(self.batch) as line:
-            return _turning_point(line, enough) if 0 < line.slope < math.inf else None
+            if not 0 < line.slope < math.inf:
+                return None
+            if self._is_overconfident(line.start):  # Any step that wrecks the model would gain.
+                enough = min(enough, 2 * line.start / line.slope)
+            return _turning_point(line, enough)
+
+    def is_overconfident(self, learner: Learner) -> bool:
+        return self._is_overconfident(learner.loss_on(self.batch))
+
+    def _is_overconfident(self, loss: float) -> bool:
+        """Whether it is so sure of wrong answers that saying nothing would be clearly better."""
+        return loss > _OVERCONFIDENT * self._task.loss_of_zeros(self.batch)
 
 
 def _mixed_up(field: Field) -> Field:

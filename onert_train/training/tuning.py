@@ -55,8 +55,12 @@ def begin_as_chosen(run: Run, probe: Probe) -> Progress:
     total = steps_per_epoch(run.problem.training, given) * given.epochs
     recipe, knowledge = _outline(run, total), probe.knowledge(learner)
     rate_for, is_new = partial(_rate, run, probe, recipe, total), _has_new_head(run)
-    epochs, samples = _head_epochs(run, knowledge), len(run.problem.training)
-    rate = 0.0 if epochs and is_new else rate_for(knowledge) * _care_of_skill(samples, knowledge)
+    epochs, samples = _head_epochs(run, probe, knowledge), len(run.problem.training)
+    rate = (
+        0.0
+        if epochs and is_new
+        else rate_for(knowledge) * _care_of_skill(samples, total, knowledge)
+    )
     if epochs:
         start = learner.snapshot()
         head, head_rate = _train_head(run, probe, epochs, knowledge)
@@ -103,14 +107,16 @@ def _has_new_head(run: Run) -> bool:
     return bool(state.new_head and not state.masters)
 
 
-def _head_epochs(run: Run, knowledge: float) -> int:
+def _head_epochs(run: Run, probe: Probe, knowledge: float) -> int:
     """A head that knows nothing would send the body gradients that undo what that knows."""
     problem, given = run.problem, run.settings
     if given.head_first is not None:
         return given.head_first
     trainable, steps = problem.trainable, steps_per_epoch(problem.training, given)
     has_body = len(trainable.last_layer().parameters) < len(trainable.parameters)
-    is_lost = knowledge < _IGNORANT and len(problem.training) >= _FEW_FOR_SKILL
+    is_lost = len(problem.training) >= _FEW_FOR_SKILL and (
+        knowledge < _IGNORANT or (knowledge < _KNOWING and probe.is_overconfident(run.learner))
+    )
     is_needed = _has_new_head(run) or (has_body and is_lost and steps <= _LONGEST_HEAD_EPOCH)
     return min(_MOST_HEAD_EPOCHS, math.ceil(_HEAD_STEPS / steps)) * bool(
         is_needed and has_free_head(trainable)
@@ -139,9 +145,10 @@ def _rate(run: Run, probe: Probe, recipe: Recipe, total: int, knowledge: float) 
     return factor * turning if turning else recipe.learning_rate / 10
 
 
-def _care_of_skill(samples: int, knowledge: float) -> float:
+def _care_of_skill(samples: int, total: int, knowledge: float) -> float:
+    """A short run has no time to make up for a bold start."""
     few = _FEW_FOR_SKILL * float(np.interp(knowledge, _SKILLED, (0, 1)))
-    return 1 / (1 + (few / samples) ** 3)
+    return total / max(total, few) / (1 + (few / samples) ** 3)
 
 
 def _care_of_features(samples: int, knowledge: float) -> float:

@@ -301,3 +301,11 @@ def test_a_quantized_head_keeps_its_codes_when_a_class_is_added(name, monkeypatc
 def test_auto_refuses_numbers_that_are_no_classes(label):
     with pytest.raises(DataError, match=r"row 2 .* whole numbers from 0"):
         mlp().fit(Data(normal(3, 6), [0, 1, label]), Settings(num_classes="auto"))
+
+
+def test_an_added_class_neither_takes_an_old_number_nor_hides_a_slip():
+    settings, notes = Settings(add_classes=True), Recorder()
+    with pytest.raises(DataError, match="class 1 of the model is 'trouser'"):
+        named_model(["shirt", "trouser"]).fit(Data(normal(4, 6), ["1 bag"] * 4), settings)
+    named_model(["shirt", "trouser"]).fit(Data(normal(4, 6), ["trousers"] * 4), settings, notes)
+    assert notes.said("may be the old 'trouser'") and notes.said("old classes shirt, trouser")

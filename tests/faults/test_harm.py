@@ -254,3 +254,30 @@ class TestAQuantizedStepper:
         stepper.step(x, y, learning_rate=0)
         x[...] = 0
         assert model.to_bytes() == expected
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_model_that_is_sure_of_another_class_order_is_retrained_not_wrecked(seed):
+    x, y = pictures(FIVE, 24)
+    data = Data(x, np.array([0, 1, 3, 4, 2])[y], input_range="-1..1")
+    history = flower_model().fit(data, Settings(seed=seed))
+    assert history.head and history.after.accuracy > 0.95
+
+
+def test_a_regression_that_a_constant_beats_gets_a_warning():
+    x, notes = normal(200, 6), Recorder()
+    mlp((6, 8, 1), None).fit(Data(x, 1000 + x[:, 0]), Settings(learning_rate=0.001), notes)
+    assert notes.said("always giving the targets' mean")
+
+
+def test_arrays_in_another_range_than_the_remembered_get_a_warning():
+    model, (x, y) = flower_model(), pictures(FIVE)
+    model.fit(Data(x // 2, y, input_range="0..1"), Settings(epochs=0))
+    model.evaluate(Data(x // 2 / 127.5 - 1, y), observer=(notes := Recorder()))
+    assert notes.said("Warning") and notes.said("trained on values around 0.2")
+
+
+def test_a_smoke_run_onto_the_source_keeps_a_copy(cli, good):
+    source = good.read_bytes()
+    cli(good, "-o", good)
+    assert good.with_name("good.before.tflite").read_bytes() == source
