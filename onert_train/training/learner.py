@@ -34,6 +34,7 @@ from .snapshot import Snapshot
 from .weights import Weights
 
 _CALIBRATION_SAMPLES = 1024
+_STAGE_BYTES = 2 << 20  # The probe's samples, and the plans of a head stage.
 _LARGEST_STEP = 1e30  # Leaves float32 room, so that an update cannot overflow a weight.
 
 Visits = Literal["once", "again", "streamed"]
@@ -83,7 +84,8 @@ class Learner:
             allowance_for(settings, self._cluster),
             reserved_bytes=weights.nbytes
             + copies * weights.flat.nbytes
-            + conversion_bytes(trainable.graph),
+            + conversion_bytes(trainable.graph)
+            + _STAGE_BYTES * (settings.learning_rate is None and not task.is_synthetic),
             may_cache=visits == "again" and not (settings.flip or settings.crop or source.fetch),
             further_sources=[problem.validation] if problem.validation else (),
             passes=passes,

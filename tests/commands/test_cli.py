@@ -270,7 +270,8 @@ def test_a_full_disk_leaves_the_old_file_whole(cli, project, monkeypatch):
 
     before, files = Path("m.tflite").read_bytes(), set(project.iterdir())
     monkeypatch.setattr(os, "fsync", full)
-    assert "cannot write m.tflite: No space left" in cli("m.tflite", "-o", "m.tflite", status=1).err
+    error = cli("m.tflite", "--data", "d.npz", "-o", "m.tflite", status=1).err
+    assert "cannot write m.tflite: No space left" in error
     assert Path("m.tflite").read_bytes() == before
     assert set(project.iterdir()) == files
 
