@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from .circle.description import Description, read_description
+from .circle.description import Description, placeholders, read_description
 from .circle.memo import InputScaling, Memo, read_memo
 from .circle.packages import Package
 from .circle.reader import ModelFile, read_model
@@ -70,7 +70,7 @@ class ModelState:
     def remembering(
         self, names: Mapping[int, Sequence[str]], scalings: Mapping[int, InputScaling]
     ) -> "ModelState":
-        known = {i: self.labels(i) or list(map(str, range(len(own)))) for i, own in names.items()}
+        known = {i: self.labels(i) or placeholders(len(own)) for i, own in names.items()}
         names = {index: own for index, own in names.items() if list(own) != known[index]}
         if not (names or scalings):
             return self

@@ -37,7 +37,7 @@ def describing_entry(
             tensor.children.setdefault(m.Tensor.CONTENT, content)
             if index in label_files:
                 file = Table(children={m.File.NAME: Vector.text(label_files[index])})
-                _entries(tensor, m.Tensor.FILES, 0).append(
+                tensor.editable_tables(m.Tensor.FILES).append(
                     file.set(m.File.TYPE, "b", m.AXIS_LABELS)
                 )
     for entry in subgraph.tables(m.CUSTOM_ENTRIES):
@@ -48,7 +48,7 @@ def describing_entry(
 
 def _entries(table: Table, slot: int, count: int) -> list[Table]:
     """The table's own list, filled up to `count`."""
-    entries = table.children[slot] = table.tables(slot)
+    entries = table.editable_tables(slot)
     entries += [Table() for _ in range(len(entries), count)]
     return entries
 
@@ -61,6 +61,6 @@ def _set_normalization(tensor: Table, scaling: InputScaling) -> None:
     """Readers want as many means as deviations."""
     count = max(len(scaling.mean), len(scaling.std))
     mean, std = (Vector.of([*v] * (count // len(v)), FLOATS) for v in (scaling.mean, scaling.std))
-    units = _entries(tensor, m.Tensor.PROCESS_UNITS, 0)
+    units = tensor.editable_tables(m.Tensor.PROCESS_UNITS)
     units[:] = [unit for unit in units if unit.get(m.Union.TYPE, "B") != m.NORMALIZATION]
     units.append(_union(m.NORMALIZATION, Table(children={0: mean, 1: std})))

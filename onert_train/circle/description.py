@@ -24,6 +24,15 @@ class Description:
         return next(iter(self.label_files.get(output, {}).values()), [])
 
 
+def placeholders(count: int) -> list[str]:
+    """A class without a name goes by its index."""
+    return [str(index) for index in range(count)]
+
+
+def has_names(labels: Sequence[str]) -> bool:
+    return list(labels) != placeholders(len(labels))
+
+
 def read_metadata(source: ModelFile) -> Table:
     try:
         return (

@@ -84,6 +84,11 @@ class Table:
         child = self.children.get(slot)
         return child if isinstance(child, list) else []
 
+    def editable_tables(self, slot: int) -> list["Table"]:
+        """The list itself, which is made if there is none."""
+        tables = self.children[slot] = self.tables(slot)
+        return tables
+
     def vector(self, slot: int) -> Vector | None:
         child = self.children.get(slot)
         return child if isinstance(child, Vector) else None

@@ -57,16 +57,11 @@ def new_model(graph: Graph, identifier: bytes) -> list[Chunk]:
     return editor.rewritten(identifier)
 
 
-def _list(table: Table, slot: int) -> list[Table]:
-    tables = table.children[slot] = table.tables(slot)
-    return tables
-
-
 class _Editor:
     def __init__(self, data: memoryview, root: Table) -> None:
         self.data, self.root = data, root
         self.subgraph = root.tables(schema.Model.SUBGRAPHS)[0]
-        self.buffers = _list(root, schema.Model.BUFFERS)
+        self.buffers = root.editable_tables(schema.Model.BUFFERS)
         self.contents = [buffer_content(data, buffer) for buffer in self.buffers]
         self.restructured = False
         self.patches: dict[int, Array] = {}
@@ -82,7 +77,7 @@ class _Editor:
         self.at_position = Counter(vector.position for vector in self.contents if vector.array.size)
 
     def apply(self, old: Graph, new: Graph) -> None:
-        tables = _list(self.subgraph, schema.Subgraph.TENSORS)
+        tables = self.subgraph.editable_tables(schema.Subgraph.TENSORS)
         for index, tensor in enumerate(new.tensors):
             before = old.tensors[index] if index < len(old.tensors) else None
             if before is None:
@@ -167,7 +162,7 @@ class _Editor:
         return len(self.buffers) - 1
 
     def _new_operator(self, kind: str) -> Table:
-        codes = _list(self.root, schema.Model.OPERATOR_CODES)
+        codes = self.root.editable_tables(schema.Model.OPERATOR_CODES)
         kinds = [operator_kind(code) for code in codes]
         if kind not in kinds:
             # onert reads the narrow field and LiteRT the larger of the two, so both are filled.
@@ -197,12 +192,12 @@ class _Editor:
                 self.restructured = True
 
     def drop_metadata(self, name: str) -> None:
-        entries = _list(self.root, schema.Model.METADATA)
+        entries = self.root.editable_tables(schema.Model.METADATA)
         entries[:] = [entry for entry in entries if entry.text(schema.Entry.NAME) != name]
         self.restructured = True
 
     def set_metadata(self, name: str, content: bytes) -> None:
-        entries = _list(self.root, schema.Model.METADATA)
+        entries = self.root.editable_tables(schema.Model.METADATA)
         entry = next((e for e in entries if e.text(schema.Entry.NAME) == name), None)
         if entry is None:
             entries.append(entry := Table(children={schema.Entry.NAME: Vector.text(name)}))

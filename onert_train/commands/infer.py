@@ -90,11 +90,12 @@ def predict(options: Options) -> None:
         results = dict(zip(outputs, model.predict(data, settings, view), strict=True))
     names = {index: state.graph.names(index)[0] for index in outputs}
     is_unique = len(set(names.values())) == len(names)
+    labels = labels_of(data)
     predicted = {
         i: predictions.Predicted(
             names[i] if is_unique else f"{i}_{names[i]}",
             results[i],
-            labels_of(data) or state.labels(i),
+            labels or state.labels(i),
         )
         for i in outputs
     }

@@ -51,7 +51,6 @@ class Request(NamedTuple):
     validation: "Data | None"
     mean: Numbers
     std: Numbers
-    input_range: str | None
     labels: Labels
 
 
@@ -81,9 +80,7 @@ class Data:
         self._sample_weights = sample_weights
         names = [name for name, _ in self._targets]
         mean, std = _scaling(input_mean, input_std, input_range)
-        self._request = Request(
-            len(self._inputs), names, validation, mean, std, input_range, labels
-        )
+        self._request = Request(len(self._inputs), names, validation, mean, std, labels)
         self._open: Callable[[], Contents] = Contents
         self._opened: Contents | None = None
 

@@ -16,15 +16,6 @@ from .images import FolderNames
 _NUMBERED = re.compile(r"([0-9]{1,9})(?:[\s_.,:;)-]+(.*))?", re.S)
 
 
-def placeholders(count: int) -> list[str]:
-    """A class without a name goes by its index."""
-    return [str(index) for index in range(count)]
-
-
-def has_names(labels: Sequence[str]) -> bool:
-    return list(labels) != placeholders(len(labels))
-
-
 def _parted(name: str) -> tuple[int | None, str]:
     """`3 lily` as its number and the rest."""
     match = _NUMBERED.fullmatch(name)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from ..circle.description import placeholders
 from ..errors import SettingsError
 from ..graph.storage import holding
 from ..kernels.arrays import Array
@@ -42,7 +43,7 @@ def with_new_head(state: ModelState, loss_at: str | None, classes: int, seed: in
     if classes < 1:
         raise SettingsError(f"--num-classes must be 1 or more, not {classes}")
     edited = state.edited(replace_head(state.graph, output, classes, seed), num_classes=classes)
-    return _with_head_named(edited, output, [str(number) for number in range(classes)])
+    return _with_head_named(edited, output, placeholders(classes))
 
 
 def with_more_classes(state: ModelState, loss_at: str | None, names: Sequence[str]) -> ModelState:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..circle import schema
 from ..circle.describing import describing_entry
+from ..circle.description import has_names
 from ..circle.memo import Memo, memo_entry
 from ..state import ModelState
 
@@ -37,8 +38,7 @@ def additions(state: ModelState) -> Additions:
     for output, names in state.class_names.items():
         labels.pop(output, None)
         is_filed = _fit(state, output) and output in description.label_files
-        are_numbers = all(name == str(index) for index, name in enumerate(names))
-        if is_filed or are_numbers or output not in file.graph.outputs:
+        if is_filed or not has_names(names) or output not in file.graph.outputs:
             continue
         if is_tflite and _fit(state, output):
             new_files[output] = _free_name([*description.attachments, *attachments])

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..circle.description import has_names, placeholders
 from ..data.columns import Column, Notify, of_numbers, whole
 from ..data.given import Data, labels_of
-from ..data.names import Index, as_numbers, class_names, has_names, numbers_in, placeholders
+from ..data.names import Index, as_numbers, class_names, numbers_in
 from ..data.ports import names_of, squeezed
 from ..edits import changes
 from ..errors import DataError

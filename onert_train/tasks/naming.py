@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
+from ..circle.description import has_names, placeholders
 from ..data.columns import Column, Notify
-from ..data.names import Index, class_names, has_names, numbers_in, placeholders
+from ..data.names import Index, class_names, numbers_in
 from ..errors import DataError
 
 _MOST_LISTED = 20

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -35,6 +36,10 @@ class Probe:
         twins = [replace(o, fields=list(map(_mixed_up, o.fields))) for o in task.objectives]
         self._both = replace(task, objectives=[*task.objectives, *twins]).scoring()
 
+    @cached_property
+    def _loss_of_zeros(self) -> float:
+        return self._task.loss_of_zeros(self.batch)
+
     def _losses(self, learner: Learner, source: Source) -> tuple[float, float]:
         """With the right targets, and with each sample judged by another's."""
         terms = self._both.weighted_losses(learner.sums_by(self._both, source))
@@ -42,7 +47,7 @@ class Probe:
 
     def loss_of_guessing(self, learner: Learner) -> float:
         """On the batch: of outputs that say nothing, or of the model's own on the wrong samples."""
-        return min(self._task.loss_of_zeros(self.batch), self._losses(learner, self.batch)[1])
+        return min(self._loss_of_zeros, self._losses(learner, self.batch)[1])
 
     def knowledge(self, learner: Learner) -> float:
         """From 0, if the outputs have nothing to do with the targets, to 1 if they match them."""
@@ -74,7 +79,7 @@ class Probe:
 
     def _is_overconfident(self, loss: float) -> bool:
         """Whether it is so sure of wrong answers that saying nothing would be clearly better."""
-        return loss > _OVERCONFIDENT * self._task.loss_of_zeros(self.batch)
+        return loss > _OVERCONFIDENT * self._loss_of_zeros
 
 
 def _mixed_up(field: Field) -> Field:

@@ -34,9 +34,8 @@ def stand_ins(
     share = rng.uniform(*_LIKENESS, (_COUNT - count, 1)).astype(np.float32)
     kept, shuffled = (rng.choice(new, _COUNT - count) for _ in range(2))
     mixed = share * kept + (1 - share) * rng.permuted(shuffled, axis=1)
-    return np.concatenate([rng.choice(unlike, count) if count else unlike[:0], mixed]), len(
-        unlike
-    ) / len(found)
+    disturbed = rng.choice(unlike, count) if count else unlike[:0]
+    return np.concatenate([disturbed, mixed]), len(unlike) / len(found)
 
 
 def as_old_classes(x: Array, weights: Array, bias: Array, seed: int) -> Array:
