@@ -14,7 +14,7 @@ setup(
         Extension(
             "onert_train.kernels._native",
             sources=sorted(path.as_posix() for path in NATIVE.glob("*.c")),
-            depends=sorted(path.as_posix() for path in NATIVE.glob("*.h")),
+            depends=sorted(path.as_posix() for path in NATIVE.rglob("*.h")),
             extra_compile_args=[
                 "-O3",
                 "-g0",

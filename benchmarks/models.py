@@ -42,13 +42,17 @@ def run_example(script: str, *arguments: object) -> None:
     subprocess.run([sys.executable, ROOT / "examples" / script, *map(str, arguments)], check=True)
 
 
-def find_model(name: str, converted: Path, folder: Path) -> Path | None:
-    """Builds it in `folder`, or looks for it among the converted files."""
+def find_model(name: str, models: Path, folder: Path) -> Path | None:
+    """Builds it in `folder`, or looks for it among the converted and the public files."""
     path = folder / f"{name}.circle"
-    if name.startswith("keras_"):
-        return path if (path := converted / f"{name}.tflite").exists() else None
-    if not path.exists() and name == "transformer":
+    if name.endswith(".tflite"):
+        return next(models.glob(f"*/{name}"), None)
+    if path.exists():
+        return path
+    if name == "transformer":
         transformer(path)
-    elif not path.exists():
+    elif name == "minilm":
+        subprocess.run([sys.executable, "-m", "benchmarks.minilm", path], cwd=ROOT, check=True)
+    else:
         run_example(f"{name}/build_model.py", path)
     return path

@@ -46,7 +46,7 @@ def run_ours(job: dict, clock: Clock) -> dict:
         def on_start(self, info):
             result["planned_mb"] = info.planned_bytes / 2**20
 
-        def on_progress(self, stage, done, total):
+        def on_step(self, step, loss):
             clock.tick()
 
         def should_stop(self):
@@ -61,6 +61,7 @@ def run_ours(job: dict, clock: Clock) -> dict:
         threads=job["threads"],
         backend=job["engine"],
         memory_budget=job.get("budget"),
+        lora_rank=job["rank"],
     )
     with contextlib.suppress(KeyboardInterrupt):
         onert_train.load(job["model"]).fit(onert_train.Data(job["x"], job["y"]), settings, Watch())
@@ -93,6 +94,10 @@ def run_peer(job: dict, clock: Clock) -> dict:
 
         def step(x, labels):
             return session.step(x, one_hot[labels])
+    elif Path(job["model"]).stem == "minilm":
+        from .minilm import Peer
+
+        step = Peer(job["rate"], job["threads"], job["rank"]).step
     else:
         from onert_train.model import load, state_of
 

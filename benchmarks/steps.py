@@ -30,7 +30,8 @@ VARIANTS = {
     "native, 140MB budget": {"engine": "native", "budget": 140 << 20},
     **{peer: {"engine": peer} for peer in PEERS},
 }
-EVERYONE = ("native", "numpy", *PEERS)
+OURS = ("native", "numpy")
+EVERYONE = (*OURS, *PEERS)
 
 
 class Case(NamedTuple):
@@ -41,17 +42,23 @@ class Case(NamedTuple):
     optimizer: str = "adam"
     rate: float = 1e-4
     rounds: int = 3
+    vocabulary: int = VOCABULARY
+    rank: int | None = None  # Of LoRA.
 
 
 CASES = {
     "mobilenetv2": Case("mobilenetv2", 8, 2, tuple(VARIANTS)),
     "mobilenetv2-batch1": Case("mobilenetv2", 1, 4, ("native, 1 thread", *EVERYONE), rounds=2),
-    "mobilenetv2-batch64": Case("mobilenetv2", 64, 1, ("native", "numpy"), rounds=1),
+    "mobilenetv2-batch64": Case("mobilenetv2", 64, 1, OURS, rounds=1),
     "inceptionv3": Case("inceptionv3", 4, 2, rounds=2),
     "inceptionv3-sgd": Case("inceptionv3", 4, 1, ("native", "pytorch"), "sgd", 1e-3, rounds=1),
-    "keras_cnn_flatten": Case("keras_cnn_flatten", 32, 50, rounds=5),
-    "keras_mlp": Case("keras_mlp", 32, 50, rounds=5),
+    "mobilenetv2-uint8": Case("mobilenet_v2_1.0_224_quant.tflite", 8, 2, OURS, rounds=2),
+    "resnet18": Case("resnet18", 8, 2),
+    "keras_cnn_flatten": Case("keras_cnn_flatten.tflite", 32, 50, rounds=5),
+    "keras_mlp": Case("keras_mlp.tflite", 32, 50, rounds=5),
     "transformer": Case("transformer", 32, 10, rounds=2),
+    "minilm": Case("minilm", 16, 8, (*OURS, "pytorch"), vocabulary=30522),
+    "minilm-lora": Case("minilm", 16, 8, (*OURS, "pytorch"), vocabulary=30522, rank=8),
 }
 
 
@@ -81,12 +88,17 @@ def make_job(case: Case, model: Path, folder: Path, seconds: float) -> tuple[dic
     graph, rng, count = state.graph, np.random.default_rng(0), case.batch * case.batches
     source, classes = graph.tensors[graph.inputs[0]], graph.tensors[graph.outputs[0]].shape[-1]
     shape = (count, *source.shape[1:])
-    x = rng.standard_normal(shape) if source.is_real else rng.integers(VOCABULARY, size=shape)
+    if source.dtype.kind == "f":
+        x = rng.standard_normal(shape)
+    else:
+        x = rng.integers(256 if source.is_real else case.vocabulary, size=shape)
     np.save(folder / "x.npy", x.astype(source.dtype))
     np.save(folder / "y.npy", rng.integers(classes, size=count))
-    # Each product is done three times, but the first layer needs no gradient for its input.
+    # Each product is done three times, but LoRA needs no gradient for the weights, and the first
+    # layer none for its input.
     flops = sum(
-        n * (2 if graph.inputs[0] in op.inputs else 3) for op, n in state.survey.flops.items()
+        n * (2 if case.rank or graph.inputs[0] in op.inputs else 3)
+        for op, n in state.survey.flops.items()
     )
     job = {
         "model": str(model),
@@ -94,7 +106,7 @@ def make_job(case: Case, model: Path, folder: Path, seconds: float) -> tuple[dic
         "y": str(folder / "y.npy"),
         "classes": classes,
     }
-    job |= {"batch": case.batch, "optimizer": case.optimizer, "rate": case.rate}
+    job |= {"batch": case.batch, "optimizer": case.optimizer, "rate": case.rate, "rank": case.rank}
     return job | {"threads": usable_cores(), "seconds": seconds}, flops * case.batch / 1e9
 
 
@@ -138,18 +150,21 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, help="instead of each case's own number")
     parser.add_argument("--seconds", type=float, default=2, help="timed per engine and round")
     parser.add_argument(
-        "--converted",
+        "--models",
         type=Path,
-        default=ROOT.parent / "shared/models/converted",
-        help="the folder of keras_mlp.tflite and keras_cnn_flatten.tflite",
+        default=ROOT.parent / "shared/models",
+        help="the folder of converted/ and public/",
     )
+    parser.add_argument("--keep", type=Path, help="a folder in which built models stay")
     arguments, peak = parser.parse_args(), sgemm_peak()
     print(f"{usable_cores()} cores, sgemm peak {peak:.0f} GFLOP/s")
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.cases or CASES:
             case = CASES[name]
-            if not (model := find_model(case.model, arguments.converted, Path(folder))):
-                print(f"\n{name}: skipped, since {arguments.converted} lacks the file")
+            if not (
+                model := find_model(case.model, arguments.models, arguments.keep or Path(folder))
+            ):
+                print(f"\n{name}: skipped, since {arguments.models} lacks the file")
                 continue
             job, gflop = make_job(case, model, Path(folder), arguments.seconds)
             print(

@@ -134,6 +134,7 @@ def gradient_of(learner, rows=None):
     """The gradients by tensor and the summed loss, with every arena full of NaN beforehand."""
     source = learner._source
     rows = source.rows if rows is None else np.array(rows)
+    learner._executable._engine.make_room(learner.plan)
     for worker in learner._executable._engine._workers:
         worker.bound(learner.plan, 1)
         worker.memory.fill(0xFF)

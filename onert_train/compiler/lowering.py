@@ -11,12 +11,13 @@ from ..graph.ir import OMITTED, Graph, Operation, Tensor, show
 from ..graph.limits import MAX_ELEMENTS, MAX_RANK
 from ..graph.ops import RULES, label
 from ..graph.ops.activations import FUSED_ACTIVATIONS, RELU_BOUNDS, Bounds, Clamp
+from ..graph.ops.adapters import Adapted, Adapter
 from ..graph.ops.base import Call, Fusing, Op
 from ..graph.ops.site import Codes, Site
 from ..graph.ops.slicing import Selection
 from ..graph.ops.views import Densify, View
 from ..graph.ranges import implied_activations, quantized_bounds, same_quantization
-from ..graph.storage import real_values
+from ..graph.storage import real_values, steps_by_filter
 from ..graph.structure import operations_for
 from ..graph.value import Value, constant
 from ..kernels.arrays import Array, Shape
@@ -36,6 +37,7 @@ class Bindings:
     open_ranges: Collection[int] = ()  # Quantized tensors whose range will be measured again.
     rounds: bool = True
     float_type: np.dtype[Any] = field(default_factory=lambda: np.dtype(np.float32))
+    adapters: Mapping[int, Adapter] = field(default_factory=dict)
 
 
 def lower(graph: Graph, outputs: Sequence[int], bindings: Bindings) -> Program:
@@ -45,6 +47,10 @@ def lower(graph: Graph, outputs: Sequence[int], bindings: Bindings) -> Program:
         lowering.add(operation)
     results = [lowering.value(index) for index in outputs]
     return Program(lowering.nodes, lowering.inputs, results).pruned()
+
+
+def _trained(array: Array, index: int, place: int = 0) -> Value:
+    return Value(array.shape, array.dtype, False, array[None], index, trained=True, place=place)
 
 
 class Lowering:
@@ -71,12 +77,26 @@ class Lowering:
         return Value(shape, self.compute_type(tensor), tensor=index)
 
     def value(self, index: int) -> Value:
-        if index in self.bindings.weights and index not in self.values:
-            array = self.bindings.weights[index]
-            self.values[index] = Value(array.shape, array.dtype, False, array[None], index, True)
-        elif index not in self.values:
-            self.values[index] = self._constant(real_values(self.graph.tensors[index]), index)
-        return self.values[index]
+        if index in self.values:
+            return self.values[index]
+        if index in self.bindings.adapters:
+            value = self._adapted(self.bindings.adapters[index], index)
+        elif index in self.bindings.weights:
+            value = _trained(self.bindings.weights[index], index)
+        else:
+            value = self._constant(real_values(self.graph.tensors[index]), index)
+            value.steps = steps_by_filter(self.graph.tensors[index])
+        self.values[index] = value
+        return value
+
+    def _adapted(self, adapter: Adapter, index: int) -> Value:
+        base = self._constant(adapter.base, index)
+        base.is_live = adapter.is_merged
+        inputs = [base, _trained(adapter.up, index), _trained(adapter.down, index, adapter.down_at)]
+        op = Adapted(adapter)
+        self.nodes.append(node := Node(op, inputs, outputs_of(op, inputs), f"adapter of %{index}"))
+        node.outputs[0].tensor = index
+        return node.outputs[0]
 
     def _constant(self, array: Array, index: int) -> Value:
         return constant(np.asarray(array, self.compute_type(self.graph.tensors[index])), index)

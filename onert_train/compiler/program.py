@@ -33,6 +33,11 @@ class Node:
         """The same operator on other inputs of the same shapes."""
         return replace(self, inputs=inputs, outputs=outputs_of(self.op, inputs))
 
+    def with_input(self, slot: int, value: Value | None) -> "Node":
+        inputs = [*map(self.input, range(max(slot + 1, len(self.inputs))))]
+        inputs[slot] = value
+        return self.rebuilt(inputs)
+
 
 def outputs_of(op: Op, inputs: Iterable[Value | None]) -> list[Value]:
     varies = any(value.varies for value in inputs if value is not None)
@@ -59,6 +64,15 @@ class Program:
 
     def flops(self) -> int:
         return sum(node.op.flops for node in self.nodes)
+
+
+def trained_dependents(program: Program) -> set[Value]:
+    """The trained parameters and the values that are differentiable functions of them."""
+    found = {value for node in program.nodes for value in node.present_inputs if value.trained}
+    for node in program.nodes:
+        if node.has_gradient and found.intersection(node.inputs):
+            found.update(v for v in node.outputs if v.dtype.kind == "f")
+    return found
 
 
 def split_frozen_front(program: Program, feeds: Sequence[Value]) -> tuple[Program, Program]:

@@ -9,8 +9,7 @@ from ..graph.ir import Graph
 from ..graph.ops import rule_of
 from ..graph.ops.base import Effect
 from ..graph.value import Value
-from .program import Node, Program
-from .schedule import trained_dependents
+from .program import Node, Program, trained_dependents
 from .steps import Schedule
 
 _MOST_NAMED = 4

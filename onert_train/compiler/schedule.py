@@ -4,12 +4,11 @@ Every step writes new values, apart from sums into a gradient that is its own. W
 take another's memory is left to the memory plan, which knows what is still needed.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import accumulate
 
-from ..graph.ops.activations import Bounds
+from ..graph.ops.activations import Bounds, Clamp
 from ..graph.ops.base import OUTPUT
 from ..graph.ops.linear import Layer
 from ..graph.ops.views import View
@@ -17,7 +16,7 @@ from ..graph.value import Value
 from ..kernels.arrays import Shape
 from . import steps
 from .passes import Passes
-from .program import Node, Program
+from .program import Node, Program, trained_dependents
 from .steps import Phase, Schedule, Step
 
 
@@ -43,15 +42,6 @@ def build_schedule(
     return Schedule(builder.steps, program.inputs, outputs, builder.shared, builder.flow)
 
 
-def trained_dependents(program: Program) -> set[Value]:
-    """The trained parameters and the values that are differentiable functions of them."""
-    found = {value for node in program.nodes for value in node.present_inputs if value.trained}
-    for node in program.nodes:
-        if node.has_gradient and found.intersection(node.inputs):
-            found.update(v for v in node.outputs if v.dtype.kind == "f")
-    return found
-
-
 def _local_values(program: Program, segments: int) -> set[Value]:
     """Values that are made and read within one segment, other than the last."""
     sizes = [0, *accumulate(sum(value.nbytes(1) for value in n.outputs) for n in program.nodes)]
@@ -70,6 +60,15 @@ def _view(source: Value, shape: Shape) -> Value:
     return Value(shape, source.dtype, source.varies, base=source.owner)
 
 
+def _bounds(node: Node) -> Bounds:
+    return node.op.bounds if isinstance(node.op, Layer | Clamp) else Bounds()
+
+
+def _donors(addend: Value | None, others: Iterable[Value | None]) -> list[Value]:
+    """A sum may take its addend's memory, unless the step also reads that in another role."""
+    return [addend] if addend and all(v.owner is not addend.owner for v in others if v) else []
+
+
 class _Builder:
     def __init__(self, program: Program, passes: Passes) -> None:
         self.passes = passes
@@ -80,6 +79,8 @@ class _Builder:
         self.flow: list[tuple[Node, Sequence[int]]] = []
         self.computed: dict[Value, Value] = {}  # From the program's values to the schedule's.
         self.gradients: dict[Value, Value] = {}
+        self.gated: dict[Value, Node] = {}  # Gradients that have passed that node's clamp.
+        self.first_readers = {v: node for node in program.nodes[::-1] for v in node.present_inputs}
 
     def _is_missing(self, value: Value) -> bool:
         return value in self.producers and value not in self.computed
@@ -105,7 +106,9 @@ class _Builder:
     def _step(node: Node, phase: Phase) -> Step:
         by_lane = any(value and value.varies for value in map(node.input, node.op.shared))
         run = node.op.backward if phase == "backward" else node.op.forward
-        return Step(run, node, phase, flops=node.op.flops, lane_by_lane=by_lane)
+        return Step(
+            run, node, phase, flops=node.op.flops, lane_by_lane=by_lane, binds=node.op.binds
+        )
 
     def forward(self, node: Node, phase: Phase) -> None:
         inputs = [value and self.computed.get(value, value) for value in node.inputs]
@@ -114,7 +117,9 @@ class _Builder:
             outputs[0].base = self.available(node.operand()).owner
             self.shared += outputs if phase == "forward" else []
         else:
-            reusable = inputs if node.op.in_place else ()
+            reusable: Sequence[Value | None] = inputs if node.op.in_place else ()
+            if isinstance(node.op, Layer) and node.input(slot := node.op.addend_slot):
+                reusable = _donors(inputs[slot], inputs[:slot])
             step = self._step(node, phase)
             self.steps.append(replace(step, inputs=inputs, outputs=outputs, overwritable=reusable))
         self.computed.update(zip(node.outputs, outputs, strict=True))
@@ -126,18 +131,15 @@ class _Builder:
             return
         self.flow.append((node, slots))
         op, dy = node.op, dys[0]
-        if isinstance(op, Layer) and dy:
-            dys = [self._finish_backward(node, op, dy, op.bias_slot in slots)]
-            slots = [slot for slot in slots if slot != op.bias_slot]
-        # Weights come first, so that a layer's input is free before its gradient needs room.
-        for group in [slots] if op.joint else [[slot] for slot in reversed(slots)]:
-            source = node.operand(group[0])
-            if dy and self._is_shared_view(node):
-                self.contribute(node, source, _view(dy, source.shape))
-            elif dy and group[0] in op.passes_gradient:
-                self.contribute(node, source, dy)
-            else:
-                self._differentiate(node, group, dys)
+        if dy and _bounds(node) != Bounds() and self.gated.get(dy.owner) is not node:
+            dys = [dy := self._through_clamp(node, dy)]
+        passed = [s for s in slots if s in op.passes_gradient or self._is_shared_view(node)]
+        for source in map(node.operand, reversed(passed)):
+            assert dy is not None
+            self.contribute(node, source, _view(dy, source.shape) if isinstance(op, View) else dy)
+        rest = [slot for slot in slots if slot not in passed]
+        for group in [rest] * bool(rest) if op.joint else [[slot] for slot in reversed(rest)]:
+            self._differentiate(node, group, dys)
 
     def _differentiate(self, node: Node, slots: Sequence[int], dys: Sequence[Value | None]) -> None:
         op = node.op
@@ -146,35 +148,41 @@ class _Builder:
         inputs = [value and self.available(value) for value in kept]
         outputs = [self.available(value) if OUTPUT in reads else None for value in node.outputs]
         dxs = [self._target(node, i) if i in slots else None for i in range(len(node.inputs))]
-        step = self._step(node, "backward")
-        step = replace(step, inputs=inputs, outputs=outputs, dys=dys, dxs=dxs)
-        flops = step.flops * (2 if op.joint else 1)
-        self.steps.append(replace(step, overwritable=dys if op.in_place else (), flops=flops))
+        step = replace(
+            self._step(node, "backward"), inputs=inputs, outputs=outputs, dys=dys, dxs=dxs
+        )
+        step = replace(
+            step, overwritable=dys if op.in_place else (), flops=op.backward_flops(slots)
+        )
+        if op.finishes in slots and op.finishes is not None and self.passes.fuse_gradients:
+            step = self._finishing(step, op.finishes)
+        self.steps.append(step)
         for value, dx in zip(node.inputs, dxs, strict=True):
             if value and dx:
                 self.contribute(node, value, dx)
 
-    def _finish_backward(self, node: Node, op: Layer, dy: Value, wants_bias: bool) -> Value:
-        """Takes the gradient through the fused clamp, and sums the bias's in the same pass."""
-        clamps = op.bounds != Bounds()
-        if not clamps and not wants_bias:
-            return dy
-        y = self.available(node.outputs[0]) if clamps else None
-        dproduct = Value(dy.shape, dy.dtype, dy.varies) if clamps else None
-        dbias = self._target(node, op.bias_slot) if wants_bias else None
-        step = replace(
-            self._step(node, "backward"),
-            run=partial(op.finish_backward, op.bounds),
-            outputs=[y],
-            dys=[dy],
-            dxs=[dproduct, dbias],
-            overwritable=[dy] if clamps else (),
-            flops=0,
-        )
-        self.steps.append(step)
-        if dbias:
-            self.contribute(node, node.operand(op.bias_slot), dbias)
-        return dproduct or dy
+    def _finishing(self, step: Step, slot: int) -> Step:
+        """Lets it add what the input's gradient has so far, and pass the sum through a clamp."""
+        node, dx = step.node, step.dxs[slot]
+        source = node.operand(slot)
+        if not dx or dx.varies != source.varies or node.inputs.count(source) > 1:
+            return step
+        if node.op.takes_addend and (earlier := self.gradients.pop(source, None)):
+            step = replace(step, addend=earlier, overwritable=_donors(earlier, step.touched))
+        origin = self.producers.get(source)
+        while origin and isinstance(origin.op, View):
+            origin = self.producers.get(origin.operand())
+        is_last = self.first_readers[source] is node and source not in self.gradients
+        if not origin or _bounds(origin) == Bounds() or not is_last:
+            return step
+        self.gated[dx] = origin
+        return replace(step, gate=self.available(source), bounds=_bounds(origin))
+
+    def _through_clamp(self, node: Node, dy: Value) -> Value:
+        passed, y = Value(dy.shape, dy.dtype, dy.varies), self.available(node.outputs[0])
+        step = Step(steps.finish, node, "backward", dys=[dy], dxs=[passed], overwritable=[dy])
+        self.steps.append(replace(step, gate=y, bounds=_bounds(node), binds=True))
+        return passed
 
     def _target(self, node: Node, slot: int) -> Value:
         """Where an operator puts the gradient of that input."""
@@ -185,13 +193,12 @@ class _Builder:
         if value.trained:
             return self._parameter_gradient(value)
         target = Value(value.shape, value.dtype, value.varies)
-        self.steps.append(Step(steps.clear, node, "backward", dxs=[target]))
+        self.steps.append(Step(steps.clear, node, "backward", dxs=[target], binds=True))
         return target
 
     @staticmethod
     def _parameter_gradient(value: Value) -> Value:
-        shape, dtype = value.shape, value.dtype
-        return Value(shape, dtype, False, tensor=value.tensor, is_parameter_gradient=True)
+        return replace(value, data=None, trained=False, is_parameter_gradient=True)
 
     def contribute(self, node: Node, value: Value, part: Value) -> None:
         """Adds `part` to the gradient of `value`: the one place that sums and un-broadcasts."""
@@ -206,10 +213,12 @@ class _Builder:
             part = _view(part, value.shape)
         if value.trained:
             total = self._parameter_gradient(value)
-            self.steps.append(Step(steps.add_into, node, "backward", dys=[part], dxs=[total]))
+            self.steps.append(
+                Step(steps.add_into, node, "backward", dys=[part], dxs=[total], binds=True)
+            )
         elif earlier := self.gradients.get(value):
             total = self.gradients[value] = Value(value.shape, value.dtype, value.varies)
             step = Step(steps.add, node, "backward", [earlier], dys=[part], dxs=[total])
-            self.steps.append(replace(step, overwritable=[earlier, part]))
+            self.steps.append(replace(step, overwritable=[earlier, part], binds=True))
         else:
             self.gradients[value] = part

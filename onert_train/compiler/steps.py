@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-
+from ..graph.ops import base
+from ..graph.ops.activations import Bounds
 from ..graph.ops.base import Call, with_rank
 from ..graph.value import Value
 from ..kernels.reduce import sum_to
@@ -28,6 +28,11 @@ class Step:
     overwritable: Sequence[Value | None] = ()  # Its first result may take one of these's memory.
     flops: int = 0
     lane_by_lane: bool = False
+    binds: bool = False  # As an operator's.
+    # The parts of a gradient's `Finish`.
+    addend: Value | None = None
+    gate: Value | None = None
+    bounds: Bounds = Bounds()  # noqa: RUF009 - a tuple
 
     @property
     def results(self) -> list[Value]:
@@ -36,7 +41,7 @@ class Step:
 
     @property
     def touched(self) -> list[Value]:
-        values = (*self.inputs, *self.outputs, *self.dys, *self.dxs)
+        values = (*self.inputs, *self.outputs, *self.dys, *self.dxs, self.addend, self.gate)
         return [value for value in values if value is not None]
 
 
@@ -50,15 +55,19 @@ class Schedule:
 
 
 def clear(c: Call) -> None:
-    c.dx.fill(0)
+    base.clear(c, c.dx)
+
+
+def finish(c: Call) -> None:
+    c.backend.finish(c.dy, c.dx, c.finish)
 
 
 def add(c: Call) -> None:
-    np.add(c.x, c.dy, out=c.dx)
+    c.backend.add(c.x, c.dy, c.dx)
 
 
 def add_into(c: Call) -> None:
-    c.dx += c.dy
+    c.backend.add(c.dx, c.dy, c.dx)
 
 
 def undo_broadcast(c: Call) -> None:

@@ -95,7 +95,7 @@ class ImageColumn(Column):
             )
         deep = [row for row, header in headers if header.is_deep]
         for row in deep[:: len(deep) // _LOOKED_AT + 1]:
-            if 0 < self.load(row, (64, 64, 1), False, None).max() < _NEARLY_BLACK:
+            if 0 < self.load(row, (64, 64, 1)).max() < _NEARLY_BLACK:
                 notify(
                     f"Warning: {self.paths[row]} is nearly black, since it uses only the lowest "
                     "of its bits. Save such pictures with 8 bits, or with white as 65,535."
@@ -112,7 +112,7 @@ class ImageColumn(Column):
                 digest.update(path.read_bytes())
         return digest.hexdigest()
 
-    def load(self, row: int, shape: Shape, flip: bool, crop: Sequence[float] | None) -> Array:
+    def load(self, row: int, shape: Shape, crop: Sequence[float] | None = None) -> Array:
         """One picture as H x W x C. `crop` is three numbers from 0 to 1: size, left and top."""
         height, width, channels = shape
         with pictures.opened(self.paths[row]) as file:
@@ -123,7 +123,7 @@ class ImageColumn(Column):
                 right, bottom = left + side * image.width, top + side * image.height
                 box = (left, top, min(right, image.width), min(bottom, image.height))
             image = image.resize((width, height), pictures.pillow().Resampling.BILINEAR, box)
-        return np.asarray(image).reshape(shape)[:, :: -1 if flip else 1]
+        return np.asarray(image).reshape(shape)
 
 
 def _least_side(shape: Shape) -> int:

@@ -1,6 +1,6 @@
 """Fits columns to a model's inputs. Nothing is scaled unless it was asked for or is announced."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from ..errors import DataError
 from ..graph.ir import show
 from ..kernels.arrays import Array, Shape
+from .album import Album
 from .columns import ArrayColumn, Column, of_numbers, whole
 from .images import ImageColumn, image_layout
 from .ports import Port, squeezed
@@ -24,8 +25,12 @@ class Scaling(NamedTuple):
     std: Array
 
     def apply(self, samples: Array, out: Array) -> None:
-        np.subtract(samples, self.mean, out=out, casting="unsafe")
-        out /= self.std
+        mean, std = self
+        if out.ndim > 3 and max(mean.ndim, std.ndim) == 1:
+            # NumPy is several times slower where its innermost loop has only three channels.
+            mean, std = (np.broadcast_to(part, out.shape[-2:]).copy() for part in self)
+        np.subtract(samples, mean, out=out, casting="unsafe")
+        out /= std
 
 
 class ArrayFeed(Feed):
@@ -49,7 +54,7 @@ class ArrayFeed(Feed):
 
 
 class ImageFeed(ArrayFeed):
-    is_augmented = True
+    is_augmented = reads_ahead = True
 
     def __init__(self, column: ImageColumn, port: Port, scaling: Scaling | None) -> None:
         super().__init__(column, port.sample_shape, port.dtype, scaling)
@@ -58,17 +63,21 @@ class ImageFeed(ArrayFeed):
             raise DataError(
                 f"{column.origin} holds pictures, but the input '{port.name}' is {show(port.shape)}"
             )
-        self.images, (self.size, self.channels_first) = column, layout
-        self.bytes_per_worker = column.decoding_bytes(self.size)
+        self.size, self.channels_first = layout
+        self._album = Album(column, self.size)
+        self.bytes_per_reader = column.decoding_bytes(self.size)
+        self.resident_bytes = self._album.resident_bytes
+
+    def ahead(self, pick: Pick, keeps: bool) -> Sequence[Callable[[], None]]:
+        return self._album.decoding(pick, keeps)
 
     def fill(self, pick: Pick, out: Array) -> None:
         for row, sample in zip(pick.rows.tolist(), out, strict=True):
-            picture = self.images.load(row, self.size, *pick.draw(row))
+            picture = self._album.picture(pick, row)
             picture = picture.transpose(2, 0, 1) if self.channels_first else picture
-            if self.scaling:
-                self.scaling.apply(picture.reshape(sample.shape), sample)
-            else:
-                np.copyto(sample, picture.reshape(sample.shape), casting="unsafe")
+            np.copyto(sample, picture.reshape(sample.shape), casting="unsafe")
+        if self.scaling:
+            self.scaling.apply(out, out)
 
 
 def scaling_for(port: Port, mean: Numbers, std: Numbers) -> Scaling:

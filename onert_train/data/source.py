@@ -56,7 +56,13 @@ class Feed:
     dtype: np.dtype[Any]
     holds_for_all = False  # One value for every sample.
     is_augmented = False  # Whether flips and crops change it.
-    bytes_per_worker = 0  # Temporary memory that reading takes, beyond the rows themselves.
+    bytes_per_reader = 0  # Temporary memory that reading takes, beyond the rows themselves.
+    resident_bytes = 0  # Beyond its column's.
+    reads_ahead = False
+
+    def ahead(self, pick: Pick, keeps: bool) -> Sequence[Callable[[], None]]:
+        """Slow work that any threads may do before `fill` gets those rows, which may come again."""
+        return ()
 
     def fill(self, pick: Pick, out: Array) -> None:
         """`out` has the samples on axis 0."""

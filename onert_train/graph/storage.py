@@ -29,6 +29,19 @@ def dequantize(stored: Array, quantization: Quantization) -> Array:
     return np.asarray((stored.astype(wide) - zero_point.astype(wide)) * scale, np.float32)
 
 
+def steps_by_filter(tensor: Tensor) -> Array | None:
+    """Of 8-bit codes whose scale depends on the first axis at most, one for each index on it."""
+    grid = tensor.quantization
+    if not grid or not tensor.shape or tensor.dtype.itemsize > 1 or not (grid.scale > 0).all():
+        return None
+    limits = np.iinfo(tensor.dtype)
+    if (grid.scale.size > 1 and grid.axis) or (
+        grid.zero_point.clip(limits.min, limits.max) != grid.zero_point
+    ).any():
+        return None
+    return np.broadcast_to(grid.scale.astype(np.float32), tensor.shape[:1])
+
+
 def stored_range(tensor: Tensor) -> tuple[int, int]:
     """Weights avoid the lowest code, as integer kernels assume, unless the file already uses it."""
     limits = np.iinfo(tensor.dtype)
@@ -36,7 +49,7 @@ def stored_range(tensor: Tensor) -> tuple[int, int]:
     return limits.min + (not uses_lowest), limits.max
 
 
-def _divisor(scale: Array) -> Array:
+def divisor(scale: Array) -> Array:
     """A filter of zeros may have the scale 0, under which any other value is out of range."""
     return np.maximum(scale, np.finfo(np.float32).smallest_subnormal)
 
@@ -45,7 +58,7 @@ def _codes(tensor: Tensor, values: Array, quantization: Quantization) -> Array:
     scale, zero_point = quantization.broadcast(values.ndim)
     wide = np.float32 if tensor.dtype.itemsize < 4 else np.float64
     with np.errstate(over="ignore"):
-        codes = np.rint(values.astype(wide, copy=False) / _divisor(scale)) + zero_point.astype(wide)
+        codes = np.rint(values.astype(wide, copy=False) / divisor(scale)) + zero_point.astype(wide)
     return np.asarray(codes).clip(*stored_range(tensor))
 
 
@@ -68,15 +81,17 @@ def holding(tensor: Tensor, values: Array, quantization: Quantization | None = N
     return replace(tensor, data=data, quantization=quantization)
 
 
-def covering(tensor: Tensor, low: Array, high: Array) -> Quantization:
+def covering(
+    tensor: Tensor, low: Array, high: Array, codes: tuple[int, int] | None = None
+) -> Quantization:
     """The tensor's quantization, widened for those channels where it misses [low, high]."""
     old = tensor.quantization
     assert old is not None
-    least, most = stored_range(tensor)
+    least, most = codes or stored_range(tensor)
     low, high = np.minimum(low, 0), np.maximum(high, 0)
     below, above = old.zero_point - least, most - old.zero_point
     with np.errstate(over="ignore"):
-        step = _divisor(old.scale)
+        step = divisor(old.scale)
         fits = (np.rint(-low / step) <= below) & (np.rint(high / step) <= above)
     if fits.all():
         return old
@@ -90,16 +105,18 @@ def covering(tensor: Tensor, low: Array, high: Array) -> Quantization:
         tight = np.maximum((high - low) / (most - least), old.scale)
         moves = ~fits & (stretched > (1.25 if is_weight else 1) * tight)
         scale = np.where(moves, tight, stretched)
-        shifted = least + np.rint(-low / _divisor(tight))
+        shifted = least + np.rint(-low / divisor(tight))
         zero_point = np.where(moves, shifted, zero_point).astype(np.int64)
     return replace(
         old, scale=np.where(fits, old.scale, scale).astype(np.float32), zero_point=zero_point
     )
 
 
-def fitted(tensor: Tensor, values: Array) -> Quantization:
-    """A quantization under which none of `values` is clipped."""
+def fitted(tensor: Tensor, values: Array, codes: tuple[int, int] | None = None) -> Quantization:
+    """A quantization under which none of `values` is clipped. `codes` is the stored range."""
     assert tensor.quantization is not None
     per_channel = tensor.quantization.scale.size > 1
     axes = tuple(a for a in range(values.ndim) if not per_channel or a != tensor.quantization.axis)
-    return covering(tensor, values.min(axis=axes).reshape(-1), values.max(axis=axes).reshape(-1))
+    return covering(
+        tensor, values.min(axis=axes).reshape(-1), values.max(axis=axes).reshape(-1), codes
+    )

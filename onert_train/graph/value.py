@@ -22,7 +22,10 @@ class Value:
     varies: bool = True  # Whether it has a lane per run, or one for all.
     data: Array | None = None  # The array of a constant or parameter, with its lane axis.
     tensor: int | None = None  # Its index in the file, if it has one.
-    trained: bool = False  # `data` changes between steps.
+    trained: bool = False  # `data` changes between steps, and wants its gradient.
+    is_live: bool = False  # `data` changes between steps, as a result of others that train.
+    place: int = 0  # Where its gradient starts in that of `tensor`.
+    steps: Array | None = None  # Of an 8-bit constant: each index on axis 0 has whole multiples.
     base: "Value | None" = None  # In a schedule: the value whose memory this one shares.
     is_parameter_gradient: bool = False  # In a schedule: lies in the flat gradient, at `tensor`.
 
@@ -32,7 +35,7 @@ class Value:
 
     @property
     def is_constant(self) -> bool:
-        return self.data is not None and not self.trained
+        return self.data is not None and not (self.trained or self.is_live)
 
     @property
     def owner(self) -> "Value":

@@ -40,10 +40,6 @@ def _steps(shape: Shape) -> Shape:
     return height * width * channels, width * channels, channels, 1
 
 
-def gather_patches(x: Array, patches: Array, window: Window) -> None:
-    patches[...] = sliding_view(x, window, patches.shape[1:3])
-
-
 def scatter_patches(patches: Array, x: Array, window: Window) -> None:
     """Adds every patch cell to the image cell that it was gathered from."""
     for tap in taps(window, x.shape[1:3], patches.shape[1:3]):

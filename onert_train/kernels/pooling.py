@@ -3,6 +3,7 @@
 import numpy as np
 
 from .arrays import Array, scratch
+from .finish import Finish, finish
 from .window import Window, taps
 
 
@@ -13,11 +14,13 @@ def max_pool(x: Array, y: Array, window: Window) -> None:
         np.maximum(cells, x[tap.source], out=cells)
 
 
-def max_pool_gradient(x: Array, y: Array, dy: Array, dx: Array, window: Window) -> None:
-    """Each window's gradient goes to its first maximum in row-major order."""
+def max_pool_gradient(
+    x: Array, y: Array, dy: Array, dx: Array, window: Window, how: Finish
+) -> None:
+    """Each window's gradient goes to its first maximum in row-major order. A gate must be `x`."""
     dx.fill(0)
     unclaimed = scratch("unclaimed", dy.shape, dy.dtype)
-    unclaimed[...] = dy
+    finish(dy, unclaimed, how.viewed(lambda x: y))
     for tap in taps(window, x.shape[1:3], y.shape[1:3]):
         rest, cells = unclaimed[tap.target], dx[tap.source]
         claimed = scratch("product", rest.shape, dy.dtype)

@@ -33,12 +33,34 @@ def normal_density(x: Array) -> Array:
     return result
 
 
-def gelu(x: Array, y: Array) -> None:
-    blockwise(lambda x: x * normal_cdf(x), y, x)
+def gelu(x: Array, dy: Array | None, out: Array) -> None:
+    """With `dy`, the gradient."""
+    if dy is None:
+        blockwise(lambda x: x * normal_cdf(x), out, x)
+    else:
+        blockwise(lambda x, dy: dy * (normal_cdf(x) + x * normal_density(x)), out, x, dy)
 
 
-def gelu_gradient(x: Array, dy: Array, dx: Array) -> None:
-    blockwise(lambda x, dy: dy * (normal_cdf(x) + x * normal_density(x)), dx, x, dy)
+def swish(x: Array, dy: Array | None, out: Array, factor: float, cubic: float) -> None:
+    """`x * logistic(factor * x + cubic * x^3)`, which is SiLU and the approximations of GELU.
+
+    With `dy`, the gradient.
+    """
+
+    def gate(x: Array) -> Array:
+        return logistic(x * (factor + cubic * x * x) if cubic else factor * x)
+
+    def gradient(x: Array, dy: Array) -> Array:
+        s = gate(x)
+        result: Array = dy * (
+            s + x * s * (1 - s) * (factor + 3 * cubic * x * x if cubic else factor)
+        )
+        return result
+
+    if dy is None:
+        blockwise(lambda x: x * gate(x), out, x)
+    else:
+        blockwise(gradient, out, x, dy)
 
 
 def sum_last(x: Array) -> Array:
@@ -54,6 +76,32 @@ def softmax(x: Array, y: Array, beta: float = 1) -> None:
     np.subtract(x, x.max(axis=-1, keepdims=True), out=y)
     np.exp(y, out=y)
     y /= sum_last(y)
+
+
+def softmax_gradient(y: Array, dy: Array, dx: Array, beta: float) -> None:
+    """dy_i/dx_j = beta * y_i * ([i = j] - y_j), so dx = beta * y * (dy - sum(dy * y))."""
+    np.subtract(dy, np.einsum("...i,...i", dy, y)[..., None], out=dx)
+    dx *= y
+    if beta != 1:
+        dx *= beta
+
+
+def cross_entropy(z: Array, labels: Array, factors: Array, g: Array, figures: Array) -> None:
+    """Of logits (samples, positions, classes) and class indices (samples, positions).
+
+    `g` gets the gradient of each sample's mean times its factor. A sample's figures are that mean,
+    1, the share of right guesses, and 1.
+    """
+    samples, positions, classes = z.shape
+    cells, flat = np.arange(0, z.size, classes) + labels.reshape(-1), g.reshape(-1)
+    right = np.subtract(z, np.maximum.reduce(z, 2, keepdims=True), out=g).reshape(-1)[cells]
+    total = np.add.reduce(np.exp(g, out=g), 2, keepdims=True)
+    g /= total
+    flat[cells] -= 1
+    g *= factors.reshape(-1, 1, 1) / positions
+    figures[:, 0] = np.add.reduce(np.log(total[..., 0]) - right.reshape(samples, -1), 1) / positions
+    figures[:, 2] = np.add.reduce(z.argmax(2) == labels, 1) / positions
+    figures[:, 1::2] = 1
 
 
 def log_softmax(x: Array) -> Array:

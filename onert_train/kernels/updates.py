@@ -1,15 +1,22 @@
 """Optimizer updates on flat arrays, in Keras's form. Each leaves the gradient zeroed.
 
 `gain` multiplies the gradient (clipping), `keep` the weights (decoupled decay), and `scale`, where
-given, each weight's step.
+given, each weight's step. `marks` has a byte for every MARKED weights. Where it is 0, gradient and
+moments are 0 and nothing decays, so the C loops pass those weights by.
 """
 
 import numpy as np
 
 from .arrays import Array, blocks
 
+MARKED = 64
 
-def drain(total: Array, part: Array) -> None:
+
+def sum_squares(g: Array, marks: Array | None, total: Array) -> None:
+    total += g @ g
+
+
+def drain(total: Array, part: Array, marks: Array | None) -> None:
     """Adds `part` to `total` and zeroes it."""
     for block in blocks(len(total)):
         total[block] += part[block]
@@ -21,6 +28,7 @@ def sgd(
     g: Array,
     velocity: Array | None,
     scale: Array | None,
+    marks: Array | None,
     rate: float,
     gain: float,
     keep: float,
@@ -41,6 +49,7 @@ def adam(
     m: Array,
     v: Array,
     scale: Array | None,
+    marks: Array | None,
     rate: float,
     gain: float,
     keep: float,

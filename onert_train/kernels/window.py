@@ -24,6 +24,9 @@ class Window(NamedTuple):
     left: int = 0
 
 
+POINTWISE = Window(1, 1)
+
+
 class Tap(NamedTuple):
     """One window position, with the input cells that it reads for the output cells."""
 

@@ -22,10 +22,11 @@ from ..graph.value import Value
 from ..kernels.arrays import Array, blocks
 from ..kernels.backend import NUMPY, load_backend
 from . import cache
-from .engine import BoundStep, Engine, Work
+from .engine import Engine, SliceWork
 from .inspection import FaultFinder
 from .layout import Plan, Resources, choose_plan
 from .memory import constant_bytes, process_bytes
+from .worker import BoundStep, Work
 
 _MOST_PLANS = 32
 Seeds = Mapping[Value, Value]
@@ -51,7 +52,8 @@ class Allowance:
     backend: str = "auto"
     memory_budget: int | None = None
     reserved_bytes: int = 0  # Of the budget, for what its owner keeps.
-    may_cache: bool = False  # Rows come more than once, and are the same each time.
+    comes_again: bool = False  # Rows come more than once.
+    may_cache: bool = False  # And they are the same each time.
     further_sources: Sequence[Source] = ()  # Whose reading must fit into the memory too.
     passes: Passes = Passes()  # noqa: RUF009 - frozen
 
@@ -151,6 +153,7 @@ class Executable:
             self._reserved += cache.resident_bytes(front, samples)
             plan = self._choose(front, {})
             self._reserved += constant_bytes(plan.schedule) + plan.workers * plan.arena.size
+            self._reserved += 4 * plan.prepared_elements
             self._front = front, plan
 
     def plan_gradient(self, tail: Tail) -> Plan:
@@ -182,7 +185,7 @@ class Executable:
             + gradient * (not seeds),
             gradient_bytes=gradient * bool(seeds),
         )
-        schedule = partial(build_schedule, optimize(program, passes), passes, seeds)
+        schedule = partial(build_schedule, optimize(program, passes, self.backend), passes, seeds)
         return choose_plan(
             schedule, -(-allowance.batch_size // self._ports.batch), resources, passes
         )
@@ -192,11 +195,12 @@ class Executable:
             return source.inputs
         (front, plan), feeds, engine = self._front, source.inputs, self._engine
         if feeds not in self._caches:
+            again = self._allowance.comes_again
             self._caches[feeds] = cache.FrontCache(
                 front,
                 max(len(feed.column) for feed in feeds),
                 plan.lanes * plan.workers,
-                lambda run: engine.run(Work(plan, feeds, Pick(run), 1)),
+                lambda run: engine.run(Work(plan, feeds, Pick(run), 1, comes_again=again)),
             )
         self._caches[feeds].fill(rows)
         return self._caches[feeds].feeds
@@ -218,10 +222,10 @@ class Executable:
         """The outputs of the program, or of its tail, each as (rows, elements)."""
         targets = [source.feeds[field] for field in tail.fields] if tail else []
         feeds, count = [*self._input_feeds(source, pick.rows), *targets], len(pick.rows)
-        results: list[Array] = []
+        results, again = list[Array](), self._allowance.comes_again
         for group in source.groups(pick):
             plan, members = self._plan(group, tail, targets, backward), group.positions
-            work = Work(plan, feeds, pick, self._ports.batch, factors, around)
+            work = Work(plan, feeds, pick, self._ports.batch, factors, around, again)
             if members is None:
                 return self._engine.run(work)
             chosen, own = pick._replace(rows=pick.rows[members]), [f[members] for f in factors]
@@ -270,10 +274,14 @@ class Executable:
         """For other arithmetic of a step, which must keep to the same threads."""
         return self._engine
 
-    def each_slice(self, size: int, work: Callable[[slice], None]) -> None:
-        """Shares the pieces of a flat array among the gradient's workers."""
+    def each_slice(self, work: SliceWork) -> None:
+        """Shares the pieces of the flat weights among the gradient's threads."""
         assert self._gradient_plan is not None
-        self._engine.each_slice(self._gradient_plan, size, work)
+        self._engine.each_slice(self._gradient_plan, work)
+
+    def mark_all(self) -> None:
+        """Weights may move that its own gradients have not reached."""
+        self._engine.marks.add_all()
 
 
 _Key = TypeVar("_Key")

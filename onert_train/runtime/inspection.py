@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..kernels.arrays import Array
-from .engine import BoundStep
+from .worker import BoundStep
 
 
 @dataclass(frozen=True, kw_only=True)

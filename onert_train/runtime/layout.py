@@ -1,25 +1,31 @@
 """Chooses threads, micro-batch width and recomputation, and predicts the memory they take."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
 
 from ..compiler.memory import Arena, plan_arena
 from ..compiler.passes import Passes
-from ..compiler.steps import Schedule
+from ..compiler.program import Node
+from ..compiler.steps import Schedule, Step
 from ..data.source import Feed
 from ..errors import ModelError, SettingsError
 from ..graph.limits import MAX_PLANNED_BYTES
 from ..kernels.backend import Backend
 from ..machine import MB, megabytes, usable_memory
-from .memory import constant_bytes, worker_bytes
+from .memory import constant_bytes, reader_bytes, worker_bytes
 
 _BUDGET_MARGIN = 1.04  # The plan is an estimate, and a budget a promise.
 _CACHE_BYTES = 8 * MB
 _SEGMENTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 # A step shorter than this spends more time passing the interpreter lock than it saves.
 _SHORTEST_PARALLEL_STEP = 20e-6
+_CALLS_TO_START = 16
+_LARGEST_TEAM, _SECONDS_TO_MEET, _MOST_LOST = 4, 3e-6, 0.05
 _FLOPS_PER_SECOND, _BYTES_PER_SECOND = 70e9, 20e9
 
 
@@ -30,8 +36,24 @@ class Plan:
     lanes: int  # Of a micro-batch.
     workers: int  # Threads that each run their own micro-batches.
     team: int  # Threads that share each loop of one worker.
+    readers: int  # Threads that decode samples ahead of them.
     segments: int
     total_bytes: int
+    passes: Passes
+    prepared: Mapping[Node, slice]  # Where in the workers' common memory each keeps its weights.
+
+    @cached_property
+    def threads(self) -> int:
+        return self.workers * self.team
+
+    @cached_property
+    def prepared_elements(self) -> int:
+        return max((place.stop for place in self.prepared.values()), default=0)
+
+    @cached_property
+    def results(self) -> list[tuple[int, np.dtype[Any]]]:
+        """Each output's elements in a lane, and its type."""
+        return [(value.size, value.dtype) for value in self.schedule.outputs]
 
 
 @dataclass(frozen=True)
@@ -78,31 +100,67 @@ def _candidates(
         v.owner for step in schedule.steps for v in step.inputs if v and v.owner.data is not None
     }
     widest = max(1, max(_CACHE_BYTES, sum(value.nbytes(1) for value in weights)) // lane_bytes)
-    most_workers = min(threads, runs)
-    while most_workers > 1 and not _pays_off(schedule, min(widest, runs // most_workers)):
+    is_native = resources.backend.name == "native"
+    most_workers = min(threads // _team_size(schedule, min(widest, runs), threads, is_native), runs)
+    while most_workers > 1 and not _pays_off(
+        schedule, min(widest, runs // most_workers), is_native
+    ):
         most_workers //= 2
 
-    def plan(workers: int, lanes: int, segments: int) -> Plan:
-        steps = schedule_for(segments)
+    def plan(workers: int, lanes: int, segments: int, is_roomy: bool = False) -> Plan:
+        """A roomy one prepares weights, and reads on all threads."""
+        steps, team = schedule_for(segments), threads // workers
         arena = plan_arena(steps, lanes, passes)
-        each = worker_bytes(steps, lanes, resources.backend, resources.feeds)
+        prepares, readers = (
+            is_roomy and is_native and passes.prepare_weights,
+            threads if is_roomy else workers,
+        )
+        prepared = _prepared(steps, lanes, math.ceil(runs / lanes)) if prepares else {}
+        each = worker_bytes(steps, lanes, team, resources.backend)
         total = fixed + workers * (arena.size + resources.gradient_bytes + each)
-        return Plan(steps, arena, lanes, workers, threads // workers, segments, total)
+        total += 4 * sum(place.stop - place.start for place in prepared.values())
+        total += readers * reader_bytes(resources.feeds)
+        return Plan(steps, arena, lanes, workers, team, readers, segments, total, passes, prepared)
 
     for workers in range(most_workers, 0, -1):
         share = math.ceil(runs / workers)
         lanes = math.ceil(share / math.ceil(share / widest))
         while lanes:
+            yield plan(workers, lanes, 1, True)
             yield plan(workers, lanes, 1)
             lanes //= 2
     for segments in _SEGMENTS[1:] if schedule.gradient_flow else ():
         yield plan(1, 1, segments)
 
 
-def _pays_off(schedule: Schedule, lanes: int) -> bool:
-    seconds = sum(
-        step.flops * lanes / _FLOPS_PER_SECOND
-        + sum(value.nbytes(lanes) for value in step.touched if value.varies) / _BYTES_PER_SECOND
-        for step in schedule.steps
-    )
-    return seconds >= _SHORTEST_PARALLEL_STEP * len(schedule.steps)
+def _prepared(schedule: Schedule, lanes: int, micro_batches: int) -> dict[Node, slice]:
+    places, end = {}, 0
+    for step in schedule.steps:
+        weights = step.inputs[1] if step.phase == "forward" and step.inputs[1:] else None
+        if weights and weights.owner.data is not None:
+            repeats = micro_batches + weights.owner.is_constant  # They outlast the batch.
+            if size := step.node.op.prepared_elements(lanes, repeats):
+                places[step.node], end = slice(end, end + size), end + -(-size // 16) * 16
+    return places
+
+
+def _seconds(step: Step, lanes: int) -> float:
+    moved = sum(value.nbytes(lanes) for value in step.touched if value.varies)
+    return step.flops * lanes / _FLOPS_PER_SECOND + moved / _BYTES_PER_SECOND
+
+
+def _team_size(schedule: Schedule, lanes: int, threads: int, is_native: bool) -> int:
+    """A team needs only one arena and one gradient, but it shares nothing but large C loops."""
+    total = sum(_seconds(step, lanes) for step in schedule.steps)
+
+    def lost(team: int) -> float:
+        alone = (_seconds(s, lanes) for s in schedule.steps if not (s.binds or s.flops))
+        return (team - 1) * (sum(alone) + _SECONDS_TO_MEET * len(schedule.steps))
+
+    sizes = [size for size in range(2, _LARGEST_TEAM + 1) if is_native and threads % size == 0]
+    return max((size for size in sizes if lost(size) < _MOST_LOST * total), default=1)
+
+
+def _pays_off(schedule: Schedule, lanes: int, is_native: bool) -> bool:
+    calls = sum(not (is_native and step.binds) for step in schedule.steps) + _CALLS_TO_START
+    return sum(_seconds(step, lanes) for step in schedule.steps) >= _SHORTEST_PARALLEL_STEP * calls

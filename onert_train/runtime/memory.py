@@ -1,6 +1,6 @@
 """All accounting of memory: what a plan takes, and giving back what a stage has left."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -18,8 +18,12 @@ _STEP_BYTES = 8 << 10  # A step's Python objects, for the plans and widths of a 
 
 
 def process_bytes(threads: int, feeds: Iterable[Feed], rows: int) -> int:
-    data = sum(feed.column.resident_bytes for feed in feeds)
+    data = sum(feed.column.resident_bytes + feed.resident_bytes for feed in feeds)
     return _INTERPRETER_BYTES + threads * _THREAD_BYTES + data + rows * _ROW_BYTES
+
+
+def reader_bytes(feeds: Iterable[Feed]) -> int:
+    return max((feed.bytes_per_reader for feed in feeds), default=0)
 
 
 def constant_bytes(schedule: Schedule) -> int:
@@ -36,16 +40,20 @@ def conversion_bytes(graph: Graph) -> int:
     return copies + 12 * max((tensor.size for tensor in stored), default=0)
 
 
-def worker_bytes(schedule: Schedule, lanes: int, backend: Backend, feeds: Collection[Feed]) -> int:
+def worker_bytes(schedule: Schedule, lanes: int, team: int, backend: Backend) -> int:
     """Beside its arena: the operators' temporaries, the samples as read, NumPy's image copies."""
-    ops = (step.node.op for step in schedule.steps)
-    own = 4 * max((op.scratch_elements + lanes * op.scratch_per_lane for op in ops), default=0)
+    ops = [step.node.op for step in schedule.steps]
+    if backend.name == "numpy":
+        of_loops = max((op.numpy_elements + lanes * op.numpy_per_lane for op in ops), default=0)
+    else:
+        of_loops = team * max((op.thread_elements for op in ops), default=0)
+    of_ops = max((op.scratch_elements + lanes * op.scratch_per_lane for op in ops), default=0)
+    own = 4 * (of_loops + of_ops)
     samples = sum(value.nbytes(lanes) for value in schedule.inputs)
-    reading = max((feed.bytes_per_worker for feed in feeds), default=0)
     results = (value for step in schedule.steps for value in step.results if value.varies)
     largest = max((value.nbytes(lanes) for value in results), default=0)
     copies = largest * 7 // 3 if backend.name == "numpy" else 0
-    return own + samples + reading + copies + len(schedule.steps) * _STEP_BYTES
+    return own + samples + copies + len(schedule.steps) * _STEP_BYTES
 
 
 def tidy(state: ModelState) -> None:

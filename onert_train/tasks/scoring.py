@@ -18,7 +18,7 @@ from ..runtime.executable import Seeds
 from .endings import find_ending
 from .labels import mean_per_sample
 from .losses import Loss
-from .metrics import Metric
+from .metrics import Accuracy, Metric
 from .objective import Objective
 
 
@@ -114,6 +114,24 @@ class Score(Op):
             gradient.reshape(count, -1)[...] *= factors
 
 
+class _EntropyScore(Score):
+    """Cross-entropy and accuracy from class indices are so common that they have a loop."""
+
+    binds = True
+
+    @staticmethod
+    def suits(term: _Term, targets: Sequence[Value]) -> bool:
+        metrics = [type(metric) for metric, _, _ in term.metrics]
+        return term.loss.is_plain_entropy and metrics == [Accuracy] and targets[0].dtype == np.int64
+
+    def forward(self, c: Call) -> None:
+        logits, labels, factors = c.inputs
+        figures = c.y.reshape(-1, self.width)
+        labels = labels.reshape(len(figures), -1)
+        z, g = (array.reshape(*labels.shape, -1) for array in (logits, c.outputs[1]))
+        c.backend.cross_entropy(z, labels, factors, g, figures)
+
+
 class Scoring:
     """With `top_k`, it measures all that a full evaluation reports.
 
@@ -153,7 +171,8 @@ class Scoring:
             own = [targets[field] for field in objective.fields]
             shapes = [*(port.sample_shape for port in objective.ports), *(t.shape[1:] for t in own)]
             factors.append(Value((batch,), float_type))
-            op, inputs = Score(term, batch, read, shapes), [*read, *own, factors[-1]]
+            family = _EntropyScore if _EntropyScore.suits(term, own) and read[0].varies else Score
+            op, inputs = family(term, batch, read, shapes), [*read, *own, factors[-1]]
             row, *gradients = results = outputs_of(op, inputs)
             nodes.append(Node(op, inputs, results, term.loss.title, has_gradient=False))
             figures.append(row)

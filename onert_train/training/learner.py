@@ -17,6 +17,7 @@ from ..data.source import Source
 from ..errors import DivergedError
 from ..graph.ops import label
 from ..kernels.arrays import Array, blocks
+from ..kernels.backend import load_backend
 from ..runtime.executable import Executable
 from ..runtime.inspection import OperatorTime, Profiler
 from ..runtime.memory import conversion_bytes, tidy
@@ -68,8 +69,8 @@ class Learner:
         self._settings, self._cluster = settings, get_cluster(settings.distributed)
         self._is_streamed = visits == "streamed"
         rounds = float_type is np.float32
-        dtype = np.dtype(float_type)
-        self._weights = weights = Weights(trainable, state.masters, settings.seed, dtype, rounds)
+        dtype, backend = np.dtype(float_type), load_backend(settings.backend) if rounds else None
+        self._weights = weights = Weights(trainable, state.masters, settings.seed, dtype, backend)
         state.release_file()
         self._draft = Draft(task.remembered_by(state), trainable, weights, task.outputs)
         self._scoring = task.for_training(source, settings).scoring(passes_on=self._is_streamed)
@@ -86,13 +87,13 @@ class Learner:
             + copies * weights.flat.nbytes
             + conversion_bytes(trainable.graph)
             + _STAGE_BYTES * (settings.learning_rate is None and not task.is_synthetic),
+            comes_again=visits == "again",
             may_cache=visits == "again" and not (settings.flip or settings.crop or source.fetch),
             further_sources=[problem.validation] if problem.validation else (),
             passes=passes,
         )
-        bindings = Bindings(
-            weights.live, open_ranges=self._draft.open_ranges, rounds=rounds, float_type=dtype
-        )
+        bindings = Bindings(weights.live, adapters=weights.adapters, float_type=dtype)
+        bindings = replace(bindings, open_ranges=self._draft.open_ranges, rounds=rounds)
         self._executable = Executable(
             trainable.graph, task.ports, source, self._allowance, bindings, weights.slices
         )
@@ -105,6 +106,8 @@ class Learner:
         scale = self._weights.rms_scale() if recipe.step_scale == "rms" else None
         self._optimizer = Optimizer(recipe, self._executable.backend, self._weights.flat, scale)
         self.recipe, self.updates, self.forgotten = recipe, 0, 0
+        if recipe.weight_decay or self._cluster.size > 1:
+            self._executable.mark_all()
         self._profiler = Profiler() if self._settings.profile else None
 
     def forget_moments(self) -> None:
@@ -129,10 +132,10 @@ class Learner:
             for w, n in zip(scoring.loss_weights, counts, strict=True)
         ]
         with self._executable.limited():
-            total, results = self._executable.gradient(
+            gradient, results = self._executable.gradient(
                 source, pick, scoring, factors, self._profiler
             )
-            gradient = self._weights.pull_back(total)
+            self._weights.keep_sparse(gradient)
             scoring.add(sums, results, own)
         if self._is_streamed and results:
             self._reached_further = self._draft.observe(results[len(factors) :])
@@ -156,7 +159,7 @@ class Learner:
             update = partial(
                 self._optimizer.apply, gradient, self.updates - self.forgotten, rate, gain
             )
-            self._executable.each_slice(len(gradient), update)
+            self._executable.each_slice(update)
             self._changed()
         if self._reached_further:  # A range that is on the move must hold this update too.
             self._observe(source, rows)
@@ -197,13 +200,14 @@ class Learner:
 
     def _norm(self, gradient: Array) -> float:
         """Infinite if a square overflows, as it then would in Adam too."""
-        squares: dict[int, float] = {}
+        squares, backend = list[float](), self._executable.backend
 
-        def add(part: slice) -> None:
-            squares[part.start] = float(gradient[part] @ gradient[part])
+        def add(part: slice, marks: Array) -> None:
+            backend.sum_squares(gradient[part], marks, total := np.zeros(1, gradient.dtype))
+            squares.append(total.item())
 
-        self._executable.each_slice(len(gradient), add)
-        return math.sqrt(math.fsum(squares.values()))
+        self._executable.each_slice(add)
+        return math.sqrt(math.fsum(squares))
 
     def _divergence(self, batch: Source, gradient: Array) -> DivergedError:
         by_tensor = self._weights.by_tensor(gradient)
@@ -318,10 +322,12 @@ class Learner:
         for name, array in self.arrays().items():
             fill(name, array)
         self.updates, self.forgotten = updates, forgotten
+        self._executable.mark_all()
         self._changed()
 
     def moments(self) -> Sequence[dict[int, Array]]:
         """The optimizer's state by tensor, to read or to write."""
+        self._executable.mark_all()
         return [self._weights.by_tensor(array) for array in self._optimizer.state]
 
     def export(self, shared: bool = False) -> ModelState:

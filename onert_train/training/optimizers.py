@@ -15,18 +15,20 @@ class Optimizer:
         self._recipe, self._backend, self._flat, self._scale = recipe, backend, flat, scale
         self.state = [aligned_zeros(len(flat), flat.dtype) for _ in range(recipe.state_count)]
 
-    def apply(self, gradient: Array, update: int, rate: float, gain: float, part: slice) -> None:
+    def apply(
+        self, gradient: Array, update: int, rate: float, gain: float, part: slice, marks: Array
+    ) -> None:
         """Updates a part of the weights, and clears its gradient. Updates count from 1."""
         recipe, keep = self._recipe, 1 - rate * self._recipe.weight_decay
         w, g, state = self._flat[part], gradient[part], [array[part] for array in self.state]
         scale = None if self._scale is None else self._scale[part]
         if recipe.optimizer == "sgd":
             velocity = state[0] if state else None
-            self._backend.sgd(w, g, velocity, scale, rate, gain, keep, recipe.momentum)
+            self._backend.sgd(w, g, velocity, scale, marks, rate, gain, keep, recipe.momentum)
             return
         (m, v), beta1, beta2 = state, recipe.beta1, recipe.beta2
         rate *= math.sqrt(1 - beta2**update) / (1 - beta1**update)
-        self._backend.adam(w, g, m, v, scale, rate, gain, keep, beta1, beta2, recipe.epsilon)
+        self._backend.adam(w, g, m, v, scale, marks, rate, gain, keep, beta1, beta2, recipe.epsilon)
 
     def to_first_step(self, gradient: Array, gain: float) -> float:
         """Turns a gradient into the update that the rate 1 would make of it, without a history.

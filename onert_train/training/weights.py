@@ -8,9 +8,13 @@ import numpy as np
 
 from ..edits.requantize import may_rescale
 from ..edits.trainable import Trainable, adapter_shape
+from ..graph.ir import Tensor
+from ..graph.ops.adapters import Adapter
 from ..graph.ops.base import Role
-from ..graph.storage import fitted, real_values, rounded
+from ..graph.storage import real_values
 from ..kernels.arrays import Array, aligned_zeros
+from ..kernels.backend import NUMPY, Backend
+from .grid import Grid
 
 _ALIGNMENT = 16
 
@@ -29,9 +33,9 @@ class _Adapter:
 
 
 class Weights:
-    """Programs read `live`. That is the masters themselves, unless they are rounded or adapted.
+    """Programs read `live` and `adapters`: the masters themselves, unless the file rounds them.
 
-    A worker's gradient has the layout of `flat`, followed by room for each adapted matrix.
+    A worker's gradient has the layout of `flat`.
     """
 
     def __init__(
@@ -40,8 +44,9 @@ class Weights:
         earlier: Mapping[int, Array],
         seed: int,
         dtype: np.dtype[Any],
-        rounds: bool = True,
+        backend: Backend | None = NUMPY,
     ) -> None:
+        """The `backend` rounds. Without one, nothing is rounded."""
         graph, parameters, ranks = self._trainable = trainable
         self.slices: dict[int, slice] = {}
         self._adapters: dict[int, _Adapter] = {}
@@ -57,38 +62,44 @@ class Weights:
             if index in ranks and matrix:
                 up, down = (self._reserve(size * ranks[index]) for size in matrix)
                 self._adapters[index] = _Adapter(start(index), up, down, ranks[index])
+                self.slices[index] = slice(up.start, down.stop)
             else:
                 self.slices[index] = self._reserve(tensors[index].size)
         self.flat = aligned_zeros(self._end, dtype)
-        self.count = sum(s.stop - s.start for s in self.slices.values())
-        self.direct = {i: self.flat[s].reshape(tensors[i].shape) for i, s in self.slices.items()}
+        direct = [index for index in self.slices if index not in self._adapters]
+        self.direct = {i: self.flat[self.slices[i]].reshape(tensors[i].shape) for i in direct}
+        self.count = sum(view.size for view in self.direct.values())
         for index, view in self.direct.items():
             view[...] = start(index)
         for index, adapter in self._adapters.items():
             up_factor, down_factor = adapter.factors(self.flat)
-            spread = down_factor.shape[1] ** -0.5
-            down_factor[...] = np.random.default_rng([seed, 5, index]).normal(
-                0, spread, down_factor.shape
-            )
+            rng, spread = np.random.default_rng([seed, 5, index]), down_factor.shape[1] ** -0.5
+            down_factor[...] = rng.normal(0, spread, down_factor.shape)
             self.count += up_factor.size + down_factor.size
-            self.slices[index] = self._reserve(tensors[index].size)
 
         # Biases in int32 are fine enough to train as they are.
-        coarse = [
-            i for i in self.slices if tensors[i].quantization and tensors[i].dtype.itemsize < 4
-        ]
-        self._rounded = {i: may_rescale(graph, i) for i in coarse} if rounds else {}
-        derived = {*self._rounded, *self._adapters}
+        self._grids = {
+            i: Grid(tensors[i], may_rescale(graph, i), backend)
+            for i in self.slices
+            if backend and tensors[i].quantization and tensors[i].dtype.itemsize < 4
+        }
+        self._masks = {
+            i: _stored(tensors[i]) for i in self.slices if tensors[i].positions is not None
+        }
+        derived = self._grids.keys() | (self._adapters.keys() & self._masks)
+        self._derived = {i: np.empty(tensors[i].shape, dtype) for i in sorted(derived)}
         self.has_derived = bool(derived)
-        self.live = self.direct | {i: np.empty(tensors[i].shape, dtype) for i in derived}
-        self.nbytes = self.flat.nbytes + sum(self.live[i].nbytes for i in derived)
-        self.nbytes += sum(adapter.base.nbytes for adapter in self._adapters.values())
-        self._masks: dict[int, Array] = {}  # Which values a sparse tensor stores.
-        for index in self.slices:
-            if (positions := tensors[index].positions) is not None:
-                self._masks[index] = np.zeros(tensors[index].size, bool)
-                self._masks[index][positions] = True
+        self.live = {i: self._derived.get(i, view) for i, view in self.direct.items()}
+        self.adapters = {i: self._as_read(i) for i in self._adapters}
+        self.nbytes = self.flat.nbytes + sum(array.nbytes for array in self._derived.values())
+        self.nbytes += sum(a.base.nbytes for i, a in self._adapters.items() if i in derived)
+        self.merged_bytes = sum(adapter.base.nbytes for adapter in self._adapters.values())
         self.refresh()
+
+    def _as_read(self, index: int) -> Adapter:
+        own, is_merged = self._adapters[index], index in self._derived
+        base, down_at = self._derived.get(index, own.base), own.down.start - own.up.start
+        return Adapter(base, *own.factors(self.flat), down_at, is_merged, self._masks.get(index))
 
     def _reserve(self, size: int) -> slice:
         start = -(-self._end // _ALIGNMENT) * _ALIGNMENT
@@ -100,8 +111,10 @@ class Weights:
             return self.direct[index]
         adapter = self._adapters[index]
         up, down = adapter.factors(self.flat)
-        change = (up @ down).reshape(-1) * self._masks.get(index, True)
-        merged: Array = adapter.base + change.reshape(adapter.base.shape)
+        merged: Array = (up @ down).reshape(adapter.base.shape)
+        if index in self._masks:
+            merged *= self._masks[index].reshape(merged.shape)
+        merged += adapter.base
         return merged
 
     def masters(self, shared: bool) -> dict[int, Array]:
@@ -117,26 +130,16 @@ class Weights:
 
     def refresh(self, rounds: bool = True) -> None:
         """After a change of `flat`: rounds as writing would, so that training sees the result."""
-        coarse = self._rounded if rounds else {}
-        for index in {*self._adapters, *self._rounded} - coarse.keys():
-            self.live[index][...] = self.master(index)
-        for index, rescales in coarse.items():
-            tensor, values = self._trainable.graph.tensors[index], self.master(index)
-            assert tensor.quantization is not None
-            quantization = fitted(tensor, values) if rescales else tensor.quantization
-            self.live[index][...] = rounded(tensor, values, quantization)
+        for index, live in self._derived.items():
+            if rounds and index in self._grids:
+                self._grids[index].round(self.master(index), live)
+            else:
+                live[...] = self.master(index)
 
-    def pull_back(self, gradient: Array) -> Array:
-        """From the gradient of `live` to that of `flat`. It passes straight through rounding."""
-        for index, mask in self._masks.items():
-            gradient[self.slices[index]] *= mask
-        for index, adapter in self._adapters.items():
-            (up, down), (dup, ddown) = adapter.factors(self.flat), adapter.factors(gradient)
-            whole = gradient[self.slices[index]].reshape(len(up), -1)
-            np.matmul(whole, down.T, out=dup)
-            np.matmul(up.T, whole, out=ddown)
-            whole.fill(0)
-        return gradient[: len(self.flat)]
+    def keep_sparse(self, gradient: Array) -> None:
+        """Takes away the gradient of what a sparse tensor does not store."""
+        for index in self._masks.keys() - self._adapters:
+            gradient[self.slices[index]] *= self._masks[index]
 
     def rms_scale(self) -> Array:
         """Each filter's root mean square. Folded BatchNorm spreads those over many decades."""
@@ -151,3 +154,10 @@ class Weights:
                 rms = np.sqrt(np.mean(values * values, axis=axes, keepdims=True))
                 scale[self.slices[index]].reshape(values.shape)[...] = rms if rms.any() else 1
         return scale
+
+
+def _stored(tensor: Tensor) -> Array:
+    """Which values a sparse tensor stores."""
+    mask = np.zeros(tensor.size, bool)
+    mask[tensor.positions] = True
+    return mask

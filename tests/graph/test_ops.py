@@ -165,7 +165,7 @@ def test_the_checker_catches_a_wrong_gradient(monkeypatch):
 
     def slightly_wrong(self, c):
         right(self, c)
-        c.dx *= 1.001
+        c.backend.multiply(c.dx, np.full_like(c.dx, 1.001), c.dx)
 
     monkeypatch.setattr(softmax, "backward", slightly_wrong)
     (comparison,) = check_gradients(case.problem(), Settings(loss="mse"))

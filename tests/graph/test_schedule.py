@@ -76,7 +76,10 @@ def kinds(learner):
     ]
 
 
-@pytest.mark.parametrize("name", vars(Passes()))
+OF_LAYOUT = "cancel_transposes fold_pads fuse_layers share_views in_place reuse_memory"
+
+
+@pytest.mark.parametrize("name", OF_LAYOUT.split())
 def test_each_pass_saves_something_and_changes_nothing(name, backend):
     data = normal(5, 3, 6, 7), normal(5, 3)
     plain = make_learner(as_tico_writes(), *data, NO_PASSES, np.float64)

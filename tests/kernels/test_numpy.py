@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pytest
 
-from onert_train.kernels import convolution
 from onert_train.kernels.backend import load_backend
+from onert_train.kernels.finish import PLAIN
 from onert_train.kernels.special import logistic, normal_cdf
 from onert_train.kernels.window import Window
 from tests.support import assert_close, normal
@@ -26,9 +26,8 @@ def test_a_convolution_in_pieces_equals_the_plain_sum(backend, images, size):
         dw[:, i, j] = np.einsum("nhwo,nhwc->oc", dy, padded[cells])
 
     ours = np.empty_like(dy), np.empty_like(x), np.zeros_like(w)
-    convolution.convolve(kernels, x, w, ours[0], window)
-    convolution.input_gradient(kernels, dy, w, ours[1], window)
-    convolution.weight_gradient(kernels, x, dy, ours[2], window)
+    kernels.convolve(x, w, ours[0], window, PLAIN, None)
+    kernels.convolve_gradients(x, w, dy, *ours[1:], None, window, PLAIN)
     for actual, expected in zip(ours, (y, dx[:, 1:-1, 1:-1], dw), strict=True):
         assert_close(actual, expected)
 
@@ -36,7 +35,7 @@ def test_a_convolution_in_pieces_equals_the_plain_sum(backend, images, size):
 def test_the_first_of_equal_maxima_gets_the_gradient(backend):
     x, dx = np.ones((1, 2, 3, 1), np.float32), np.empty((1, 2, 3, 1), np.float32)
     y, dy = np.ones((1, 1, 2, 1), np.float32), np.float32([2, 5]).reshape(1, 1, 2, 1)
-    load_backend(backend).max_pool_gradient(x, y, dy, dx, Window(2, 2))
+    load_backend(backend).max_pool_gradient(x, y, dy, dx, Window(2, 2), PLAIN)
     assert dx.ravel().tolist() == [2, 5, 0, 0, 0, 0]
 
 

@@ -7,8 +7,10 @@ from typing import NamedTuple, Unpack
 
 import numpy as np
 
-from ...kernels.arrays import Array, as_rows, blockwise
-from ...kernels.special import log_softmax, logistic, softmax, sum_last
+from ...kernels.arrays import Array, blockwise
+from ...kernels.finish import Finish
+from ...kernels.special import log_softmax, logistic, sum_last
+from ..algebra import Algebra, Expression, call, number
 from .base import OUTPUT, Call, Effect, Op, Scale, Spec, Traits, define, op
 from .site import Site
 
@@ -30,28 +32,21 @@ _SQUASHING = Traits(scale=Scale.PRESCRIBED, effect=Effect.SQUASH)
 
 
 class Clamp(Op):
-    """The gradient passes strictly inside the bounds, and straight through the rounding."""
+    """The schedule passes its gradient strictly inside the bounds, and through the rounding."""
 
     in_place = True
+    passes_gradient = (0,)
 
     def __init__(self, site: Site, bounds: Bounds) -> None:
         x = site.value(0, kinds="fiu")
-        self.bounds = bounds
+        self.bounds, self.binds = bounds, x.dtype.kind == "f"
         self.outputs = [Spec(x.shape, x.dtype)]
 
     def forward(self, c: Call) -> None:
         if c.x.dtype.kind == "f":
-            c.backend.clamp(c.x, c.y, *self.bounds)
+            c.backend.finish(c.x, c.y, Finish(None, None, None, *self.bounds))
         else:
             c.y[...] = np.where(c.x > self.bounds.high, self.bounds.high, c.x.clip(self.bounds.low))
-
-    def reads(self, slot: int) -> Collection[int]:
-        return (OUTPUT,)
-
-    def backward(self, c: Call) -> None:
-        c.backend.clamp_gradient(
-            as_rows(c.dy), as_rows(c.y), as_rows(c.dx), None, self.bounds.low, self.bounds.high
-        )
 
 
 for _kind, _bounds in RELU_BOUNDS.items():
@@ -68,6 +63,7 @@ class Formula(NamedTuple):
     slope: Function | None = None
     slope_from_output: Function | None = None
     kinds: str = "f"
+    algebra: Algebra | None = None
 
 
 FormulaSource = Formula | Callable[[Site], Formula]
@@ -78,7 +74,7 @@ class Unary(Op):
 
     def __init__(self, site: Site, formula: FormulaSource) -> None:
         self.formula = formula if isinstance(formula, Formula) else formula(site)
-        x = site.value(0, kinds=self.formula.kinds)
+        x, self.algebra = site.value(0, kinds=self.formula.kinds), self.formula.algebra
         self.outputs = [Spec(x.shape, x.dtype)]
 
     def forward(self, c: Call) -> None:
@@ -112,37 +108,38 @@ def _leaky_relu(site: Site) -> Formula:
 
 
 class _ExactGelu(Op):
-    """It takes a third of a transformer's step as a formula, so it has a loop of its own."""
-
-    in_place = True
+    in_place = binds = True
 
     def __init__(self, site: Site) -> None:
         self.outputs = [Spec(site.floats(0).shape, site.floats(0).dtype)]
 
     def forward(self, c: Call) -> None:
-        c.backend.gelu(c.x, c.y)
+        c.backend.gelu(c.x, None, c.y)
 
     def reads(self, slot: int) -> Collection[int]:
         return (0,)
 
     def backward(self, c: Call) -> None:
-        c.backend.gelu_gradient(c.x, c.dy, c.dx)
+        c.backend.gelu(c.x, c.dy, c.dx)
+
+
+class Swish(_ExactGelu):
+    """`x * logistic(factor * x + cubic * x^3)`."""
+
+    def __init__(self, site: Site, factor: float, cubic: float) -> None:
+        super().__init__(site)
+        self.factor, self.cubic = factor, cubic
+
+    def forward(self, c: Call) -> None:
+        c.backend.swish(c.x, None, c.y, self.factor, self.cubic)
+
+    def backward(self, c: Call) -> None:
+        c.backend.swish(c.x, c.dy, c.dx, self.factor, self.cubic)
 
 
 def _gelu(site: Site) -> Op:
-    if not site.flag("approximate"):
-        return _ExactGelu(site)
-    root, cubic = math.sqrt(2 / math.pi), 0.044715
-
-    def gate(x: Array) -> Array:
-        return logistic(2 * root * x * (1 + cubic * x * x))  # Equals (1 + tanh(u)) / 2.
-
-    def slope(x: Array) -> Array:
-        s = gate(x)
-        result: Array = s + x * s * (1 - s) * 2 * root * (1 + 3 * cubic * x * x)
-        return result
-
-    return Unary(site, Formula(lambda x: x * gate(x), slope))
+    factor = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is the logistic of 2u.
+    return Swish(site, factor, 0.044715 * factor) if site.flag("approximate") else _ExactGelu(site)
 
 
 def _hard_swish(x: Array) -> Array:
@@ -160,31 +157,33 @@ def _elu(x: Array) -> Array:
     return result
 
 
-_unary("LOGISTIC", "Logistic", Formula(logistic, None, lambda y: y * (1 - y)), **_SQUASHING)
-_unary(
-    "TANH", "Tanh", Formula(np.tanh, slope_from_output=lambda y: 1 - y * y), scale=Scale.PRESCRIBED
-)
-_unary(
-    "ELU", "ELU", Formula(_elu, slope_from_output=lambda y: np.minimum(y, 0) + 1), scale=Scale.FREE
-)
+def _tanh(x: Expression) -> Expression:
+    return number(2) * call("logistic", number(2) * x) - number(1)
+
+
+_formula = Formula(logistic, None, lambda y: y * (1 - y), algebra=partial(call, "logistic"))
+_unary("LOGISTIC", "Logistic", _formula, **_SQUASHING)
+_formula = Formula(np.tanh, slope_from_output=lambda y: 1 - y * y, algebra=_tanh)
+_unary("TANH", "Tanh", _formula, scale=Scale.PRESCRIBED)
+_formula = Formula(_elu, slope_from_output=lambda y: np.minimum(y, 0) + 1)
+_unary("ELU", "ELU", _formula, scale=Scale.FREE)
 define("GELU", "GELU", _gelu, scale=Scale.FREE)
 _unary("LEAKY_RELU", "LeakyRelu", _leaky_relu, scale=Scale.FREE)
 _unary("HARD_SWISH", "HardSwish", Formula(_hard_swish, _hard_swish_slope), scale=Scale.FREE)
 _unary("ABS", "Abs", Formula(np.abs, np.sign, kinds="fi"), scale=Scale.FREE)
+_formula = Formula(np.negative, lambda x: np.full_like(x, -1), None, "fi", lambda x: number(-1) * x)
 # LiteRT negates the codes. A range that holds both sides is symmetric, as that needs.
-_unary(
-    "NEG", "Neg", Formula(np.negative, lambda x: np.full_like(x, -1), kinds="fi"), scale=Scale.KEPT
-)
-_unary("EXP", "Exp", Formula(np.exp, slope_from_output=lambda y: y), scale=Scale.FREE)
+_unary("NEG", "Neg", _formula, scale=Scale.KEPT)
+_formula = Formula(np.exp, slope_from_output=lambda y: y, algebra=partial(call, "exp"))
+_unary("EXP", "Exp", _formula, scale=Scale.FREE)
 _unary("LOG", "Log", Formula(np.log, np.reciprocal), scale=Scale.FREE)
-_unary("SQRT", "Sqrt", Formula(np.sqrt, slope_from_output=lambda y: 0.5 / y), scale=Scale.FREE)
-_unary(
-    "RSQRT",
-    "RSqrt",
-    Formula(lambda x: 1 / np.sqrt(x), None, lambda y: -0.5 * y * y * y),
-    scale=Scale.FREE,
+_formula = Formula(np.sqrt, slope_from_output=lambda y: 0.5 / y, algebra=lambda x: x**0.5)
+_unary("SQRT", "Sqrt", _formula, scale=Scale.FREE)
+_formula = Formula(
+    lambda x: 1 / np.sqrt(x), None, lambda y: -0.5 * y * y * y, "f", lambda x: x**-0.5
 )
-_unary("SQUARE", "Square", Formula(np.square, lambda x: 2 * x, kinds="fi"))
+_unary("RSQRT", "RSqrt", _formula, scale=Scale.FREE)
+_unary("SQUARE", "Square", Formula(np.square, lambda x: 2 * x, kinds="fi", algebra=lambda x: x**2))
 _unary("SIN", "Sin", Formula(np.sin, np.cos))
 _unary("COS", "Cos", Formula(np.cos, lambda x: -np.sin(x)))
 _unary("FLOOR", "Floor", Formula(np.floor))
@@ -196,7 +195,7 @@ _unary("LOGICAL_NOT", "LogicalNot", Formula(np.logical_not, kinds="b"))
 
 @op("SOFTMAX", "Softmax", **_SQUASHING)
 class Softmax(Op):
-    in_place = True
+    in_place = binds = True
     absent_beta = 0.0  # The runtimes take missing options as zeros.
 
     def __init__(self, site: Site) -> None:
@@ -205,21 +204,18 @@ class Softmax(Op):
         self.outputs = [Spec(x.shape, x.dtype)]
 
     def forward(self, c: Call) -> None:
-        softmax(c.x, c.y, self.beta)
+        c.backend.softmax(c.x, c.y, self.beta)
 
     def reads(self, slot: int) -> Collection[int]:
         return (OUTPUT,)
 
     def backward(self, c: Call) -> None:
-        # dy_i/dx_j = beta * y_i * ([i = j] - y_j), so dx = beta * y * (dy - sum(dy * y)).
-        np.subtract(c.dy, np.einsum("...i,...i", c.dy, c.y)[..., None], out=c.dx)
-        c.dx *= c.y
-        if self.beta != 1:
-            c.dx *= self.beta
+        c.backend.softmax_gradient(c.y, c.dy, c.dx, self.beta)
 
 
 @op("LOG_SOFTMAX", "LogSoftmax", **_SQUASHING)
 class LogSoftmax(Softmax):
+    binds = False
     absent_beta = 1.0
 
     def forward(self, c: Call) -> None:

@@ -1,5 +1,6 @@
 """Functions of several tensors that broadcast against each other."""
 
+import operator
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Unpack
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 
 from ...kernels.arrays import Array, Shape
+from ..algebra import Algebra
 from ..ir import Operation, Tensor
 from .activations import leaky_slope
 from .base import Call, Effect, Op, Role, Scale, Spec, Traits, Version, define, op, with_rank
@@ -38,10 +40,15 @@ _ONE = Partial(lambda a, b: 1, ())
 
 class Binary(Broadcasting):
     def __init__(
-        self, site: Site, function: Callable[..., Any], partials: tuple[Partial, ...], kinds: str
+        self,
+        site: Site,
+        function: Callable[..., Any],
+        partials: tuple[Partial, ...],
+        kinds: str,
+        algebra: Algebra | None,
     ) -> None:
         a, b = site.alike((0, 1), kinds)
-        self.function, self.partials = function, partials
+        self.function, self.partials, self.algebra = function, partials, algebra
         self.passes_gradient = [slot for slot, by in enumerate(partials) if by is _ONE]
         self.outputs = [Spec(site.broadcast(a.shape, b.shape), a.dtype)]
 
@@ -55,16 +62,33 @@ class Binary(Broadcasting):
         np.multiply(c.dy, self.partials[c.slot].slope(*self.aligned(c)[:2]), out=c.dx)
 
 
+class _Looped(Binary):
+    """The backend has a loop of the function's name. Slopes are operands or numbers."""
+
+    binds = True
+
+    def forward(self, c: Call) -> None:
+        getattr(c.backend, self.function.__name__)(*self.aligned(c)[:2], c.y)
+
+    def backward(self, c: Call) -> None:
+        slope = np.asarray(self.partials[c.slot].slope(*self.aligned(c)[:2]), c.dy.dtype)
+        c.backend.multiply(c.dy, slope if slope.ndim else slope.reshape([1] * c.dy.ndim), c.dx)
+
+
 def _binary(
     kind: str,
     name: str,
     function: Callable[..., Any],
     *partials: Partial,
     kinds: str = "fiu",
+    algebra: Algebra | None = None,
     **traits: Unpack[Traits],
-) -> None:
+) -> Callable[[Site], Op]:
     traits["gradient"] = bool(partials)
-    define(kind, name, partial(Binary, function=function, partials=partials, kinds=kinds), **traits)
+    family = _Looped if function in (np.add, np.subtract, np.multiply) else Binary
+    build = partial(family, function=function, partials=partials, kinds=kinds, algebra=algebra)
+    define(kind, name, build, **traits)
+    return build
 
 
 def _divide(a: Array, b: Array, out: Array) -> None:
@@ -111,24 +135,35 @@ def addition(
 
 
 _OFFSETS = Traits(roles={0: Role.OFFSET, 1: Role.OFFSET}, scale=Scale.CLAMPING)
-_binary("ADD", "Add", np.add, _ONE, _ONE, **_OFFSETS)
-_binary("SUB", "Sub", np.subtract, _ONE, Partial(lambda a, b: -1, ()), scale=Scale.CLAMPING)
+build_sum = _binary("ADD", "Add", np.add, _ONE, _ONE, algebra=operator.add, **_OFFSETS)
+
+_slopes = _ONE, Partial(lambda a, b: -1, ())
+_binary("SUB", "Sub", np.subtract, *_slopes, algebra=operator.sub, scale=Scale.CLAMPING)
 
 _FACTORS = Traits(roles={0: Role.SCALE, 1: Role.SCALE}, scale=Scale.CLAMPING, version=_mul_version)
 _slopes = Partial(lambda a, b: b, (1,)), Partial(lambda a, b: a, (0,))
-_binary("MUL", "Mul", np.multiply, *_slopes, kinds="fiub", **_FACTORS)
+build_product = _binary(
+    "MUL", "Mul", np.multiply, *_slopes, kinds="fiub", algebra=operator.mul, **_FACTORS
+)
 
 _slopes = Partial(lambda a, b: 1 / b, (1,)), Partial(lambda a, b: -a / b / b)
-_binary("DIV", "Div", _divide, *_slopes, scale=Scale.FREE)
+_binary("DIV", "Div", _divide, *_slopes, algebra=lambda a, b: a * b**-1, scale=Scale.FREE)
 
 _slopes = Partial(_power_by_base), Partial(lambda a, b: np.where(a > 0, a**b * np.log(a), 0))
-_binary("POW", "Pow", _power, *_slopes)
+_binary("POW", "Pow", _power, *_slopes, algebra=lambda a, b: a**b.constant if b.constant else None)
 
 _binary("MAXIMUM", "Max", np.maximum, Partial(np.greater_equal), Partial(np.less), scale=Scale.KEPT)
 _binary("MINIMUM", "Min", np.minimum, Partial(np.less_equal), Partial(np.greater), scale=Scale.KEPT)
 
 _slopes = Partial(lambda a, b: 2 * (a - b)), Partial(lambda a, b: 2 * (b - a))
-_binary("SQUARED_DIFFERENCE", "SquaredDifference", _squared_difference, *_slopes, scale=Scale.FREE)
+_binary(
+    "SQUARED_DIFFERENCE",
+    "SquaredDifference",
+    _squared_difference,
+    *_slopes,
+    algebra=lambda a, b: (a - b) ** 2,
+    scale=Scale.FREE,
+)
 
 _slopes = Partial(leaky_slope), Partial(lambda x, alpha: np.minimum(x, 0), (0,))
 _binary("PRELU", "PReLU", _prelu, *_slopes, kinds="f", roles={1: Role.SLOPE}, scale=Scale.FREE)

@@ -10,6 +10,8 @@ import numpy as np
 
 from ...kernels.arrays import Array, Shape
 from ...kernels.backend import Backend
+from ...kernels.finish import PLAIN
+from ..algebra import Algebra
 from ..ir import Operation, Tensor
 from .site import Site
 
@@ -25,7 +27,10 @@ class Spec(NamedTuple):
 class Call:
     """The arrays of one step, each with its lane axis. What a gradient does not read is absent."""
 
-    __slots__ = ("backend", "dx", "dxs", "dy", "dys", "inputs", "outputs", "slot", "x", "y")
+    finish = PLAIN
+    """For the gradient of the input that the operator `finishes`."""
+    prepared: Array | None = None
+    """What the operator's `prepare` has filled, if the plan has room for it."""
 
     def __init__(
         self,
@@ -47,6 +52,9 @@ class Call:
     def optional(self, slot: int) -> Array | None:
         return self.inputs[slot] if slot < len(self.inputs) else None
 
+    def gradient(self, slot: int) -> Array | None:
+        return self.dxs[slot] if slot < len(self.dxs) else None
+
 
 class Op:
     """One operator at one place in a graph. The constructor checks it and sets `outputs`."""
@@ -57,6 +65,10 @@ class Op:
     """Of one lane's forward pass. Only products count."""
     scratch_elements = scratch_per_lane = 0
     """The temporary memory that one lane needs, where that is large."""
+    numpy_elements = numpy_per_lane = 0
+    """The same, where only NumPy's loops need it."""
+    thread_elements = 0
+    """The same for each thread in the C loops."""
     shared: Collection[int] = ()
     """Inputs taken to have one lane. If one varies after all, the lanes run one by one."""
     accumulates: Collection[int] = ()
@@ -67,6 +79,16 @@ class Op:
     """`y` may be an input's memory, and `dx` may be `dy`'s."""
     joint = False
     """`backward` fills all of `dxs` in one call, instead of `dx` for one input at a time."""
+    binds = False
+    """It only hands views of its arrays to the backend's loops, so it is called once for a plan."""
+    finishes: int | None = None
+    """The input whose gradient `backward` passes through `c.finish`, which has a clamp's gate."""
+    takes_addend = False
+    """Whether that finish may also have an addend."""
+    picks_runs = False
+    """`backward` adds only to some runs of `dx`."""
+    algebra: Algebra | None = None
+    """If it works element by element: its result as an expression, so that formulas are found."""
 
     def __init__(self, site: Site) -> None:
         raise NotImplementedError
@@ -84,6 +106,21 @@ class Op:
     def gradient_shape(self, slot: int, shape: Shape) -> Shape:
         """The shape of `dx` for an input of `shape`. The schedule sums what was broadcast."""
         return shape
+
+    def backward_flops(self, slots: Collection[int]) -> int:
+        return self.flops * (2 if self.joint else 1)
+
+    def prepared_elements(self, lanes: int, repeats: int) -> int:
+        """The room in which `prepare` saves time, if `repeats` micro-batches share its work."""
+        return 0
+
+    def prepare(self, c: Call) -> None:
+        """Does what `forward` would do with the weights alone."""
+        raise NotImplementedError
+
+    def picked_runs(self, c: Call) -> tuple[Array, int]:
+        """The starts of the runs that `backward` adds to, and their length."""
+        raise NotImplementedError
 
 
 class Role(Enum):
@@ -248,6 +285,14 @@ def with_rank(array: Array, ndim: int) -> Array:
     if array.ndim == ndim:
         return array
     return array.reshape(len(array), *[1] * (ndim - array.ndim), *array.shape[1:])
+
+
+def clear(c: Call, array: Array) -> None:
+    c.backend.copy(np.zeros([1] * array.ndim, array.dtype), array)
+
+
+def flat(array: Array | None) -> Array | None:
+    return None if array is None else array.reshape(-1)
 
 
 def replaced(shape: Shape, axis: int, *sizes: int) -> Shape:

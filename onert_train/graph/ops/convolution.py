@@ -1,76 +1,86 @@
 """Convolutions."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from ...kernels import convolution
 from ...kernels.arrays import Array, blocks, scratch
-from ...kernels.clamp import bias_and_clamp
-from ...kernels.window import Window
+from ...kernels.finish import PLAIN, Finish
+from ...kernels.window import POINTWISE, Window
 from ..ir import OMITTED, Operation, Tensor, show
 from .base import Call, Role, Scale, Version, define, op
-from .linear import Layer, hybrid_since
+from .linear import Dense, Layer, hybrid_since
 from .site import Site
 from .windows import images, slide
 
 
 def _patch_scratch(window: Window, patch_size: int) -> int:
-    return 0 if window == Window(1, 1) else patch_size * convolution.piece_pixels(patch_size)
+    return 0 if window == POINTWISE else patch_size * convolution.piece_pixels(patch_size)
 
 
-class Conv2D(Layer):
+def _lay_out_windows(layer: Layer, site: Site) -> Window:
+    x, w = site.floats(0), site.floats(1)
+    window, size = slide(site, x.shape[1:3], w.shape[1:3])
+    layer.numpy_elements = _patch_scratch(window, math.prod(w.shape[1:]))
+    layer.lay_out(site, (x.shape[0], *size, w.shape[0]), 2 * x.shape[0] * math.prod(size) * w.size)
+    return window
+
+
+class Conv2D(Dense):
     def __init__(self, site: Site) -> None:
-        x, w = site.floats(0, rank=4), site.floats(1, "filter", rank=4)
-        self.groups = x.shape[3] // max(1, w.shape[3])
-        site.require(
-            self.groups
-            and self.groups * w.shape[3] == x.shape[3]
-            and w.shape[0] % self.groups == 0,
-            f"the input {show(x.shape)} does not fit a filter of {show(w.shape)}",
-        )
-        self.window, size = slide(site, x.shape[1:3], w.shape[1:3])
-        self.scratch_elements = _patch_scratch(self.window, math.prod(w.shape[1:]))
-        pixels = x.shape[0] * math.prod(size)
-        self.lay_out(site, (x.shape[0], *size, w.shape[0]), 2 * pixels * w.size)
+        self.window, self.depth = _lay_out_windows(self, site), math.prod(site.floats(1).shape[1:])
 
-    def _by_group(self, name: str, array: Array, written: bool = False) -> Iterator[Array]:
-        """Each group's channels as a contiguous array, which is copied in or back."""
-        array = images(array)
-        if self.groups == 1:
-            yield array
-            return
-        for channels in blocks(array.shape[3], array.shape[3] // self.groups):
-            group = array[..., channels]
-            copy = scratch(name, group.shape, group.dtype)
-            if not written:
-                copy[...] = group
-            yield copy
-            if written:
-                group[...] = copy
+    def as_images(self, array: Array, is_input: bool) -> Array:
+        return images(array)
+
+
+class GroupedConv2D(Layer):
+    """Each group's channels are copied to a contiguous array, and back."""
+
+    binds = False
+
+    def __init__(self, site: Site, groups: int) -> None:
+        self.groups, self.window = groups, _lay_out_windows(self, site)
+
+    def _split(self, array: Array) -> list[Array]:
+        channels = array.shape[-1]
+        return [images(array)[..., group] for group in blocks(channels, channels // self.groups)]
 
     def _filters(self, w: Array) -> Array:
         return w.reshape(self.groups, -1, *w.shape[2:])
 
-    # The written side comes first in each `zip`, so that its last group is copied back.
+    def apply(self, c: Call, finish: Finish) -> None:
+        whole = c.y if finish.addend is None else scratch("whole", c.y.shape, c.y.dtype)
+        groups = self._split(c.x), self._filters(c.inputs[1]), self._split(whole)
+        for x, w, y in zip(*groups, strict=True):
+            sums = scratch("outputs", y.shape, y.dtype)
+            c.backend.convolve(_copied(c, "inputs", x), w, sums, self.window, PLAIN, None)
+            c.backend.copy(sums, y)
+        c.backend.finish(whole, c.y, finish)
 
-    def apply(self, c: Call, bias: Array | None, low: float, high: float) -> None:
-        biases = [None] * self.groups if bias is None else list(bias.reshape(self.groups, -1))
-        ys, xs = self._by_group("outputs", c.y, written=True), self._by_group("inputs", c.x)
-        for y, x, w, b in zip(ys, xs, self._filters(c.inputs[1]), biases, strict=True):
-            convolution.convolve(c.backend, x, w, y, self.window, b, low, high)
+    def differentiate(
+        self, c: Call, dx: Array | None, dw: Array | None, dbias: Array | None
+    ) -> None:
+        gradients = c.backend.convolve_gradients
+        if dbias is not None:
+            c.backend.bias_gradient(c.dy, dbias)
+        for group, part in enumerate(self._split(c.dy)):
+            dy = _copied(c, "outputs", part)
+            if dw is not None:
+                x = _copied(c, "inputs", self._split(c.x)[group])
+                gradients(x, None, dy, None, self._filters(dw)[group], None, self.window, PLAIN)
+            if dx is not None:
+                w, place = self._filters(c.inputs[1])[group], self._split(dx)[group]
+                sums = scratch("inputs", place.shape, place.dtype)
+                gradients(None, w, dy, sums, None, None, self.window, PLAIN)
+                c.backend.copy(sums, place)
 
-    def backward(self, c: Call) -> None:
-        dys = self._by_group("outputs", c.dy)
-        if c.slot == 0:
-            dxs = self._by_group("inputs", c.dx, written=True)
-            for dx, dy, w in zip(dxs, dys, self._filters(c.inputs[1]), strict=True):
-                convolution.input_gradient(c.backend, dy, w, dx, self.window)
-        else:
-            xs = self._by_group("inputs", c.x)
-            for dw, x, dy in zip(self._filters(c.dx), xs, dys, strict=True):
-                convolution.weight_gradient(c.backend, x, dy, dw, self.window)
+
+def _copied(c: Call, name: str, array: Array) -> Array:
+    c.backend.copy(array, copy := scratch(name, array.shape, array.dtype))
+    return copy
 
 
 _DEPTHWISE_ROLES = {1: Role.DEPTHWISE_FILTER, 2: Role.BIAS}
@@ -91,7 +101,8 @@ class DepthwiseConv2D(Layer):
             f"the input {show(x.shape)} does not fit a filter of {show(w.shape)}",
         )
         self.window, size = slide(site, x.shape[1:3], w.shape[1:3])
-        self.scratch_elements = x.size * self.multiplier if self.multiplier > 1 else 0
+        self.binds = self.multiplier == 1 and self.channel_axis == 3
+        self.scratch_elements = 2 * x.size * self.multiplier if self.multiplier > 1 else 0
         pixels = x.shape[0] * math.prod(size)
         self.lay_out(site, (x.shape[0], *size, channels), 2 * pixels * w.size)
 
@@ -99,33 +110,34 @@ class DepthwiseConv2D(Layer):
         """A view of the filter as (KH, KW, C)."""
         return w.swapaxes(self.channel_axis + 1, 4)[0, 0, ...]
 
-    def _widened(self, x: Array, filled: bool = True) -> Array:
+    def _widened(self, x: Array, name: str = "inputs") -> Array:
         x = images(x)
         if self.multiplier == 1:
             return x
-        repeated = scratch("inputs", (*x.shape, self.multiplier), x.dtype)
-        if filled:
+        repeated = scratch(name, (*x.shape, self.multiplier), x.dtype)
+        if name == "inputs":
             repeated[...] = x[..., None]
         return repeated.reshape(*x.shape[:3], -1)
 
-    def apply(self, c: Call, bias: Array | None, low: float, high: float) -> None:
+    def apply(self, c: Call, finish: Finish) -> None:
         x, w = self._widened(c.x), np.ascontiguousarray(self._channels_last(c.inputs[1]))
-        c.backend.depthwise(x, w, images(c.y), self.window, bias, low, high)
+        c.backend.depthwise(x, w, images(c.y), self.window, finish)
 
-    def backward(self, c: Call) -> None:
-        dy = images(c.dy)
-        if c.slot == 1:
-            total = self._channels_last(c.dx)
-            dw = np.ascontiguousarray(total)
-            c.backend.depthwise_weight_gradient(self._widened(c.x), dy, dw, self.window)
-            if dw is not total:
-                total[...] = dw
-            return
-        dx = self._widened(c.dx, filled=False)
-        w = np.ascontiguousarray(self._channels_last(c.inputs[1]))
-        c.backend.depthwise_input_gradient(dy, w, dx, self.window)
-        if self.multiplier > 1:
-            dx.reshape(*c.dx.shape, self.multiplier).sum(axis=-1, out=c.dx)
+    def differentiate(
+        self, c: Call, dx: Array | None, dw: Array | None, dbias: Array | None
+    ) -> None:
+        x = w = wide = sums = None
+        if dw is not None:
+            dw = self._channels_last(dw)
+            x, sums = self._widened(c.x), np.ascontiguousarray(dw)
+        if dx is not None:
+            w = np.ascontiguousarray(self._channels_last(c.inputs[1]))
+            wide = images(dx) if self.multiplier == 1 else self._widened(dx, "outputs")
+        c.backend.depthwise_gradients(x, w, images(c.dy), wide, sums, dbias, self.window, c.finish)
+        if dw is not None and sums is not dw:
+            dw[...] = sums
+        if dx is not None and wide is not None and self.multiplier > 1:
+            wide.reshape(*dx.shape, self.multiplier).sum(axis=-1, out=dx)
 
 
 class _GroupPerChannel(DepthwiseConv2D):
@@ -135,8 +147,15 @@ class _GroupPerChannel(DepthwiseConv2D):
 
 
 def _conv_2d(site: Site) -> Layer:
-    channels, per_group = site.floats(0, rank=4).shape[3], site.floats(1, "filter", rank=4).shape[3]
-    return _GroupPerChannel(site) if per_group == 1 < channels else Conv2D(site)
+    x, w = site.floats(0, rank=4), site.floats(1, "filter", rank=4)
+    if w.shape[3] == 1 < x.shape[3]:
+        return _GroupPerChannel(site)
+    groups = x.shape[3] // max(1, w.shape[3])
+    site.require(
+        groups and groups * w.shape[3] == x.shape[3] and w.shape[0] % groups == 0,
+        f"the input {show(x.shape)} does not fit a filter of {show(w.shape)}",
+    )
+    return Conv2D(site) if groups == 1 else GroupedConv2D(site, groups)
 
 
 _ROLES = {1: Role.FILTER, 2: Role.BIAS}
@@ -159,7 +178,8 @@ def _transposed_version(operation: Operation, tensors: Sequence[Tensor]) -> Vers
 class TransposeConv(Layer):
     """The input gradient of a convolution from this output to this input, and the reverse."""
 
-    data_slot, bias_slot = 2, 3
+    data_slot, bias_slot, addend_slot = 2, 3, 4
+    binds = False
 
     def __init__(self, site: Site) -> None:
         x, w = site.floats(2, rank=4), site.floats(1, "filter", rank=4)
@@ -178,24 +198,27 @@ class TransposeConv(Layer):
             and (x.shape[2] - 1) * self.window.stride_w < shape[2] + w.shape[2],
             f"its strides spread the input {show(x.shape)} beyond the output {show(shape)}",
         )
-        self.scratch_elements = _patch_scratch(self.window, w.size // max(1, w.shape[3]))
+        self.numpy_elements = _patch_scratch(self.window, w.size // max(1, w.shape[3]))
         self.lay_out(site, shape, 2 * math.prod(x.shape[:3]) * w.size)
 
     @staticmethod
     def _reversed(w: Array) -> Array:
         return np.ascontiguousarray(w[0].swapaxes(0, 3))
 
-    def apply(self, c: Call, bias: Array | None, low: float, high: float) -> None:
+    def apply(self, c: Call, finish: Finish) -> None:
         x, w = images(c.inputs[2]), self._reversed(c.inputs[1])
-        convolution.input_gradient(c.backend, x, w, images(c.y), self.window)
-        bias_and_clamp(c.y, bias, low, high)
+        c.backend.convolve_gradients(None, w, x, images(c.y), None, None, self.window, finish)
 
-    def backward(self, c: Call) -> None:
+    def differentiate(
+        self, c: Call, dx: Array | None, dw: Array | None, dbias: Array | None
+    ) -> None:
         dy = images(c.dy)
-        if c.slot == 2:
+        if dbias is not None:
+            c.backend.bias_gradient(dy, dbias)
+        if dw is not None:
+            x, sums = images(c.inputs[2]), np.zeros_like(dw[0].swapaxes(0, 3), order="C")
+            c.backend.convolve_gradients(dy, None, x, None, sums, None, self.window, PLAIN)
+            dw += sums.swapaxes(0, 3)
+        if dx is not None:
             w = self._reversed(c.inputs[1])
-            convolution.convolve(c.backend, dy, w, images(c.dx), self.window)
-        else:
-            dw = np.zeros_like(c.dx[0].swapaxes(0, 3), order="C")
-            convolution.weight_gradient(c.backend, dy, images(c.inputs[2]), dw, self.window)
-            c.dx += dw.swapaxes(0, 3)
+            c.backend.convolve(dy, w, images(dx), self.window, PLAIN, None)

@@ -16,13 +16,14 @@ class Placement(Op):
     """Input `i` lies at `places[i]` of the output."""
 
     places: Sequence[tuple[int | slice, ...]]
+    binds = True
 
     def forward(self, c: Call) -> None:
         for place, x in zip(self.places, c.inputs, strict=False):
-            c.y[place] = x
+            c.backend.copy(x, c.y[place])
 
     def backward(self, c: Call) -> None:
-        c.dx[...] = c.dy[self.places[c.slot]]
+        c.backend.copy(c.dy[self.places[c.slot]], c.dx)
 
 
 @op("CONCATENATION", "Concat", scale=Scale.KEPT, fusing=Fusing.NEVER)
@@ -64,6 +65,8 @@ def _padded(shape: Shape, amounts: Sequence[tuple[int, int]]) -> tuple[Shape, tu
 @op("PAD", "Pad", static=[1], scale=Scale.KEPT)
 @op("PADV2", "Pad", static=[1], scale=Scale.KEPT)
 class Pad(Placement):
+    binds = False
+
     def __init__(self, site: Site) -> None:
         x = site.value(0)
         if site.has(2):

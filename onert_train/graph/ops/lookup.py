@@ -16,6 +16,7 @@ class Lookup(Op):
     """Reads the table as (batch, outer, rows, inner), and the indices as (batch, picks)."""
 
     table_slot, index_slot = 0, 1
+    picks_runs = True
 
     def lay_out(
         self, site: Site, batch: Shape, outer: Shape, rows: Shape, picks: Shape, inner: Shape
@@ -54,12 +55,16 @@ class Lookup(Op):
     def reads(self, slot: int) -> Collection[int]:
         return (self.index_slot,)
 
-    def backward(self, c: Call) -> None:
+    def _rows(self, c: Call) -> Array:
         table, cells = self._cells(c.dx, c.inputs[self.index_slot])
-        # `add.at` is only fast with flat indices.
-        starts = np.ravel_multi_index(cells, table.shape[:4]) * self.table[3]
-        flat = np.add.outer(starts, np.arange(self.table[3]))
-        np.add.at(table.reshape(-1), flat.reshape(-1), c.dy.reshape(-1))
+        return np.asarray(np.ravel_multi_index(cells, table.shape[:4]), np.int64).reshape(-1)
+
+    def backward(self, c: Call) -> None:
+        width = self.table[3]
+        c.backend.add_rows(c.dy.reshape(-1, width), self._rows(c), c.dx.reshape(-1, width))
+
+    def picked_runs(self, c: Call) -> tuple[Array, int]:
+        return self._rows(c) * self.table[3], self.table[3]
 
 
 @op("GATHER", "Gather", roles={0: Role.EMBEDDING}, scale=Scale.KEPT, effect=Effect.COPY)

@@ -9,7 +9,7 @@ from ...kernels.reduce import sum_to
 from ...kernels.special import sum_last
 from ..ir import show
 from .arithmetic import Broadcasting
-from .base import OUTPUT, Call, Fusing, Op, Role, Scale, Spec, op, with_rank
+from .base import OUTPUT, Call, Fusing, Op, Role, Scale, Spec, define, flat, op, with_rank
 from .site import Site
 
 
@@ -91,11 +91,46 @@ class InstanceNorm(Norm):
         self.lay_out(site, (-3, -2) if rank == 4 else (-1,), 1e-5)
 
 
-@op("RMS_NORM", "RmsNorm", roles={1: Role.SCALE, 2: Role.OFFSET})
-class RmsNorm(Norm):
+class RowNorm(Op):
+    """The same along the last axis, where a scale and an offset are optional and as long as it.
+
+    Without an epsilon, they are all that it applies.
+    """
+
+    joint = binds = in_place = True
+    shared = accumulates = (1, 2)
+
+    def __init__(self, site: Site, epsilon: float | None, centres: bool = False) -> None:
+        x = site.vectors(0)
+        self.epsilon, self.centres, self.numpy_per_lane = epsilon, centres, x.size
+        self.outputs = [Spec(x.shape, x.dtype)]
+
+    def forward(self, c: Call) -> None:
+        scale, offset = flat(c.optional(1)), flat(c.optional(2))
+        c.backend.normalize(c.x, scale, offset, c.y, self.epsilon, self.centres)
+
+    def reads(self, slot: int) -> Collection[int]:
+        return (0, 1)
+
+    def backward(self, c: Call) -> None:
+        gradients = c.dxs[0], flat(c.gradient(1)), flat(c.gradient(2))
+        scale = flat(c.optional(1))
+        c.backend.normalize_gradients(c.x, scale, c.dy, *gradients, self.epsilon, self.centres)
+
+
+class _RmsNorm(Norm):
     def __init__(self, site: Site) -> None:
         site.floats(1, "scale")
         self.lay_out(site, (-1,), 1e-6)
+
+
+def _rms_norm(site: Site) -> Op:
+    general, width = _RmsNorm(site), site.vectors(0).shape[-1]
+    is_by_row = all(v and v.size == width and not v.varies for v in site.inputs[1:])
+    return RowNorm(site, general.epsilon) if is_by_row and not site.inputs[3:] else general
+
+
+define("RMS_NORM", "RmsNorm", _rms_norm, roles={1: Role.SCALE, 2: Role.OFFSET})
 
 
 @op("L2_NORMALIZATION", "L2Normalization", scale=Scale.PRESCRIBED, fusing=Fusing.NEVER)

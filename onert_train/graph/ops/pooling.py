@@ -1,12 +1,12 @@
 """Pools."""
 
-import math
 from collections.abc import Collection
 from functools import cached_property
 
 import numpy as np
 
-from ...kernels.arrays import Array
+from ...kernels.arrays import Array, scratch
+from ...kernels.finish import PLAIN
 from ...kernels.reduce import sum_to
 from .base import OUTPUT, Call, Op, Scale, Spec, op
 from .site import Site
@@ -24,6 +24,8 @@ class Pool(Op):
 
 @op("MAX_POOL_2D", "MaxPool2D", scale=Scale.KEPT)
 class MaxPool2D(Pool):
+    binds, finishes = True, 0
+
     def forward(self, c: Call) -> None:
         c.backend.max_pool(images(c.x), images(c.y), self.window)
 
@@ -32,7 +34,7 @@ class MaxPool2D(Pool):
 
     def backward(self, c: Call) -> None:
         x, y, dy, dx = map(images, (c.x, c.y, c.dy, c.dx))
-        c.backend.max_pool_gradient(x, y, dy, dx, self.window)
+        c.backend.max_pool_gradient(x, y, dy, dx, self.window, c.finish)
 
 
 @op("AVERAGE_POOL_2D", "AvgPool2D", scale=Scale.KEPT)
@@ -69,16 +71,17 @@ class AveragePool2D(Pool):
             sum_to(x, c.y)
         else:
             x, y = images(x), images(c.y)
-            c.backend.depthwise(x, self._ones, y, self.window, None, -math.inf, math.inf)
-        c.y *= self._shares
+            c.backend.depthwise(x, self._ones, y, self.window, PLAIN)
+        c.backend.multiply(c.y, self._shares[None, None], c.y)
 
     def spread(self, c: Call, dy: Array) -> None:
-        shared = dy * self._shares
+        shared = scratch("outputs", dy.shape, dy.dtype)
+        c.backend.multiply(dy, self._shares[None, None], shared)
         if self._is_global(c.dx):
-            c.dx[...] = shared
+            c.backend.copy(shared, c.dx)
         else:
             dy, dx = images(shared), images(c.dx)
-            c.backend.depthwise_input_gradient(dy, self._ones, dx, self.window)
+            c.backend.depthwise_gradients(None, self._ones, dy, dx, None, None, self.window, PLAIN)
 
     def forward(self, c: Call) -> None:
         self.average(c, c.x)

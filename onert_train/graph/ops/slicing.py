@@ -9,7 +9,7 @@ import numpy as np
 from ...kernels.arrays import Array, Shape
 from ..ir import show
 from ..value import Value
-from .base import Call, Effect, Op, Scale, Spec, along, op, replaced
+from .base import Call, Effect, Op, Scale, Spec, along, clear, op, replaced
 from .site import Site
 
 Index = tuple[int | slice | EllipsisType | None, ...]
@@ -18,7 +18,7 @@ Index = tuple[int | slice | EllipsisType | None, ...]
 class Selection(Op):
     """`parts` gives a view of the input per output. Forward reads the views, backward writes."""
 
-    covers_input = True
+    covers_input = binds = True
 
     def select(self, x: Value, indices: Sequence[Index]) -> None:
         self.indices = indices
@@ -32,13 +32,16 @@ class Selection(Op):
 
     def forward(self, c: Call) -> None:
         for y, part in zip(c.outputs, self.parts(c.inputs[self.source]), strict=True):
-            y.reshape(part.shape)[...] = part
+            c.backend.copy(part, y.reshape(part.shape))
 
     def backward(self, c: Call) -> None:
         if not self.covers_input:
-            c.dx.fill(0)
+            clear(c, c.dx)
         for dy, part in zip(c.dys, self.parts(c.dx), strict=True):
-            part[...] = 0 if dy is None else dy.reshape(part.shape)
+            if dy is None:
+                clear(c, part)
+            else:
+                c.backend.copy(dy.reshape(part.shape), part)
 
 
 @op("SLICE", "Slice", static=[1, 2], scale=Scale.KEPT, effect=Effect.COPY)

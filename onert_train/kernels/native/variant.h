@@ -1,10 +1,9 @@
 /* All loops for one instruction set. The including file defines TABLE, NAME, LANES (floats in a
- * vector), ROWS (of a product's tile) and, if it needs more than the baseline, TARGET. */
-#include <math.h>
-#include <stdint.h>
+ * vector), ROWS and VECTORS (of a product's tile) and, beyond the baseline, TARGET. It may also
+ * name instructions that compilers do not find; loops/vector.h has their portable forms. */
 #include <string.h>
 
-#include "loops.h"
+#include "jobs.h"
 
 #define PRAGMA_TEXT(...) _Pragma(#__VA_ARGS__)
 #define PRAGMA(...) PRAGMA_TEXT(__VA_ARGS__)
@@ -14,18 +13,27 @@ PRAGMA(clang attribute push(__attribute__((target(TARGET))), apply_to = function
 PRAGMA(GCC target(TARGET))
 #endif
 
-#include "vector.h"
-#include "windows.h"
-#include "depthwise.h"
-#include "elementwise.h"
-#include "matmul.h"
+#include "loops/vector.h"
+#include "loops/finish.h"
+#include "loops/tile.h"
+#include "loops/panels.h"
+#include "loops/matmul.h"
+#include "loops/windows.h"
+#include "loops/convolution.h"
+#include "loops/winograd_transforms.h"
+#include "loops/winograd.h"
+#include "loops/depthwise.h"
+#include "loops/pooling.h"
+#include "loops/elementwise.h"
+#include "loops/activations.h"
+#include "loops/softmax.h"
+#include "loops/norms.h"
+#include "loops/attention.h"
+#include "loops/updates.h"
 
 #if defined(TARGET) && defined(__clang__)
 #pragma clang attribute pop
 #endif
 
-const Loops TABLE = {
-    NAME, LANES, matmul, clamp, clamp_gradient, bias_gradient, depthwise, depthwise_input_gradient,
-    depthwise_weight_gradient, gather_patches, scatter_patches, max_pool, max_pool_gradient, gelu,
-    drain, sgd, adam,
-};
+#define LOOP(name) name,
+const Loops TABLE = {NAME, LANES, HAS_INTEGER_TILE, EACH_LOOP};

@@ -1,0 +1,54 @@
+"""Rewrites of a Program that save time and memory. None of them shows in the written file."""
+
+from dataclasses import dataclass
+
+from ...kernels.backend import Backend
+from ..program import Program
+from .adapters import split_adapter
+from .attention import absorb_transpose, fuse_attention
+from .formulas import fuse_affine, fuse_formula
+from .layers import allow_tiles, fold_pad, fuse_into_layer, multiply_codes
+from .rewriting import Rewrite, rewritten
+from .transposes import sink_transposes
+
+
+@dataclass(frozen=True)
+class Passes:
+    """Switches for testing; every pass leaves the results as they are, up to rounding."""
+
+    # Of the program.
+    cancel_transposes: bool = True
+    fold_pads: bool = True
+    fuse_formulas: bool = True
+    fuse_attention: bool = True
+    fuse_layers: bool = True
+    split_adapters: bool = True
+    winograd: bool = True
+    multiply_codes: bool = True
+    # Of the schedule and the arena.
+    fuse_gradients: bool = True
+    share_views: bool = True
+    in_place: bool = True
+    reuse_memory: bool = True
+    # Of the run.
+    prepare_weights: bool = True
+    bind_steps: bool = True
+    skip_unread_rows: bool = True
+
+
+def optimize(program: Program, passes: Passes, backend: Backend) -> Program:
+    rewrites: list[tuple[bool, Rewrite]] = [
+        (passes.cancel_transposes, sink_transposes),
+        (passes.fold_pads, fold_pad),
+        (passes.fuse_formulas, fuse_formula),
+        (passes.fuse_attention, fuse_attention),
+        (passes.fuse_attention, absorb_transpose),
+        (passes.fuse_layers, fuse_into_layer),
+        (passes.fuse_formulas, fuse_affine),
+        (passes.split_adapters, split_adapter),
+        (passes.winograd and backend.name == "native", allow_tiles),
+        (passes.multiply_codes and backend.has_integer_tile(), multiply_codes),
+    ]
+    for enabled, rewrite in rewrites:
+        program = rewritten(program, rewrite) if enabled else program
+    return program

@@ -1,0 +1,69 @@
+/* Softmax along rows, and its cross-entropy with class indices. */
+
+typedef struct {
+    float largest, total;
+} Normaliser;
+
+/* `y = softmax(factor * x + mask)`. The mask may be NULL, and its cells lie `mask_step` apart. */
+INLINE Normaliser softmax_row(const float *x, float *y, Index count, float factor, const float *mask, Index mask_step) {
+    Vector most = SPLAT(-INFINITY), sum = SPLAT(0);
+    ALONG(i, count) {
+        Vector z = factor * load(x + i, left);
+        if (mask) z += mask_step ? load(mask + i, left) : SPLAT(*mask);
+        store(y + i, z, left);
+        most = MAX(most, left < LANES ? PICK(lanes_below(left), z, most) : z);
+    }
+    const float largest = max_lane(most);
+    ALONG(i, count) {
+        const Vector e = decay(load(y + i, left) - largest);
+        store(y + i, e, left);
+        sum += left < LANES ? WHERE(lanes_below(left), e) : e;
+    }
+    const float total = sum_lanes(sum), inverse = 1 / total;
+    ALONG(i, count) store(y + i, load(y + i, left) * inverse, left);
+    return (Normaliser){largest, total};
+}
+
+INLINE void softmax_gradient_row(const float *y, const float *dy, float *dx, Index count, float factor) {
+    Vector sum = SPLAT(0);
+    ALONG(i, count) sum += load(y + i, left) * load(dy + i, left);
+    const float mean = sum_lanes(sum);
+    ALONG(i, count) store(dx + i, factor * load(y + i, left) * (load(dy + i, left) - mean), left);
+}
+
+static void softmax(const void *job, Share share) {
+    const Cells c = *(const Cells *)job;
+    const Range rows = my_range(share, c.rows, 1);
+    for (Index i = rows.start * c.columns; i < rows.stop * c.columns; i += c.columns)
+        softmax_row(c.x + i, c.y + i, c.columns, c.factor, NULL, 0);
+}
+
+static void softmax_gradient(const void *job, Share share) {
+    const Cells c = *(const Cells *)job;
+    const Range rows = my_range(share, c.rows, 1);
+    for (Index i = rows.start * c.columns; i < rows.stop * c.columns; i += c.columns)
+        softmax_gradient_row(c.y + i, c.dy + i, c.dx + i, c.columns, c.factor);
+}
+
+/* A label that is no class gives NaN. Of equal logits, the first is the guess. */
+static void cross_entropy(const void *job, Share share) {
+    const Labelled l = *(const Labelled *)job;
+    const Range samples = my_range(share, l.samples, 1);
+    for (Index s = samples.start; s < samples.stop; s++) {
+        const float factor = l.factors[s] / l.positions;
+        double loss = 0, right = 0;
+        for (Index row = s * l.positions; row < (s + 1) * l.positions; row++) {
+            const float *z = l.logits + row * l.classes;
+            float *g = l.gradient + row * l.classes;
+            const int is_class = (uint64_t)l.labels[row] < (uint64_t)l.classes;
+            const Index label = is_class ? l.labels[row] : 0;
+            const Normaliser n = softmax_row(z, g, l.classes, 1, NULL, 0);
+            int is_first = z[label] == n.largest;
+            for (Index i = 0; is_first && i < label; i++) is_first = z[i] < n.largest;
+            loss += is_class ? logf(n.total) - (z[label] - n.largest) : NAN, right += is_first;
+            g[label] -= 1;
+            ALONG(i, l.classes) store(g + i, load(g + i, left) * factor, left);
+        }
+        memcpy(l.figures + 4 * s, (float[]){loss / l.positions, 1, right / l.positions, 1}, 4 * sizeof(float));
+    }
+}

@@ -1,0 +1,188 @@
+/* Matrix products, dense convolutions and attention. */
+
+/* Cutting a product finer than by threads pays only where the pieces stay large. */
+static Needs product_needs(double count, double m, double n, double k) {
+    const int is_coarse = count == 1 && fmax(m / 512, n / 192) < 4 * team_size;
+    return (Needs){count * (m * n * k / 16 + n * k + m * n), PRODUCT_SCRATCH, is_coarse};
+}
+
+FUNCTION(matmul) {
+    PyObject *left, *right, *result, *finish;
+    PARSE("OOOO", &left, &right, &result, &finish);
+    const Array a = borrow(call, left, ANY_RANK, STRIDED), b = borrow(call, right, ANY_RANK, STRIDED);
+    const Array out = borrow(call, result, ANY_RANK, WRITE);
+    Products p = {outer_axes(call, out, 2)};
+    p.m = out.shape[p.batch.rank], p.n = out.shape[p.batch.rank + 1], p.k = b.shape[p.batch.rank];
+    p.a = matrices(call, a, &p.batch, p.m, p.k, READ), p.b = matrices(call, b, &p.batch, p.k, p.n, READ);
+    p.out = matrices(call, out, &p.batch, p.m, p.n, WRITE);
+    p.finish = finish_for(call, finish, out.size, p.n);
+    start(call, widest()->matmul, &p, sizeof p, product_needs(p.batch.count, p.m, p.n, p.k));
+    return done(call);
+}
+
+static Index patch_size(const Sliding *s) { return s->kh * s->kw * s->c; }
+static Index pixels(const Sliding *s) { return s->n * s->oh * s->ow; }
+
+static Sliding forward_job(Call *call, PyObject *x, PyObject *y, PyObject *window, PyObject *finish) {
+    const Array image = borrow(call, x, 4, READ), results = borrow(call, y, 4, WRITE);
+    Sliding s = sliding(call, window, image, results);
+    s.x = image.data, s.y = results.data, s.finish = finish_for(call, finish, results.size, s.o);
+    require(call, (double)s.kh * s.kw * larger(s.c, s.o) <= INT32_MAX, "the filters are too large");
+    return s;
+}
+
+/* The arguments that the gradients of all convolutions take. What is None is not needed. */
+static Sliding backward_job(Call *call, PyObject *args, int is_dense) {
+    PyObject *x, *w, *dy, *dx, *dw, *dbias, *window, *finish;
+    call->count = 0;
+    call->failed = !PyArg_ParseTuple(args, "OOOOOOOO", &x, &w, &dy, &dx, &dw, &dbias, &window, &finish);
+    if (call->failed) return (Sliding){0};
+    const Array gradient = borrow(call, dx, 4, WRITE | OPTIONAL), results = borrow(call, dy, 4, READ);
+    const Array image = gradient.data ? gradient : borrow(call, x, 4, READ);
+    Sliding s = sliding(call, window, image, results);
+    require(call, (double)s.kh * s.kw * larger(s.c, s.o) <= INT32_MAX, "the filters are too large");
+    const Index weights = patch_size(&s) * (is_dense ? s.o : 1);
+    s.dx = gradient.data, s.dy = results.data;
+    s.dfilter = borrow_sized(call, dw, weights, WRITE | OPTIONAL);
+    s.dbias = borrow_sized(call, dbias, s.o, WRITE | OPTIONAL);
+    s.x = borrow_sized(call, x, image.size, s.dfilter ? READ : OPTIONAL);
+    s.filter = borrow_sized(call, w, weights, s.dx ? READ : OPTIONAL);
+    s.finish = finish_for(call, finish, image.size, s.c);
+    return s;
+}
+
+static void sum_bias(Call *call, const Sliding *s) {
+    Cells c = {pixels(s), s->o, .dy = s->dy};
+    if (s->dbias) RUN(fitting(s->o)->bias_gradient, c, c.rows * c.columns, .totals = {{s->dbias, s->o}});
+}
+
+static float *borrow_panels(Call *call, PyObject *panels, Index depth, Index filters, int use) {
+    return borrow_sized(call, panels, depth * (filters + WIDEST_PANEL), use);
+}
+
+FUNCTION(pack_filters) {
+    PyObject *w, *panels;
+    PARSE("OO", &w, &panels);
+    const Array filters = borrow(call, w, 2, READ);
+    Sliding s = {.o = filters.shape[0], .kh = 1, .kw = 1, .c = filters.shape[1], .filter = filters.data};
+    s.panels = borrow_panels(call, panels, s.c, s.o, WRITE);
+    RUN(widest()->pack_filters, s, filters.size);
+    return done(call);
+}
+
+FUNCTION(convolve) {
+    PyObject *x, *w, *y, *window, *finish, *panels;
+    PARSE("OOOOOO", &x, &w, &y, &window, &finish, &panels);
+    Sliding s = forward_job(call, x, y, window, finish);
+    s.filter = borrow_sized(call, w, s.o * patch_size(&s), READ);
+    s.panels = borrow_panels(call, panels, patch_size(&s), s.o, OPTIONAL);
+    start(call, widest()->convolve, &s, sizeof s, product_needs(1, pixels(&s), s.o, patch_size(&s)));
+    return done(call);
+}
+
+FUNCTION(convolve_codes) {
+    PyObject *x, *w, *scales, *y, *window, *finish, *panels;
+    float step;
+    PARSE("OfOOOOOO", &x, &step, &w, &scales, &y, &window, &finish, &panels);
+    Sliding s = forward_job(call, x, y, window, finish);
+    const Index pairs = divide_up(patch_size(&s), 2);
+    s.scales = borrow_sized(call, scales, s.o, READ), s.step = step;
+    s.panels = borrow_panels(call, panels, pairs, s.o, READ);
+    start(call, widest()->convolve, &s, sizeof s, product_needs(1, pixels(&s), s.o, pairs));
+    return done(call);
+}
+
+FUNCTION(convolve_gradients) {
+    Call own_call, *call = &own_call;
+    Sliding s = backward_job(call, args, 1);
+    const Index patch = patch_size(&s), weights = s.o * patch;
+    const int is_pointwise = s.kh * s.kw * s.stride_h * s.stride_w == 1 && !s.top && !s.left && s.h == s.oh && s.w == s.ow;
+    const int by_rows = s.dfilter && weights <= B_BLOCK / 2 && larger(patch, s.o) <= 768 && pixels(&s) >= 384;
+    if (by_rows) {
+        Sliding rows = s;
+        if (is_pointwise) s.dx = NULL;
+        else rows.dx = NULL;
+        RUN(widest()->convolve_gradients_by_rows, rows, pixels(&s) * (weights / 8.0 + patch + s.o),
+            PRODUCT_SCRATCH + s.o * (s.c + WIDEST_PANEL), .totals = {{s.dfilter, weights}, {s.dbias, s.o}});
+    } else {
+        sum_bias(call, &s);
+        if (s.dfilter) start(call, widest()->convolve_weight_gradient, &s, sizeof s, product_needs(1, s.o, patch, pixels(&s)));
+    }
+    if (s.dx) start(call, widest()->convolve_input_gradient, &s, sizeof s, product_needs(1, pixels(&s), s.c, s.kh * s.kw * s.o));
+    return done(call);
+}
+
+static Needs winograd_needs(Call *call, const Sliding *s) {
+    require(call, s->kh == 3 && s->kw == 3 && s->stride_h * s->stride_w * s->dilation_h * s->dilation_w == 1,
+            "the window must be 3x3, without stride or dilation");
+    require(call, (double)s->n * (s->h + s->oh) * (s->w + s->ow) <= UINT32_MAX, "there are too many tiles");
+    return (Needs){(double)pixels(s) * s->c * s->o / 4, winograd_scratch(larger(s->c, s->o)), .is_coarse = 1};
+}
+
+FUNCTION(winograd) {
+    PyObject *x, *w, *y, *window, *finish;
+    PARSE("OOOOO", &x, &w, &y, &window, &finish);
+    Sliding s = forward_job(call, x, y, window, finish);
+    s.filter = borrow_sized(call, w, s.o * patch_size(&s), READ);
+    start(call, widest()->winograd, &s, sizeof s, winograd_needs(call, &s));
+    return done(call);
+}
+
+FUNCTION(winograd_gradients) {
+    Call own_call, *call = &own_call;
+    const Sliding s = backward_job(call, args, 1);
+    Needs needs = winograd_needs(call, &s), by_tiles = needs;
+    by_tiles.totals[0] = (Total){s.dfilter, s.o * patch_size(&s)};
+    sum_bias(call, &s);
+    /* Sharing the tiles costs a copy of the sums for each thread; sharing the channels, a transform. */
+    if (s.dfilter && pixels(&s) / 16 >= larger(s.c, s.o) && by_tiles.totals[0].count <= KEPT_FILTERS / 4)
+        start(call, widest()->winograd_weight_gradient_by_tiles, &s, sizeof s, by_tiles);
+    else if (s.dfilter) start(call, widest()->winograd_weight_gradient, &s, sizeof s, needs);
+    if (s.dx) start(call, widest()->winograd_input_gradient, &s, sizeof s, needs);
+    return done(call);
+}
+
+static Attention attention_job(Call *call, PyObject *q, PyObject *k, PyObject *v, PyObject *mask,
+                               PyObject *y, int use, float factor) {
+    const Array keys = borrow(call, k, ANY_RANK, STRIDED), results = borrow(call, y, ANY_RANK, STRIDED | use);
+    const Array offsets = borrow(call, mask, ANY_RANK, STRIDED | OPTIONAL);
+    Attention a = {outer_axes(call, results, 2), .factor = factor};
+    const int last = a.heads.rank + 1;
+    a.queries = results.shape[last - 1], a.width = results.shape[last];
+    a.keys = keys.shape[last - 1], a.depth = keys.shape[last];
+    a.q = matrices(call, borrow(call, q, ANY_RANK, STRIDED), &a.heads, a.queries, a.depth, READ);
+    a.k = matrices(call, keys, &a.heads, a.keys, a.depth, READ);
+    a.v = matrices(call, borrow(call, v, ANY_RANK, STRIDED), &a.heads, a.keys, a.width, READ);
+    a.y = matrices(call, results, &a.heads, a.queries, a.width, use);
+    a.mask = along(call, offsets, &a.heads, 2);
+    require(call, (!a.mask.row || offsets.shape[last - 1] == a.queries) &&
+                      (!a.mask.column || (a.mask.column == 1 && offsets.shape[last] == a.keys)),
+            "the mask does not fit the scores");
+    return a;
+}
+
+static double attention_work(const Attention *a) {
+    return (double)a->heads.count * a->queries * a->keys * (2 + (a->depth + a->width) / 16);
+}
+
+FUNCTION(attend) {
+    PyObject *q, *k, *v, *mask, *y;
+    float factor;
+    PARSE("OOOOOf", &q, &k, &v, &mask, &y, &factor);
+    const Attention a = attention_job(call, q, k, v, mask, y, WRITE, factor);
+    RUN(widest()->attend, a, attention_work(&a), attention_scratch(&a));
+    return done(call);
+}
+
+FUNCTION(attend_gradients) {
+    PyObject *q, *k, *v, *mask, *dy, *dq, *dk, *dv;
+    float factor;
+    PARSE("OOOOOOOOf", &q, &k, &v, &mask, &dy, &dq, &dk, &dv, &factor);
+    Attention a = attention_job(call, q, k, v, mask, dy, READ, factor);
+    const int use = STRIDED | WRITE | OPTIONAL;
+    a.dq = matrices(call, borrow(call, dq, ANY_RANK, use), &a.heads, a.queries, a.depth, use);
+    a.dk = matrices(call, borrow(call, dk, ANY_RANK, use), &a.heads, a.keys, a.depth, use);
+    a.dv = matrices(call, borrow(call, dv, ANY_RANK, use), &a.heads, a.keys, a.width, use);
+    RUN(widest()->attend_gradients, a, 2 * attention_work(&a), attention_scratch(&a));
+    return done(call);
+}
