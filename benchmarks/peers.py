@@ -101,7 +101,7 @@ class TorchPeer(Peer):
                 return x.mean(rest[0].ravel().tolist())
             case "CONCATENATION":
                 return self.torch.cat([x, *rest], options["axis"])
-            case "RESHAPE":
+            case "RESHAPE" | "SQUEEZE":
                 return x.reshape(shape)
             case "GATHER":
                 return self.f.embedding(rest[0], x)

@@ -86,22 +86,23 @@ def softmax_gradient(y: Array, dy: Array, dx: Array, beta: float) -> None:
         dx *= beta
 
 
-def cross_entropy(z: Array, labels: Array, factors: Array, g: Array, figures: Array) -> None:
+def cross_entropy(
+    z: Array, labels: Array, factors: Array, g: Array, figures: Array, ignored: int | None
+) -> None:
     """Of logits (samples, positions, classes) and class indices (samples, positions).
 
-    `g` gets the gradient of each sample's mean times its factor. A sample's figures are that mean,
-    1, the share of right guesses, and 1.
+    `g` gets the gradient of each sample's mean times its factor. A sample's figures are the means
+    of the loss, of what counts, of the right guesses, and again of what counts.
     """
-    samples, positions, classes = z.shape
-    cells, flat = np.arange(0, z.size, classes) + labels.reshape(-1), g.reshape(-1)
+    counted = np.ones(labels.shape, bool) if ignored is None else labels != ignored
+    cells = np.arange(0, z.size, z.shape[2]).reshape(labels.shape) + labels * counted
     right = np.subtract(z, np.maximum.reduce(z, 2, keepdims=True), out=g).reshape(-1)[cells]
     total = np.add.reduce(np.exp(g, out=g), 2, keepdims=True)
     g /= total
-    flat[cells] -= 1
-    g *= factors.reshape(-1, 1, 1) / positions
-    figures[:, 0] = np.add.reduce(np.log(total[..., 0]) - right.reshape(samples, -1), 1) / positions
-    figures[:, 2] = np.add.reduce(z.argmax(2) == labels, 1) / positions
-    figures[:, 1::2] = 1
+    g.reshape(-1)[cells] -= 1
+    g *= (factors.reshape(-1, 1) / z.shape[1] * counted)[..., None]
+    parts = np.log(total[..., 0]) - right, counted, z.argmax(2) == labels, counted
+    figures.T[...] = np.add.reduce(np.array(parts) * counted, 2) / z.shape[1]
 
 
 def log_softmax(x: Array) -> Array:

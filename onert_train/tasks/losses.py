@@ -25,7 +25,7 @@ class Loss:
     title: str  # In listings and profiles.
     squash: Squash | None = None  # What it applies itself, so that it reads the outputs' logits.
     is_selective = False  # Whether some targets may not count.
-    is_plain_entropy = False  # Over a softmax along the last axis, with every target alike.
+    is_plain_entropy = False  # Over a softmax along the last axis, with no smoothing or class weights.
 
     def compute(
         self, outputs: Sequence[Array], targets: Sequence[Array], gradients: Sequence[Array]
@@ -83,7 +83,7 @@ class BuiltInLoss(Loss):
     def __post_init__(self) -> None:
         title, is_selective = self.definition.title, self.labelling.ignored is not None
         is_entropy = self.definition.softmax is f.softmax_cross_entropy
-        is_plain = not (is_selective or self.smoothing or len(self.class_weights))
+        is_plain = not (self.smoothing or len(self.class_weights))
         is_plain_entropy = is_entropy and is_plain and self.labelling.classes.inner == 1
         vars(self).update(choice=self.name, title=title, is_selective=is_selective)
         vars(self).update(is_plain_entropy=is_plain_entropy and self.labelling.is_exclusive)

@@ -117,19 +117,30 @@ class Score(Op):
 class _EntropyScore(Score):
     """Cross-entropy and accuracy from class indices are so common that they have a loop."""
 
-    binds = True
-
     @staticmethod
     def suits(term: _Term, targets: Sequence[Value]) -> bool:
-        metrics = [type(metric) for metric, _, _ in term.metrics]
-        return term.loss.is_plain_entropy and metrics == [Accuracy] and targets[0].dtype == np.int64
+        first = [type(metric) for metric, _, _ in term.metrics[:1]]
+        return term.loss.is_plain_entropy and first == [Accuracy] and targets[0].dtype == np.int64
+
+    def __init__(
+        self, term: _Term, batch: int, outputs: Sequence[Value], shapes: Sequence[Shape]
+    ) -> None:
+        super().__init__(term, batch, outputs, shapes)
+        self.binds = len(self.metrics) == 1
 
     def forward(self, c: Call) -> None:
-        logits, labels, factors = c.inputs
+        (logits, labels, factors), ((accuracy, _), *others) = c.inputs, self.metrics
+        assert isinstance(accuracy, Accuracy)
         figures = c.y.reshape(-1, self.width)
-        labels = labels.reshape(len(figures), -1)
-        z, g = (array.reshape(*labels.shape, -1) for array in (logits, c.outputs[1]))
-        c.backend.cross_entropy(z, labels, factors, g, figures)
+        count, ignored = len(figures), accuracy.labelling.ignored
+        indices, first = labels.reshape(count, -1), np.ascontiguousarray(figures[:, :4])
+        z, g = (array.reshape(*indices.shape, -1) for array in (logits, c.outputs[1]))
+        c.backend.cross_entropy(z, indices, factors, g, first, ignored)
+        if others:
+            figures[:, :4] = first
+        for metric, columns in others:
+            output, target = (a.reshape(count, *shape) for a, shape in zip(c.inputs, self.shapes, strict=False))
+            metric.measure([output], [target], figures[:, columns])
 
 
 class Scoring:

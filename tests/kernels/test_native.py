@@ -274,7 +274,9 @@ def test_rows():
         compare("normalize_gradients", x, None, dy, out, None, None, 0.1, True)
         compare("add_rows", x, rng.integers(9, size=rows), random(9, columns))
         z, labels = np.rint(random(rows, 2, columns)), rng.integers(columns, size=(rows, 2))
-        compare("cross_entropy", z, labels, random(rows), unset(*z.shape), unset(rows, 4))
+        for ignored in None, 0:
+            outputs = unset(*z.shape), unset(rows, 4)
+            compare("cross_entropy", z, labels, random(rows), *outputs, ignored)
 
 
 def test_arithmetic_broadcasts_with_any_strides():
@@ -502,9 +504,11 @@ def test_bound_loops_run_later_on_the_arrays_as_they_then_are():
 
 
 def test_lent_threads_change_no_bit():
-    x, w, dy = real(2, 40, 40, 24), real(40, 3, 3, 24), real(2, 38, 38, 40)
+    x, w, dy = real(2, 30, 30, 112), real(40, 3, 3, 112), real(2, 28, 28, 40)
 
     def results():
+        native.winograd(x, w, y := unset(*dy.shape), Window(3, 3), PLAIN)
+        yield y.tobytes()
         for loop in native.convolve_gradients, native.winograd_gradients:
             gradients = np.zeros_like(x), np.zeros_like(w), np.zeros(40, np.float32)
             loop(x, w, dy, *gradients, Window(3, 3), PLAIN)

@@ -11,7 +11,7 @@ from itertools import product
 import numpy as np
 
 from ...graph.algebra import LARGEST, VARIANCE, Atom, Expression, X, call, number, of
-from ...graph.ops.activations import RELU_BOUNDS, Clamp, Softmax, Swish
+from ...graph.ops.activations import Bounds, Clamp, Softmax, Swish
 from ...graph.ops.arithmetic import Binary
 from ...graph.ops.base import Op
 from ...graph.ops.normalization import RowNorm
@@ -76,7 +76,7 @@ def _worked_out(node: Node, known: Mapping[Value, Expression], root: Value) -> E
     if isinstance(op, View):
         return first
     if isinstance(op, Clamp):  # Keras guards its variance.
-        return first if first == VARIANCE and op.bounds == RELU_BOUNDS["RELU"] else None
+        return first if first == VARIANCE and op.bounds == Bounds(0) else None
     if isinstance(op, Reduction):
         source = node.operand()
         if not first or op.axes != (len(source.shape),) or source.size != root.size:

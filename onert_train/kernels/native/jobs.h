@@ -8,13 +8,22 @@ typedef ptrdiff_t Index;
 
 static inline Index smaller(Index a, Index b) { return a < b ? a : b; }
 static inline Index larger(Index a, Index b) { return a > b ? a : b; }
-static inline Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
+
+/* Many processors divide 32 bits several times faster than 64. */
+static inline Index quotient(Index a, Index b) {
+    return __builtin_constant_p(b) || (uint64_t)(a | b) >> 32 ? a / b : (Index)((uint32_t)a / (uint32_t)b);
+}
+
+static inline Index rest_of(Index a, Index b) { return a - quotient(a, b) * b; }
+static inline Index divide_up(Index a, Index b) { return quotient(a + b - 1, b); }
 static inline Index round_up(Index a, Index unit) { return divide_up(a, unit) * unit; }
 
-/* The calling thread does part `part` of `parts`. What a loop sums over all parts goes to `sums`,
- * which no other part adds to. */
+enum { WHOLE = 1 << 16 };
+
+/* The calling thread does one of `parts` parts: that from `start` to `stop`, of WHOLE. What a loop
+ * sums over all parts goes to `sums`, which no other part adds to. */
 typedef struct {
-    int part, parts;
+    int parts, start, stop;
     float *sums[2];
     float *scratch;
 } Share;
@@ -90,6 +99,8 @@ typedef struct {
     const float *logits, *factors;
     const int64_t *labels;
     float *gradient, *figures;
+    int has_ignored;
+    int64_t ignored;
 } Labelled;
 
 typedef struct {
@@ -121,7 +132,7 @@ enum { POSITIONS = 36, MOST_TILES = 64, WINOGRAD_DEPTH = 64, KEPT_FILTERS = 640 
 
 static inline Index winograd_scratch(Index channels) {
     Index tiles = POSITIONS * (MOST_TILES + 1) * (round_up(channels, WIDEST_PANEL) + 3 * WIDEST_PANEL);
-    return tiles + KEPT_FILTERS;
+    return tiles + KEPT_FILTERS + channels + WIDEST_PANEL;
 }
 
 static inline Index attention_scratch(const Attention *a) {
@@ -133,9 +144,9 @@ static inline Index attention_scratch(const Attention *a) {
 typedef void Loop(const void *job, Share share);
 
 #define EACH_LOOP \
-    LOOP(matmul) LOOP(pack_filters) LOOP(convolve) LOOP(convolve_input_gradient) \
-    LOOP(convolve_weight_gradient) LOOP(convolve_gradients_by_rows) \
-    LOOP(winograd) LOOP(winograd_input_gradient) LOOP(winograd_weight_gradient) \
+    LOOP(matmul) LOOP(pack_filters) LOOP(convolve) LOOP(convolve_gradients) \
+    LOOP(convolve_gradients_by_rows) \
+    LOOP(winograd) LOOP(winograd_gradients) \
     LOOP(winograd_weight_gradient_by_tiles) LOOP(depthwise) LOOP(depthwise_gradients) \
     LOOP(max_pool) LOOP(max_pool_gradient) LOOP(finish) LOOP(bias_gradient) \
     LOOP(copy) LOOP(add) LOOP(subtract) LOOP(multiply) LOOP(add_rows) \

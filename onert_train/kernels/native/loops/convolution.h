@@ -66,8 +66,7 @@ INLINE Product pointwise_input_gradient(const Sliding *s) {
                      {s->dx, .row = s->c, .finish = s->finish}};
 }
 
-static void convolve_input_gradient(const void *job, Share share) {
-    const Sliding *s = job;
+static void input_gradient(const Sliding *s, Share share) {
     Product p = pointwise_input_gradient(s);
     if (!patches(s).fetch) return multiply_share(&p, share);
     for (Index y = 0; y < smaller(s->stride_h, s->h); y++)
@@ -94,10 +93,26 @@ INLINE Product weight_gradient(const Sliding *s, float *total) {
     return p;
 }
 
-static void convolve_weight_gradient(const void *job, Share share) {
+INLINE void add_to_bias(const Sliding *s, Share share) {
+    if (s->dbias) add_columns_to(s->dbias, s->dy, s->o, (Range){0, pixels(s)}, my_range(share, s->o, LINE));
+}
+
+/* Lays two jobs end to end, and gives the share's part in the first or the second. With two threads
+ * each then has a job to itself, and repeats none of the other's copying. */
+INLINE Share part_in(int job, int has_both, Share share) {
+    if (!has_both) return share;
+    share.start = smaller(WHOLE, larger(0, 2 * share.start - job * WHOLE));
+    share.stop = smaller(WHOLE, larger(0, 2 * share.stop - job * WHOLE));
+    return share;
+}
+
+static void convolve_gradients(const void *job, Share share) {
     const Sliding *s = job;
     const Product p = weight_gradient(s, s->dfilter);
-    multiply_share(&p, share);
+    const Share of_weights = part_in(0, s->dx && s->dfilter, share), of_input = part_in(1, s->dx && s->dfilter, share);
+    add_to_bias(s, of_weights);
+    if (s->dfilter && of_weights.start < of_weights.stop) multiply_share(&p, of_weights);
+    if (s->dx && of_input.start < of_input.stop) input_gradient(s, of_input);
 }
 
 /* Where filters are small and images large, memory sets the pace. So each block of pixels gives all
@@ -115,7 +130,7 @@ static void convolve_gradients_by_rows(const void *job, Share share) {
         Product block = dw;
         block.k = rows.stop;
         multiply_block(&block, outputs, rows, patch, pack(&dw.b, rows, patch, width, panels), room);
-        if (share.sums[1]) add_columns_to(share.sums[1], s->dy, rows, s->o);
+        if (share.sums[1]) add_columns_to(share.sums[1], s->dy, s->o, rows, outputs);
         if (s->dx) multiply_block(&dx, rows, outputs, inputs, filters, room);
     }
 }

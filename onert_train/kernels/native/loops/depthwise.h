@@ -155,11 +155,11 @@ static void weight_gradient_row(const Sliding *s, Index r, float *total) {
 /* The three gradients go down the image together, so that each cell comes from memory once. */
 static void depthwise_gradients(const void *job, Share share) {
     const Sliding *s = job;
-    const Range rows = my_range(share, s->n * s->oh, 1);
+    const Range rows = my_range(share, s->n * s->oh, 1), line = {0, s->ow}, channels = {0, s->c};
     for (Index r = rows.start; r < rows.stop; r++) {
         if (share.sums[0]) weight_gradient_row(s, r, share.sums[0]);
-        if (share.sums[1]) add_columns_to(share.sums[1], s->dy, (Range){r * s->ow, (r + 1) * s->ow}, s->c);
-        for (Index row = r * s->h / s->oh, stop = (r + 1) * s->h / s->oh; s->dx && row < stop; row++)
+        if (share.sums[1]) add_columns_to(share.sums[1], s->dy + r * s->ow * s->c, s->c, line, channels);
+        for (Index row = quotient(r * s->h, s->oh), stop = quotient((r + 1) * s->h, s->oh); s->dx && row < stop; row++)
             input_gradient_row(s, row, (Tap *)share.scratch);
     }
 }

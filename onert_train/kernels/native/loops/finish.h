@@ -70,19 +70,20 @@ static void finish(const void *job, Share share) {
 }
 
 /* Taking several rows at once saves loads and stores of the sums. */
-APART void add_columns_to(float *sums, const float *dy, Range rows, Index columns) {
+APART void add_columns_to(float *sums, const float *dy, Index row, Range rows, Range columns) {
+    sums += columns.start, dy += columns.start;
     Index r = rows.start;
     for (; r + 8 <= rows.stop; r += 8)
-        ALONG(i, columns) {
+        ALONG(i, length(columns)) {
             Vector sum = SPLAT(0);
-            UNROLL for (int j = 0; j < 8; j++) sum += load(dy + (r + j) * columns + i, left);
+            UNROLL for (int j = 0; j < 8; j++) sum += load(dy + (r + j) * row + i, left);
             store(sums + i, load(sums + i, left) + sum, left);
         }
     for (; r < rows.stop; r++)
-        ALONG(i, columns) store(sums + i, load(sums + i, left) + load(dy + r * columns + i, left), left);
+        ALONG(i, length(columns)) store(sums + i, load(sums + i, left) + load(dy + r * row + i, left), left);
 }
 
 static void bias_gradient(const void *job, Share share) {
     const Cells *c = job;
-    add_columns_to(share.sums[0], c->dy, my_range(share, c->rows, 8), c->columns);
+    add_columns_to(share.sums[0], c->dy, c->columns, my_range(share, c->rows, 8), (Range){0, c->columns});
 }

@@ -70,13 +70,13 @@ static void multiply_block(const Product *p, Range rows, Range inner, Range colu
     const Lines l = p->lines;
     const Index cells = round_up(larger(1, length(inner)) * (p->scales ? 2 : 1), LANES);
     const Index group = gathers(p, b.columns) ? 2 * ROWS
-                        : p->a.fetch || p->scales ? larger(1, A_BLOCK / 2 / cells / ROWS) * ROWS
+                        : p->a.fetch || p->scales ? larger(1, quotient(A_BLOCK / 2, cells) / ROWS) * ROWS
                                                   : length(rows);
     for (Index m = rows.start, height; m < rows.stop; m += height) {
         Index first = m * t.row, left = rows.stop - m;
         if (l.rows) {
-            const Index line = m / l.rows, within = m % l.rows;
-            first = line / l.lines * l.image_step + line % l.lines * l.line_step + within * t.row;
+            const Index line = quotient(m, l.rows), within = m - line * l.rows;
+            first = quotient(line, l.lines) * l.image_step + rest_of(line, l.lines) * l.line_step + within * t.row;
             left = smaller(left, l.rows - within);
         }
         height = left <= group ? left : left < group + ROWS ? (left + 1) / 2 : group;
@@ -89,7 +89,7 @@ static void multiply_in_blocks(const Product *p, Range rows, Range columns, floa
     const int is_transposed = !p->a.fetch && p->a.matrix.row == 1 && p->a.matrix.column > 1;
     const Index depth = piece(p->k, is_transposed ? TRANSPOSED_DEPTH : DEPTH, p->k < LINE ? 1 : LINE);
     const Index width = panel_width(p->packed ? p->n : length(columns));
-    IN_PIECES(some, columns, piece(length(columns), B_BLOCK / depth, width))
+    IN_PIECES(some, columns, piece(length(columns), quotient(B_BLOCK, depth), width))
         for (Index k = 0; k < larger(p->k, 1); k += depth) {
             const Range inner = {k, smaller(k + depth, p->k)};
             Panels b = {NULL, length(inner), length(some), width, k, p->k - inner.stop};
@@ -117,35 +117,41 @@ static void row_times_transposed(const Product *p, Range columns, float *sums) {
     }
 }
 
-/* With a single row or a single inner step, each result row is a sum of scaled rows of `b`. */
-static void add_scaled_rows(const Product *p, Range rows, Range columns, float *sums) {
-    for (Index m = rows.start; m < rows.stop; m++)
-        IN_PIECES(some, columns, A_BLOCK / 2) {
-            for (Index k = 0; k < p->k; k++) {
-                const float factor = *from(p->a.matrix, m, k).data, *b = from(p->b.matrix, k, some.start).data;
-                ALONG(i, length(some)) AT(sums + i) = (k ? load(sums + i, LANES) : SPLAT(0)) + factor * load(b + i, left);
+/* A single row of results is a sum of scaled rows of `b`. */
+static void row_times_matrix(const Product *p, Range columns, float *sums) {
+    const Matrix a = p->a.matrix;
+    IN_PIECES(some, columns, A_BLOCK / 2) {
+        const Matrix b = from(p->b.matrix, 0, some.start);
+        clear_run(sums, round_up(length(some), LANES));
+        Index k = 0;
+        for (; k + 4 <= p->k; k += 4)
+            ALONG(i, length(some)) {
+                Vector sum = AT(sums + i);
+                UNROLL for (int j = 0; j < 4; j++) sum += *from(a, 0, k + j).data * load(from(b, k + j, 0).data + i, left);
+                AT(sums + i) = sum;
             }
-            finish_row(sums, length(some), &p->target, m, some.start);
-        }
+        for (; k < p->k; k++)
+            ALONG(i, length(some)) AT(sums + i) += *from(a, 0, k).data * load(from(b, k, 0).data + i, left);
+        finish_row(sums, length(some), &p->target, 0, some.start);
+    }
 }
 
 /* No result depends on how the parts are cut, so their number may follow the idle threads. */
 APART void multiply_share(const Product *p, Share share) {
     Range rows = {0, p->m}, columns = {0, p->n};
     /* A small gradient of weights is cut as the update and the next forward pass will cut it. */
-    const int follows_weights = p->a.matrix.row == 1 && p->k * p->n <= B_BLOCK / 2 && p->m >= 64 * share.parts;
-    if (p->n <= p->m || follows_weights) rows = my_range(share, p->m, p->m >= 4 * LINE * share.parts ? 2 * ROWS : 1);
+    const int follows_weights = p->a.matrix.row == 1 && p->k * p->n <= B_BLOCK / 2 && p->m >= 32 * share.parts;
+    if (p->n <= p->m || follows_weights) rows = my_range(share, p->m, p->m >= 2 * LINE * share.parts ? ROWS : 1);
     else columns = my_range(share, p->n, p->packed ? panel_width(p->n) : LINE);
     if (!length(rows) || !length(columns)) return;
     const int is_plain = !p->a.fetch && !p->b.fetch && !p->scales && !p->lines.rows;
     if (is_plain && p->m == 1 && p->a.matrix.column == 1 && p->b.matrix.row == 1)
         row_times_transposed(p, columns, share.scratch);
-    else if (is_plain && (p->m == 1 || p->k == 1) && p->b.matrix.column == 1)
-        add_scaled_rows(p, rows, columns, share.scratch);
+    else if (is_plain && p->m == 1 && p->b.matrix.column == 1) row_times_matrix(p, columns, share.scratch);
     else multiply_in_blocks(p, rows, columns, share.scratch);
 }
 
-INLINE Share alone(Share share) { return (Share){0, 1, {share.sums[0], share.sums[1]}, share.scratch}; }
+INLINE Share alone(Share share) { return (Share){1, 0, WHOLE, {share.sums[0], share.sums[1]}, share.scratch}; }
 
 INLINE Matrix matrix_at(const Axes *axes, const Strided *array, Index index) {
     return (Matrix){item(axes, array, index), array->row, array->column};

@@ -51,19 +51,24 @@ static void cross_entropy(const void *job, Share share) {
     const Range samples = my_range(share, l.samples, 1);
     for (Index s = samples.start; s < samples.stop; s++) {
         const float factor = l.factors[s] / l.positions;
-        double loss = 0, right = 0;
+        double loss = 0, right = 0, counted = 0;
         for (Index row = s * l.positions; row < (s + 1) * l.positions; row++) {
             const float *z = l.logits + row * l.classes;
             float *g = l.gradient + row * l.classes;
+            if (l.has_ignored && l.labels[row] == l.ignored) {
+                clear_run(g, l.classes);
+                continue;
+            }
             const int is_class = (uint64_t)l.labels[row] < (uint64_t)l.classes;
             const Index label = is_class ? l.labels[row] : 0;
             const Normaliser n = softmax_row(z, g, l.classes, 1, NULL, 0);
             int is_first = z[label] == n.largest;
             for (Index i = 0; is_first && i < label; i++) is_first = z[i] < n.largest;
-            loss += is_class ? logf(n.total) - (z[label] - n.largest) : NAN, right += is_first;
+            loss += is_class ? logf(n.total) - (z[label] - n.largest) : NAN, right += is_first, counted++;
             g[label] -= 1;
             ALONG(i, l.classes) store(g + i, load(g + i, left) * factor, left);
         }
-        memcpy(l.figures + 4 * s, (float[]){loss / l.positions, 1, right / l.positions, 1}, 4 * sizeof(float));
+        const double sums[] = {loss, counted, right, counted};
+        for (int i = 0; i < 4; i++) l.figures[4 * s + i] = sums[i] / l.positions;
     }
 }

@@ -103,7 +103,8 @@ INLINE float max_lane(Vector x) {
 /* Runs are short, so calls to memcpy and memset would cost more than the work. */
 INLINE void copy_run(float *to, const float *from, Index count) {
     if (count < LANES) return store(to, load(from, count), count);
-    for (Index i = 0; i + LANES < count; i += LANES) {
+    AT(to) = AT(from);
+    for (Index i = LANES; i + LANES < count; i += LANES) {
         OPAQUE(to); /* or the compiler makes that call after all */
         AT(to + i) = AT(from + i);
     }
@@ -121,14 +122,14 @@ INLINE Index length(Range range) { return range.stop - range.start; }
 /* This thread's part of `count` items, cut at multiples of `unit`. */
 INLINE Range my_range(Share share, Index count, Index unit) {
     Index units = divide_up(count, unit);
-    return (Range){smaller(count, units * share.part / share.parts * unit),
-                   smaller(count, units * (share.part + 1) / share.parts * unit)};
+    return (Range){smaller(count, (units * share.start + WHOLE / 2) / WHOLE * unit),
+                   smaller(count, (units * share.stop + WHOLE / 2) / WHOLE * unit)};
 }
 
 /* The size of equal pieces of `total` that are multiples of `unit` and at most `most`. */
 INLINE Index piece(Index total, Index most, Index unit) {
-    if (total <= most / unit * unit) return round_up(larger(total, 1), unit);
-    return round_up(divide_up(total, divide_up(total, most / unit * unit)), unit);
+    most = quotient(most, unit) * unit;
+    return round_up(total <= most ? larger(total, 1) : divide_up(total, divide_up(total, most)), unit);
 }
 
 /* Visits `whole` in pieces of `size`. */
@@ -138,8 +139,8 @@ INLINE Index piece(Index total, Index most, Index unit) {
 
 INLINE float *item(const Axes *axes, const Strided *array, Index index) {
     float *data = array->data;
-    for (int axis = axes->rank - 1; index; index /= axes->shape[axis--])
-        data += index % axes->shape[axis] * array->strides[axis];
+    for (int axis = axes->rank - 1; index; index = quotient(index, axes->shape[axis--]))
+        data += rest_of(index, axes->shape[axis]) * array->strides[axis];
     return data;
 }
 

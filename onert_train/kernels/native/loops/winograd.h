@@ -18,8 +18,6 @@ INLINE Planes take_panel(Share *share, Index rows, Range columns) {
     return take_planes(share, rows, round_up(length(columns), LANES));
 }
 
-#define POSITION(planes, cell) AT((planes).data + (6 * i + j) * (planes).step + (cell))
-
 INLINE Index tile_count(const Sliding *s) { return s->n * divide_up(s->oh, 4) * divide_up(s->ow, 4); }
 
 typedef struct {
@@ -31,41 +29,34 @@ INLINE Corner corner_of(const Sliding *s, Index tile) {
     return (Corner){line / down, line % down * 4, (uint32_t)tile % across * 4};
 }
 
-/* A square of an image (h, w, c), some channels of it. */
-typedef struct {
-    const float *first;
-    Index row, column;
-} Square;
-
-/* One that leaves the image, or whose channels end inside a vector, is read from a padded copy. */
-APART Square padded_square(const float *image, Index h, Index w, Index c, Index top, Index left, int side,
-                           Index channels, float *room) {
-    for (int i = 0; i < side; i++)
-        for (int j = 0; j < side; j++) {
-            const int is_inside = (size_t)(top + i) < (size_t)h && (size_t)(left + j) < (size_t)w;
-            AT(room + (6 * i + j) * LANES) = is_inside ? load(image + ((top + i) * w + left + j) * c, channels) : SPLAT(0);
-        }
-    return (Square){room, 6 * LANES, LANES};
+/* Where the pixels of a square of an image (h, w, c) start. Those outside it are `zeros`. */
+INLINE void find_square(const int side, const float *image, Index h, Index w, Index c, Index top, Index left,
+                        const float *zeros, const float *pixels[6][6]) {
+    UNROLL for (int i = 0; i < side; i++) {
+        const Index columns = (size_t)(top + i) < (size_t)h ? w : 0, first = ((top + i) * w + left) * c;
+        UNROLL for (int j = 0; j < side; j++) pixels[i][j] = (size_t)(left + j) < (size_t)columns ? image + first + j * c : zeros;
+    }
 }
 
-INLINE Square square_at(const float *image, Index h, Index w, Index c, Index top, Index left, int side,
-                        Index channels, float *room) {
-    if (top < 0 || left < 0 || top + side > h || left + side > w || channels < LANES)
-        return padded_square(image, h, w, c, top, left, side, channels, room);
-    return (Square){image + (top * w + left) * c, w * c, c};
+INLINE float *take_zeros(Share *share, Index count) {
+    float *zeros = take(share, count);
+    return clear_run(zeros, count), zeros;
 }
 
-#define PIXEL(square) AT((square).first + i * (square).row + j * (square).column)
+/* One vector of a pixel's channels. If `is_new`, it asks for the same of the next tile. */
+INLINE Vector read_pixel(const float *pixel, Index left, int is_new, Index channels) {
+    if (is_new) __builtin_prefetch(pixel + 4 * channels, 0, 2);
+    return load(pixel, left);
+}
 
-APART void transform_image(const Sliding *s, Range tiles, Range channels, Planes to) {
-    float room[POSITIONS * LANES] __attribute__((aligned(64)));
+APART void transform_image(const Sliding *s, Range tiles, Range channels, Planes to, const float *zeros) {
+    const Index row = s->c;
     for (Index t = 0; t < length(tiles); t++) {
         const Corner at = corner_of(s, tiles.start + t);
-        const float *image = s->x + at.image * s->h * s->w * s->c + channels.start;
-        ALONG(c, length(channels)) {
-            const Square d = square_at(image + c, s->h, s->w, s->c, at.top - s->top, at.left - s->left, 6, left, room);
-            TRANSFORM(from_image, 6, 6, PIXEL(d), POSITION(to, t * to.row + c));
-        }
+        const float *d[6][6], *image = s->x + at.image * s->h * s->w * row + channels.start;
+        find_square(6, image, s->h, s->w, row, at.top - s->top, at.left - s->left, zeros, d);
+        ALONG(c, length(channels))
+            TRANSFORM(from_image, 6, read_pixel(d[i][j] + c, left, i > 1 && j > 1, row), to, t * to.row + c);
     }
 }
 
@@ -83,8 +74,13 @@ APART void transform_filters(Filters f, Range inner, Range columns, Planes to) {
             pack(&matrix, rows, columns, to.row, taps[tap]);
         }
         for (Index k = 0, done = (rows.start - inner.start) * to.row; k < length(rows); k++)
-            ALONG(n, length(columns))
-                TRANSFORM(from_filter, 3, 6, AT(taps[3 * i + j] + k * to.row + n), POSITION(to, done + k * to.row + n));
+            ALONG(n, length(columns)) {
+                /* Over this loop, these are all cache lines of the next rows. */
+                const Matrix next = from(f.first, rows.stop, columns.start);
+                const float *line = f.first.row == 1 ? from(next, 0, n / LINE * LINE + k).data : from(next, k, n).data;
+                UNROLL for (int tap = 0; tap < 9; tap++) __builtin_prefetch(line + tap * f.step, 0, 2);
+                TRANSFORM(from_filter, 3, AT(taps[3 * i + j] + k * to.row + n), to, done + k * to.row + n);
+            }
     }
 }
 
@@ -98,18 +94,18 @@ INLINE void clear_traces(Vector y[4][4]) {
 }
 
 APART void write_results(const Sliding *s, Range tiles, Range columns, Planes sums) {
-    Target target = {s->y, .channel = columns.start, .row = s->o, .finish = s->finish};
+    Target target = {s->y, .channel = columns.start, .row = s->o, .finish = s->finish, .ahead = 4 * s->o};
     for (Index t = 0; t < length(tiles); t++) {
         const Corner at = corner_of(s, tiles.start + t);
         const Index height = smaller(4, s->oh - at.top), width = smaller(4, s->ow - at.left);
         target.cell = ((at.image * s->oh + at.top) * s->ow + at.left) * s->o + columns.start;
         ALONG(n, length(columns)) {
             Vector y[4][4];
-            TRANSFORM(to_results, 6, 4, POSITION(sums, t * sums.row + n), y[i][j]);
+            TRANSFORM_BACK(to_results, 4, sums, t * sums.row + n, y[i][j]);
             if (s->finish.low == 0 && !s->finish.gate) clear_traces(y);
             for (Index i = 0; i < height; i++) {
                 Vector line[4][VECTORS] = {{y[i][0]}, {y[i][1]}, {y[i][2]}, {y[i][3]}};
-                if (width == 4 && left >= LANES) finish_block(4, 1, line, &target, i * s->ow, n, LANES);
+                if (width == 4) finish_block(4, 1, line, &target, i * s->ow, n, left);
                 else for (Index j = 0; j < width; j++) finish_one(y[i][j], &target, i * s->ow + j, n, left);
             }
         }
@@ -130,19 +126,20 @@ static void convolve_tiles(const Sliding *s, Filters filters, Share share) {
     else columns = my_range(share, s->o, LINE);
     if (!length(tiles) || !length(columns)) return;
 
-    const Index width = panel_width(length(columns)), padded = round_up(length(columns), width);
-    const int keeps = length(tiles) > MOST_TILES && POSITIONS * (s->c + 2 * LINE) * padded <= KEPT_FILTERS;
-    const Index depth = keeps ? s->c : piece(s->c, WINOGRAD_DEPTH, LINE);
+    /* The depth decides the order of the sums, so it must not follow the share. */
+    const Index depth = s->c <= 3 * WINOGRAD_DEPTH / 2 ? s->c : piece(s->c, WINOGRAD_DEPTH, LINE);
+    const Index width = panel_width(length(columns)), all = POSITIONS * (s->c + 2 * LINE) * round_up(length(columns), width);
+    const int keeps = length(tiles) > MOST_TILES && s->c <= 4 * WINOGRAD_DEPTH && all <= KEPT_FILTERS;
     const Index count = piece(length(tiles), keeps ? 24 : MOST_TILES, ROWS);
-    const Planes image = take_planes(&share, count, round_up(s->c, LINE) | LINE);
-    const Planes sums = take_planes(&share, count, width);
+    const float *zeros = take_zeros(&share, s->c);
+    const Planes image = take_planes(&share, count, round_up(s->c, LINE) | LINE), sums = take_planes(&share, count, width);
     IN_PIECES(block, tiles, count) {
-        transform_image(s, block, channels, image);
+        transform_image(s, block, channels, image, zeros);
         Share room = share;
         IN_PIECES(panel, columns, width) {
-            if (!keeps) room = share;
-            const Planes weights = take_panel(&room, depth, panel);
             IN_PIECES(inner, channels, depth) {
+                if (!keeps) room = share;
+                const Planes weights = take_panel(&room, length(inner), panel);
                 if (!keeps || block.start == tiles.start) transform_filters(filters, inner, panel, weights);
                 multiply_planes(length(block), (Matrix){image.data + inner.start, image.row, 1}, image.step,
                                 weights, length(inner), sums, inner.start > 0);
@@ -157,62 +154,69 @@ static void winograd(const void *job, Share share) {
     convolve_tiles(s, (Filters){{s->filter, 1, 9 * s->c}, s->c}, share);
 }
 
-/* The same convolution from the results back, with the taps reversed and the padding mirrored. */
-static void winograd_input_gradient(const void *job, Share share) {
-    const Sliding *s = job;
-    const Sliding back = {s->n, s->oh, s->ow, s->o, s->h, s->w, s->c, .top = 2 - s->top,
-                          .left = 2 - s->left, .x = s->dy, .y = s->dx, .finish = s->finish};
-    convolve_tiles(&back, (Filters){{s->filter + 8 * s->c, 9 * s->c, 1}, -s->c}, share);
-}
-
-APART void transform_gradient(const Sliding *s, Range tiles, Range channels, Planes to) {
-    float room[POSITIONS * LANES] __attribute__((aligned(64)));
+APART void transform_gradient(const Sliding *s, Range tiles, Range channels, Planes to, const float *zeros) {
+    const Index row = s->o;
     for (Index t = 0; t < length(tiles); t++) {
         const Corner at = corner_of(s, tiles.start + t);
-        const float *image = s->dy + at.image * s->oh * s->ow * s->o + channels.start;
-        ALONG(o, length(channels)) {
-            const Square dy = square_at(image + o, s->oh, s->ow, s->o, at.top, at.left, 4, left, room);
-            TRANSFORM(from_results, 4, 6, PIXEL(dy), POSITION(to, t * to.row + o));
-        }
+        const float *dy[6][6], *image = s->dy + at.image * s->oh * s->ow * row + channels.start;
+        find_square(4, image, s->oh, s->ow, row, at.top, at.left, zeros, dy);
+        ALONG(o, length(channels)) TRANSFORM(from_results, 4, read_pixel(dy[i][j] + o, left, 1, row), to, t * to.row + o);
     }
 }
 
 APART void add_to_filters(const Sliding *s, Range outputs, Range inputs, Planes sums, float *total) {
+    const Index row = s->c;
     for (Index o = 0; o < length(outputs); o++)
         ALONG(c, length(inputs)) {
             Vector taps[9];
-            TRANSFORM(to_filter, 6, 3, POSITION(sums, o * sums.row + c), taps[3 * i + j]);
-            float *dw = total + (outputs.start + o) * 9 * s->c + inputs.start + c;
-            UNROLL for (int tap = 0; tap < 9; tap++, dw += s->c) store(dw, load(dw, left) + taps[tap], left);
+            TRANSFORM_BACK(to_filter, 3, sums, o * sums.row + c, taps[3 * i + j]);
+            float *dw = total + (outputs.start + o) * 9 * row + inputs.start + c;
+            UNROLL for (int tap = 0; tap < 9; tap++, dw += row) {
+                __builtin_prefetch(dw + 2 * ROWS * 9 * row, 1, 2);
+                store(dw, load(dw, left) + taps[tap], left);
+            }
         }
 }
 
 static void sum_over_tiles(const Sliding *s, Range tiles, Range outputs, Range inputs, float *total, Share share) {
     if (!length(tiles) || !length(outputs) || !length(inputs)) return;
-    enum { GROUP = 2 * ROWS > LANES ? (2 * ROWS % LANES ? 4 * ROWS : 2 * ROWS) : LANES };
     const Index count = piece(length(tiles), MOST_TILES, 1), width = panel_width(length(inputs));
-    const Planes gradient = take_planes(&share, count, GROUP), sums = take_planes(&share, GROUP, width);
+    const Index abreast = piece(length(outputs), WIDEST_PANEL, LINE);
+    const float *zeros = take_zeros(&share, WIDEST_PANEL);
+    const Planes gradient = take_planes(&share, count, abreast), sums = take_planes(&share, 2 * ROWS, width);
     IN_PIECES(block, tiles, count) {
         Share room = share;
-        IN_PIECES(panel, inputs, width) transform_image(s, block, panel, take_panel(&room, count, panel));
-        IN_PIECES(group, outputs, GROUP) {
-            transform_gradient(s, block, group, gradient);
+        IN_PIECES(panel, inputs, width) transform_image(s, block, panel, take_panel(&room, count, panel), zeros);
+        IN_PIECES(group, outputs, abreast) {
+            transform_gradient(s, block, group, gradient, zeros);
             room = share;
             IN_PIECES(panel, inputs, width) {
-                multiply_planes(length(group), (Matrix){gradient.data, 1, GROUP}, gradient.step,
-                                take_panel(&room, count, panel), length(block), sums, 0);
-                add_to_filters(s, group, panel, sums, total);
+                const Planes image = take_panel(&room, count, panel);
+                IN_PIECES(rows, group, 2 * ROWS) {
+                    const Matrix a = {gradient.data + rows.start - group.start, 1, abreast};
+                    multiply_planes(length(rows), a, gradient.step, image, length(block), sums, 0);
+                    add_to_filters(s, rows, panel, sums, total);
+                }
             }
         }
     }
 }
 
-static void winograd_weight_gradient(const void *job, Share share) {
+/* The input's is the same convolution from the results back, with the taps reversed and the padding
+ * mirrored. */
+static void winograd_gradients(const void *job, Share share) {
     const Sliding *s = job;
-    sum_over_tiles(s, (Range){0, tile_count(s)}, (Range){0, s->o}, my_range(share, s->c, LINE), s->dfilter, share);
+    const Sliding back = {s->n, s->oh, s->ow, s->o, s->h, s->w, s->c, .top = 2 - s->top,
+                          .left = 2 - s->left, .x = s->dy, .y = s->dx, .finish = s->finish};
+    const Share of_weights = part_in(0, s->dx && s->dfilter, share), of_input = part_in(1, s->dx && s->dfilter, share);
+    const Range tiles = {0, tile_count(s)}, outputs = {0, s->o};
+    add_to_bias(s, of_weights);
+    if (s->dfilter) sum_over_tiles(s, tiles, outputs, my_range(of_weights, s->c, LINE), s->dfilter, share);
+    if (s->dx) convolve_tiles(&back, (Filters){{s->filter + 8 * s->c, 9 * s->c, 1}, -s->c}, of_input);
 }
 
 static void winograd_weight_gradient_by_tiles(const void *job, Share share) {
     const Sliding *s = job;
     sum_over_tiles(s, my_range(share, tile_count(s), 1), (Range){0, s->o}, (Range){0, s->c}, share.sums[0], share);
+    if (s->dbias) add_columns_to(share.sums[1], s->dy, s->o, my_range(share, pixels(s), 8), (Range){0, s->o});
 }

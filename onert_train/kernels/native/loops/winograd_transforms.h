@@ -55,17 +55,32 @@ INLINE void to_filter(const Vector *u, int i, Vector *out, int o) {
 #undef P
 #undef Q
 
-/* From a square with the side `before` to one with the side `after`. `read` and `write` are
+/* Between a square with that `side` and one cell of each of 36 planes. `read` and `write` are
  * expressions of the row `i` and the column `j`, which keeps few values live at a time. */
-#define TRANSFORM(line, before, after, read, write) \
+#define TRANSFORM(line, side, read, planes, cell) \
     do { \
         Vector in[6], half[6 * 6], out[6]; \
-        UNROLL for (int j = 0; j < before; j++) { \
-            UNROLL for (int i = 0; i < before; i++) in[i] = read; \
+        float *next = (planes).data + (cell); \
+        UNROLL for (int j = 0; j < side; j++) { \
+            UNROLL for (int i = 0; i < side; i++) in[i] = read; \
             line(in, 1, half + j, 6); \
         } \
-        UNROLL for (int i = 0; i < after; i++) { \
+        UNROLL for (int i = 0; i < 6; i++) { \
             line(half + 6 * i, 1, out, 1); \
-            UNROLL for (int j = 0; j < after; j++) write = out[j]; \
+            UNROLL for (int j = 0; j < 6; j++, next += (planes).step) { OPAQUE(next); AT(next) = out[j]; } \
+        } \
+    } while (0)
+
+#define TRANSFORM_BACK(line, side, planes, cell, write) \
+    do { \
+        Vector in[6], half[6 * 6], out[6]; \
+        const float *next = (planes).data + (cell); \
+        UNROLL for (int i = 0; i < 6; i++) { \
+            UNROLL for (int j = 0; j < 6; j++, next += (planes).step) { OPAQUE(next); in[j] = AT(next); } \
+            line(in, 1, half + 6 * i, 1); \
+        } \
+        UNROLL for (int j = 0; j < side; j++) { \
+            line(half + j, 6, out, 1); \
+            UNROLL for (int i = 0; i < side; i++) write = out[i]; \
         } \
     } while (0)

@@ -126,14 +126,16 @@ FUNCTION(softmax_gradient) {
 }
 
 FUNCTION(cross_entropy) {
-    PyObject *logits, *labels, *factors, *gradient, *figures;
-    PARSE("OOOOO", &logits, &labels, &factors, &gradient, &figures);
+    PyObject *logits, *labels, *factors, *gradient, *figures, *ignored;
+    PARSE("OOOOOO", &logits, &labels, &factors, &gradient, &figures, &ignored);
     const Array z = borrow(call, logits, 3, READ);
     Labelled l = {z.shape[0], z.shape[1], z.shape[2], z.data};
     l.labels = borrow_sized(call, labels, l.samples * l.positions, LONGS);
     l.factors = borrow_sized(call, factors, l.samples, READ);
     l.gradient = borrow_sized(call, gradient, z.size, WRITE);
     l.figures = borrow_sized(call, figures, 4 * l.samples, WRITE);
+    if (!call->failed && (l.has_ignored = ignored != Py_None)) l.ignored = PyLong_AsLongLong(ignored);
+    call->failed |= PyErr_Occurred() != NULL;
     RUN(widest()->cross_entropy, l, 4.0 * z.size);
     return done(call);
 }

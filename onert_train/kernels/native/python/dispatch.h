@@ -1,4 +1,5 @@
 /* Chooses the instruction set, and cuts a loop into parts for the calling thread's team. */
+#include "pace.h"
 #include "team.h"
 
 static const Loops *usable[3]; /* the best first */
@@ -62,6 +63,7 @@ typedef struct {
     const void *job;
     const Total *totals;
     int parts;
+    Pace *pace;            /* if the parts follow it */
     float *scratch, *sums; /* by member, and by part after the first */
     Index scratch_step, first_sums, sum_step;
 } Spread;
@@ -74,7 +76,13 @@ static float *sums_of(const Spread *s, int part, int which) {
 static void do_part(void *context, int part, int member) {
     const Spread *s = context;
     if (part && s->sum_step) memset(s->sums + (part - 1) * s->sum_step, 0, s->sum_step * sizeof(float));
-    s->loop(s->job, (Share){part, s->parts, {sums_of(s, part, 0), sums_of(s, part, 1)}, s->scratch + member * s->scratch_step});
+    Share share = {s->parts, part * WHOLE / s->parts, (part + 1) * WHOLE / s->parts,
+                   {sums_of(s, part, 0), sums_of(s, part, 1)}, s->scratch + member * s->scratch_step};
+    if (!s->pace) return s->loop(s->job, share);
+    share.start = s->pace->edges[part], share.stop = s->pace->edges[part + 1];
+    const double started = now();
+    s->loop(s->job, share);
+    s->pace->members[part].seconds = member == part ? now() - started : 0;
 }
 
 static Index room_for(Total total) { return total.data ? round_up(total.count, 16) : 0; }
@@ -100,7 +108,9 @@ static int spread(Loop *loop, const void *job, const Needs *needs) {
     s.scratch = grown(&team->scratch, members * s.scratch_step);
     s.sums = grown(&team->sums, (parts - 1) * s.sum_step);
     if (!s.scratch || !s.sums) return 0;
+    if (parts == members && parts > 1 && !s.sum_step && needs->work > LEAST_PACED) cut_by_pace(s.pace = &team->pace, parts);
     share_work(team, members, do_part, &s, parts);
+    if (s.pace) learn_pace(s.pace);
     for (int which = 0; which < 2; which++)
         for (int part = 1; needs->totals[which].data && part < parts; part++) {
             const float *sums = sums_of(&s, part, which);

@@ -51,11 +51,6 @@ static Sliding backward_job(Call *call, PyObject *args, int is_dense) {
     return s;
 }
 
-static void sum_bias(Call *call, const Sliding *s) {
-    Cells c = {pixels(s), s->o, .dy = s->dy};
-    if (s->dbias) RUN(fitting(s->o)->bias_gradient, c, c.rows * c.columns, .totals = {{s->dbias, s->o}});
-}
-
 static float *borrow_panels(Call *call, PyObject *panels, Index depth, Index filters, int use) {
     return borrow_sized(call, panels, depth * (filters + WIDEST_PANEL), use);
 }
@@ -76,7 +71,9 @@ FUNCTION(convolve) {
     Sliding s = forward_job(call, x, y, window, finish);
     s.filter = borrow_sized(call, w, s.o * patch_size(&s), READ);
     s.panels = borrow_panels(call, panels, patch_size(&s), s.o, OPTIONAL);
-    start(call, widest()->convolve, &s, sizeof s, product_needs(1, pixels(&s), s.o, patch_size(&s)));
+    Needs needs = product_needs(1, pixels(&s), s.o, patch_size(&s));
+    needs.is_coarse &= !s.panels || pixels(&s) < 16 * s.o;
+    start(call, widest()->convolve, &s, sizeof s, needs);
     return done(call);
 }
 
@@ -104,11 +101,11 @@ FUNCTION(convolve_gradients) {
         else rows.dx = NULL;
         RUN(widest()->convolve_gradients_by_rows, rows, pixels(&s) * (weights / 8.0 + patch + s.o),
             PRODUCT_SCRATCH + s.o * (s.c + WIDEST_PANEL), .totals = {{s.dfilter, weights}, {s.dbias, s.o}});
-    } else {
-        sum_bias(call, &s);
-        if (s.dfilter) start(call, widest()->convolve_weight_gradient, &s, sizeof s, product_needs(1, s.o, patch, pixels(&s)));
+        s.dfilter = s.dbias = NULL;
     }
-    if (s.dx) start(call, widest()->convolve_input_gradient, &s, sizeof s, product_needs(1, pixels(&s), s.c, s.kh * s.kw * s.o));
+    Needs needs = product_needs(1, pixels(&s), s.o, patch);
+    needs.work *= !!s.dx + !!s.dfilter, needs.is_coarse = 1;
+    if (s.dx || s.dfilter || s.dbias) start(call, widest()->convolve_gradients, &s, sizeof s, needs);
     return done(call);
 }
 
@@ -130,15 +127,16 @@ FUNCTION(winograd) {
 
 FUNCTION(winograd_gradients) {
     Call own_call, *call = &own_call;
-    const Sliding s = backward_job(call, args, 1);
+    Sliding s = backward_job(call, args, 1);
     Needs needs = winograd_needs(call, &s), by_tiles = needs;
-    by_tiles.totals[0] = (Total){s.dfilter, s.o * patch_size(&s)};
-    sum_bias(call, &s);
+    by_tiles.totals[0] = (Total){s.dfilter, s.o * patch_size(&s)}, by_tiles.totals[1] = (Total){s.dbias, s.o};
     /* Sharing the tiles costs a copy of the sums for each thread; sharing the channels, a transform. */
-    if (s.dfilter && pixels(&s) / 16 >= larger(s.c, s.o) && by_tiles.totals[0].count <= KEPT_FILTERS / 4)
+    if (s.dfilter && pixels(&s) / 16 >= 4 * larger(s.c, s.o) && by_tiles.totals[0].count <= KEPT_FILTERS / 4) {
+        by_tiles.is_coarse = pixels(&s) / 16 < 16 * larger(s.c, s.o);
         start(call, widest()->winograd_weight_gradient_by_tiles, &s, sizeof s, by_tiles);
-    else if (s.dfilter) start(call, widest()->winograd_weight_gradient, &s, sizeof s, needs);
-    if (s.dx) start(call, widest()->winograd_input_gradient, &s, sizeof s, needs);
+        s.dfilter = s.dbias = NULL;
+    }
+    if (s.dx || s.dfilter || s.dbias) start(call, widest()->winograd_gradients, &s, sizeof s, needs);
     return done(call);
 }
 

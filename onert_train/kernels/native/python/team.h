@@ -8,7 +8,7 @@
 #include <sched.h>
 #include <stdatomic.h>
 
-enum { MOST_MEMBERS = 64, MOST_PARTS = 4 * MOST_MEMBERS };
+enum { MOST_PARTS = 4 * MOST_MEMBERS };
 enum { PATIENCE = 1000 }; /* rounds that an idle helper looks for work before it sleeps */
 
 typedef void Work(void *context, int part, int member);
@@ -38,6 +38,7 @@ typedef struct {
     pthread_cond_t wake;
     Memory scratch, sums; /* as much as its loops have needed so far */
     Index scratch_step;
+    Pace pace;
 } Team;
 
 static pthread_key_t own_team;
@@ -105,7 +106,7 @@ static void close_team(void *argument) {
 /* The calling thread's, with as many of the helpers as the system grants, or NULL. */
 static Team *team_of(int size) {
     Team *team = pthread_getspecific(own_team);
-    if (!team && (team = malloc(sizeof *team))) {
+    if (!team && (team = aligned_alloc(_Alignof(Team), sizeof *team))) {
         *team = (Team){.members = 1, .lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
         pthread_setspecific(own_team, team);
     }
