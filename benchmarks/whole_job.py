@@ -24,10 +24,14 @@ OURS = (sys.executable, "-m", "onert_train")
 
 def write_photos(folder: Path) -> Path:
     """Fashion-MNIST, blown up to the size and the grain of small photos."""
-    run_example("mobilenetv2/prepare_data.py", folder, "--pictures", "--train", PICTURES, "--test", 1)
+    run_example(
+        "mobilenetv2/prepare_data.py", folder, "--pictures", "--train", PICTURES, "--test", 1
+    )
     rng = np.random.default_rng(0)
     for path in sorted((folder / "train").rglob("*.png")):
-        large = np.asarray(Image.open(path).resize((640, 480)))[..., None] * rng.uniform(0.5, 0.9, 3)
+        large = np.asarray(Image.open(path).resize((640, 480)))[..., None] * rng.uniform(
+            0.5, 0.9, 3
+        )
         grain = rng.integers(24, size=(480, 640, 1))
         Image.fromarray(np.uint8(large + grain)).save(path.with_suffix(".jpg"), quality=85)
         path.unlink()

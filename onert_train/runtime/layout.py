@@ -25,7 +25,7 @@ _SEGMENTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 # A step shorter than this spends more time passing the interpreter lock than it saves.
 _SHORTEST_PARALLEL_STEP = 20e-6
 _CALLS_TO_START = 16
-_LARGEST_TEAM, _SECONDS_TO_MEET, _MOST_LOST = 4, 3e-6, 0.05
+_SECONDS_TO_MEET, _MOST_LOST = 3e-6, 0.05
 _FLOPS_PER_SECOND, _BYTES_PER_SECOND = 70e9, 20e9
 
 
@@ -96,12 +96,14 @@ def _candidates(
     fixed = resources.fixed_bytes + constant_bytes(schedule)
     lane_bytes = max(1, plan_arena(schedule, 1, passes).size)
     # Wide enough to make passing over the weights worthwhile, else small enough for the cache.
-    weights = {
-        v.owner for step in schedule.steps for v in step.inputs if v and v.owner.data is not None
-    }
-    widest = max(1, max(_CACHE_BYTES, sum(value.nbytes(1) for value in weights)) // lane_bytes)
+    steps = (step for step in schedule.steps if not step.node.op.picks_runs)
+    weights = {v.owner for step in steps for v in step.inputs if v and v.owner.data is not None}
+    width = max(_CACHE_BYTES, sum(value.nbytes(1) for value in weights)) / lane_bytes
     is_native = resources.backend.name == "native"
-    most_workers = min(threads // _team_size(schedule, min(widest, runs), threads, is_native), runs)
+    pairs = (
+        is_native and threads % 2 == 0 and _suits_pairs(schedule, min(runs, max(1, int(2 * width))))
+    )
+    widest, most_workers = max(1, int(width * (1 + pairs))), min(threads // (1 + pairs), runs)
     while most_workers > 1 and not _pays_off(
         schedule, min(widest, runs // most_workers), is_native
     ):
@@ -149,16 +151,11 @@ def _seconds(step: Step, lanes: int) -> float:
     return step.flops * lanes / _FLOPS_PER_SECOND + moved / _BYTES_PER_SECOND
 
 
-def _team_size(schedule: Schedule, lanes: int, threads: int, is_native: bool) -> int:
-    """A team needs only one arena and one gradient, but it shares nothing but large C loops."""
-    total = sum(_seconds(step, lanes) for step in schedule.steps)
-
-    def lost(team: int) -> float:
-        alone = (_seconds(s, lanes) for s in schedule.steps if not (s.binds or s.flops))
-        return (team - 1) * (sum(alone) + _SECONDS_TO_MEET * len(schedule.steps))
-
-    sizes = [size for size in range(2, _LARGEST_TEAM + 1) if is_native and threads % size == 0]
-    return max((size for size in sizes if lost(size) < _MOST_LOST * total), default=1)
+def _suits_pairs(schedule: Schedule, lanes: int) -> bool:
+    """Two threads in a team need one arena and one gradient, but share only large C loops."""
+    alone = sum(_seconds(step, lanes) for step in schedule.steps if not (step.binds or step.flops))
+    lost = alone + _SECONDS_TO_MEET * len(schedule.steps)
+    return lost < _MOST_LOST * sum(_seconds(step, lanes) for step in schedule.steps)
 
 
 def _pays_off(schedule: Schedule, lanes: int, is_native: bool) -> bool:

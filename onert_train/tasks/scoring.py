@@ -139,7 +139,9 @@ class _EntropyScore(Score):
         if others:
             figures[:, :4] = first
         for metric, columns in others:
-            output, target = (a.reshape(count, *shape) for a, shape in zip(c.inputs, self.shapes, strict=False))
+            output, target = (
+                a.reshape(count, *shape) for a, shape in zip(c.inputs, self.shapes, strict=False)
+            )
             metric.measure([output], [target], figures[:, columns])
 
 

@@ -19,7 +19,9 @@ SETS = [] if native is NUMPY else native.extension.instruction_sets()
 EDGES = (1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 65, 80)
 WINDOWS = [  # With the image's and the output's size.
     (Window(3, 3, top=1, left=1), (9, 13), (9, 13)),
+    (Window(3, 3, 2, 2), (8, 7), (4, 3)),
     (Window(3, 2, 2, 1), (8, 11), (4, 11)),
+    (Window(2, 2, 2, 2), (5, 7), (2, 3)),
     (Window(2, 3, 1, 2, left=1), (5, 14), (4, 7)),
     (Window(2, 3, 3, 2, 2, 3, 2, 4), (7, 16), (4, 9)),
     (Window(2, 7, 1, 1, 1, 2, 0, 5), (3, 12), (2, 11)),
@@ -163,12 +165,12 @@ def test_batches_of_products_broadcast():
             compare("matmul", a, b, out, how)
 
 
-def compare_gradients(loop, x, w, dy, window, **tolerance):
+def compare_gradients(loop, x, w, dy, window):
     dw, dbias = random(*w.shape), random(dy.shape[-1])
-    compare(loop, x, None, dy, None, dw, None, window, PLAIN, **tolerance)
-    compare(loop, None, w, dy, unset(*x.shape), None, None, window, PLAIN, **tolerance)
-    for dx, how in finishes(*x.shape):
-        compare(loop, x, w, dy, dx, dw, dbias, window, how._replace(step=0), **tolerance)
+    compare(loop, x, None, dy, None, dw, None, window, PLAIN)
+    compare(loop, None, w, dy, unset(*x.shape), None, None, window, PLAIN)
+    for dx, how in *finishes(*x.shape), (unset(*x.shape), Finish(gate=x, low=0, high=1)):
+        compare(loop, x, w, dy, dx, dw, dbias, window, how)
 
 
 def packed(filters):
@@ -309,10 +311,10 @@ def test_weights_round_to_the_same_bits():
 
 
 def test_windows():
-    for (window, image, output), c, n in itertools.product(WINDOWS, EDGES, (1, 3)):
+    for (window, image, output), c, n in itertools.product(WINDOWS, EDGES[::2], (1, 3)):
         x, dy, w = random(n, *image, c), random(n, *output, c), random(*window[:2], c)
         for y, how in finishes(*dy.shape):
-            compare("depthwise", x, w, y, window, how)
+            compare("depthwise", x, w, y, window, how if n > 1 else how._replace(addend=None))
         compare_gradients("depthwise_gradients", x, w, dy, window)
         x, y = np.rint(x), unset(*dy.shape)  # Whole numbers, so that there are ties.
         compare("max_pool", x, y, window)

@@ -22,6 +22,7 @@ PRAGMA(GCC target(TARGET))
 #include "loops/convolution.h"
 #include "loops/winograd_transforms.h"
 #include "loops/winograd.h"
+#include "loops/depthwise_3x3.h"
 #include "loops/depthwise.h"
 #include "loops/pooling.h"
 #include "loops/elementwise.h"

@@ -57,6 +57,10 @@ static void depthwise(const void *job, Share share) {
     const Sliding *s = job;
     Range rows = my_range(share, s->n * s->oh, 1);
     for (Index row = rows.start; row < rows.stop; row++) {
+        if (is_3x3(s) && !s->finish.gate) {
+            depthwise_3x3(s, row);
+            continue;
+        }
         Line line = {(Tap *)share.scratch, 0, s->c, s->ow, s->stride_w, s->w, s->stride_h * s->w * s->c,
                      {s->y, row * s->ow * s->c, 0, s->c, s->finish, 2 * PIXELS * s->c}};
         for (Index i = 0; i < s->kh; i++) {
@@ -156,7 +160,15 @@ static void weight_gradient_row(const Sliding *s, Index r, float *total) {
 static void depthwise_gradients(const void *job, Share share) {
     const Sliding *s = job;
     const Range rows = my_range(share, s->n * s->oh, 1), line = {0, s->ow}, channels = {0, s->c};
+    const int keeps_size = s->stride_h * s->stride_w == 1 && s->top == 1 && s->left == 1 && s->h == s->oh && s->w == s->ow;
+    const int is_plain = !s->finish.bias && !s->finish.step && (s->finish.gate ? s->finish.gate == s->x : !clamps(&s->finish));
+    /* It takes 31 registers. */
+    const int is_joint = VECTORS > 2 && is_3x3(s) && keeps_size && is_plain && s->dx && share.sums[0];
     for (Index r = rows.start; r < rows.stop; r++) {
+        if (is_joint) {
+            depthwise_3x3_gradients(s, r, share.sums[0], share.sums[1]);
+            continue;
+        }
         if (share.sums[0]) weight_gradient_row(s, r, share.sums[0]);
         if (share.sums[1]) add_columns_to(share.sums[1], s->dy + r * s->ow * s->c, s->c, line, channels);
         for (Index row = quotient(r * s->h, s->oh), stop = quotient((r + 1) * s->h, s->oh); s->dx && row < stop; row++)

@@ -8,6 +8,7 @@ typedef struct {
     Index ahead; /* from a cell to one that is due soon, which is then asked for */
 } Target;
 
+INLINE int clamps(const Finish *f) { return f->low > -INFINITY || f->high < INFINITY; }
 INLINE Vector passed(Vector x, Vector gate, Vector low, Vector high) { return WHERE((gate > low) & (gate < high), x); }
 
 #define EACH_SUM UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
@@ -41,7 +42,7 @@ INLINE void finish_block(const int rows, const int vectors, Vector sums[][VECTOR
         EACH_SUM sums[r][v] = ROUND(sums[r][v] * inverse) * step;
     }
     if (f->gate) EACH_CELL_OF(f->gate, sums[r][v] = passed(sums[r][v], load(cell, LEFT), low, high));
-    else if (f->low > -INFINITY || f->high < INFINITY) EACH_SUM sums[r][v] = MIN(high, MAX(low, sums[r][v]));
+    else if (clamps(f)) EACH_SUM sums[r][v] = MIN(high, MAX(low, sums[r][v]));
     EACH_CELL_OF(t->out, store(cell, sums[r][v], LEFT));
 }
 

@@ -22,54 +22,75 @@ INLINE Window window_at(const Sliding *s, Index image, Index y, Index x) {
     for (Index i = 0; i < (window).rows; i++) \
         for (Index j = 0, cell = (window).first + i * (window).row_step; j < (window).columns; j++, cell += (window).column_step)
 
+/* The usual windows get a constant size, so that their loops unroll. */
+#define WITH_SIZE(window, statement) \
+    if ((window).rows == 2 && (window).columns == 2) statement; \
+    else if ((window).rows == 3 && (window).columns == 3) statement; \
+    else statement
+
+INLINE void find_largest(const Sliding *s, const Window window, float *y) {
+    ALONG(c, s->c) {
+        Vector best = SPLAT(-INFINITY), sum = SPLAT(0);
+        EACH_CELL(cell, window) {
+            const Vector x = load(s->x + cell + c, left);
+            best = MAX(x, best), sum += ABS(x);
+        }
+        store(y + c, PICK(sum != sum, sum, best), left); /* keeps NaN */
+    }
+}
+
 static void max_pool(const void *job, Share share) {
     const Sliding s = *(const Sliding *)job;
     const Range rows = my_range(share, s.n * s.oh, 1);
     for (Index row = rows.start; row < rows.stop; row++)
-        for (Index p = 0, image = row / s.oh, y = row % s.oh; p < s.ow; p++) {
-            const Window window = window_at(&s, image, y, p);
-            ALONG(c, s.c) {
-                Vector best = SPLAT(-INFINITY);
-                Integers has_nan = {0};
-                EACH_CELL(cell, window) {
-                    const Vector x = load(s.x + cell + c, left);
-                    best = MAX(x, best), has_nan |= x != x;
-                }
-                store(s.y + (row * s.ow + p) * s.c + c, (Vector)((Integers)best | has_nan), left);
-            }
+        for (Index p = 0, image = quotient(row, s.oh); p < s.ow; p++) {
+            const Window window = window_at(&s, image, row - image * s.oh, p);
+            WITH_SIZE(window, find_largest(&s, window, s.y + (row * s.ow + p) * s.c));
         }
 }
 
-/* Windows overlap, so a part owns whole images, or some channels of all. The gate is the input, so
- * it lets a window's gradient pass if it lets the window's result pass. */
+/* The gate is the input, so it lets a window's gradient pass if it lets the window's result pass. */
+INLINE void route(const int adds, const Sliding *s, const Window window, Index result, Index channels) {
+    const Vector low = SPLAT(s->finish.low), high = SPLAT(s->finish.high);
+    ALONG(c, channels) {
+        const Vector best = load(s->y + result + c, left);
+        Vector unclaimed = load(s->dy + result + c, left);
+        if (s->finish.gate) unclaimed = passed(unclaimed, best, low, high);
+        EACH_CELL(cell, window) {
+            const Vector claimed = WHERE(load(s->x + cell + c, left) == best, unclaimed);
+            store(s->dx + cell + c, adds ? load(s->dx + cell + c, left) + claimed : claimed, left);
+            unclaimed = (Vector)((Integers)unclaimed ^ (Integers)claimed);
+        }
+    }
+}
+
+APART void clear_cells(const Sliding *s, Index row, Range columns, Range channels) {
+    float *line = s->dx + (row * s->w + columns.start) * s->c + channels.start;
+    if (length(channels) == s->c) clear_run(line, length(columns) * s->c);
+    else for (Index p = 0; p < length(columns); p++) clear_run(line + p * s->c, length(channels));
+}
+
+/* Windows may overlap, so a part owns whole images, or some channels of all. Where they lie side by
+ * side instead, only the cells beyond them need clearing. */
 static void max_pool_gradient(const void *job, Share share) {
     const Sliding s = *(const Sliding *)job;
     Range images = {0, s.n}, channels = {0, s.c};
     if (s.n >= share.parts) images = my_range(share, s.n, 1);
     else channels = my_range(share, s.c, LINE);
-    const Vector low = SPLAT(s.finish.low), high = SPLAT(s.finish.high);
-    const Integers is_open = (Integers){0} - !s.finish.gate;
+    const int are_apart = s.kh == s.stride_h && s.kw == s.stride_w && s.dilation_h * s.dilation_w == 1 && !s.top && !s.left;
     for (Index image = images.start; image < images.stop && length(channels); image++)
         for (Index y = 0, cleared = 0; y < s.oh; y++) {
             const Index reach = y + 1 < s.oh ? y * s.stride_h - s.top + (s.kh - 1) * s.dilation_h + 1 : s.h;
             for (; cleared < smaller(reach, s.h); cleared++) {
-                float *line = s.dx + (image * s.h + cleared) * s.w * s.c;
-                if (length(channels) == s.c) clear_run(line, s.w * s.c);
-                else for (Index p = 0; p < s.w; p++) clear_run(line + p * s.c + channels.start, length(channels));
+                const Index covered = are_apart && cleared < s.oh * s.kh ? smaller(s.w, s.ow * s.kw) : 0;
+                clear_cells(&s, image * s.h + cleared, (Range){covered, s.w}, channels);
             }
             for (Index p = 0; p < s.ow; p++) {
                 Window window = window_at(&s, image, y, p);
                 const Index result = ((image * s.oh + y) * s.ow + p) * s.c + channels.start;
                 window.first += channels.start;
-                ALONG(c, length(channels)) {
-                    const Vector best = load(s.y + result + c, left);
-                    Vector unclaimed = WHERE(is_open | ((best > low) & (best < high)), load(s.dy + result + c, left));
-                    EACH_CELL(cell, window) {
-                        const Integers wins = load(s.x + cell + c, left) == best;
-                        store(s.dx + cell + c, load(s.dx + cell + c, left) + WHERE(wins, unclaimed), left);
-                        unclaimed = WHERE(~wins, unclaimed);
-                    }
-                }
+                if (are_apart) { WITH_SIZE(window, route(0, &s, window, result, length(channels))); }
+                else { WITH_SIZE(window, route(1, &s, window, result, length(channels))); }
             }
         }
 }

@@ -9,7 +9,7 @@
 #include <stdatomic.h>
 
 enum { MOST_PARTS = 4 * MOST_MEMBERS };
-enum { PATIENCE = 1000 }; /* rounds that an idle helper looks for work before it sleeps */
+enum { PATIENCE = 500 }; /* rounds that an idle helper looks for work before it sleeps */
 
 typedef void Work(void *context, int part, int member);
 
@@ -42,6 +42,15 @@ typedef struct {
 } Team;
 
 static pthread_key_t own_team;
+
+/* Leaves the core to its other hardware thread for a moment. */
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
 
 static void try_part(Team *team, uint32_t round, int part, int member) {
     if (team->open[part] != round || !atomic_compare_exchange_strong(&team->open[part], &round, 0)) return;
@@ -78,7 +87,7 @@ static void *help(void *argument) {
     const int member = ++team->named;
     Notice seen = {.members = MOST_MEMBERS};
     for (int idle = 0; !team->is_closed;) {
-        for (int look = 0; look < 256 && team->notice == seen.bits; look++) continue;
+        for (int look = 0; look < 32 && team->notice == seen.bits; look++) relax();
         if (team->notice != seen.bits) {
             seen.bits = team->notice, idle = 0;
             if (member < seen.members) do_parts(team, seen, member);
@@ -135,5 +144,6 @@ static void share_work(Team *team, int members, Work *work, void *context, int p
     if (team->sleepers << (MOST_MEMBERS - members)) wake_all(team);
     do_parts(team, n, 0);
     for (int round = 1; team->unfinished; round++)
-        if (round % 4096 == 0) sched_yield();
+        if (round % 256) relax();
+        else sched_yield();
 }
