@@ -70,7 +70,7 @@ LESSONS = {  # Large models get few steps, for the time that they take.
     "openmv_yolov8n_192": Lesson(12, error_left=0.5),
     "palm_detection_lite": Lesson(12, 1e-4, 0.4),
     "pretrainedResnet": Lesson(learning_rate=3e-4),
-    "pretrainedResnet_quant": Lesson(error_left=0.5),
+    "pretrainedResnet_quant": Lesson(learning_rate=3e-4),
     "test_onnx": Lesson(20),
 }
 

@@ -26,4 +26,4 @@ def pays(results: Shape, channels: int) -> bool:
 def scratch_elements(results: Shape, channels: int) -> int:
     """About what one thread touches, if wide micro-batches would make the tiles pay."""
     widest = max(channels, results[3])
-    return pays((64, *results[1:]), channels) * 36 * _MOST_TILES * (widest + 192)
+    return pays((64, *results[1:]), channels) * 36 * _MOST_TILES * (widest + 64)

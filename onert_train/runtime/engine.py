@@ -13,13 +13,14 @@ import numpy as np
 from ..data.album import ROWS_AHEAD
 from ..kernels.arrays import Array, aligned_zeros, blocks
 from ..kernels.backend import Backend
-from ..kernels.updates import MARKED
 from .blas import BLAS
 from .layout import Plan
 from .worker import Shared, Work, Worker
 
 SliceWork = Callable[[slice, Array], None]
-"""Gets a part of the flat weights, and its marks."""
+"""Gets a part of the flat weights and, for the C loops, the marks of all."""
+
+_ALL = slice(None)
 
 
 class Engine:
@@ -167,16 +168,12 @@ class Engine:
 
     def each_slice(self, plan: Plan, work: SliceWork) -> None:
         """The C loops share their work themselves, so they get all weights at once."""
-        is_native = self._backend.name == "native"
-        pieces = _pieces(self._shared.weight_count, 1 if is_native else plan.workers)
-        marks = self.marks.bytes
-
-        def one(index: int) -> None:
-            part = pieces[index]
-            work(part, marks[part.start // MARKED : -(-part.stop // MARKED)])
-
-        if pieces:
-            self._parallel(plan.threads if is_native else plan.team, one, len(pieces))
+        count, marks = self._shared.weight_count, self.marks.bytes
+        if self._backend.name == "native" and count:
+            self._backend.set_team(plan.threads if self._depth else 1)
+            work(_ALL, marks)
+        elif pieces := _pieces(count, plan.workers):
+            self._parallel(plan.team, lambda i: work(pieces[i], marks), len(pieces))
 
 
 @lru_cache
@@ -186,4 +183,4 @@ def _parts(count: int, size: int) -> list[slice]:
 
 @lru_cache
 def _pieces(size: int, workers: int) -> list[slice]:
-    return list(blocks(size, max(1 << 18, -(-size // (MARKED * workers)) * MARKED)))
+    return list(blocks(size, max(1 << 18, -(-size // (16 * workers)) * 16)))

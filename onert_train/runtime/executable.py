@@ -52,6 +52,7 @@ class Allowance:
     backend: str = "auto"
     memory_budget: int | None = None
     reserved_bytes: int = 0  # Of the budget, for what its owner keeps.
+    closing_bytes: int = 0  # And for what that makes in place of the arenas, after `rest`.
     comes_again: bool = False  # Rows come more than once.
     may_cache: bool = False  # And they are the same each time.
     further_sources: Sequence[Source] = ()  # Whose reading must fit into the memory too.
@@ -105,7 +106,11 @@ class Executable:
             (value,) = lower_between(ports.model, graph, [tensor], bindings).outputs
             ports = replace(ports, outputs=[make_port(graph, tensor, value.shape, ports.batch)])
         allowance = replace(
-            self._allowance, threads=self._threads, reserved_bytes=0, may_cache=False
+            self._allowance,
+            threads=self._threads,
+            reserved_bytes=0,
+            closing_bytes=0,
+            may_cache=False,
         )
         other = Executable(graph, ports, self._source, allowance)
         other._engine = self._engine
@@ -184,6 +189,7 @@ class Executable:
             + process_bytes(self._threads, feeds, sum(map(len, sources)))
             + gradient * (not seeds),
             gradient_bytes=gradient * bool(seeds),
+            closing_bytes=allowance.closing_bytes,
         )
         schedule = partial(build_schedule, optimize(program, passes, self.backend), passes, seeds)
         return choose_plan(

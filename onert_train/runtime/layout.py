@@ -64,6 +64,7 @@ class Resources:
     feeds: Collection[Feed]
     fixed_bytes: int  # Beyond the constants.
     gradient_bytes: int  # For each worker.
+    closing_bytes: int = 0  # Needed once the arenas are gone.
 
 
 def choose_plan(
@@ -92,36 +93,20 @@ def _candidates(
     schedule_for: Callable[[int], Schedule], runs: int, resources: Resources, passes: Passes
 ) -> Iterator[Plan]:
     """From the fastest to the smallest."""
-    schedule, threads = schedule_for(1), resources.threads
+    schedule, threads, backend = schedule_for(1), resources.threads, resources.backend
     fixed = resources.fixed_bytes + constant_bytes(schedule)
-    lane_bytes = max(1, plan_arena(schedule, 1, passes).size)
-    # Wide enough to make passing over the weights worthwhile, else small enough for the cache.
-    steps = (step for step in schedule.steps if not step.node.op.picks_runs)
-    weights = {v.owner for step in steps for v in step.inputs if v and v.owner.data is not None}
-    width = max(_CACHE_BYTES, sum(value.nbytes(1) for value in weights)) / lane_bytes
-    is_native = resources.backend.name == "native"
-    pairs = (
-        is_native and threads % 2 == 0 and _suits_pairs(schedule, min(runs, max(1, int(2 * width))))
-    )
-    widest, most_workers = max(1, int(width * (1 + pairs))), min(threads // (1 + pairs), runs)
-    while most_workers > 1 and not _pays_off(
-        schedule, min(widest, runs // most_workers), is_native
-    ):
-        most_workers //= 2
+    most_workers, widest = _fastest_layout(schedule, runs, resources, passes)
+    may_prepare = backend.name == "native" and passes.prepare_weights
 
     def plan(workers: int, lanes: int, segments: int, is_roomy: bool = False) -> Plan:
         """A roomy one prepares weights, and reads on all threads."""
         steps, team = schedule_for(segments), threads // workers
-        arena = plan_arena(steps, lanes, passes)
-        prepares, readers = (
-            is_roomy and is_native and passes.prepare_weights,
-            threads if is_roomy else workers,
-        )
-        prepared = _prepared(steps, lanes, math.ceil(runs / lanes)) if prepares else {}
-        each = worker_bytes(steps, lanes, team, resources.backend)
-        total = fixed + workers * (arena.size + resources.gradient_bytes + each)
+        arena, readers = plan_arena(steps, lanes, passes), threads if is_roomy else workers
+        prepared = _prepared(steps, lanes, runs) if is_roomy and may_prepare else {}
+        each = arena.size + resources.gradient_bytes + worker_bytes(steps, lanes, team, backend)
+        total = fixed + workers * each + readers * reader_bytes(resources.feeds)
+        total += max(0, resources.closing_bytes - workers * arena.size)
         total += 4 * sum(place.stop - place.start for place in prepared.values())
-        total += readers * reader_bytes(resources.feeds)
         return Plan(steps, arena, lanes, workers, team, readers, segments, total, passes, prepared)
 
     for workers in range(most_workers, 0, -1):
@@ -135,13 +120,36 @@ def _candidates(
         yield plan(1, 1, segments)
 
 
-def _prepared(schedule: Schedule, lanes: int, micro_batches: int) -> dict[Node, slice]:
-    places, end = {}, 0
+def _fastest_layout(
+    schedule: Schedule, runs: int, resources: Resources, passes: Passes
+) -> tuple[int, int]:
+    """The workers, and the most lanes for each."""
+    is_native, threads = resources.backend.name == "native", resources.threads
+    # Wide enough to make passing over the weights worthwhile, else small enough for the cache.
+    for_each_thread = max(_CACHE_BYTES, _weight_bytes(schedule))
+    lanes = for_each_thread / max(1, plan_arena(schedule, 1, passes).size)
+    may_pair = is_native and threads % 2 == 0
+    team = 2 if may_pair and _suits_pairs(schedule, min(runs, max(1, int(2 * lanes)))) else 1
+    workers, widest = min(threads // team, runs), max(1, int(team * lanes))
+    while workers > 1 and not _pays_off(schedule, min(widest, runs // workers), is_native):
+        workers //= 2
+    return workers, widest
+
+
+def _weight_bytes(schedule: Schedule) -> int:
+    """Those that every micro-batch reads."""
+    read = (v for step in schedule.steps if not step.node.op.picks_runs for v in step.inputs)
+    return sum(v.nbytes(1) for v in {v.owner for v in read if v and v.owner.data is not None})
+
+
+def _prepared(schedule: Schedule, lanes: int, runs: int) -> dict[Node, slice]:
+    # Weights from beyond the cache are no slower to pack than to read packed.
+    places, end, are_near = {}, 0, _weight_bytes(schedule) <= _CACHE_BYTES // 2
     for step in schedule.steps:
         weights = step.inputs[1] if step.phase == "forward" and step.inputs[1:] else None
         if weights and weights.owner.data is not None:
-            repeats = micro_batches + weights.owner.is_constant  # They outlast the batch.
-            if size := step.node.op.prepared_elements(lanes, repeats):
+            is_reused = are_near and (runs > lanes or weights.owner.is_constant)
+            if size := step.node.op.prepared_elements(lanes, is_reused):
                 places[step.node], end = slice(end, end + size), end + -(-size // 16) * 16
     return places
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..kernels.arrays import Array
+from ..kernels.arrays import BLOCK, Array, blocks
 from .labels import Labelling, mean_per_sample
 
 _MOST_CLASSES_IN_MATRIX = 2048
@@ -69,11 +69,11 @@ class TopK(Accuracy):
 
     def is_right(self, z: Array, truth: Array) -> Array:
         own = np.take_along_axis(z, truth, axis=2)
-        ahead = (z > own).sum(axis=2, keepdims=True)
-        if np.count_nonzero(z == own) > own.size:  # Ties go to the first, as in argmax.
-            ties = z == own
-            ties &= np.arange(z.shape[2])[:, None] < truth
-            ahead += ties.sum(axis=2, keepdims=True)
+        ahead = np.zeros(own.shape, np.intp)
+        for classes in blocks(z.shape[2], max(1, 32 * BLOCK // own.size)):
+            part, is_earlier = z[:, :, classes], np.arange(z.shape[2])[classes, None] < truth
+            # Ties go to the first, as in argmax.
+            ahead += ((part > own) | ((part == own) & is_earlier)).sum(axis=2, keepdims=True)
         right: Array = ahead < self.k
         return right
 

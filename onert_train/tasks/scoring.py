@@ -212,7 +212,7 @@ class Scoring:
         for term, place, rows in zip(self._terms, self._places, results, strict=False):
             own = sums[place]
             if term.is_plain_sum:
-                own += weights @ rows
+                own += weights.dot(rows)
                 continue
             own[:2] += weights @ rows[:, :2]
             for metric, columns, part in term.metrics:

@@ -86,7 +86,9 @@ class Learner:
             reserved_bytes=weights.nbytes
             + copies * weights.flat.nbytes
             + conversion_bytes(trainable.graph)
+            + weights.merged_bytes * self._draft.is_lossy
             + _STAGE_BYTES * (settings.learning_rate is None and not task.is_synthetic),
+            closing_bytes=weights.merged_bytes,
             comes_again=visits == "again",
             may_cache=visits == "again" and not (settings.flip or settings.crop or source.fetch),
             further_sources=[problem.validation] if problem.validation else (),
@@ -152,7 +154,7 @@ class Learner:
                 return sums
             started, norm = time.perf_counter(), self._norm(gradient)
             gain = self.recipe.gain(norm)
-            is_finite = math.isfinite(sums.sum()) and norm < math.inf
+            is_finite = math.isfinite(sum(sums.tolist())) and norm < math.inf
             if not (is_finite and rate * max(1, norm * gain) < _LARGEST_STEP):
                 raise self._divergence(replace(source, rows=rows), gradient)
             self.updates += 1
@@ -339,6 +341,8 @@ class Learner:
                 self._source.rows[:: math.ceil(len(self._source) / _CALIBRATION_SAMPLES)],
             )
             self._is_calibrated = True
+        if self._weights.merged_bytes and not self._is_streamed:
+            self._executable.rest()
         return self._draft.state(shared)
 
     def uncalibrated(self) -> Callable[[], ModelState]:

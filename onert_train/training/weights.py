@@ -138,8 +138,9 @@ class Weights:
 
     def keep_sparse(self, gradient: Array) -> None:
         """Takes away the gradient of what a sparse tensor does not store."""
-        for index in self._masks.keys() - self._adapters:
-            gradient[self.slices[index]] *= self._masks[index]
+        for index, mask in self._masks.items():
+            if index in self.direct:
+                gradient[self.slices[index]] *= mask
 
     def rms_scale(self) -> Array:
         """Each filter's root mean square. Folded BatchNorm spreads those over many decades."""

@@ -161,6 +161,11 @@ def test_a_norm_with_two_uses_is_followed_by_one_step_for_scale_and_offset(backe
     assert kinds(agreeing(*around(both), backend))[1:4] == ["RowNorm", "RowNorm", "FullyConnected"]
 
 
+@pytest.fixture(autouse=True)
+def _every_sequence_is_long(monkeypatch):
+    monkeypatch.setattr("onert_train.compiler.passes._LONG_SEQUENCE", 0)
+
+
 def attention(between, tokens=7, batch=1, flattens=False, heads=2):
     b, shape = GraphBuilder(), [batch, heads, tokens, tokens]
     x = Spelled(b, b.input((batch, tokens, 5)))
@@ -180,7 +185,7 @@ def attention(between, tokens=7, batch=1, flattens=False, heads=2):
     return model, normal(4, tokens, 5), normal(4, tokens, 2)
 
 
-CAUSAL = np.tri(7, dtype=bool)
+CAUSAL, LEFT_PADDING = np.tri(7, dtype=bool), np.float32([-2e38] * 2 + [0] * 5)
 
 
 def of_keys(x):
@@ -193,7 +198,8 @@ MASKS = {
     "scaled": lambda s, x: s / 3.0,
     "causal": lambda s, x: s + np.float32(np.where(CAUSAL, 0, -1e9)),
     "from the data, then scaled": lambda s, x: (of_keys(x) + s) * 0.5,
-    "chosen, then added": lambda s, x: s.op("SELECT_V2", -3e38, first=CAUSAL) + of_keys(x),
+    "chosen": lambda s, x: s.op("SELECT_V2", -3e38, first=CAUSAL),
+    "chosen, then added": lambda s, x: s.op("SELECT_V2", -np.inf, first=CAUSAL) + of_keys(x),
 }
 
 
@@ -209,13 +215,18 @@ def test_attention_is_one_step_with_its_transposes(mask, batch, flattens, backen
 UNFUSED = {
     "a trained bias": lambda s, x: s + x.dense(7, 9).op("RESHAPE", [1, 1, 7, 7]),
     "a row without keys": lambda s, x: s.op("SELECT_V2", -3e38, first=np.tri(7, k=-1, dtype=bool)),
+    "a row that two masks hide": lambda s, x: (s + LEFT_PADDING).op(
+        "SELECT_V2", -1e38, first=CAUSAL
+    ),
     "a cap": lambda s, x: s.op("TANH"),
 }
 
 
 @pytest.mark.parametrize("name", UNFUSED)
 def test_other_attention_keeps_its_plain_operators(name, backend):
-    assert "Attention" not in kinds(agreeing(*attention(UNFUSED[name]), backend))
+    assert "Attention" not in kinds(
+        agreeing(*attention(UNFUSED[name]), backend, train="FullyConnected")
+    )
 
 
 def test_the_memory_of_attention_grows_with_the_sequence(backend):
@@ -276,7 +287,7 @@ def test_a_step_with_its_loss_is_one_call_and_takes_tiles_where_they_pay(monkeyp
 
 @needs_native
 def test_weights_are_packed_once_for_each_update(monkeypatch):
-    monkeypatch.setattr("onert_train.runtime.layout._CACHE_BYTES", 0)
+    monkeypatch.setattr("onert_train.runtime.layout._CACHE_BYTES", 2000)
     packed, (model, x, y) = calls_of("pack_filters", monkeypatch), around(lambda x: x, rows=30)
     learners = [
         make_learner(model, x, y, Passes(prepare_weights=on), batch_size=4) for on in (True, False)
@@ -311,6 +322,13 @@ def test_adapters_stand_beside_their_weights(kind, whole, backend):
     assert kinds(split).count("Adapted") == whole < kinds(merged).count("Adapted")
     assert len(split._executable._engine._workers[0].gradient) == len(split.arrays()["weights"])
     assert_close(gradient_of(split)[0], gradient_of(merged)[0], 1e-4)
+
+
+def test_an_adapter_on_constant_data_with_a_computed_bias(backend):
+    b = GraphBuilder()
+    x = b.input((1, 4))
+    y = b.op("ADD", b.op("FULLY_CONNECTED", normal(1, 5), normal(4, 5), b.op("RESHAPE", x, [4])), x)
+    agreeing(b.build(y), normal(3, 4), normal(3, 4, seed=1), backend, lora_rank=2)
 
 
 def test_the_final_figures_of_lora_are_those_of_the_written_file():

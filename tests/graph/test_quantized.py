@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 
 from onert_train import Data, GraphBuilder, ModelError, Settings, load
+from onert_train.compiler.passes import Passes
 from onert_train.graph.ir import Quantization
+from onert_train.graph.ops.adapters import Adapted
 from onert_train.graph.storage import holding
+from onert_train.kernels.backend import load_backend
 from onert_train.model import state_of
-from tests.support import assert_close, constants, normal, run_litert
+from tests.support import assert_close, constants, gradient_of, make_learner, normal, run_litert
 
 X = np.random.default_rng(0).uniform(-1, 1, (240, 6, 6, 2)).astype(np.float32)
 X += normal(4, 1, 1, 2)[np.arange(240) % 4] / 2
@@ -215,3 +218,36 @@ def test_float_ports_around_an_integer_body():
     model, x = b.build(b.op("DEQUANTIZE", y), format="tflite"), X.reshape(-1, 72)
     model.fit(Data(x, 20 * x[:, :4]), Settings(epochs=60, learning_rate=0.1, add_bias=True))
     assert np.abs(run_litert(model.to_bytes(), [x])[0][:, 0] - 20 * x[:, :4]).mean() < 1
+
+
+@pytest.mark.parametrize("kind", ["int8", "uint8"])
+def test_a_frozen_layer_multiplies_integers_and_gives_litert_its_codes(kind, monkeypatch):
+    native, calls = load_backend("auto"), []
+    if not native.has_integer_tile():
+        pytest.skip("this processor has no tile for 16-bit products")
+    real = native.convolve_codes
+    monkeypatch.setattr(native, "convolve_codes", lambda *a: (calls.append(a), real(*a)))
+    model = build(kind)
+    ours, theirs = model.predict(X)[0], run_litert(model.to_bytes(), [X], False)[0][:, 0]
+    assert {call[4].shape[-1] for call in calls} == {8, 4}
+    assert np.abs(ours - theirs).max() <= 1 / 256
+    assert_close(ours, model.predict(X, Settings(backend="numpy"))[0], 1 / 64)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_lora_forms_no_whole_gradient_and_learns_what_the_file_keeps(kind, backend):
+    split, merged = (
+        make_learner(build(kind), X, Y, Passes(split_adapters=on), backend=backend, lora_rank=2)
+        for on in (True, False)
+    )
+    for learner in split, merged:
+        learner.step(learner._source, learner._source.rows, 0.01)
+    assert not any(type(step.node.op) is Adapted for step in split.plan.schedule.steps)
+    assert_close(gradient_of(split)[0], gradient_of(merged)[0], 1e-4)
+
+    model = build(kind)
+    loss_before, _ = litert_figures(model)
+    history = model.fit(Data(X, Y), Settings(epochs=10, learning_rate=0.02, lora_rank=2))
+    loss, accuracy = litert_figures(model)
+    assert loss < loss_before / 4
+    assert abs(accuracy - history.final.accuracy) <= 0.01

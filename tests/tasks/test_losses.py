@@ -108,7 +108,7 @@ def test_ignoring_a_label_equals_leaving_its_samples_out(threads):
     common = {"learning_rate": 0.01, "epochs": 2, "batch_size": 12, "threads": threads}
     history = ignoring.fit(Data(x, y), Settings(ignore_label=1, **common))
     without.fit(Data(x[y != 1], y[y != 1]), Settings(**common))
-    assert history.info.workers == threads
+    assert history.info.settings.threads == threads
     assert ignoring.to_bytes() == without.to_bytes()
 
 

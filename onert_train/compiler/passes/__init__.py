@@ -1,6 +1,7 @@
 """Rewrites of a Program that save time and memory. None of them shows in the written file."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from ...kernels.backend import Backend
 from ..program import Program
@@ -10,6 +11,9 @@ from .formulas import fuse_affine, fuse_formula
 from .layers import allow_tiles, fold_pad, fuse_into_layer, multiply_codes
 from .rewriting import Rewrite, rewritten
 from .transposes import sink_transposes
+
+# NumPy loses time by computing attention's weights twice, so it does that only to save much memory.
+_LONG_SEQUENCE = 512
 
 
 @dataclass(frozen=True)
@@ -37,11 +41,12 @@ class Passes:
 
 
 def optimize(program: Program, passes: Passes, backend: Backend) -> Program:
+    fewest_keys = _LONG_SEQUENCE if backend.name == "numpy" else 0
     rewrites: list[tuple[bool, Rewrite]] = [
         (passes.cancel_transposes, sink_transposes),
         (passes.fold_pads, fold_pad),
         (passes.fuse_formulas, fuse_formula),
-        (passes.fuse_attention, fuse_attention),
+        (passes.fuse_attention, partial(fuse_attention, fewest_keys=fewest_keys)),
         (passes.fuse_attention, absorb_transpose),
         (passes.fuse_layers, fuse_into_layer),
         (passes.fuse_formulas, fuse_affine),

@@ -14,8 +14,10 @@ from .rewriting import Context, new_node, site_of, standing_for, viewed
 
 
 def split_adapter(node: Node, context: Context) -> Sequence[Node] | None:
-    adapted = _adapted(node.operand(1), context) if isinstance(node.op, Dense) else None
-    return _beside_layer(node, node.op, adapted) if adapted and isinstance(node.op, Dense) else None
+    if not isinstance(node.op, Dense) or node.operand().varies != node.outputs[0].varies:
+        return None
+    adapted = _adapted(node.operand(1), context)
+    return _beside_layer(node, node.op, adapted) if adapted else None
 
 
 def _adapted(weights: Value, context: Context) -> Node | None:
@@ -28,7 +30,7 @@ def _adapted(weights: Value, context: Context) -> Node | None:
 class _Silent(TimesFilters):
     """Its product is in the rounded weights already, so it is only there for the gradients."""
 
-    def prepared_elements(self, lanes: int, repeats: int) -> int:
+    def prepared_elements(self, lanes: int, is_reused: bool) -> int:
         return 0
 
     def apply(self, c: Call, finish: Finish) -> None:

@@ -31,6 +31,8 @@ class _Scores:
     factor: float
     shape: Shape | None = None  # That the mask broadcasts to.
     mask: Value | None = None
+    # A choice of a finite fill equals a sum only while no other mask hides the rest of a row.
+    must_stay_alone: bool = False
     nodes: list[Node] = field(default_factory=list)  # They compute the mask.
 
     def emit(self, build: Callable[[Site], Op], like: Node, *inputs: Value) -> Value:
@@ -38,9 +40,9 @@ class _Scores:
         return self.nodes[-1].outputs[0]
 
     def add_mask(self, mask: Value, node: Node) -> bool:
-        """Says whether it lies along the same axes as the others."""
+        """Says whether it can be added to the others."""
         self.shape = self.shape or node.outputs[0].shape
-        if self.shape != node.outputs[0].shape:
+        if self.shape != node.outputs[0].shape or (self.mask and self.must_stay_alone):
             return False
         if self.factor != 1:
             mask = self.emit(build_product, node, mask, constant(np.array(self.factor, mask.dtype)))
@@ -48,8 +50,10 @@ class _Scores:
         return True
 
 
-def fuse_attention(node: Node, context: Context) -> Sequence[Node] | None:
+def fuse_attention(node: Node, context: Context, fewest_keys: int) -> Sequence[Node] | None:
     if not isinstance(node.op, BatchMatMul) or node.op.adjoint[0]:
+        return None
+    if node.operand().shape[-1] < fewest_keys:
         return None
     weights, softmax = node.operand().shape, context.behind_views(node.operand())
     if not softmax or type(softmax.op) is not Softmax:
@@ -127,6 +131,7 @@ def _masked(node: Node, scores: _Scores, context: Context) -> tuple[Value, Value
         for slot in 1, 2:
             value, fill = node.operand(slot), node.operand(3 - slot)
             if value.size == size and _hides(condition, slot == 1, scalar(fill) or 0):
+                scores.must_stay_alone |= scalar(fill) != -math.inf
                 zero = constant(np.zeros((), fill.dtype))
                 choices = (zero, fill) if slot == 1 else (fill, zero)
                 return value, scores.emit(Select, node, condition, *choices)

@@ -110,8 +110,8 @@ class Op:
     def backward_flops(self, slots: Collection[int]) -> int:
         return self.flops * (2 if self.joint else 1)
 
-    def prepared_elements(self, lanes: int, repeats: int) -> int:
-        """The room in which `prepare` saves time, if `repeats` micro-batches share its work."""
+    def prepared_elements(self, lanes: int, is_reused: bool) -> int:
+        """The room in which `prepare` saves time, if any. A reused one serves several runs."""
         return 0
 
     def prepare(self, c: Call) -> None:

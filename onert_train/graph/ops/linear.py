@@ -108,14 +108,14 @@ class Dense(Layer):
     def _tiles(self, results: Shape) -> bool:
         return self.may_tile and winograd.pays(results, self.depth // 9)
 
-    def prepared_elements(self, lanes: int, repeats: int) -> int:
+    def prepared_elements(self, lanes: int, is_reused: bool) -> int:
         *rows, filters = shape = self.outputs[0].shape
         count = lanes * math.prod(rows)
         if count == 1 or not self.binds or self._tiles((lanes * shape[0], *shape[1:])):
             return 0
         if self.steps:
             return panel_elements(filters, math.ceil(self.depth / 2))
-        return panel_elements(filters, self.depth) if repeats > 1 and count < _MANY_ROWS else 0
+        return panel_elements(filters, self.depth) if is_reused and count < _MANY_ROWS else 0
 
     def prepare(self, c: Call) -> None:
         assert c.prepared is not None
@@ -210,7 +210,7 @@ class TimesFilters(FullyConnected):
 class TimesMatrix(TimesFilters):
     """`x @ w` for one matrix of weights."""
 
-    def prepared_elements(self, lanes: int, repeats: int) -> int:
+    def prepared_elements(self, lanes: int, is_reused: bool) -> int:
         return 0
 
     def apply(self, c: Call, finish: Finish) -> None:

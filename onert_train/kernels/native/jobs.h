@@ -131,7 +131,7 @@ enum { PRODUCT_SCRATCH = B_BLOCK + 2 * A_BLOCK };
 enum { POSITIONS = 36, MOST_TILES = 64, WINOGRAD_DEPTH = 64, KEPT_FILTERS = 640 << 10 };
 
 static inline Index winograd_scratch(Index channels) {
-    Index tiles = POSITIONS * (MOST_TILES + 1) * (round_up(channels, WIDEST_PANEL) + 3 * WIDEST_PANEL);
+    Index tiles = POSITIONS * (MOST_TILES + 2) * (round_up(channels, WIDEST_PANEL) + 3 * WIDEST_PANEL);
     return tiles + KEPT_FILTERS + channels + WIDEST_PANEL;
 }
 

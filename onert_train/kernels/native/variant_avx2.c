@@ -11,6 +11,7 @@
 #define LOAD_FIRST(from, count) _mm256_maskload_ps(from, FIRST(count))
 #define STORE_FIRST(to, x, count) _mm256_maskstore_ps(to, FIRST(count), x)
 #define LOAD_FOURS(from, step) _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(from)), _mm_loadu_ps((from) + (step)), 1)
+#define MULTIPLY_ADD _mm256_fmadd_ps
 #define MAX _mm256_max_ps
 #define MIN _mm256_min_ps
 #define ROUND(x) _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)

@@ -15,6 +15,7 @@
 #define WITH_FOUR(x, from, step, i) _mm512_insertf32x4(x, _mm_loadu_ps((from) + (i) * (step)), i)
 #define LOAD_FOURS(from, step) \
     WITH_FOUR(WITH_FOUR(WITH_FOUR(_mm512_castps128_ps512(_mm_loadu_ps(from)), from, step, 1), from, step, 2), from, step, 3)
+#define MULTIPLY_ADD _mm512_fmadd_ps
 #define MAX _mm512_max_ps
 #define MIN _mm512_min_ps
 #define ROUND(x) _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)

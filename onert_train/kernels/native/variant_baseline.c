@@ -2,7 +2,10 @@
 #define TABLE baseline_loops
 #define LANES 4
 #ifdef __aarch64__
+#include <arm_neon.h>
 #define NAME "NEON"
+#define MULTIPLY_ADD(a, b, c) vfmaq_f32(c, a, b)
+#define ROUND vrndnq_f32
 #define ROWS 6
 #define VECTORS 4
 #else

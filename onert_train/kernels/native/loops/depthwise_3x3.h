@@ -1,6 +1,7 @@
 /* The usual depthwise filter, whose nine weights stay in registers while they slide along a line.
  *
- * A filter row that lies in the padding reads the middle row instead, with weights of zero. */
+ * A filter row that lies in the padding reads the middle row instead, with weights of zero. So
+ * there an infinite cell gives NaN. */
 
 /* Without masks, these loops take only whole vectors. */
 #define WHOLE_VECTOR(left) (HAS_MASKS ? left : LANES)

@@ -43,7 +43,7 @@ INLINE void strip(const int rows, const int vectors, const int has_codes, const 
             EACH_SUM {
                 const Vector factor = SPLAT(((const float *)cell)[r * a_row]), other = AT(b + v * LANES);
                 if (has_codes) sums[r][v] = (Vector)((Integers)sums[r][v] + (Integers)PAIR_PRODUCTS(factor, other));
-                else sums[r][v] += factor * other;
+                else sums[r][v] = MULTIPLY_ADD(factor, other, sums[r][v]);
             }
         OPAQUE(t);
         const Index left = HAS_MASKS ? columns.stop - across - (vectors - 1) * LANES : LANES;

@@ -24,6 +24,11 @@ enum { LINE = 16 }; /* floats in a cache line */
 #define MIN(a, b) PICK((a) < (b), a, b)
 #endif
 
+/* Left to itself, a compiler may fuse it in some shapes of a tile and not in others. */
+#ifndef MULTIPLY_ADD
+#define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
+#endif
+
 #ifndef ROUND
 #define ROUND round_lanes
 INLINE Vector round_lanes(Vector x) {

@@ -107,7 +107,7 @@ static int spread(Loop *loop, const void *job, const Needs *needs) {
     s.scratch_step = team->scratch_step = larger(team->scratch_step, round_up(needs->scratch, 1024));
     s.scratch = grown(&team->scratch, members * s.scratch_step);
     s.sums = grown(&team->sums, (parts - 1) * s.sum_step);
-    if (!s.scratch || !s.sums) return 0;
+    if (!s.scratch || !s.sums) return free_memory(team), 0;
     if (parts == members && parts > 1 && !s.sum_step && needs->work > LEAST_PACED) cut_by_pace(s.pace = &team->pace, parts);
     share_work(team, members, do_part, &s, parts);
     if (s.pace) learn_pace(s.pace);

@@ -43,7 +43,8 @@ static PyObject *play(PyObject *capsule, PyObject *Py_UNUSED(nothing)) {
     Py_RETURN_NONE;
 }
 
-/* bind(calls): a function that does what they would. Each takes no arguments and calls one loop. */
+/* bind(calls): a function that does what they would. Each is a `partial` of one loop, and so holds
+ * its arrays. */
 static PyObject *record(PyObject *Py_UNUSED(module), PyObject *calls) {
     static PyMethodDef method = {"play", play, METH_NOARGS, NULL};
     Tape *tape = calloc(1, sizeof *tape);

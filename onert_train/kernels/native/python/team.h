@@ -8,6 +8,8 @@
 #include <sched.h>
 #include <stdatomic.h>
 
+#include "processor.h"
+
 enum { MOST_PARTS = 4 * MOST_MEMBERS };
 enum { PATIENCE = 500 }; /* rounds that an idle helper looks for work before it sleeps */
 
@@ -30,6 +32,7 @@ typedef struct {
     _Atomic uint64_t notice;
     Work *work;
     void *context;
+    uint64_t mode; /* the owner's, of floating point */
     atomic_int unfinished;
     atomic_uint open[MOST_PARTS]; /* the round, until the part is claimed */
     _Atomic uint64_t sleepers;    /* a bit for each member */
@@ -43,17 +46,9 @@ typedef struct {
 
 static pthread_key_t own_team;
 
-/* Leaves the core to its other hardware thread for a moment. */
-static void relax(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
-}
-
 static void try_part(Team *team, uint32_t round, int part, int member) {
     if (team->open[part] != round || !atomic_compare_exchange_strong(&team->open[part], &round, 0)) return;
+    if (float_mode() != team->mode) set_float_mode(team->mode);
     team->work(team->context, part, member);
     team->unfinished--;
 }
@@ -139,7 +134,7 @@ static void share_work(Team *team, int members, Work *work, void *context, int p
         for (int part = 0; part < parts; part++) work(context, part, 0);
         return;
     }
-    team->work = work, team->context = context;
+    team->work = work, team->context = context, team->mode = float_mode();
     const Notice n = announce(team, parts, members);
     if (team->sleepers << (MOST_MEMBERS - members)) wake_all(team);
     do_parts(team, n, 0);

@@ -2,7 +2,8 @@
 
 static Needs window_needs(Call *call, const Sliding *s) {
     require(call, s->c == s->o, "the arrays differ in their channels");
-    return (Needs){(double)pixels(s) * patch_size(s) / 2, s->kh * s->kw * sizeof(Tap) / sizeof(float)};
+    const Index taps = s->filter || s->dfilter ? s->kh * s->kw : 0;
+    return (Needs){(double)pixels(s) * patch_size(s) / 2, taps * sizeof(Tap) / sizeof(float)};
 }
 
 FUNCTION(depthwise) {
