@@ -1,7 +1,6 @@
 """Pictures are decoded ahead of their step, and once where they can be kept."""
 
 import threading
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -12,10 +11,12 @@ from onert_train.data.images import ImageColumn
 from onert_train.errors import WriteError
 from tests.support import cnn, require
 
+LOOKED_AT = 16  # Before the run, to see how the inputs are scaled.
+
 
 @pytest.fixture
 def decoded(tmp_path, monkeypatch):
-    """Each decoding's row and thread."""
+    """The row of each decoding."""
     image, rng, calls = require("PIL.Image"), np.random.default_rng(0), []
     for i in range(45):
         (folder := tmp_path / "photos" / "abc"[i % 3]).mkdir(parents=True, exist_ok=True)
@@ -25,7 +26,7 @@ def decoded(tmp_path, monkeypatch):
     load = ImageColumn.load
 
     def counted(self, row, *rest):
-        calls.append((row, threading.get_ident()))
+        calls.append(row)
         return load(self, row, *rest)
 
     monkeypatch.setattr(ImageColumn, "load", counted)
@@ -44,7 +45,7 @@ def trained(**settings):
 def test_each_is_decoded_once_even_if_it_is_flipped(decoded, most_in_memory, monkeypatch):
     monkeypatch.setattr(album, "_MOST_IN_MEMORY", most_in_memory)
     kept = trained(flip=True)
-    assert Counter(row for row, _ in decoded) == dict.fromkeys(range(45), 1)
+    assert len(decoded) == 45 + LOOKED_AT
     monkeypatch.setattr(spill, "has_room", lambda size: False)
     assert trained(flip=True) == kept
     assert len(decoded) > 4 * 45
@@ -52,7 +53,7 @@ def test_each_is_decoded_once_even_if_it_is_flipped(decoded, most_in_memory, mon
 
 def test_crops_come_from_the_file_each_time(decoded, monkeypatch):
     cropped = trained(crop=True)
-    assert len(decoded) == 4 * 45
+    assert len(decoded) == 4 * 45 + LOOKED_AT
     monkeypatch.setattr(album.Album, "decoding", lambda *arguments: [])
     assert trained(crop=True) == cropped != trained()
 

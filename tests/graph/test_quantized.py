@@ -226,6 +226,7 @@ def test_a_frozen_layer_multiplies_integers_and_gives_litert_its_codes(kind, mon
     if not native.has_integer_tile():
         pytest.skip("this processor has no tile for 16-bit products")
     real = native.convolve_codes
+    monkeypatch.setattr("onert_train.compiler.passes.layers._FEWEST", 1)
     monkeypatch.setattr(native, "convolve_codes", lambda *a: (calls.append(a), real(*a)))
     model = build(kind)
     ours, theirs = model.predict(X)[0], run_litert(model.to_bytes(), [X], False)[0][:, 0]

@@ -23,6 +23,7 @@ from ..program import Node
 from .rewriting import Context, standing_for
 
 _LARGEST_CODE = 255
+_FEWEST = 64  # Filters, and weights in each. Below that, making the codes takes what they save.
 
 
 def fold_pad(node: Node, context: Context) -> Sequence[Node] | None:
@@ -89,6 +90,8 @@ def multiply_codes(node: Node, context: Context) -> Sequence[Node] | None:
         return None
     filters, step = node.operand(1), _step_of(node.operand(), context)
     if not step or filters.steps is None or len(filters.steps) != node.outputs[0].shape[-1]:
+        return None
+    if min(len(filters.steps), node.op.depth) < _FEWEST:
         return None
     op = copy(node.op)
     op.steps = CodeSteps(step, filters.steps)

@@ -42,7 +42,7 @@ INLINE void strip(const int rows, const int vectors, const int has_codes, const 
         _Pragma("GCC unroll 4") for (Index k = p->depth; k > 0; k--, cell += a_step, b += width)
             EACH_SUM {
                 const Vector factor = SPLAT(((const float *)cell)[r * a_row]), other = AT(b + v * LANES);
-                if (has_codes) sums[r][v] = (Vector)((Integers)sums[r][v] + (Integers)PAIR_PRODUCTS(factor, other));
+                if (has_codes) ADD_INTEGERS(sums[r][v], PAIR_PRODUCTS(factor, other));
                 else sums[r][v] = MULTIPLY_ADD(factor, other, sums[r][v]);
             }
         OPAQUE(t);

@@ -46,6 +46,11 @@ INLINE Vector round_lanes(Vector x) {
 #define PAIR_PRODUCTS(a, b) (LOW_HALF(a) * LOW_HALF(b) + ((Integers)(a) >> 16) * ((Integers)(b) >> 16))
 #endif
 
+/* Given the choice, compilers make all products of a step first, and run out of registers. */
+#ifndef ADD_INTEGERS
+#define ADD_INTEGERS(sum, term) sum = (Vector)((Integers)(sum) + (Integers)(term))
+#endif
+
 /* Of a row with `count` floats left. Lanes beyond its end read as zeros, and are not written. */
 #ifdef MASK_OF
 enum { HAS_MASKS = 1 };
