@@ -15,7 +15,7 @@
 #define MAX _mm256_max_ps
 #define MIN _mm256_min_ps
 #define ROUND(x) _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)
-#define ADD_INTEGERS(sum, term) __asm__ volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(term))
+#define ADD_AT_ONCE(sum, term) __asm__ volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(term))
 #define PAIR_PRODUCTS(a, b) _mm256_madd_epi16((__m256i)(a), (__m256i)(b))
 #include "variant.h"
 #endif

@@ -19,7 +19,7 @@
 #define MAX _mm512_max_ps
 #define MIN _mm512_min_ps
 #define ROUND(x) _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)
-#define ADD_INTEGERS(sum, term) __asm__ volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(term))
+#define ADD_AT_ONCE(sum, term) __asm__ volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(term))
 #define PAIR_PRODUCTS(a, b) _mm512_madd_epi16((__m512i)(a), (__m512i)(b))
 #endif
 #include "variant.h"

@@ -35,21 +35,22 @@ INLINE void strip(const int rows, const int vectors, const int has_codes, const 
     OPAQUE(a_step);
     for (Index across = columns.start; across < columns.stop; across += width) {
         Vector sums[ROWS][VECTORS];
-        EACH_SUM sums[r][v] = SPLAT(0);
+        Integers whole[ROWS][VECTORS];
+        EACH_SUM sums[r][v] = SPLAT(0), whole[r][v] = (Integers){0};
         const float *b = p->data + across * height + p->above * width;
         const char *cell = (const char *)a->data;
         const Index a_row = a->row;
-        _Pragma("GCC unroll 4") for (Index k = p->depth; k > 0; k--, cell += a_step, b += width)
-            EACH_SUM {
-                const Vector factor = SPLAT(((const float *)cell)[r * a_row]), other = AT(b + v * LANES);
-                if (has_codes) ADD_INTEGERS(sums[r][v], PAIR_PRODUCTS(factor, other));
-                else sums[r][v] = MULTIPLY_ADD(factor, other, sums[r][v]);
-            }
+#define FACTORS SPLAT(((const float *)cell)[r * a_row]), AT(b + v * LANES)
+        if (has_codes)
+            for (Index k = p->depth; k > 0; k--, cell += a_step, b += width)
+                EACH_SUM whole[r][v] = add_pair_products(FACTORS, whole[r][v]);
+        else
+            _Pragma("GCC unroll 4") for (Index k = p->depth; k > 0; k--, cell += a_step, b += width)
+                EACH_SUM sums[r][v] = multiply_add(FACTORS, sums[r][v]);
         OPAQUE(t);
         const Index left = HAS_MASKS ? columns.stop - across - (vectors - 1) * LANES : LANES;
         if (has_codes)
-            EACH_SUM sums[r][v] = __builtin_convertvector((Integers)sums[r][v], Vector) *
-                                  load(p->scales + t->channel + across + v * LANES, LEFT);
+            EACH_SUM sums[r][v] = __builtin_convertvector(whole[r][v], Vector) * load(p->scales + t->channel + across + v * LANES, LEFT);
         finish_block(rows, vectors, sums, t, down, across, left);
     }
 }

@@ -46,10 +46,17 @@ INLINE Vector round_lanes(Vector x) {
 #define PAIR_PRODUCTS(a, b) (LOW_HALF(a) * LOW_HALF(b) + ((Integers)(a) >> 16) * ((Integers)(b) >> 16))
 #endif
 
-/* Given the choice, compilers make all products of a step first, and run out of registers. */
-#ifndef ADD_INTEGERS
-#define ADD_INTEGERS(sum, term) sum = (Vector)((Integers)(sum) + (Integers)(term))
+INLINE Vector multiply_add(Vector a, Vector b, Vector sum) { return MULTIPLY_ADD(a, b, sum); }
+
+INLINE Integers add_pair_products(Vector a, Vector b, Integers sum) {
+    const Integers products = (Integers)PAIR_PRODUCTS(a, b);
+#ifdef ADD_AT_ONCE /* Given the choice, compilers make all products first, and run out of registers. */
+    ADD_AT_ONCE(sum, products);
+    return sum;
+#else
+    return sum + products;
 #endif
+}
 
 /* Of a row with `count` floats left. Lanes beyond its end read as zeros, and are not written. */
 #ifdef MASK_OF
