@@ -27,7 +27,7 @@ VARIANTS = {
     "native": {"engine": "native"},
     "numpy": {"engine": "numpy"},
     "native, 1 thread": {"engine": "native", "threads": 1},
-    "native, 140MB budget": {"engine": "native", "budget": 140 << 20},
+    "native, 130MB budget": {"engine": "native", "budget": 130 << 20},
     **{peer: {"engine": peer} for peer in PEERS},
 }
 OURS = ("native", "numpy")
@@ -110,13 +110,21 @@ def make_job(case: Case, model: Path, folder: Path, seconds: float) -> tuple[dic
     return job | {"threads": usable_cores(), "seconds": seconds}, flops * case.batch / 1e9
 
 
+def is_in_the_race(name: str, results: dict[str, list]) -> bool:
+    """Turns even out the machine's moods, which matters only for those that are compared."""
+    if not results[name]:
+        return True
+    if not all(results[name]) or name == "numpy":
+        return False
+    best = {n: min(r["ms"] for r in runs) for n, runs in results.items() if runs and all(runs)}
+    return name not in PEERS or best[name] < 1.5 * min(best[n] for n in best if n in PEERS)
+
+
 def run_case(job: dict, variants: list[str], rounds: int) -> dict[str, dict]:
     results = {name: [] for name in variants}
     for _ in range(rounds):
-        for name, earlier in results.items():
-            # An engine that failed would fail again, and a very slow one gains nothing from turns.
-            if all(result and result["ms"] < 3000 for result in earlier):
-                earlier.append(measure(job | VARIANTS[name]))
+        for name in [name for name in variants if is_in_the_race(name, results)]:
+            results[name].append(measure(job | VARIANTS[name]))
     return {
         name: runs[0] | {key: statistics.median(r[key] for r in runs) for key in ("ms", "peak_mb")}
         for name, runs in results.items()

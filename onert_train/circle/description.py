@@ -19,6 +19,7 @@ class Description:
     calibration_files: list[str] = field(default_factory=list)
     attachments: list[str] = field(default_factory=list)
     has_metadata: bool = False
+    damage: str | None = None  # Why the metadata says nothing.
 
     def labels(self, output: int) -> list[str]:
         return next(iter(self.label_files.get(output, {}).values()), [])
@@ -43,15 +44,18 @@ def read_metadata(source: ModelFile) -> Table:
 
 
 def read_description(source: ModelFile) -> Description:
-    graph, subgraph = (
-        source.graph,
-        next(iter(read_metadata(source).tables(m.Model.SUBGRAPHS)), Table()),
-    )
+    try:
+        metadata, damage = read_metadata(source), None
+    except ModelError as error:  # No runtime needs it, so the model is still good.
+        metadata, damage = Table(), str(error)
+    graph, subgraph = source.graph, next(iter(metadata.tables(m.Model.SUBGRAPHS)), Table())
     lines = {
         name: data.decode(errors="replace").splitlines()
         for name, data in read_attachments(source.data).items()
     }
-    description = Description(attachments=list(lines), has_metadata=m.NAME in source.metadata)
+    description = Description(
+        attachments=list(lines), has_metadata=m.NAME in source.metadata, damage=damage
+    )
     for index, tensor in zip(graph.inputs, subgraph.tables(m.Subgraph.INPUTS), strict=False):
         for unit in tensor.tables(m.Tensor.PROCESS_UNITS):
             if unit.get(m.Union.TYPE, "B") == m.NORMALIZATION and (

@@ -1,5 +1,6 @@
 """Runs a plan on micro-batches, in worker threads."""
 
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -115,11 +116,12 @@ class Engine:
             for part in wave[index :: plan.workers]:
                 self._workers[index].run(work, part, results)
 
-        slow = [feed for feed in work.feeds if feed.reads_ahead]
-        at_once = (
-            -(-ROWS_AHEAD // (lanes * batch * plan.workers)) * plan.workers if slow else len(parts)
+        slow, each_round = (
+            [feed for feed in work.feeds if feed.reads_ahead],
+            lanes * batch * plan.workers,
         )
-        for first in range(0, len(parts), max(1, at_once)):
+        at_once = math.ceil(ROWS_AHEAD / each_round) * plan.workers if slow else len(parts) + 1
+        for first in range(0, len(parts), at_once):
             wave = parts[first : first + at_once]
             for feed in slow:
                 pick = work.pick._replace(rows=work.pick.rows[wave[0].start : wave[-1].stop])

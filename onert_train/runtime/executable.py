@@ -51,6 +51,7 @@ class Allowance:
     threads: int
     backend: str = "auto"
     memory_budget: int | None = None
+    most_workers: int | None = None
     reserved_bytes: int = 0  # Of the budget, for what its owner keeps.
     closing_bytes: int = 0  # And for what that makes in place of the arenas, after `rest`.
     comes_again: bool = False  # Rows come more than once.
@@ -107,7 +108,7 @@ class Executable:
             ports = replace(ports, outputs=[make_port(graph, tensor, value.shape, ports.batch)])
         allowance = replace(
             self._allowance,
-            threads=self._threads,
+            most_workers=self._most_workers,
             reserved_bytes=0,
             closing_bytes=0,
             may_cache=False,
@@ -128,10 +129,10 @@ class Executable:
         return front.seconds if front else 0.0
 
     @property
-    def _threads(self) -> int:
+    def _most_workers(self) -> int | None:
         """Under a budget, later plans make do with the arenas of the gradient's."""
         plan, allowance = self._gradient_plan, self._allowance
-        return plan.workers if plan and allowance.memory_budget else allowance.threads
+        return plan.workers if plan and allowance.memory_budget else allowance.most_workers
 
     def program(self, group: Group | None = None) -> Program:
         """Its outputs are the ports', then the extents of the tensors with open ranges."""
@@ -181,15 +182,16 @@ class Executable:
         feeds = {feed for source in sources for feed in source.feeds.values()}
         gradient, passes = self._engine.gradient_bytes, allowance.passes
         resources = Resources(
-            self._threads,
+            allowance.threads,
             self.backend,
             allowance.memory_budget,
             feeds,
             fixed_bytes=self._reserved
-            + process_bytes(self._threads, feeds, sum(map(len, sources)))
+            + process_bytes(allowance.threads, feeds, sum(map(len, sources)))
             + gradient * (not seeds),
             gradient_bytes=gradient * bool(seeds),
             closing_bytes=allowance.closing_bytes,
+            most_workers=self._most_workers,
         )
         schedule = partial(build_schedule, optimize(program, passes, self.backend), passes, seeds)
         return choose_plan(
@@ -205,7 +207,7 @@ class Executable:
             self._caches[feeds] = cache.FrontCache(
                 front,
                 max(len(feed.column) for feed in feeds),
-                plan.lanes * plan.workers,
+                plan.lanes * plan.threads,
                 lambda run: engine.run(Work(plan, feeds, Pick(run), 1, comes_again=again)),
             )
         self._caches[feeds].fill(rows)

@@ -65,6 +65,7 @@ class Resources:
     fixed_bytes: int  # Beyond the constants.
     gradient_bytes: int  # For each worker.
     closing_bytes: int = 0  # Needed once the arenas are gone.
+    most_workers: int | None = None
 
 
 def choose_plan(
@@ -130,7 +131,8 @@ def _fastest_layout(
     lanes = for_each_thread / max(1, plan_arena(schedule, 1, passes).size)
     may_pair = is_native and threads % 2 == 0
     team = 2 if may_pair and _suits_pairs(schedule, min(runs, max(1, int(2 * lanes)))) else 1
-    workers, widest = min(threads // team, runs), max(1, int(team * lanes))
+    workers = min(threads // team, runs, resources.most_workers or runs)
+    widest = max(1, int(team * lanes))
     while workers > 1 and not _pays_off(schedule, min(widest, runs // workers), is_native):
         workers //= 2
     return workers, widest

@@ -174,6 +174,7 @@ def infer_inputs(
             for i, v in zip(outputs, program.outputs, strict=True)
         ],
     )
+    scaling.warn_of_damage(state, notify)
     expected = {port.index: scaling.expected_by(state, port) for port in ports.inputs}
     feeding = replace(
         feeding, ports=ports.inputs, table_sizes=_table_sizes(program), expected=expected

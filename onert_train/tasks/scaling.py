@@ -38,6 +38,12 @@ def expected_by(state: ModelState, port: Port) -> Expected:
     return Expected()
 
 
+def warn_of_damage(state: ModelState, notify: Notify) -> None:
+    with suppress(ModelError):
+        if damage := state.description.damage:
+            notify(f"Warning: {damage}. The scaling and labels that it states are not used.")
+
+
 def look_at(feed: ArrayFeed) -> Array:
     """Some samples from all over the column, as the model gets them."""
     wanted = np.clip(_MOST_VALUES // max(1, math.prod(feed.shape)), _FEWEST_ROWS, _MOST_ROWS)

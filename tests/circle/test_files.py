@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+from pathlib import Path
 
 import flatbuffers
 import numpy as np
@@ -187,6 +188,19 @@ def described(calibrated=False):
     return b"".join(
         serialized(state_of(mlp()), {"TFLITE_METADATA": b"".join(serialize(root, b"M001"))})
     )
+
+
+def test_damaged_metadata_costs_a_warning_and_stays_in_the_file(cli):
+    damaged = b"\xff" * 40
+    Path("m.tflite").write_bytes(
+        b"".join(serialized(state_of(mlp()), {"TFLITE_METADATA": damaged}))
+    )
+    np.savez("d.npz", x=X, y=Y)
+    training = "m.tflite", "--learning-rate", 0.01, "--input-std", 2, "-o", "out.tflite"
+    for command in ("predict", "m.tflite", "-o", "p.npy"), ("eval", "m.tflite"), training:
+        result = cli(*command, "--data", "d.npz")
+        assert "TFLITE_METADATA is damaged" in result.out + result.err
+    assert damaged in Path("out.tflite").read_bytes()
 
 
 def test_labels_in_the_zip_follow_the_new_classes(opened):

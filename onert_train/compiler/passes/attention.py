@@ -72,9 +72,8 @@ def fuse_attention(node: Node, context: Context, fewest_keys: int) -> Sequence[N
     heads = (scores.shape or _split_shape(origins[0][1], operands[0].shape))[:-2]
     swaps = first.op.adjoint[0], not first.op.adjoint[1], node.op.adjoint[1]
     inputs, layouts = [], []
-    for value, (source, transpose, factor), is_swapped in zip(
-        operands, origins, swaps, strict=True
-    ):
+    for value, origin, is_swapped in zip(operands, origins, swaps, strict=True):
+        source, transpose, factor = origin
         layout = _layout(transpose, (*heads, *value.shape[-2:]))
         inputs.append(source if layout else value)
         scores.factor *= factor if layout else 1
@@ -102,19 +101,14 @@ def _first_product(value: Value, scores: _Scores, context: Context) -> Node | No
 def _scaled(node: Node) -> tuple[Value, float] | None:
     """The operand and the factor, if that is all that the node does."""
     numbers = [scalar(value) for value in node.inputs]
-    if (
-        not node.op.algebra
-        or numbers.count(None) != 1
-        or not np.isfinite(sum(filter(None, numbers)))
-    ):
+    is_finite = math.isfinite(sum(filter(None, numbers)))
+    if not node.op.algebra or numbers.count(None) != 1 or not is_finite:
         return None
     result = node.op.algebra(*(X if n is None else number(n) for n in numbers))
     factor = result.factor_of(X) if result else 0
-    return (
-        (node.operand(numbers.index(None)), factor)
-        if factor and result == number(factor) * X
-        else None
-    )
+    if not factor or result != number(factor) * X:
+        return None
+    return node.operand(numbers.index(None)), factor
 
 
 def _masked(node: Node, scores: _Scores, context: Context) -> tuple[Value, Value] | None:
