@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from .circle import schema
-from .circle.options import with_required_options
+from .circle.options import require_known, with_required_options
 from .circle.writer import new_model
 from .errors import ModelError
 from .graph.ir import OMITTED, Graph, Operation, Tensor
@@ -77,6 +77,7 @@ class GraphBuilder:
         **options: Any,
     ) -> list[int]:
         """As `op`, for an operator with several outputs."""
+        require_known(kind, options)
         indices = tuple(
             OMITTED if x is None else x if isinstance(x, int) else self.constant(x) for x in inputs
         )

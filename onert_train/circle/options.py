@@ -86,16 +86,19 @@ def read_options(data: memoryview, kind: str, operator: Table) -> dict[str, Any]
     return options
 
 
-def options_table(kind: str, options: Mapping[str, Any]) -> Table | None:
-    code = table_code(kind)
-    fields = _fields(code) if code else {}
+def require_known(kind: str, options: Mapping[str, Any]) -> None:
+    fields = _fields(code) if (code := table_code(kind)) else {}
     if unknown := set(options) - set(fields):
         raise ModelError(
             f"{kind} has no option {', '.join(sorted(unknown))}; it has {list(fields)}"
         )
-    if not code:
+
+
+def options_table(kind: str, options: Mapping[str, Any]) -> Table | None:
+    require_known(kind, options)
+    if not (code := table_code(kind)):
         return None
-    encoded = _object_class(code)()
+    fields, encoded = _fields(code), _object_class(code)()
     for name, value in options.items():
         attribute, names = fields[name]
         setattr(encoded, attribute, next((c for c, n in names.items() if n == value), value))

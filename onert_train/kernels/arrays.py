@@ -1,6 +1,7 @@
 """Array types, and temporary memory that is small or reused."""
 
 import math
+import mmap
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,6 +28,14 @@ def aligned_bytes(count: int) -> Array:
 
 def aligned_zeros(count: int, dtype: DTypeLike) -> Array:
     return aligned_bytes(count * np.dtype(dtype).itemsize).view(dtype)
+
+
+def sparse_zeros(count: int, dtype: DTypeLike) -> Array:
+    """For an array of which little is written. NumPy's huge pages would make all of it resident."""
+    if count < BLOCK:
+        return np.zeros(count, dtype)
+    pages = mmap.mmap(-1, count * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY)
+    return np.frombuffer(pages, dtype)
 
 
 def scratch(name: str, shape: Shape, dtype: DTypeLike) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..kernels.arrays import BLOCK, Array, blocks
+from ..kernels.arrays import BLOCK, Array, blocks, sparse_zeros
 from .labels import Labelling, mean_per_sample
 
 _MOST_CLASSES_IN_MATRIX = 2048
@@ -100,7 +100,9 @@ class Confusion(Accuracy):
         np.add.at(sums, cells[cells >= 0], 1.0)
 
     def figures(self, sums: Array) -> Mapping[str, Any]:
-        return {"confusion": sums.astype(np.int64).reshape(self.classes, -1)}
+        counts, cells = sparse_zeros(len(sums), np.int64), np.flatnonzero(sums)
+        counts[cells] = sums[cells]
+        return {"confusion": counts.reshape(self.classes, -1)}
 
 
 def class_report(accuracy: Accuracy, elements: int, top_k: int) -> list[Metric]:

@@ -13,7 +13,7 @@ from ..data.ports import Ports
 from ..data.source import Feed, Pick, Source
 from ..graph.ops.base import Call, Op, Spec
 from ..graph.value import Value
-from ..kernels.arrays import Array, Shape
+from ..kernels.arrays import Array, Shape, sparse_zeros
 from ..runtime.executable import Seeds
 from .endings import find_ending
 from .labels import mean_per_sample
@@ -206,7 +206,7 @@ class Scoring:
         ]
 
     def zeros(self) -> Array:
-        return np.zeros(self._places[-1].stop)
+        return sparse_zeros(self._places[-1].stop, np.float64)
 
     def add(self, sums: Array, results: Sequence[Array], weights: Array) -> None:
         for term, place, rows in zip(self._terms, self._places, results, strict=False):
@@ -220,9 +220,8 @@ class Scoring:
 
     def weighted_losses(self, sums: Array) -> list[float]:
         """The one place where sums are divided, after threads and ranks have added theirs."""
-        numbers = sums.tolist()
         return [
-            weight * numbers[place.start] / (numbers[place.start + 1] or math.inf)
+            weight * sums.item(place.start) / (sums.item(place.start + 1) or math.inf)
             for weight, place in zip(self.loss_weights, self._places, strict=True)
         ]
 

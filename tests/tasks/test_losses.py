@@ -182,6 +182,17 @@ def test_fifty_thousand_classes_need_no_one_hot_rows():
     assert peak < 2.5 * 4 * 128 * 50_000  # One sample's logits and their gradient.
 
 
+def test_a_confusion_matrix_of_many_classes_is_never_copied_whole():
+    b = GraphBuilder()
+    model = b.build(dense(b, b.input((1, 2)), 2000))
+    tracemalloc.start()
+    (figures,) = model.evaluate(Data(normal(4, 2), np.array([0, 7, 7, 1999]))).outputs
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert figures.confusion.sum(axis=1)[[0, 7, 1999]].tolist() == [1, 2, 1]
+    assert peak < 2 * 2000**2
+
+
 def squared_error(outputs, targets):
     error = (outputs[0] - targets[0]).reshape(len(outputs[0]), -1)
     return (error**2).mean(axis=1), [(2 * error / error.shape[1]).reshape(outputs[0].shape)]

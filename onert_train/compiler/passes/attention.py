@@ -19,7 +19,7 @@ from ...graph.ops.slicing import Transpose
 from ...graph.value import Value, constant
 from ...kernels.arrays import Shape
 from ..program import Node
-from .rewriting import Context, new_node, scalar, site_of, standing_for
+from .rewriting import Context, named, new_node, scalar, site_of, standing_for
 
 _SWALLOWING = -1e30  # No score added to this changes it.
 
@@ -81,7 +81,8 @@ def fuse_attention(node: Node, context: Context, fewest_keys: int) -> Sequence[N
         layouts.append(layout._replace(is_swapped=is_swapped))
     result = Layout.plain((*heads, *node.outputs[0].shape[-2:]))
     op = Attention(layouts, result, scores.factor, node.outputs[0].dtype)
-    return standing_for(node, *scores.nodes, new_node(op, [*inputs, scores.mask], softmax))
+    fused = named("Attention", new_node(op, [*inputs, scores.mask], softmax))
+    return standing_for(node, *scores.nodes, fused)
 
 
 def _first_product(value: Value, scores: _Scores, context: Context) -> Node | None:

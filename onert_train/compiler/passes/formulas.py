@@ -19,7 +19,7 @@ from ...graph.ops.reductions import Mean, Reduction, Sum
 from ...graph.ops.views import View
 from ...graph.value import Value
 from ..program import Node
-from .rewriting import Context, is_row, new_node, scalar, site_of, standing_for
+from .rewriting import Context, is_row, named, new_node, scalar, site_of, standing_for
 
 _MOST_NODES, _MOST_TERMS = 24, 6
 _NARROWEST = 16  # Row by row, a shorter scale would be slower than a plain product.
@@ -31,7 +31,10 @@ Fused = tuple[Op, Sequence[Value | None]]
 
 def fuse_formula(node: Node, context: Context) -> Sequence[Node] | None:
     fused = context.found_by(_formulas).get(node)
-    return standing_for(node, new_node(*fused, node)) if fused else None
+    if not fused:
+        return None
+    name = "Norm" if isinstance(fused[0], RowNorm) else type(fused[0]).__name__
+    return standing_for(node, named(name, new_node(*fused, node)))
 
 
 def _formulas(context: Context) -> dict[Node, Fused]:

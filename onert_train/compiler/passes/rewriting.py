@@ -81,6 +81,11 @@ def new_node(op: Op, inputs: Sequence[Value | None], like: Node) -> Node:
     return Node(op, inputs, outputs_of(op, inputs), like.label, like.operation)
 
 
+def named(name: str, node: Node) -> Node:
+    """For profiles and faults: what it is, at the place of the operator that it stands for."""
+    return replace(node, label=f"@{node.operation.index}_{name}") if node.operation else node
+
+
 def viewed(source: Value, shape: Shape, like: Node) -> Node:
     return new_node(View(site_of(source), shape), [source], like)
 
