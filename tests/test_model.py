@@ -176,7 +176,7 @@ def test_the_runs_settings_leave_nothing_open():
 
 
 def test_the_builder_names_an_unknown_option_before_what_follows_from_it():
-    b = GraphBuilder()
+    b = onert_train.GraphBuilder()
     x = b.input((1, 3, 2))
     with pytest.raises(ModelError, match=r"no option adj_y.*adjoint_rhs"):
         b.op("BATCH_MATMUL", x, x, adj_y=True)

@@ -87,21 +87,37 @@ def softmax_gradient(y: Array, dy: Array, dx: Array, beta: float) -> None:
 
 
 def cross_entropy(
-    z: Array, labels: Array, factors: Array, g: Array, figures: Array, ignored: int | None
+    z: Array,
+    labels: Array | None,
+    shares: Array | None,
+    factors: Array,
+    g: Array,
+    figures: Array,
+    ignored: int | None,
 ) -> None:
-    """Of logits (samples, positions, classes) and class indices (samples, positions).
+    """Of logits (samples, positions, classes), and class indices or each class's share.
 
     `g` gets the gradient of each sample's mean times its factor. A sample's figures are the means
     of the loss, of what counts, of the right guesses, and again of what counts.
     """
+    labels = labels if shares is None else shares.argmax(2)
+    assert labels is not None
     counted = np.ones(labels.shape, bool) if ignored is None else labels != ignored
     cells = np.arange(0, z.size, z.shape[2]).reshape(labels.shape) + labels * counted
-    right = np.subtract(z, np.maximum.reduce(z, 2, keepdims=True), out=g).reshape(-1)[cells]
+    shifted = np.subtract(z, np.maximum.reduce(z, 2, keepdims=True), out=g)
+    right = (
+        shifted.reshape(-1)[cells] if shares is None else np.einsum("spc,spc->sp", shifted, shares)
+    )
     total = np.add.reduce(np.exp(g, out=g), 2, keepdims=True)
     g /= total
-    g.reshape(-1)[cells] -= 1
+    logarithm = np.log(total)
+    if shares is None:
+        g.reshape(-1)[cells] -= 1
+    else:
+        logarithm *= (mass := np.add.reduce(shares, 2, keepdims=True))
+        np.subtract(np.multiply(g, mass, out=g), shares, out=g)
     g *= (factors.reshape(-1, 1) / z.shape[1] * counted)[..., None]
-    parts = np.log(total[..., 0]) - right, counted, z.argmax(2) == labels, counted
+    parts = logarithm[..., 0] - right, counted, z.argmax(2) == labels, counted
     figures.T[...] = np.add.reduce(np.array(parts) * counted, 2) / z.shape[1]
 
 

@@ -16,7 +16,7 @@ from ..graph.value import Value
 from ..kernels.arrays import Array, Shape, sparse_zeros
 from ..runtime.executable import Seeds
 from .endings import find_ending
-from .labels import mean_per_sample
+from .labels import are_indices, mean_per_sample
 from .losses import Loss
 from .metrics import Accuracy, Metric
 from .objective import Objective
@@ -98,10 +98,14 @@ class Score(Op):
         self.outputs += [Spec(value.shape, value.dtype) for value in outputs]
         self.scratch_per_lane = 3 * sum(value.size for value in outputs)
 
+    def by_sample(self, c: Call) -> list[Array]:
+        """The outputs and then the targets."""
+        count = c.y.size // self.width
+        return [x.reshape(count, *shape) for x, shape in zip(c.inputs, self.shapes, strict=False)]
+
     def forward(self, c: Call) -> None:
         figures, split = c.y.reshape(-1, self.width), len(c.outputs) - 1
-        count = len(figures)
-        arrays = [x.reshape(count, *shape) for x, shape in zip(c.inputs, self.shapes, strict=False)]
+        count, arrays = len(figures), self.by_sample(c)
         outputs, targets = arrays[:split], arrays[split:]
         gradients = [g.reshape(y.shape) for g, y in zip(c.outputs[1:], outputs, strict=True)]
         values = self.loss.compute(outputs, targets, gradients)
@@ -115,12 +119,14 @@ class Score(Op):
 
 
 class _EntropyScore(Score):
-    """Cross-entropy and accuracy from class indices are so common that they have a loop."""
+    """Cross-entropy over a softmax, with the accuracy, is so common that it has a loop."""
 
     @staticmethod
-    def suits(term: _Term, targets: Sequence[Value]) -> bool:
+    def suits(term: _Term, logits: Value, targets: Value) -> bool:
         first = [type(metric) for metric, _, _ in term.metrics[:1]]
-        return term.loss.is_plain_entropy and first == [Accuracy] and targets[0].dtype == np.int64
+        is_dense = targets.dtype.kind == "f" and not term.loss.is_selective
+        fits = logits.varies and (is_dense or targets.dtype == np.int64)
+        return term.loss.is_plain_entropy and first == [Accuracy] and fits
 
     def __init__(
         self, term: _Term, batch: int, outputs: Sequence[Value], shapes: Sequence[Shape]
@@ -129,20 +135,18 @@ class _EntropyScore(Score):
         self.binds = len(self.metrics) == 1
 
     def forward(self, c: Call) -> None:
-        (logits, labels, factors), ((accuracy, _), *others) = c.inputs, self.metrics
+        (accuracy, _), *others = self.metrics
         assert isinstance(accuracy, Accuracy)
-        figures = c.y.reshape(-1, self.width)
-        count, ignored = len(figures), accuracy.labelling.ignored
-        indices, first = labels.reshape(count, -1), np.ascontiguousarray(figures[:, :4])
-        z, g = (array.reshape(*indices.shape, -1) for array in (logits, c.outputs[1]))
-        c.backend.cross_entropy(z, indices, factors, g, first, ignored)
+        figures, labelling = c.y.reshape(-1, self.width), accuracy.labelling
+        logits, targets = self.by_sample(c)
+        z, t = (labelling.classes.view(array)[..., 0] for array in (logits, targets))
+        labels, shares = (t[..., 0], None) if are_indices(t) else (None, t)
+        g, first = c.outputs[1].reshape(z.shape), np.ascontiguousarray(figures[:, :4])
+        c.backend.cross_entropy(z, labels, shares, c.inputs[-1], g, first, labelling.ignored)
         if others:
             figures[:, :4] = first
         for metric, columns in others:
-            output, target = (
-                a.reshape(count, *shape) for a, shape in zip(c.inputs, self.shapes, strict=False)
-            )
-            metric.measure([output], [target], figures[:, columns])
+            metric.measure([logits], [targets], figures[:, columns])
 
 
 class Scoring:
@@ -184,7 +188,7 @@ class Scoring:
             own = [targets[field] for field in objective.fields]
             shapes = [*(port.sample_shape for port in objective.ports), *(t.shape[1:] for t in own)]
             factors.append(Value((batch,), float_type))
-            family = _EntropyScore if _EntropyScore.suits(term, own) and read[0].varies else Score
+            family = _EntropyScore if own and _EntropyScore.suits(term, read[0], own[0]) else Score
             op, inputs = family(term, batch, read, shapes), [*read, *own, factors[-1]]
             row, *gradients = results = outputs_of(op, inputs)
             nodes.append(Node(op, inputs, results, term.loss.title, has_gradient=False))

@@ -68,9 +68,11 @@ def test_a_full_disk_only_costs_time(decoded, monkeypatch):
 
 
 def test_all_threads_decode_and_the_first_fault_is_named(decoded, monkeypatch):
-    meeting = threading.Barrier(2, timeout=30)
+    meeting, load = threading.Barrier(2, timeout=30), ImageColumn.load
 
     def fail_together(self, row, *rest):
+        if len(decoded) < LOOKED_AT:
+            return load(self, row, *rest)
         meeting.wait()
         raise DataError(f"row {row}")
 

@@ -278,7 +278,8 @@ def test_rows():
         z, labels = np.rint(random(rows, 2, columns)), rng.integers(columns, size=(rows, 2))
         for ignored in None, 0:
             outputs = unset(*z.shape), unset(rows, 4)
-            compare("cross_entropy", z, labels, random(rows), *outputs, ignored)
+            compare("cross_entropy", z, labels, None, random(rows), *outputs, ignored)
+        compare("cross_entropy", z, None, np.abs(random(*z.shape)), random(rows), *outputs, None)
 
 
 def test_arithmetic_broadcasts_with_any_strides():

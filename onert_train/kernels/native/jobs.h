@@ -98,6 +98,7 @@ typedef struct {
     Index samples, positions, classes;
     const float *logits, *factors;
     const int64_t *labels;
+    const float *shares; /* of each class, in place of the labels */
     float *gradient, *figures;
     int has_ignored;
     int64_t ignored;

@@ -1,4 +1,4 @@
-/* Softmax along rows, and its cross-entropy with class indices. */
+/* Softmax along rows, and its cross-entropy. */
 
 typedef struct {
     float largest, total;
@@ -45,7 +45,28 @@ static void softmax_gradient(const void *job, Share share) {
         softmax_gradient_row(c.y + i, c.dy + i, c.dx + i, c.columns, c.factor);
 }
 
-/* A label that is no class gives NaN. Of equal logits, the first is the guess. */
+/* The first of equal ones. */
+INLINE Index largest_at(const float *x, Index count) {
+    Index best = 0;
+    for (Index i = 1; i < count; i++) best = x[i] > x[best] ? i : best;
+    return best;
+}
+
+/* Turns the probabilities in `g` into the gradient, and returns the loss. A label that is no class
+ * gives NaN. One-hot rows give the same bits as their labels. */
+INLINE float entropy_of(const float *z, float *g, Index classes, Normaliser n, const float *row, Index label) {
+    if (!row) {
+        if ((size_t)label >= (size_t)classes) return NAN;
+        g[label] -= 1;
+        return logf(n.total) - (z[label] - n.largest);
+    }
+    Vector masses = SPLAT(0), rights = SPLAT(0);
+    ALONG(i, classes) masses += load(row + i, left), rights += load(row + i, left) * (load(z + i, left) - n.largest);
+    const float mass = sum_lanes(masses);
+    ALONG(i, classes) store(g + i, load(g + i, left) * mass - load(row + i, left), left);
+    return mass * logf(n.total) - sum_lanes(rights);
+}
+
 static void cross_entropy(const void *job, Share share) {
     const Labelled l = *(const Labelled *)job;
     const Range samples = my_range(share, l.samples, 1);
@@ -53,19 +74,16 @@ static void cross_entropy(const void *job, Share share) {
         const float factor = l.factors[s] / l.positions;
         double loss = 0, right = 0, counted = 0;
         for (Index row = s * l.positions; row < (s + 1) * l.positions; row++) {
-            const float *z = l.logits + row * l.classes;
+            const float *z = l.logits + row * l.classes, *shares = l.shares ? l.shares + row * l.classes : NULL;
+            const Index label = shares ? largest_at(shares, l.classes) : l.labels[row];
             float *g = l.gradient + row * l.classes;
-            if (l.has_ignored && l.labels[row] == l.ignored) {
+            if (l.has_ignored && label == l.ignored) {
                 clear_run(g, l.classes);
                 continue;
             }
-            const int is_class = (uint64_t)l.labels[row] < (uint64_t)l.classes;
-            const Index label = is_class ? l.labels[row] : 0;
             const Normaliser n = softmax_row(z, g, l.classes, 1, NULL, 0);
-            int is_first = z[label] == n.largest;
-            for (Index i = 0; is_first && i < label; i++) is_first = z[i] < n.largest;
-            loss += is_class ? logf(n.total) - (z[label] - n.largest) : NAN, right += is_first, counted++;
-            g[label] -= 1;
+            loss += entropy_of(z, g, l.classes, n, shares, label), counted++;
+            right += (size_t)label < (size_t)l.classes && z[label] == n.largest && largest_at(z, label + 1) == label;
             ALONG(i, l.classes) store(g + i, load(g + i, left) * factor, left);
         }
         const double sums[] = {loss, counted, right, counted};

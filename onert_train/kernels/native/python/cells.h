@@ -126,11 +126,12 @@ FUNCTION(softmax_gradient) {
 }
 
 FUNCTION(cross_entropy) {
-    PyObject *logits, *labels, *factors, *gradient, *figures, *ignored;
-    PARSE("OOOOOO", &logits, &labels, &factors, &gradient, &figures, &ignored);
+    PyObject *logits, *labels, *shares, *factors, *gradient, *figures, *ignored;
+    PARSE("OOOOOOO", &logits, &labels, &shares, &factors, &gradient, &figures, &ignored);
     const Array z = borrow(call, logits, 3, READ);
     Labelled l = {z.shape[0], z.shape[1], z.shape[2], z.data};
-    l.labels = borrow_sized(call, labels, l.samples * l.positions, LONGS);
+    l.shares = borrow_sized(call, shares, z.size, OPTIONAL);
+    l.labels = borrow_sized(call, labels, l.samples * l.positions, l.shares ? LONGS | OPTIONAL : LONGS);
     l.factors = borrow_sized(call, factors, l.samples, READ);
     l.gradient = borrow_sized(call, gradient, z.size, WRITE);
     l.figures = borrow_sized(call, figures, 4 * l.samples, WRITE);
