@@ -12,7 +12,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onert_train import Data, DataError, ModelError, Observer, Settings, SettingsError, load
+from onert_train import (
+    Data,
+    DataError,
+    GraphBuilder,
+    ModelError,
+    Observer,
+    Settings,
+    SettingsError,
+    load,
+)
 from onert_train.training.learner import Learner
 from tests.graph import test_quantized
 from tests.support import Recorder, assert_close, blobs, changed, cnn, constants, mlp, run_litert
@@ -176,7 +185,7 @@ def test_the_runs_settings_leave_nothing_open():
 
 
 def test_the_builder_names_an_unknown_option_before_what_follows_from_it():
-    b = onert_train.GraphBuilder()
+    b = GraphBuilder()
     x = b.input((1, 3, 2))
     with pytest.raises(ModelError, match=r"no option adj_y.*adjoint_rhs"):
         b.op("BATCH_MATMUL", x, x, adj_y=True)

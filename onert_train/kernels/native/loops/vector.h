@@ -1,7 +1,12 @@
 /* Vectors of LANES floats, in the extension syntax that gcc and clang share on every target. */
-#define INLINE static inline __attribute__((always_inline))
 #define APART static __attribute__((noinline))
+#ifdef BUILD_QUICKLY /* with the sanitizers, all shapes unrolled take minutes to compile */
+#define INLINE static inline
+#define UNROLL
+#else
+#define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 36")
+#endif
 /* Keeps the compiler from computing with it ahead of time, and spilling registers for that. */
 #define OPAQUE(pointer) __asm__ volatile("" : "+r"(pointer))
 
