@@ -19,6 +19,10 @@ from PIL import Image
 from .models import ROOT, find_model, run_example
 
 PICTURES, CLASSES, RATE = 1000, 10, 1e-5
+CASES = [  # With their epochs and rounds.
+    ("mobilenet_v1_0.25_224_1_metadata_1.tflite", 3, 2),
+    ("mobilenetv2", 1, 1),
+]
 OURS = (sys.executable, "-m", "onert_train")
 
 
@@ -84,13 +88,15 @@ def race(model: Path, photos: Path, epochs: int, rounds: int) -> str:
     theirs = sys.executable, "-m", "benchmarks.whole_job", "--pytorch", job
     times = [(seconds(*ours), seconds(*theirs)) for _ in range(rounds)]
     a, b = map(statistics.median, zip(*times, strict=True))
-    return f"| {model.stem}, {epochs} epochs | {a:.1f} | {b:.1f} | {b / a:.1f}x |"
+    return (
+        f"| {model.stem}, {epochs} epoch{'s' * (epochs > 1)} | {a:.1f} | {b:.1f} | {b / a:.1f}x |"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", type=Path, default=ROOT.parent / "shared/models")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, help="instead of each case's own number")
     parser.add_argument("--pytorch", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.pytorch:
@@ -99,9 +105,9 @@ def main() -> None:
     print("| Model | onert-train, s | PyTorch, s | Speed |\n|---|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         photos = write_photos(Path(folder))
-        for name, epochs in ("mobilenet_v1_0.25_224_1_metadata_1.tflite", 3), ("mobilenetv2", 2):
+        for name, epochs, rounds in CASES:
             if model := find_model(name, arguments.models, Path(folder)):
-                print(race(model, photos, epochs, arguments.rounds), flush=True)
+                print(race(model, photos, epochs, arguments.rounds or rounds), flush=True)
 
 
 if __name__ == "__main__":

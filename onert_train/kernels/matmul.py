@@ -15,7 +15,9 @@ def matmul(a: Array, b: Array, out: Array, how: Finish) -> None:
         return
     # NumPy's product cannot accumulate, so it goes a block of rows at a time.
     multiply = np.multiply if a.shape[1] == 1 else np.matmul  # BLAS is slow at outer products.
-    for rows in blocks(len(out), max(64, 4 * BLOCK // out.shape[1])):
+    # BLAS copies `b` for each block, so a deep one gets larger blocks.
+    most = (16 if a.shape[1] >= 256 else 4) * BLOCK
+    for rows in blocks(len(out), max(64, most // out.shape[1])):
         part = out[rows]
         sums = multiply(a[rows], b, out=scratch("product", part.shape, out.dtype))
         finish(sums, part, how.viewed(lambda array: array.reshape(out.shape)[rows]))  # noqa: B023

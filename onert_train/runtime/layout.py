@@ -129,10 +129,12 @@ def _fastest_layout(
     # Wide enough to make passing over the weights worthwhile, else small enough for the cache.
     for_each_thread = max(_CACHE_BYTES, _weight_bytes(schedule))
     lanes = for_each_thread / max(1, plan_arena(schedule, 1, passes).size)
-    may_pair = is_native and threads % 2 == 0
+    # Two workers are a little faster than a pair, and cost no more where little trains.
+    saves_memory = lanes < 1 or 8 * resources.gradient_bytes > _weight_bytes(schedule)
+    may_pair = is_native and threads % 2 == 0 and saves_memory
     team = 2 if may_pair and _suits_pairs(schedule, min(runs, max(1, int(2 * lanes)))) else 1
     workers = min(threads // team, runs, resources.most_workers or runs)
-    widest = max(1, int(team * lanes))
+    widest = math.ceil(team * lanes) if team > 1 and lanes > 1 else max(1, int(team * lanes))
     while workers > 1 and not _pays_off(schedule, min(widest, runs // workers), is_native):
         workers //= 2
     return workers, widest

@@ -52,7 +52,7 @@ def worker_bytes(schedule: Schedule, lanes: int, team: int, backend: Backend) ->
     samples = sum(value.nbytes(lanes) for value in schedule.inputs)
     results = (value for step in schedule.steps for value in step.results if value.varies)
     largest = max((value.nbytes(lanes) for value in results), default=0)
-    copies = largest * 7 // 3 if backend.name == "numpy" else 0
+    copies = largest if backend.name == "numpy" else 0
     return own + samples + copies + len(schedule.steps) * _STEP_BYTES
 
 

@@ -102,6 +102,7 @@ class DepthwiseConv2D(Layer):
         )
         self.window, size = slide(site, x.shape[1:3], w.shape[1:3])
         self.binds = self.multiplier == 1 and self.channel_axis == 3
+        self.numpy_per_lane = 4 * x.size * self.multiplier // 3  # A padded copy.
         self.scratch_elements = 2 * x.size * self.multiplier if self.multiplier > 1 else 0
         pixels = x.shape[0] * math.prod(size)
         self.lay_out(site, (x.shape[0], *size, channels), 2 * pixels * w.size)

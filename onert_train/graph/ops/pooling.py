@@ -44,6 +44,7 @@ class AveragePool2D(Pool):
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self.counted, self.codes = self.window, site.ranges.get(0)
+        self.numpy_per_lane = 4 * site.floats(0).size // 3  # A padded copy.
         site.require(min(self.image) > 0, "a window lies wholly in the padding")
 
     @cached_property
