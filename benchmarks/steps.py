@@ -53,7 +53,7 @@ CASES = {
     "inceptionv3": Case("inceptionv3", 4, 2, rounds=2),
     "inceptionv3-sgd": Case("inceptionv3", 4, 1, ("native", "pytorch"), "sgd", 1e-3, rounds=1),
     "mobilenetv2-uint8": Case("mobilenet_v2_1.0_224_quant.tflite", 8, 2, OURS, rounds=2),
-    "resnet18": Case("resnet18", 8, 2, (*OURS, *PEERS[1:])),
+    "resnet18": Case("resnet18", 8, 2),
     "keras_cnn_flatten": Case("keras_cnn_flatten.tflite", 32, 50, rounds=5),
     "keras_mlp": Case("keras_mlp.tflite", 32, 50, rounds=5),
     "transformer": Case("transformer", 32, 10, rounds=2),

@@ -19,10 +19,7 @@ from PIL import Image
 from .models import ROOT, find_model, run_example
 
 PICTURES, CLASSES, RATE = 1000, 10, 1e-5
-CASES = [  # With their epochs and rounds.
-    ("mobilenet_v1_0.25_224_1_metadata_1.tflite", 3, 2),
-    ("mobilenetv2", 1, 1),
-]
+EPOCHS = {"mobilenet_v1_0.25_224_1_metadata_1.tflite": 3, "mobilenetv2": 1}
 OURS = (sys.executable, "-m", "onert_train")
 
 
@@ -96,7 +93,7 @@ def race(model: Path, photos: Path, epochs: int, rounds: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", type=Path, default=ROOT.parent / "shared/models")
-    parser.add_argument("--rounds", type=int, help="instead of each case's own number")
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--pytorch", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.pytorch:
@@ -105,9 +102,9 @@ def main() -> None:
     print("| Model | onert-train, s | PyTorch, s | Speed |\n|---|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         photos = write_photos(Path(folder))
-        for name, epochs, rounds in CASES:
+        for name, epochs in EPOCHS.items():
             if model := find_model(name, arguments.models, Path(folder)):
-                print(race(model, photos, epochs, arguments.rounds or rounds), flush=True)
+                print(race(model, photos, epochs, arguments.rounds), flush=True)
 
 
 if __name__ == "__main__":

@@ -134,7 +134,7 @@ def _fastest_layout(
     may_pair = is_native and threads % 2 == 0 and saves_memory
     team = 2 if may_pair and _suits_pairs(schedule, min(runs, max(1, int(2 * lanes)))) else 1
     workers = min(threads // team, runs, resources.most_workers or runs)
-    widest = math.ceil(team * lanes) if team > 1 and lanes > 1 else max(1, int(team * lanes))
+    widest = max(1, int(team * lanes))
     while workers > 1 and not _pays_off(schedule, min(widest, runs // workers), is_native):
         workers //= 2
     return workers, widest
