@@ -64,12 +64,16 @@ def staging(path: Path, make: Callable[[Path], object] = Path.touch) -> Iterator
         with claiming(left) as is_abandoned, suppress(OSError):
             if is_abandoned:
                 _remove(left)
-    make(partial := path.with_name(f"{prefix}{uuid.uuid4().hex[:8]}.partial"))
-    try:
-        with claiming(partial):
-            yield partial
-    finally:
-        _remove(partial)
+    while True:
+        make(partial := path.with_name(f"{prefix}{uuid.uuid4().hex[:8]}.partial"))
+        try:
+            with claiming(partial) as is_ours:
+                # Until it is locked, another writer of that path takes it for abandoned.
+                if is_ours is not False and partial.exists():
+                    yield partial
+                    return
+        finally:
+            _remove(partial)
 
 
 def _remove(path: Path) -> None:
