@@ -66,13 +66,14 @@ class GroupedConv2D(Layer):
         gradients = c.backend.convolve_gradients
         if dbias is not None:
             c.backend.bias_gradient(c.dy, dbias)
+        xs, dxs = [] if dw is None else self._split(c.x), [] if dx is None else self._split(dx)
         for group, part in enumerate(self._split(c.dy)):
             dy = _copied(c, "outputs", part)
             if dw is not None:
-                x = _copied(c, "inputs", self._split(c.x)[group])
+                x = _copied(c, "inputs", xs[group])
                 gradients(x, None, dy, None, self._filters(dw)[group], None, self.window, PLAIN)
             if dx is not None:
-                w, place = self._filters(c.inputs[1])[group], self._split(dx)[group]
+                w, place = self._filters(c.inputs[1])[group], dxs[group]
                 sums = scratch("inputs", place.shape, place.dtype)
                 gradients(None, w, dy, sums, None, None, self.window, PLAIN)
                 c.backend.copy(sums, place)
@@ -111,13 +112,12 @@ class DepthwiseConv2D(Layer):
         """A view of the filter as (KH, KW, C)."""
         return w.swapaxes(self.channel_axis + 1, 4)[0, 0, ...]
 
-    def _widened(self, x: Array, name: str = "inputs") -> Array:
+    def _widened(self, x: Array) -> Array:
         x = images(x)
         if self.multiplier == 1:
             return x
-        repeated = scratch(name, (*x.shape, self.multiplier), x.dtype)
-        if name == "inputs":
-            repeated[...] = x[..., None]
+        repeated = scratch("inputs", (*x.shape, self.multiplier), x.dtype)
+        repeated[...] = x[..., None]
         return repeated.reshape(*x.shape[:3], -1)
 
     def apply(self, c: Call, finish: Finish) -> None:
@@ -133,7 +133,9 @@ class DepthwiseConv2D(Layer):
             x, sums = self._widened(c.x), np.ascontiguousarray(dw)
         if dx is not None:
             w = np.ascontiguousarray(self._channels_last(c.inputs[1]))
-            wide = images(dx) if self.multiplier == 1 else self._widened(dx, "outputs")
+            wide = images(dx)
+            if self.multiplier > 1:
+                wide = scratch("outputs", (*wide.shape[:3], c.dy.shape[-1]), dx.dtype)
         c.backend.depthwise_gradients(x, w, images(c.dy), wide, sums, dbias, self.window, c.finish)
         if dw is not None and sums is not dw:
             dw[...] = sums

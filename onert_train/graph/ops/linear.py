@@ -111,7 +111,7 @@ class Dense(Layer):
     def prepared_elements(self, lanes: int, is_reused: bool) -> int:
         *rows, filters = shape = self.outputs[0].shape
         count = lanes * math.prod(rows)
-        if count == 1 or not self.binds or self._tiles((lanes * shape[0], *shape[1:])):
+        if count == 1 or self._tiles((lanes * shape[0], *shape[1:])):
             return 0
         if self.steps:
             return panel_elements(filters, math.ceil(self.depth / 2))
