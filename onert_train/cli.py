@@ -25,6 +25,8 @@ Examples:
   onert-train mobilenet.tflite --data photos/ --num-classes auto -o mine.tflite
   onert-train ssd.tflite --data boxes/ --num-classes auto -o mine.tflite
   onert-train predict mine.tflite photo.jpg more_photos/
+  onert-train smollm2.litertlm --data chats.jsonl -o mine.litertlm
+  onert-train generate mine.litertlm --prompt "How do I freeze my card?"
   onert-train check model.tflite
 
 \b
@@ -64,7 +66,11 @@ def _command(name: str, target: str, help: str, params: list[click.Parameter]) -
 
     epilog = _EXAMPLES if name == "train" else None
     command = GroupedCommand(
-        name, callback=callback, params=[*params, *o.ENTRY], help=help, epilog=epilog
+        name,
+        callback=callback,
+        params=[*params, *o.ENTRY * (name not in ("generate", "merge"))],
+        help=help,
+        epilog=epilog,
     )
     cli.add_command(_with_version(command))
 
@@ -93,12 +99,29 @@ _command(
     "Say what trains and what blocks, and check the gradients.",
     [o.MODEL, *_PLANNING],
 )
-_command("eval", "infer:evaluate", "Measure loss and metrics on data.", [o.MODEL, *_EVALUATING])
+_command(
+    "eval",
+    "infer:evaluate",
+    "Measure loss and metrics on data.",
+    [o.MODEL, *_EVALUATING, *o.ADAPTING],
+)
 _command(
     "predict",
     "infer:predict",
     "Say what the model finds in pictures, sounds, texts or arrays.",
     [o.MODEL, o.SAMPLES, *_PREDICTING],
+)
+_command(
+    "generate",
+    "language:generate",
+    "Let a language model answer.",
+    [o.MODEL, *o.GENERATING, *o.ADAPTING, *o.MACHINE],
+)
+_command(
+    "merge",
+    "language:merge",
+    "Put a saved adapter into its language model.",
+    [o.MODEL, o.ADAPTER, *o.MERGED],
 )
 
 

@@ -2,11 +2,11 @@
 
 import io
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from .calls import arguments, as_inputs
 from .circle.source import read_source
 from .data.given import Data, Sources
-from .edits import changes, export, pickling
+from .edits import adapter_file, changes, export, pickling
 from .edits.entering import View, entered, seen_as, signatures_of, view_of
 from .edits.named_weights import named_weights, with_weights
 from .edits.trainable import require_parameters
@@ -25,6 +25,7 @@ from .settings import Settings
 from .state import ModelState
 from .tasks.answers import Predictions
 from .tasks.figures import Evaluation
+from .tasks.language.generating import Prompt, Sampling, Speaker
 from .training import evaluation, prediction
 from .training.check import check_gradients, require_agreement
 from .training.fit import Hooks, fit
@@ -35,7 +36,7 @@ from .training.stepping import Steps, vet_for_steps
 
 
 def load(path: PathLike | bytes | bytearray | memoryview | BinaryIO) -> "Model":
-    """Reads and validates a circle file, a TFLite file or an nnpackage.
+    """Reads and validates a circle file, a TFLite file, an nnpackage or a LiteRT-LM bundle.
 
     It takes a path, the file's bytes or an open binary file. None is needed afterwards.
     """
@@ -79,6 +80,7 @@ class Model:
     def _become(self, state: ModelState | Callable[[], ModelState], author: object = None) -> None:
         """A function is called when the model is next read, so that a step costs no copy."""
         self._latest, self._author = state, author
+        self._speakers: dict[object, Speaker] = {}  # The last one, while it is not speaking.
 
     @property
     def _state(self) -> ModelState:
@@ -180,6 +182,60 @@ class Model:
         data, settings, observer = arguments("predict", data, settings, observer)
         return prediction.predict(self._entered(settings), data, settings, observer, min_score)
 
+    @overload
+    def generate(
+        self, prompt: Prompt, *, stream: Literal[False] = False, **options: Any
+    ) -> str: ...
+
+    @overload
+    def generate(
+        self, prompt: Prompt, *, stream: Literal[True], **options: Any
+    ) -> Iterator[str]: ...
+
+    def generate(  # type: ignore[misc]
+        self,
+        prompt: Prompt,
+        *,
+        stream: bool = False,
+        max_tokens: int = Sampling.max_tokens,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        raw: bool = False,
+        tokenizer: PathLike | None = None,
+        settings: Settings | None = None,
+    ) -> str | Iterator[str]:
+        """A language model's answer to a text or a list of messages, or with `stream` its pieces.
+
+        It is greedy unless `temperature`, `top_k` or `top_p` is given. A `raw` text is continued
+        as it is, without the chat template.
+        """
+        sampling, settings = (
+            Sampling(max_tokens, temperature, top_k, top_p, seed),
+            settings or Settings(),
+        )
+        file, idle = Path(tokenizer) if tokenizer else None, self._speakers
+        speaker = idle.pop((file, settings), None) or Speaker(
+            self._entered(settings), file, settings
+        )
+        answer = speaker.answer(prompt, sampling, raw)
+
+        def pieces() -> Iterator[str]:
+            yield from answer
+            idle.clear()
+            idle[file, settings] = speaker
+
+        return pieces() if stream else "".join(pieces())
+
+    def save_adapter(self, path: PathLike) -> None:
+        """Writes what LoRA has taught a language model since it was loaded, as safetensors."""
+        adapter_file.save_adapter(self._state, path)
+
+    def apply_adapter(self, path: PathLike) -> None:
+        """Merges an adapter into the model that it was trained on. Any other is refused."""
+        self._become(adapter_file.with_adapter(self._state, path))
+
     def check(self, data: Data | PathLike | None = None, settings: Settings | None = None) -> float:
         """Compares the gradient, through the loss, with finite differences on two samples.
 
@@ -196,12 +252,13 @@ class Model:
 
     def to_bytes(self) -> bytes:
         """The model file, as `save` writes it. Of an nnpackage, that is its model alone."""
-        return b"".join(export.serialized(self._state))
+        return b"".join(export.as_read(self._state))
 
     def save(self, path: PathLike) -> None:
         """Writes the model atomically, in the format and types that it was read in.
 
-        A path that ends in `.zip` or a slash gets an nnpackage.
+        A path that ends in `.zip` or a slash gets an nnpackage, and one in `.tflite` a bundle's
+        model alone.
         """
         if not isinstance(path, str | os.PathLike):
             raise WriteError("save takes a path; for an open file, write `to_bytes()` to it")

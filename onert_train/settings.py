@@ -18,7 +18,7 @@ Reduction = Literal["mean", "sum"]
 ScheduleName = Literal["constant", "cosine", "linear"]
 StepScale = Literal["none", "rms"]
 BackendName = Literal["auto", "numpy", "native"]
-TaskName = Literal["classify", "regress", "reconstruct", "segment", "detect"]
+TaskName = Literal["classify", "regress", "reconstruct", "segment", "detect", "language"]
 InputRange = Literal["0..1", "-1..1", "0..255", "imagenet"]
 
 INPUT_RANGES: Mapping[str, tuple[Sequence[float], Sequence[float]]] = {
@@ -142,9 +142,13 @@ _CHOICES = {
     "backend": get_args(BackendName),
 }
 _RANGES: Sequence[tuple[Sequence[str], Callable[[float], bool], str]] = (
-    (("epochs", "seed", "warmup", "head_first", "train_last"), lambda v: v >= 0, "0 or more"),
+    (
+        ("epochs", "seed", "warmup", "head_first", "train_last", "lora_rank"),
+        lambda v: v >= 0,
+        "0 or more",
+    ),
     (("learning_rate", "weight_decay", "checkpoint_every"), lambda v: v >= 0, "0 or more"),
-    (("batch_size", "lora_rank", "early_stop", "threads"), lambda v: v >= 1, "1 or more"),
+    (("batch_size", "early_stop", "threads"), lambda v: v >= 1, "1 or more"),
     (("epsilon", "clip_norm", "memory_budget", "head_learning_rate"), lambda v: v > 0, "above 0"),
     (
         ("validation_split", "momentum", "beta1", "beta2", "label_smoothing"),

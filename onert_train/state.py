@@ -7,14 +7,17 @@ from functools import cached_property
 
 import numpy as np
 
+from .circle.bundles import Bundle, is_bundle, read_bundle
 from .circle.description import Description, placeholders, read_description
 from .circle.memo import InputScaling, Memo, read_memo
 from .circle.packages import Package
 from .circle.reader import ModelFile, read_model
 from .compiler.survey import Survey, survey
 from .errors import ModelError, SettingsError
+from .graph.decoder import Decoder, find_decoder, has_caches
 from .graph.ir import Graph
 from .graph.ops import label
+from .graph.ops.adapters import Factors
 from .kernels.arrays import Array
 from .machine import release_pages
 
@@ -31,16 +34,17 @@ class ModelState:
     masters: Mapping[int, Array] = field(default_factory=dict)  # Finer than the file stores them.
     class_names: Mapping[int, Sequence[str]] = field(default_factory=dict)  # Where not the file's.
     scalings: Mapping[int, InputScaling] = field(default_factory=dict)  # Likewise, by input.
-    colours: Mapping[int, Sequence[int]] = field(
-        default_factory=dict
-    )  # Of classes in masks, or -1.
+    colours: Mapping[int, Sequence[int]] = field(default_factory=dict)  # Of masks' classes, or -1.
     new_head: frozenset[int] = frozenset()  # Its weights and bias.
     edits: Mapping[str, object] = field(default_factory=dict)  # By the flag that makes them.
+    bundle: Bundle | None = None  # That the file is the main model of.
+    adapters: Mapping[int, Factors] = field(default_factory=dict)  # Merged since it was read.
 
     @classmethod
     def read(cls, name: str, data: memoryview, package: Package | None = None) -> "ModelState":
-        file = read_model(data)
-        state = cls(name, file, package, file.graph, survey(file.graph))
+        bundle = read_bundle(data) if is_bundle(data) else None
+        file = read_model(bundle.content(bundle.main) if bundle else data)
+        state = cls(name, file, package, file.graph, survey(file.graph), bundle=bundle)
         state.release_file()
         return state
 
@@ -62,6 +66,16 @@ class ModelState:
     @cached_property
     def memo(self) -> Memo:
         return read_memo(self.file)
+
+    def decoder(self) -> Decoder | None:
+        """If it is entered where a language model takes one token."""
+        if not has_caches(self.graph):
+            return None
+        try:
+            others = self.bundle.embedders() if self.bundle else {}
+            return find_decoder(self.graph, {n: _one_token(data) for n, data in others.items()})
+        except ModelError as error:
+            raise ModelError(f"{self.name}: {error}") from None
 
     def labels(self, output: int) -> list[str]:
         own = self.class_names.get(output) or self.memo.labels.get(output)
@@ -128,3 +142,11 @@ class ModelState:
         if problems := self.survey.blocking(self.graph, outputs):
             count = f"{len(problems)} operator{'s' * (len(problems) > 1)}"
             raise ModelError("\n  ".join([f"{self.name} has {count} that cannot run:", *problems]))
+
+
+def _one_token(embedder: memoryview) -> Graph:
+    graph = read_model(embedder).graph
+    for entry in graph.entries:
+        if [graph.tensors[i].size for i in entry.inputs] == [1] and len(entry.outputs) == 1:
+            return graph.entered(entry)
+    raise ModelError("its embedder has no signature for one token")

@@ -99,6 +99,9 @@ class _Editor:
             e.get(schema.Entry.INDEX, "I") for e in root.tables(schema.Model.METADATA)
         )
         self.at_position = Counter(vector.position for vector in self.contents if vector.array.size)
+        grids = filter(None, (table.table(schema.Tensor.QUANTIZATION) for table in tensors))
+        scales = filter(None, (grid.vector(schema.Quantization.SCALE) for grid in grids))
+        self.scales_at = Counter(vector.position for vector in scales)
         # By old buffer and new array: the tensors that change alike, and so still share a buffer.
         self.moves: dict[tuple[int, int], tuple[Array, list[Table]]] = {}
 
@@ -161,10 +164,34 @@ class _Editor:
         if tensor.quantization is not (before and before.quantization):
             if tensor.quantization and tensor.quantization.block:
                 self._set_block_scales(table, tensor, tables)
-            else:
+            elif not (before and self._overwrite_scales(table, before, tensor)):
                 self._set_quantization(table, tensor.quantization)
         if tensor.data is not None and tensor.data is not (before and before.data):
             self._set_data(table, before, tensor)
+
+    def _overwrite_scales(self, table: Table, before: Tensor, tensor: Tensor) -> bool:
+        """Says whether they are all that differs, and could be changed where they lie."""
+        old, new, parameters = (
+            before.quantization,
+            tensor.quantization,
+            table.table(schema.Tensor.QUANTIZATION),
+        )
+        if not (
+            old and new and parameters and (scales := parameters.vector(schema.Quantization.SCALE))
+        ):
+            return False
+        is_alike = old.axis == new.axis and np.array_equal(old.zero_point, new.zero_point)
+        is_own = (
+            self.scales_at[scales.position] == 1
+            and not parameters.array(schema.Quantization.MIN).size
+        )
+        if not (is_alike and is_own and scales.array.size == new.scale.size):
+            return False
+        vector = parameters.children[schema.Quantization.SCALE] = Vector.of(
+            new.scale, schema.FLOATS
+        )
+        self.patches[scales.position] = vector.array.view(np.uint8)
+        return True
 
     def _set_quantization(self, table: Table, quantization: Quantization | None) -> None:
         """Starts a new table, since a recorded minimum and maximum would be stale."""

@@ -26,8 +26,12 @@ _SELECTING = ("train", "train_last", "num_of_trainable_ops")
 def open_model(options: Options) -> Model:
     paths = {options[name] for name in ("model", "modelfile") if name in options}
     if len(paths) != 1:
-        raise click.UsageError("Give one MODEL: a .circle file, a .tflite file or an nnpackage.")
+        raise click.UsageError(
+            "Give one MODEL: a .circle file, a .tflite file, a .litertlm bundle or an nnpackage."
+        )
     model = load(paths.pop())
+    if "adapter" in options:
+        model.apply_adapter(options["adapter"])
     return Model(entered(state_of(model), options.get("signature"), options.get("state", ())))
 
 

@@ -34,7 +34,7 @@ DATA = group(
         "--data",
         PATH,
         "Arrays x and y; a CSV or JSONL file; or a folder of pictures or sounds per class, or of "
-        "pictures with boxes or masks.",
+        "pictures with boxes or masks. For a language model, chats or plain text.",
         "PATH",
     ),
     option(
@@ -85,9 +85,16 @@ DATA = group(
         "Of the waveform that the model takes, if it does not say.",
         "HZ",
     ),
-    option("--tokenizer", PATH, "A tokenizer.json, SentencePiece model or vocab.txt.", "FILE"),
+    option(
+        "--tokenizer", PATH, "A tokenizer.json, SentencePiece model, vocab.txt or bundle.", "FILE"
+    ),
     option("--text-column", str, "The column with the texts.", "COLUMN"),
-    option("--sequence-length", click.IntRange(min=1), "Cut texts to so many tokens.", "N"),
+    option(
+        "--sequence-length",
+        click.IntRange(min=1),
+        "Cut texts to so many tokens, or pack plain text into that.",
+        "N",
+    ),
 )
 ENTRY = group(
     "Data",
@@ -132,7 +139,7 @@ VALIDATION = group(
 TRAINING = group(
     "Training",
     option("--epochs", int, "Passes over the data (5, or the job's own)."),
-    option("--batch-size", int, "Samples per update (32; 8 with boxes or masks)."),
+    option("--batch-size", int, "Samples per update (32, or the job's own)."),
     option("--seed", int, "Of the shuffling and all else that is random (0)."),
     option("--no-shuffle", bool, "Keep the data's order."),
     option("--early-stop", int, "Stop after N epochs without a lower loss."),
@@ -212,7 +219,12 @@ SELECTION = group(
     option("--freeze", str, "Not these operators.", "OPS", multiple=True),
     option("--train-bias-only", bool, "Only biases."),
     option("--add-bias", bool, "Give layers without a bias one."),
-    option("--lora-rank", int, "Train low-rank changes, merged on writing.", "R"),
+    option(
+        "--lora-rank",
+        int,
+        "Train low-rank changes, merged on writing (8 for a language model; 0: none).",
+        "R",
+    ),
 )
 CLASSES = group(
     "What trains", option("--add-classes", bool, "Append the data's new classes to the old ones.")
@@ -225,6 +237,9 @@ RESULTS = group(
 SAVING = group(
     "Results",
     option("-o --output", PATH, "The trained model; a .zip or folder/ for an nnpackage.", "FILE"),
+    option(
+        "--save-adapter", PATH, "What a language model has learned, alone, as .safetensors.", "FILE"
+    ),
     option("--log", PATH, "A line of JSON per step and epoch, as it happens.", "FILE"),
     option("--dequantize", bool, "Train and write a plain float32 model."),
     option("--checkpoint-dir", PATH, "Save the run here. The same command continues it.", "DIR"),
@@ -311,4 +326,24 @@ PREDICTIONS = group(
         "FILE",
     ),
     option("--loss-at", str, "Give this tensor instead of the outputs.", "TENSOR", multiple=True),
+)
+ADAPTER = click.Argument(["adapter"], type=PATH)
+ADAPTING = group(
+    "Data",
+    option(
+        "--adapter", PATH, "First merge this file of --save-adapter into its base model.", "FILE"
+    ),
+)
+MERGED = group("Results", option("-o --output", PATH, "The model with the adapter in it.", "FILE"))
+GENERATING = group(
+    "Answer",
+    option("--prompt", str, "The user's message. Without it, standard input is read.", "TEXT"),
+    option("--system", str, "A system message ahead of it.", "TEXT"),
+    option("--raw", bool, "Continue the text as it is, without the chat template."),
+    option("--max-tokens", int, "The longest answer (256)."),
+    option("--temperature", float, "Sample; 0 always takes the likeliest token (0)."),
+    option("--top-k", int, "Sample among the K likeliest tokens.", "K"),
+    option("--top-p", float, "Sample among the likeliest tokens that have this share."),
+    option("--seed", int, "Makes sampling repeat."),
+    option("--tokenizer", PATH, "For a model that is no bundle.", "FILE"),
 )

@@ -11,6 +11,7 @@ from ..console.screen import Screen
 from ..data.boxes.column import BoxColumn
 from ..data.given import Data, contents_of, files_of, first_target, request_of, validation_of
 from ..data.masks import MaskColumn
+from ..edits.adapter_file import require_only_adapters
 from ..edits.export import check_savable
 from ..errors import Error, WriteError
 from ..files import check_writable, require_apart, require_distinct, write_file
@@ -26,9 +27,10 @@ from ..training.results import History, Observer
 from ..upstream.checkpoint import serialize_checkpoint
 from ..upstream.circle_plus import export_circle, export_circle_plus, require_expressible
 from .arguments import DATA_OPTIONS, Options
+from .language import show_before_and_after
 
 _MODELS = ("output", "export_circle", "export_circleplus")
-_FILES = (*_MODELS, "export_checkpoint", "report", "plot", "log")
+_FILES = (*_MODELS, "save_adapter", "export_checkpoint", "report", "plot", "log")
 _REPORTED = (
     "data",
     "inputs",
@@ -82,6 +84,8 @@ class Outputs:
         """Refuses a run that would overwrite its data, or that a format asked for cannot hold."""
         require_apart(self._paths.values(), files_of(data))
         self._run, self._start, self._data = (problem, learner), state_of(self._model), data
+        if "save_adapter" in self._paths:
+            require_only_adapters(problem.trainable)
         if "export_circleplus" in self._paths:
             require_expressible(learner.info())
         if "export_checkpoint" in self._paths:
@@ -98,6 +102,8 @@ class Outputs:
             self._keep_the_better_source(history)
             if "output" in paths:
                 self._model.save(paths["output"])
+            if "save_adapter" in paths:
+                self._model.save_adapter(paths["save_adapter"])
         except WriteError:
             self.rescue("unsaved", Path.cwd())
             raise
@@ -113,10 +119,20 @@ class Outputs:
         if "plot" in paths:
             shown = sample_pictures(state, self._data, replace(history.info.settings, loss_at=()))
             write_plot(Path(paths["plot"]), history, history.final, shown)
+        self._show_answers(history)
         for path in paths.values():
             self._screen.line(f"Wrote {path}", "green")
-        if not paths.keys() & _MODELS:
+        if not paths.keys() & {*_MODELS, "save_adapter"}:
             self._screen.line("No model was written; give -o FILE to keep it.")
+
+    def _show_answers(self, history: History) -> None:
+        assert self._run is not None
+        problem, learner = self._run
+        if problem.task.job == "language" and history.epochs and self._options:
+            learner.rest()
+            show_before_and_after(
+                self._screen, problem, state_of(self._model), self._data, history.info.settings
+            )
 
     def _keep_the_better_source(self, history: History) -> None:
         """A smoke run has no figures, but it has trained on noise."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..graph.decoder import Decoder
 from ..graph.ops.adapters import Adapter
 from ..kernels.arrays import Array, Shape
 
@@ -29,4 +30,5 @@ class Bindings:
     float_type: np.dtype[Any] = field(default_factory=lambda: np.dtype(np.float32))
     adapters: Mapping[int, Adapter] = field(default_factory=dict)
     timing: Timing | None = None
+    decoder: Decoder | None = None  # With one, lanes are the positions of sequences.
     shapes_only: bool = False  # It will not run, so large constants are not read.

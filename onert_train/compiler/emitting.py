@@ -50,7 +50,10 @@ class Emitter:
         self.values: dict[int, Value] = {}
         self.rows = Rows(self._emit_bare)
         self._folded = 0
-        trained = {*bindings.weights, *bindings.adapters}
+        trained = {
+            *bindings.weights,
+            *(i for i, a in bindings.adapters.items() if a.base is not None),
+        }
         frozen = (t for i, t in enumerate(graph.tensors) if i not in trained and _is_encoded(t))
         self._decodes = sum(tensor.size for tensor in frozen) > MOST_DECODED
         self._implied = implied_activations(graph) if bindings.open_ranges else {}
@@ -78,12 +81,18 @@ class Emitter:
         """It may be a stack of rows, which no node computes."""
         if index in self.values:
             return self.values[index]
-        tensor = self.graph.tensors[index]
         if index in self.bindings.adapters:
             value = self._adapted(self.bindings.adapters[index], index)
         elif index in self.bindings.weights:
             value = _trained(self.bindings.weights[index], index)
-        elif self.bindings.shapes_only and tensor.is_real and tensor.size > _LARGE:
+        else:
+            value = self._frozen(index)
+        self.values[index] = value
+        return value
+
+    def _frozen(self, index: int) -> Value:
+        tensor = self.graph.tensors[index]
+        if self.bindings.shapes_only and tensor.is_real and tensor.size > _LARGE:
             value = Value(tensor.shape, self.compute_type(tensor), False, tensor=index)
         elif self._decodes and _is_encoded(tensor) and has_whole_rows(tensor):
             op = Decode(tensor, self.compute_type(tensor))
@@ -92,14 +101,13 @@ class Emitter:
         else:
             value = self._constant(real_values(tensor), index)
             value.steps = steps_by_filter(tensor)
-        self.values[index] = value
         return value
 
     def _adapted(self, adapter: Adapter, index: int) -> Value:
-        base = self._constant(adapter.base, index)
+        base = self._frozen(index) if adapter.base is None else self._constant(adapter.base, index)
         base.is_live = adapter.is_merged
         inputs = [base, _trained(adapter.up, index), _trained(adapter.down, index, adapter.down_at)]
-        op = Adapted(adapter)
+        op = Adapted(adapter, base.shape)
         self.nodes.append(node := Node(op, inputs, outputs_of(op, inputs), f"adapter of %{index}"))
         node.outputs[0].tensor = index
         return node.outputs[0]

@@ -20,13 +20,18 @@ from .bindings import Bindings, Timing
 from .emitting import Emitter
 from .per_sample import Compile, PerSampleBranches, PerSampleLoop, chosen_bodies
 from .program import Node, Program, outputs_of
+from .side_by_side import side_by_side
 
 
 def lower(graph: Graph, outputs: Sequence[int], bindings: Bindings) -> Program:
     """Its inputs are the graph's, less the fixed ones. The open ranges follow its outputs."""
     lowering, wanted = Lowering(graph, bindings), [*outputs, *bindings.open_ranges]
     needed = upstream_of(graph, wanted)
-    operations = lowering.operations(None, needed)
+    operations, decoder = lowering.operations(None, needed), bindings.decoder
+    for index, embedder in decoder.embedders.items() if decoder else ():
+        lowering.fill(
+            index, lower(embedder, embedder.outputs, Bindings(float_type=bindings.float_type))
+        )
     if timing := bindings.timing:
         are_stacked = [i in timing.stacked for i in outputs] + [True] * len(bindings.open_ranges)
         steps = [list(map(lowering.value, wanted)) for _ in lowering.steps(needed, timing)]
@@ -37,7 +42,8 @@ def lower(graph: Graph, outputs: Sequence[int], bindings: Bindings) -> Program:
     else:
         lowering.run(operations, needed)
         results = list(map(lowering.value, wanted))
-    return Program(lowering.nodes, lowering.inputs, results).pruned()
+    program = Program(lowering.nodes, lowering.inputs, results).pruned()
+    return side_by_side(program, decoder) if decoder else program
 
 
 class Lowering(Emitter):
@@ -49,6 +55,13 @@ class Lowering(Emitter):
             self._within[operation.within].append(operation)
         self._unrolled = 0
         self._repeats = 1  # How often the enclosing loops will still come to this point.
+
+    def fill(self, index: int, front: Program) -> None:
+        """Lets another program compute that input, and takes the other's input in its place."""
+        (given,), (result,), shape = front.inputs, front.outputs, self.graph.tensors[index].shape
+        self.nodes += front.nodes
+        self.inputs[[value.tensor for value in self.inputs].index(index)] = given
+        given.tensor, self.values[index] = index, self.rows.viewed(result, shape)
 
     def operations(self, control: Operation | None, needed: Collection[int]) -> list[Operation]:
         """Those that stand right in this loop or branch, or in none."""

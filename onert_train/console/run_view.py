@@ -16,7 +16,14 @@ if TYPE_CHECKING:
 
 _REDRAW_SECONDS = 0.2
 _RANKING = (TITLES["ap50"], TITLES["auc"])  # Steps do not measure these.
-_Figures = tuple[float | None, tuple[str, float] | None]  # A loss, and the headline figure.
+_Figures = tuple[float | None, tuple[str, str] | None]  # A loss, and the headline figure.
+
+
+def _column(accuracy: float | None, metrics: Mapping[str, float] | None) -> tuple[str, str] | None:
+    if metrics and "perplexity" in metrics:
+        return TITLES["perplexity"], number(metrics["perplexity"])
+    figure = headline(accuracy, metrics)
+    return figure and (figure[0], percent(figure[1]))
 
 
 class ProgressView(Observer):
@@ -131,7 +138,11 @@ class RunView(ProgressView):
                     counted(info.trained_parameters, "parameter")
                     + "; the frozen front is cached" * info.caches_front,
                 ),
-                ("Loss", f"{' + '.join(losses)}{weighted}, reduction {settings.reduction}"),
+                (
+                    "Loss",
+                    f"{' + '.join(losses)}{weighted}, reduction {settings.reduction}"
+                    + " over the tokens" * (settings.task == "language"),
+                ),
                 ("Optimizer", ", ".join(filter(None, optimizer))),
                 ("Engine", ", ".join(engine)),
                 ("Memory", f"{megabytes(info.planned_bytes)} planned"),
@@ -141,7 +152,7 @@ class RunView(ProgressView):
 
     def show_start(self, before: Evaluation | None, head: Epoch | None) -> None:
         if before:
-            figure = headline(before.accuracy, before.metrics)
+            figure = _column(before.accuracy, before.metrics)
             self._row("start", {"Val " * self._validates: (before.loss, figure)}, "")
             self._outputs(before.losses, None)
         if head:
@@ -152,8 +163,8 @@ class RunView(ProgressView):
 
     def _epoch(self, title: str, epoch: Epoch) -> None:
         parts = {
-            "": (epoch.loss, headline(epoch.accuracy, epoch.metrics)),
-            "Val ": (epoch.val_loss, headline(epoch.val_accuracy, epoch.val_metrics)),
+            "": (epoch.loss, _column(epoch.accuracy, epoch.metrics)),
+            "Val ": (epoch.val_loss, _column(epoch.val_accuracy, epoch.val_metrics)),
         }
         self._row(title, parts, f"{epoch.ms_per_step:.2f}")
         self._outputs(epoch.losses, epoch.val_losses)
@@ -163,7 +174,7 @@ class RunView(ProgressView):
         cells, table = {"Epoch": title, "ms/step": time}, self.screen.new_table(not self._headers)
         for part, (loss, figure) in parts.items():
             cells[capital(f"{part}loss")] = number(loss)
-            cells |= {capital(part + figure[0]): percent(figure[1])} if figure else {}
+            cells |= {capital(part + figure[0]): figure[1]} if figure else {}
         if not self._headers:
             own = [figure[0] for _, figure in parts.values() if figure][:1]
             trained = ["Loss", *(capital(name) for name in own if name not in _RANKING)]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from numbers import Integral, Number
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from ..kernels.arrays import Array
 from ..settings import INPUT_RANGES, InputRange, require_number
 from .arrays import open_array
 from .columns import ArrayColumn, Column, Demand, Entry, Fetched, of_numbers
+from .corpus import corpus_of
 from .inputs import Numbers
 from .layouts import Expected, Hints, open_files, open_path
 from .names import read_labels
@@ -25,6 +26,7 @@ from .tables import TABLE_SUFFIXES, read_numbers
 from .texts import TextColumn
 
 Given = Array | PathLike | Column
+Chats = Sequence[Mapping[str, Any] | Sequence[Mapping[str, Any]]]
 Sources = Given | Mapping[str, Given] | Sequence[Given | tuple[str | None, Given]]
 Labels = Sequence[str] | PathLike | None
 Weights = Array | Sequence[float] | PathLike | None
@@ -66,12 +68,13 @@ class Data:
     model's order, or a dictionary by name. Axis 0 counts samples. Inputs of real numbers become
     `(x - input_mean) / input_std`, with one value or one per channel; `input_range` is short for a
     usual pair of them. `sample_weights` has a number for each sample, and `labels` a name for each
-    class. Either may be the path of a file. A list of texts is an input too, for a `tokenizer`.
+    class. Either may be the path of a file. A list of texts is an input too, for a `tokenizer`,
+    and so is a list of chats for a language model.
     """
 
     def __init__(
         self,
-        inputs: Sources,
+        inputs: Sources | Chats,
         targets: Sources = (),
         *,
         validation: "Data | None" = None,
@@ -193,7 +196,7 @@ class Data:
         return self._opened
 
     def _open_all(self) -> Contents:
-        opened = self._open("texts" if self._request.tokenizer else self._expected)
+        opened = self._open(self._expected or ("texts" if self._request.tokenizer else None))
         return opened._replace(
             inputs=[*opened.inputs, *_entries(self._inputs, "input")],
             targets=[*opened.targets, *_entries(self._targets, "target")],
@@ -295,12 +298,18 @@ def _names_no_file(item: object) -> bool:
     return not os.path.isfile(item)  # noqa: PTH113 - Path raises on long words
 
 
-def _as_column_if_texts(inputs: Sources) -> Sources:
+def _is_record(item: object) -> bool:
+    return isinstance(item[0] if isinstance(item, list) and item else item, Mapping)
+
+
+def _as_column_if_texts(inputs: Any) -> Sources:
     if isinstance(inputs, list | tuple | np.ndarray) and getattr(inputs, "ndim", 1) == 1:
+        if len(inputs) and all(map(_is_record, inputs)):
+            return corpus_of(inputs, "the list of chats")
         are_words = len(inputs) and all(isinstance(item, str) for item in inputs)
         if are_words and any(map(_names_no_file, inputs)):
             return TextColumn(list(map(str, inputs)), "the list of texts")
-    return inputs
+    return cast(Sources, inputs)
 
 
 def _as_array_if_labels(targets: Sources) -> Sources:

@@ -13,6 +13,7 @@ from ..errors import DataError
 from .arrays import Opener, list_archive, list_folder
 from .boxes.layout import open_boxes, open_coco
 from .columns import Column, GivenNames, reading
+from .corpus import read_corpus
 from .folders import (
     MASK_FOLDER,
     MEDIA,
@@ -31,7 +32,7 @@ from .tables import TABLE_SUFFIXES, no_labels, read_table
 from .texts import JSON_SUFFIXES, Wanted, read_texts
 
 Pair = Sequence[Column]  # Inputs and, if there are any, targets.
-Expected = Literal["boxes", "masks", "sounds", "texts"] | None
+Expected = Literal["boxes", "masks", "sounds", "texts", "language"] | None
 """What the model suggests, since the same files can often be read in several ways."""
 
 _HELD_OUT = ("val", "valid", "validation", "test")
@@ -57,6 +58,8 @@ def open_path(path: Path, hints: Hints) -> Layout:
     if not path.exists():
         raise DataError(f"cannot read {path}: no such file or folder")
     suffix, is_named = path.suffix.lower(), hints[:2] != (None, None)
+    if hints.expected == "language" and (corpus := _corpus(path, hints)):
+        return Layout([corpus])
     if path.is_dir():
         if is_named:
             flag = "--label-column" if hints.text_column is None else "--text-column"
@@ -74,6 +77,17 @@ def open_path(path: Path, hints: Hints) -> Layout:
     if suffix in (".yaml", ".yml"):
         return _from_folder(path.parent, "boxes")
     return _from_arrays(path, _arrays_in_file(path))
+
+
+def _corpus(path: Path, hints: Hints) -> Column | None:
+    """Unless it holds numbers, which may be token ids."""
+    if path.suffix.lower() in (".npz", ".npy") or (path.is_dir() and list_folder(path, _PARTS)):
+        return None
+    if path.suffix.lower() in TABLE_SUFFIXES and hints.text_column is None:
+        with suppress(DataError):
+            read_table(path, hints.label_column)
+            return None
+    return read_corpus(path, hints.text_column)
 
 
 def _from_table(path: Path, hints: Hints) -> Layout:

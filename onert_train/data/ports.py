@@ -8,6 +8,7 @@ import numpy as np
 
 from ..compiler.bindings import Bindings, Timing
 from ..errors import DataError
+from ..graph.decoder import Decoder
 from ..graph.ir import Graph, Tensor
 from ..kernels.arrays import Array, Shape
 
@@ -48,10 +49,11 @@ class Ports:
     inputs: Sequence[Port]
     outputs: Sequence[Port]
     timing: Timing | None = None
+    decoder: Decoder | None = None
 
     def bindings(self, fixed_inputs: Mapping[int, Array]) -> Bindings:
         shapes = {port.index: port.shape for port in self.inputs}
-        return Bindings({}, fixed_inputs, shapes, timing=self.timing)
+        return Bindings({}, fixed_inputs, shapes, timing=self.timing, decoder=self.decoder)
 
 
 def make_port(graph: Graph, index: int, shape: Shape, batch: int) -> Port:

@@ -80,6 +80,7 @@ class Feed:
     resident_bytes = 0  # Beyond its column's.
     reads_ahead = False
     part_counts: Array | None = None  # By row, if a sample is longer than what the model takes.
+    lengths: Array | None = None  # By row, if the model takes samples of any length.
     _of_parts: "Feed | None" = None
 
     def of_parts(self, owners: Array) -> "Feed":
@@ -128,6 +129,7 @@ class Group(NamedTuple):
     key: bytes
     fixed_inputs: Mapping[int, Array]
     positions: Array | None  # Among the rows that were asked for; None is all of them.
+    length: int | None = None  # Of the inputs' last axis, where that follows the samples.
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,6 +190,11 @@ class Source:
         return self.inputs[0].column.locate(row)
 
     def groups(self, pick: Pick) -> Iterator[Group]:
+        if self.inputs and (lengths := self.inputs[0].lengths) is not None:
+            rounded = np.minimum(round_length(lengths[pick.rows]), self.inputs[0].shape[-1])
+            for length in np.unique(rounded).tolist():
+                yield Group(b"%d" % length, {}, np.flatnonzero(rounded == length), length)
+            return
         if not self.shapes:
             yield Group(b"", {}, None)
             return
@@ -200,7 +207,16 @@ class Source:
             yield Group(key, fixed, np.array(positions))
 
     def first_group(self) -> Group:
-        return next(self.groups(Pick(self.rows[:1])))
+        """Or the longest, which takes the most memory."""
+        lengths = self.inputs[0].lengths if self.inputs else None
+        first = 0 if lengths is None else lengths[self.rows].argmax()
+        return next(self.groups(Pick(self.rows[first : first + 1])))
+
+
+def round_length(lengths: Array | int) -> Array:
+    """Up to one of four lengths in each octave, since each length costs a plan or a binding."""
+    unit = 2 ** np.maximum(np.ceil(np.log2(lengths)).astype(np.int64) - 3, 3)
+    return np.asarray(-(-lengths // unit) * unit)
 
 
 def count_samples(columns: Sequence[Column]) -> int:

@@ -83,12 +83,12 @@ def read_texts(path: Path, text_column: Wanted, label_column: Wanted) -> tuple[l
     return [samples, ArrayColumn(np.array(labels), str(path), lines)], ""
 
 
-def _rows(path: Path, most: int | None = None, delimiter: str = "") -> list[Row]:
+def text_rows(path: Path, most: int | None = None, delimiter: str = "") -> list[Row]:
     """Texts hold commas and semicolons, so the delimiter is the one that gives even rows."""
 
     def evenness(candidate: str) -> float:
         try:
-            rows = _rows(path, SAMPLE_ROWS, candidate)
+            rows = text_rows(path, SAMPLE_ROWS, candidate)
         except DataError:
             return 0
         widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
@@ -121,7 +121,7 @@ def _is_even(path: Path) -> bool:
 def _table(path: Path, text_column: Wanted, label_column: Wanted) -> tuple[list[str], list[Row]]:
     """The header, if it has one, and the rows below it."""
     rows, given = (
-        _rows(path),
+        text_rows(path),
         [str(w).casefold() for w in (text_column, label_column) if w is not None],
     )
     widths = Counter(len(list(filter(None, cells))) for _, cells in rows[:SAMPLE_ROWS][::-1])

@@ -18,19 +18,26 @@ from .columns import reading
 _PADDING = ("[PAD]", "<pad>", "<PAD>", "<|pad|>", "<|endoftext|>")
 
 
+class Speller(NamedTuple):
+    """Between texts and ids, without the marks that a tokenizer puts around a text."""
+
+    encode: Callable[[str], list[int]]
+    decode: Callable[[Sequence[int]], str]
+    marks: Mapping[str, int]  # The special tokens.
+
+
 class Tokenizer(NamedTuple):
     encode: Callable[[Sequence[str]], Sequence[Sequence[int]]]
     size: int  # Of its vocabulary.
     padding: int
     closing: int = 0  # The marks at a text's end, which stay when it is cut.
+    speller: Speller | None = None
 
     def rows(self, texts: Sequence[str], length: int) -> tuple[Array, Array]:
         """The ids at that length, and each text's own length."""
         ids, lengths = np.full((len(texts), length), self.padding, np.int32), []
         for block in blocks(len(texts), 256):
-            whole = [
-                text.encode(errors="ignore").decode() for text in texts[block]
-            ]  # Half an emoji.
+            whole = list(map(well_formed, texts[block]))
             for row, own in zip(ids[block], self.encode(whole), strict=True):
                 lengths.append(len(own))
                 if len(own) > length:
@@ -39,12 +46,20 @@ class Tokenizer(NamedTuple):
         return ids, np.array(lengths)
 
 
+def well_formed(text: str) -> str:
+    """Without the halves of emojis that JSON can hold."""
+    return text.encode(errors="ignore").decode()
+
+
 def read_tokenizer(path: Path) -> Tokenizer:
     path = path / "tokenizer.json" if path.is_dir() else path
     with reading(path):
-        content = path.read_bytes()
+        return tokenizer_of(path.read_bytes(), str(path))
+
+
+def tokenizer_of(content: bytes, origin: str) -> Tokenizer:
     try:
-        if path.suffix.lower() == ".txt":
+        if origin.lower().endswith(".txt"):
             words = content.decode().splitlines()
             return _word_pieces(words, not any(map(re.compile("[A-Z][a-z]").match, words)), True)
         if content.lstrip().startswith(b"{"):
@@ -52,7 +67,7 @@ def read_tokenizer(path: Path) -> Tokenizer:
         return _sentence_pieces(content)
     except (ValueError, RuntimeError, KeyError, TypeError) as error:
         raise DataError(
-            f"{path} is no tokenizer.json, SentencePiece model or BERT vocabulary ({error!s:.80})"
+            f"{origin} is no tokenizer.json, SentencePiece model or BERT vocabulary ({error!s:.80})"
         ) from None
 
 
@@ -86,11 +101,17 @@ def _of_library(definition: Mapping[str, Any]) -> Tokenizer:
     padding = stated.get("pad_id", next((ids[word] for word in _PADDING if word in ids), 0))
     marks, marked = (list(tokenizer.encode(text).ids) for text in ("", "a"))
     closing = len(list(takewhile(bool, map(eq, marks[::-1], marked[::-1]))))
+    speller = Speller(
+        lambda text: list(tokenizer.encode(text, add_special_tokens=False).ids),
+        lambda ids: str(tokenizer.decode(list(ids), skip_special_tokens=False)),
+        {token["content"]: token["id"] for token in plain.get("added_tokens", ())},
+    )
     return Tokenizer(
         lambda texts: [list(tokenizer.encode(text).ids) for text in texts],
         max(ids.values()) + 1,
         int(padding or 0),
         closing,
+        speller,
     )
 
 
@@ -120,7 +141,22 @@ def _sentence_pieces(content: bytes) -> Tokenizer:
         len(model),
         max(model.pad_id(), 0),
         len(last),
+        _piece_speller(model),
     )
+
+
+def _piece_speller(model: Any) -> Speller:
+    """SentencePiece itself would spell a control token out."""
+    pieces = model.id_to_piece(list(range(len(model))))
+    marks = {piece: i for i, piece in enumerate(pieces) if re.fullmatch(r"<(?!0x).{1,40}>", piece)}
+    controls = [re.escape(piece) for piece, index in marks.items() if model.is_control(index)]
+    between = re.compile(f"({'|'.join(controls) or '(?!)'})")
+
+    def encode(text: str) -> list[int]:
+        parts = enumerate(between.split(text))
+        return [i for n, part in parts for i in ([marks[part]] if n % 2 else model.encode(part))]
+
+    return Speller(encode, lambda ids: str(model.decode(list(ids))), marks)
 
 
 def _words(ids: Mapping[str, int], pattern: str) -> Tokenizer:

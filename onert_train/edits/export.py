@@ -6,11 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..circle import schema
+from ..circle.bundles import SUFFIX, bundled
 from ..circle.indexed import following
 from ..circle.packages import check_package_writable, new_package, wants_package, write_package
 from ..circle.tree import Chunk
 from ..circle.writer import write_model
-from ..errors import ModelError
+from ..errors import ModelError, WriteError
 from ..files import PathLike, check_writable, write_file
 from ..graph.ir import Graph
 from ..graph.ops import label
@@ -48,17 +49,33 @@ def _written(
     return write_model(state.file, _as_written(state), entries, files | more.attachments)
 
 
+def as_read(state: ModelState) -> list[Chunk]:
+    """The model, in its bundle if it came in one."""
+    return bundled(state.bundle, serialized(state)) if state.bundle else serialized(state)
+
+
+def _require_fitting_name(state: ModelState, path: PathLike) -> None:
+    if Path(path).suffix.lower() == SUFFIX and not state.bundle:
+        raise WriteError(f"cannot write {path}: {state.name} is no bundle, so it gives none")
+    if Path(path).suffix.lower() == ".safetensors":
+        raise WriteError(f"cannot write a model to {path}; --save-adapter writes the adapter alone")
+
+
 def save(state: ModelState, path: PathLike) -> None:
+    _require_fitting_name(state, path)
     if wants_package(os.fspath(path), state.package):
         package = state.package or new_package(state.file.identifier)
         write_package(Path(path), package, serialized(state))
     else:
-        write_file(path, serialized(state))
+        is_bare = Path(path).suffix.lower() == ".tflite"
+        write_file(path, serialized(state) if is_bare else as_read(state))
+    state.release_file()
 
 
 def check_savable(state: ModelState, path: str) -> None:
+    _require_fitting_name(state, path)
     check = check_package_writable if wants_package(path, state.package) else check_writable
-    check(Path(path), len(state.file.data))
+    check(Path(path), len((state.bundle or state.file).data))
 
 
 def caveats(state: ModelState, trained: Collection[int]) -> Iterator[str]:

@@ -12,6 +12,7 @@ from ..circle.packages import Package
 from ..compiler.survey import survey
 from ..errors import ModelError
 from ..graph.ir import Operation, Quantization, Tensor
+from ..graph.ops.adapters import Factors
 from ..state import ModelState
 
 FORMAT = 1
@@ -24,7 +25,7 @@ def as_plain(state: ModelState) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "name": state.name,
-        "file": bytes(state.file.data),
+        "file": bytes((state.bundle or state.file).data),
         "package": state.package and astuple(state.package),
         "tensors": {index: fields for index, fields in tensors.items() if fields},
         "operations": [vars(op) for op in graph.operations if op is not filed.operations[op.index]],
@@ -32,6 +33,7 @@ def as_plain(state: ModelState) -> dict[str, Any]:
         "class_names": dict(state.class_names),
         "scalings": {index: tuple(scaling) for index, scaling in state.scalings.items()},
         "colours": dict(state.colours),
+        "adapters": {index: tuple(factors) for index, factors in state.adapters.items()},
         "new_head": state.new_head,
         "edits": dict(state.edits),
     }
@@ -59,5 +61,6 @@ def from_plain(plain: Mapping[str, Any]) -> ModelState:
     graph = state.graph.edited(tensors, [Operation(**fields) for fields in plain["operations"]])
     kept = {name: plain[name] for name in ("masters", "class_names", "new_head", "edits")}
     scalings = {index: InputScaling(*fields) for index, fields in plain.get("scalings", {}).items()}
+    kept["adapters"] = {i: Factors(*parts) for i, parts in plain.get("adapters", {}).items()}
     kept["colours"] = plain.get("colours", {})
     return replace(state, graph=graph, survey=survey(graph), scalings=scalings, **kept)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..errors import ModelError, SettingsError
 from ..graph.ir import Graph
 from ..graph.ops.base import Role
+from ..graph.storage import has_whole_rows
 from ..kernels.arrays import Shape
 from ..state import ModelState
 from .editor import add_biases, split_merged
@@ -21,6 +22,7 @@ class Trainable(NamedTuple):
     ranks: dict[int, int]  # The tensors that train through a low-rank adapter.
     unreached: Sequence[Parameter] = ()  # Chosen, but without a gradient.
     new_head: Collection[int] = ()
+    late: Collection[int] = ()  # Of `ranks`, those that stay as the file has them until the end.
 
     def last_layer(self) -> "Trainable":
         """The last weights, and the biases and offsets from there on; or a new head of several."""
@@ -64,6 +66,22 @@ def make_trainable(
     large = [i for i, matrix in matrices.items() if matrix and min(matrix) > rank]
     ranks = {index: rank for index in large if index not in state.new_head}
     return Trainable(graph, kept, ranks, unreached, state.new_head)
+
+
+def with_late_merging(trainable: Trainable) -> Trainable:
+    """Not where a weight's scale is bound to others, as among quantized activations."""
+    graph = trainable.graph
+
+    def is_free(index: int) -> bool:
+        results = (graph.tensors[op.outputs[0]] for op, _ in graph.consumers[index])
+        tensor = graph.tensors[index]
+        return (
+            has_whole_rows(tensor)
+            and len(tensor.shape) == 2
+            and not any(r.quantization for r in results)
+        )
+
+    return trainable._replace(late=frozenset(filter(is_free, trainable.ranks)))
 
 
 def _is_reached(parameter: Parameter, reached: Collection[int]) -> bool:

@@ -152,6 +152,9 @@ class _Linker:
         # An entry that assigns what another only reads is the file's own training step.
         weights = {u.variable for n in usable for u in uses[n] if u.variable not in written[n]}
         usual = next((n for n in usable if weights.isdisjoint(written[n])), usable[0])
+        # A language model's prefill signatures only fill its caches.
+        if any(name.startswith("prefill") for name in names[usual]):
+            usual = next((n for n in usable if "decode" in names[n]), usual)
         parts = self._places(), self.operators, self.slots, frozenset(self.copies)
         return Linked(graph.entered(entries[usual]), self.subgraphs, *parts)
 

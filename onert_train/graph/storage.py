@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..kernels.arrays import Array
+from ..kernels.packed import UNIT, Packed
 from .ir import Quantization, Tensor
 from .packing import NARROW, code_limits, packed, stored_bits, unpacked
 
@@ -51,6 +52,20 @@ def rows_of(tensor: Tensor, rows: Array | slice) -> Tensor:
         grid = Quantization(next(parts), next(parts), block=grid.block)
     data = data.reshape(-1 if tensor.stored_as in NARROW else shape)
     return replace(tensor, shape=shape, data=data, quantization=grid)
+
+
+def as_packed(tensor: Tensor) -> Packed | None:
+    """A matrix as the products can take it without decoding."""
+    grid, bits = tensor.quantization, stored_bits(tensor)
+    if not (grid and has_whole_rows(tensor) and len(tensor.shape) == 2 and bits in (4, 8)):
+        return None
+    (rows, columns), is_by_row = tensor.shape, grid.scale.size == 1 or not grid.axis
+    if tensor.dtype != np.int8 or grid.zero_point.any() or (grid.block or columns) % UNIT:
+        return None
+    assert tensor.data is not None
+    scales = grid.scale.repeat(rows) if grid.scale.size == 1 else grid.scale
+    codes = tensor.data.view(np.uint8).reshape(rows, -1)
+    return Packed(codes, scales.reshape(rows, -1), bits) if is_by_row else None
 
 
 def dequantize(stored: Array, quantization: Quantization) -> Array:

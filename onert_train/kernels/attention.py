@@ -28,20 +28,27 @@ def _queries_at_once(heads: int, keys: int) -> int:
 
 
 def _weights(
-    q: Array, k: Array, mask: Array | None, y: Array, factor: float
-) -> Iterator[tuple[slice, Array]]:
+    q: Array, k: Array, mask: Array | None, y: Array, factor: float, cap: float
+) -> Iterator[tuple[slice, Array, Array | None]]:
+    """Also the slopes of `cap * tanh(scores / cap)`, if there is a cap. Only NumPy has one."""
     *heads, queries, _ = y.shape
     for rows in blocks(queries, _queries_at_once(math.prod(heads[1:]), k.shape[-2])):
         weights = scratch("weights", (*heads, rows.stop - rows.start, k.shape[-2]), y.dtype)
         np.matmul(q[..., rows, :] * factor, k.swapaxes(-1, -2), out=weights)
+        slopes = None
+        if cap:
+            slopes = 1 - np.tanh(weights / cap, out=weights) ** 2
+            weights *= cap
         if mask is not None:
             weights += mask[..., rows, :] if mask.shape[-2] > 1 else mask
         softmax(weights, weights)
-        yield rows, weights
+        yield rows, weights, slopes
 
 
-def attend(q: Array, k: Array, v: Array, mask: Array | None, y: Array, factor: float) -> None:
-    for rows, weights in _weights(q, k, mask, y, factor):
+def attend(
+    q: Array, k: Array, v: Array, mask: Array | None, y: Array, factor: float, cap: float = 0
+) -> None:
+    for rows, weights, _ in _weights(q, k, mask, y, factor, cap):
         np.matmul(weights, v, out=y[..., rows, :])
 
 
@@ -55,11 +62,14 @@ def attend_gradients(
     dk: Array | None,
     dv: Array | None,
     factor: float,
+    cap: float = 0,
 ) -> None:
-    for rows, weights in _weights(q, k, mask, dy, factor):
+    for rows, weights, slopes in _weights(q, k, mask, dy, factor, cap):
         dscores = scratch("product", weights.shape, weights.dtype)
         np.matmul(dy[..., rows, :], v.swapaxes(-1, -2), out=dscores)
         softmax_gradient(weights, dscores, dscores, factor)
+        if slopes is not None:
+            dscores *= slopes
         if dq is not None:
             np.matmul(dscores, k, out=dq[..., rows, :])
         for total, left, right in (dk, dscores, q), (dv, weights, dy):

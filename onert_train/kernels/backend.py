@@ -14,6 +14,7 @@ from . import (
     finish,
     matmul,
     norms,
+    packed,
     pooling,
     special,
     updates,
@@ -29,6 +30,7 @@ class Backend:
     description = "numpy"
 
     matmul = staticmethod(matmul.matmul)
+    multiply_packed = staticmethod(packed.multiply_packed)
     pack_filters = staticmethod(convolution.pack_filters)
     convolve = staticmethod(convolution.convolve)
     convolve_codes = staticmethod(convolution.convolve_codes)

@@ -98,12 +98,14 @@ def cross_entropy(
     """Of logits (samples, positions, classes), and class indices or each class's share.
 
     `g` gets the gradient of each sample's mean times its factor. A sample's figures are the means
-    of the loss, of what counts, of the right guesses, and again of what counts.
+    of the loss, of what counts, of the right guesses, and again of what counts. With indices,
+    `g` may be `z`.
     """
     labels = labels if shares is None else shares.argmax(2)
     assert labels is not None
     counted = np.ones(labels.shape, bool) if ignored is None else labels != ignored
     cells = np.arange(0, z.size, z.shape[2]).reshape(labels.shape) + labels * counted
+    hits = z.argmax(2) == labels
     shifted = np.subtract(z, np.maximum.reduce(z, 2, keepdims=True), out=g)
     right = (
         shifted.reshape(-1)[cells] if shares is None else np.einsum("spc,spc->sp", shifted, shares)
@@ -117,7 +119,7 @@ def cross_entropy(
         logarithm *= (mass := np.add.reduce(shares, 2, keepdims=True))
         np.subtract(np.multiply(g, mass, out=g), shares, out=g)
     g *= (factors.reshape(-1, 1) / z.shape[1] * counted)[..., None]
-    parts = logarithm[..., 0] - right, counted, z.argmax(2) == labels, counted
+    parts = logarithm[..., 0] - right, counted, hits, counted
     figures.T[...] = np.add.reduce(np.array(parts) * counted, 2) / z.shape[1]
 
 

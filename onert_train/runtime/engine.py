@@ -105,7 +105,8 @@ class Engine:
         plan, count, batch = work.plan, len(work.pick.rows), work.batch
         results = [np.empty((count, width // batch), dtype) for width, dtype in plan.results]
         lanes = max(1, min(plan.lanes, -(-count // (batch * plan.workers))))
-        parts = _parts(count, lanes * batch)
+        parts = work.parts or _parts(count, lanes * batch)
+        lanes = work.parts[0].stop if work.parts else lanes
         workers = min(plan.workers, len(parts))
         if plan.schedule.gradient_flow and workers > self._used:
             self._used = workers

@@ -15,7 +15,8 @@ from ..compiler.passes import Passes, optimize
 from ..compiler.program import Program, split_frozen_front
 from ..compiler.schedule import build_schedule
 from ..data.ports import Ports, make_port
-from ..data.source import Feed, Field, Group, Pick, Source
+from ..data.sequences import Sequences
+from ..data.source import Feed, Field, Group, Pick, Source, round_length
 from ..errors import DataError, ModelError
 from ..graph.ir import Graph, show
 from ..graph.value import Value
@@ -26,6 +27,7 @@ from .engine import Engine, SliceWork
 from .inspection import FaultFinder
 from .layout import Plan, Resources, choose_plan
 from .memory import constant_bytes, process_bytes
+from .packing import pack
 from .worker import BoundStep, Work
 
 _MOST_PLANS = 32
@@ -84,7 +86,9 @@ class Executable:
         """`source` is what it is planned for; any other with the same fields runs too."""
         self._graph, self._ports, self._source, self._allowance = graph, ports, source, allowance
         shapes = {port.index: port.shape for port in ports.inputs}
-        bindings = replace(bindings or Bindings(), input_shapes=shapes, timing=ports.timing)
+        bindings = replace(
+            bindings or Bindings(), input_shapes=shapes, timing=ports.timing, decoder=ports.decoder
+        )
         self._bindings = bindings
         backend = load_backend(allowance.backend) if bindings.float_type == np.float32 else NUMPY
         self._engine = Engine(
@@ -97,7 +101,7 @@ class Executable:
         self._caches: dict[tuple[Feed, ...], cache.FrontCache] = {}
         self._front: tuple[Program, Plan] | None = None
         self._reserved = allowance.reserved_bytes
-        if allowance.may_cache and ports.batch == 1 and not source.shapes:
+        if allowance.may_cache and ports.batch == 1 and not (source.shapes or _sequences(source)):
             self._consider_cache()
 
     def sibling(self, graph: Graph, tensor: int | None = None) -> "Executable":
@@ -141,11 +145,14 @@ class Executable:
         group, ports = group or self._first_group, self._ports
         if group.key not in self._programs:
             bindings = replace(self._bindings, fixed_inputs=group.fixed_inputs)
+            if group.length:
+                shapes = {port.index: (*port.shape[:-1], group.length) for port in ports.inputs}
+                bindings = replace(bindings, input_shapes=shapes)
             outputs = [port.index for port in ports.outputs]
             program = lower_between(ports.model, self._graph, outputs, bindings)
             program = with_extents(program, len(ports.outputs), ports.batch)
             for port, value in zip(ports.outputs, program.outputs, strict=False):
-                if value.shape != port.shape:
+                if value.shape != port.shape and not group.length:
                     raise DataError(
                         f"the inputs that decide shapes make the output '{port.name}' "
                         f"{show(value.shape)} for some samples and {show(port.shape)} for others"
@@ -166,18 +173,27 @@ class Executable:
 
     def plan_gradient(self, tail: Tail) -> Plan:
         feeds = [self._source.feeds[field] for field in tail.fields]
-        self._gradient_plan = self._plan(self._first_group, tail, feeds, True)
+        self._gradient_plan = self._plan(self._source, self._first_group, tail, feeds, True)
         return self._gradient_plan
 
-    def _plan(self, group: Group, tail: Tail | None, feeds: Sequence[Feed], backward: bool) -> Plan:
-        key = group.key, tail, backward, *[(feed.shape, feed.dtype) for feed in feeds]
+    def _packed(self, source: Source) -> Sequences | None:
+        """Its sequences, if they are to be packed. Generating gives positions of its own."""
+        decoder = self._ports.decoder
+        return _sequences(source) if decoder and not decoder.remembers else None
+
+    def _plan(
+        self, source: Source, group: Group, tail: Tail | None, feeds: Sequence[Feed], backward: bool
+    ) -> Plan:
+        sequences = self._packed(source)
+        unit = int(round_length(sequences.longest)) if sequences else 1
+        key = group.key, unit, tail, backward, *[(feed.shape, feed.dtype) for feed in feeds]
         if key not in self._plans:
             program = self.program(group)
             program, seeds = tail.attach(program, feeds) if tail else (program, {})
-            _remember(self._plans, key, self._choose(program, seeds if backward else {}))
+            _remember(self._plans, key, self._choose(program, seeds if backward else {}, unit))
         return self._plans[key]
 
-    def _choose(self, program: Program, seeds: Seeds) -> Plan:
+    def _choose(self, program: Program, seeds: Seeds, unit: int = 1) -> Plan:
         allowance, sources = self._allowance, [self._source, *self._allowance.further_sources]
         feeds = {feed for source in sources for feed in source.feeds.values()}
         gradient, passes = self._engine.gradient_bytes, allowance.passes
@@ -192,6 +208,7 @@ class Executable:
             gradient_bytes=gradient * bool(seeds),
             closing_bytes=allowance.closing_bytes,
             most_workers=self._most_workers,
+            unit=unit,
         )
         schedule = partial(build_schedule, optimize(program, passes, self.backend), passes, seeds)
         return choose_plan(
@@ -232,8 +249,10 @@ class Executable:
         feeds, count = [*self._input_feeds(source, pick.rows), *targets], len(pick.rows)
         results, again = list[Array](), self._allowance.comes_again
         for group in source.groups(pick):
-            plan, members = self._plan(group, tail, targets, backward), group.positions
+            plan, members = self._plan(source, group, tail, targets, backward), group.positions
             work = Work(plan, feeds, pick, self._ports.batch, factors, around, again)
+            if sequences := self._packed(source):
+                return self._run_packed(work, sequences)
             if members is None:
                 return self._engine.run(work)
             chosen, own = pick._replace(rows=pick.rows[members]), [f[members] for f in factors]
@@ -242,6 +261,17 @@ class Executable:
             for result, part in zip(results, parts, strict=True):
                 result[members] = part
         return results
+
+    def _run_packed(self, work: Work, sequences: Sequences) -> list[Array]:
+        """A sequence's results are the sums over its positions."""
+        rows = work.pick.rows
+        pick, owners, parts = pack(sequences, rows, work.plan.lanes, work.plan.workers)
+        factors = [np.append(factor, 0)[owners] for factor in work.factors]
+        totals = []
+        for result in self._engine.run(work._replace(pick=pick, factors=factors, parts=parts)):
+            np.add.at(total := np.zeros((len(rows) + 1, result.shape[1])), owners, result)
+            totals.append(total[:-1])
+        return totals
 
     def run_in_parts(self, source: Source, tail: Tail | None = None) -> list[Array]:
         """As `run`, with a row for each part of the source's samples."""
@@ -296,6 +326,10 @@ class Executable:
     def mark_all(self) -> None:
         """Weights may move that its own gradients have not reached."""
         self._engine.marks.add_all()
+
+
+def _sequences(source: Source) -> Sequences | None:
+    return next((f.column for f in source.inputs if isinstance(f.column, Sequences)), None)
 
 
 _Key = TypeVar("_Key")

@@ -19,7 +19,7 @@ from ..graph.ops.decoding import Decode
 from ..graph.value import Value
 from ..kernels.backend import Backend
 from ..machine import MB, megabytes, usable_memory
-from .memory import constant_bytes, reader_bytes, worker_bytes
+from .memory import constant_bytes, reader_bytes, stored_bytes, worker_bytes
 
 _BUDGET_MARGIN = 1.04  # The plan is an estimate, and a budget a promise.
 _CACHE_BYTES = 8 * MB
@@ -68,6 +68,7 @@ class Resources:
     gradient_bytes: int  # For each worker.
     closing_bytes: int = 0  # Needed once the arenas are gone.
     most_workers: int | None = None
+    unit: int = 1  # The lanes of one run: those of the longest sequence, if they are its positions.
 
 
 def choose_plan(
@@ -103,9 +104,11 @@ def _candidates(
 
     def plan(workers: int, lanes: int, segments: int, is_roomy: bool = False) -> Plan:
         """A roomy one prepares weights, and reads on all threads."""
-        steps, team = schedule_for(segments), threads // workers
+        steps, team, lanes = schedule_for(segments), threads // workers, lanes * resources.unit
         arena, readers = plan_arena(steps, lanes, passes), threads if is_roomy else workers
-        prepared = _prepared(steps, lanes, runs) if is_roomy and may_prepare else {}
+        prepared = (
+            _prepared(steps, lanes, runs * resources.unit) if is_roomy and may_prepare else {}
+        )
         each = arena.size + resources.gradient_bytes + worker_bytes(steps, lanes, team, backend)
         total = fixed + workers * each + readers * reader_bytes(resources.feeds)
         total += max(0, resources.closing_bytes - workers * arena.size)
@@ -128,17 +131,18 @@ def _fastest_layout(
 ) -> tuple[int, int]:
     """The workers, and the most lanes for each."""
     is_native, threads = resources.backend.name == "native", resources.threads
+    unit = resources.unit
     # Wide enough to make passing over the weights worthwhile, else small enough for the cache.
     for_each_thread = max(_CACHE_BYTES, _weight_bytes(schedule))
     decoded = max((value.nbytes(1) for value in _decoded(schedule)), default=0)
-    lanes = for_each_thread / max(1, plan_arena(schedule, 1, passes).size - decoded)
+    lanes = for_each_thread / max(1, plan_arena(schedule, unit, passes).size - decoded)
     # Two workers are a little faster than a pair, and cost no more where little trains.
     saves_memory = lanes < 1 or 8 * resources.gradient_bytes > _weight_bytes(schedule)
-    may_pair = is_native and threads % 2 == 0 and saves_memory
+    may_pair = is_native and threads % 2 == 0 and saves_memory and unit == 1 and unit == 1
     team = 2 if may_pair and _suits_pairs(schedule, min(runs, max(1, int(2 * lanes)))) else 1
     workers = min(threads // team, runs, resources.most_workers or runs)
     widest = max(1, int(team * lanes))
-    while workers > 1 and not _pays_off(schedule, min(widest, runs // workers), is_native):
+    while workers > 1 and not _pays_off(schedule, unit * min(widest, runs // workers), is_native):
         workers //= 2
     return workers, widest
 
@@ -147,7 +151,8 @@ def _weight_bytes(schedule: Schedule) -> int:
     """Those that every micro-batch reads."""
     read = (v for step in schedule.steps if not step.node.op.picks_runs for v in step.inputs)
     stored = {v.owner for v in read if v and v.owner.data is not None}
-    return sum(value.nbytes(1) for value in (*stored, *_decoded(schedule)))
+    packed = (step.node.op for step in schedule.steps if step.node.op.flops)
+    return stored_bytes(packed) + sum(value.nbytes(1) for value in (*stored, *_decoded(schedule)))
 
 
 def _decoded(schedule: Schedule) -> list[Value]:

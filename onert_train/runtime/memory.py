@@ -6,6 +6,7 @@ from ..compiler.emitting import MOST_DECODED
 from ..compiler.steps import Schedule
 from ..data.source import Feed
 from ..graph.ir import Graph
+from ..graph.ops.base import Op
 from ..kernels.backend import Backend
 from ..machine import MB, return_free_memory
 from ..state import ModelState
@@ -27,7 +28,12 @@ def reader_bytes(feeds: Iterable[Feed]) -> int:
 
 def constant_bytes(schedule: Schedule) -> int:
     owners = {value.owner for step in schedule.steps for value in step.touched}
-    return sum(value.nbytes(1) for value in owners if value.is_constant)
+    arrays = (value.array for value in owners if value.is_constant)
+    return sum(array.nbytes for array in arrays) + stored_bytes(s.node.op for s in schedule.steps)
+
+
+def stored_bytes(ops: Iterable[Op]) -> int:
+    return sum({array.ctypes.data: array.nbytes for op in ops for array in op.stored}.values())
 
 
 def conversion_bytes(graph: Graph, trained: Collection[int]) -> int:

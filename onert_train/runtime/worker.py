@@ -39,6 +39,7 @@ class Work(NamedTuple):
     factors: Sequence[Array] = ()  # For its last inputs, with a number per row.
     around: Callable[[BoundStep], None] | None = None  # Runs each step, to time or inspect it.
     comes_again: bool = False  # Whether later work may ask for the same rows.
+    parts: Sequence[slice] = ()  # The micro-batches, if the rows cannot be cut anywhere.
 
 
 class Shared:
@@ -115,12 +116,13 @@ class Worker:
         return by_lanes[lanes]
 
     def run(self, work: Work, part: slice, results: Sequence[Array]) -> None:
-        plan, feeds, pick, batch, factors, around, _ = work
+        plan, feeds, pick, batch, factors, around, *_ = work
         rows = pick.rows[part]
         count, lanes = len(rows), -(-len(rows) // batch)
         if count < lanes * batch:  # Real samples fill up, since zeros could give NaN.
             rows = np.resize(rows, lanes * batch)
-        (inputs, steps, runs, outputs), pick = self.bound(plan, lanes), Pick(rows, *pick[1:])
+        inputs, steps, runs, outputs = self.bound(plan, lanes)
+        pick = pick._replace(rows=rows, parts=None if pick.parts is None else pick.parts[part])
         for feed, array in zip(feeds, inputs, strict=False):
             if array.shape[1:2] == (batch,):
                 feed.fill(pick, array.reshape(len(rows), *array.shape[2:]))

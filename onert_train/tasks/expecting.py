@@ -7,6 +7,7 @@ from ..data.ports import squeezed
 from ..edits.detectors import find_detector
 from ..settings import Settings
 from ..state import ModelState
+from .language.form import is_language_model
 
 _FEWEST_PIXELS = 4  # Along each side of an output that may be a mask.
 
@@ -22,6 +23,10 @@ def takes_tokens(state: ModelState) -> bool:
 
 def _expected(state: ModelState, data: Data, settings: Settings) -> Expected:
     graph, shapes = state.graph, state.survey.shapes
+    if settings.task == "language" or (
+        not (settings.task or settings.num_classes or state.new_head) and is_language_model(state)
+    ):
+        return "language"
     if settings.task == "detect" or find_detector(state):
         return "boxes"
     first = graph.tensors[graph.inputs[0]]

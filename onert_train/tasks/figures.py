@@ -11,6 +11,7 @@ TITLES = {
     "mean_iou": "mean IoU",
     "iou": "IoU",
     "auc": "AUC",
+    "perplexity": "perplexity",
     "mae": "mean absolute error",
     "rmse": "RMS error",
 }

@@ -18,10 +18,28 @@ def usual_settings(
     task: Task, source: Source, flops: int, has_new_head: bool, settings: Settings, notify: Notify
 ) -> dict[str, Any]:
     """By name, those that differ from the given ones. `flops` are of one sample's forward pass."""
-    has_sounds, has_texts = (
-        source.part_counts is not None,
-        any(f.column.texts for f in source.inputs),
-    )
+    chosen = task.own_settings(source, settings)
+    if chosen is None:
+        chosen = (
+            {}
+            if task.is_synthetic
+            else _by_habit(task, source, flops, has_new_head, settings, notify)
+        )
+    chosen = {name: value for name, value in chosen.items() if value != getattr(settings, name)}
+    if chosen:
+        flags = (
+            flag(name) if value is True else f"{flag(name)} {value}"
+            for name, value in chosen.items()
+        )
+        notify(f"Chosen for this job: {' '.join(flags)}")
+    return chosen
+
+
+def _by_habit(
+    task: Task, source: Source, flops: int, has_new_head: bool, settings: Settings, notify: Notify
+) -> dict[str, Any]:
+    has_sounds = source.part_counts is not None
+    has_texts = any(feed.column.texts for feed in source.inputs)
     habit = _OF_SOUNDS if has_sounds else task.objectives[0].habit
     chosen = dict[str, Any]()
     if habit.batch_size and isinstance(settings.batch_size, Usual):
@@ -42,13 +60,4 @@ def usual_settings(
                 "An epoch over all layers would take long, so only the new head trains; "
                 "with --epochs, all do."
             )
-    if task.is_synthetic:
-        return {}
-    chosen = {name: value for name, value in chosen.items() if value != getattr(settings, name)}
-    if chosen:
-        flags = (
-            flag(name) if value is True else f"{flag(name)} {value}"
-            for name, value in chosen.items()
-        )
-        notify(f"Chosen for this job: {' '.join(flags)}")
     return chosen

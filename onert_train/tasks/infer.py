@@ -17,6 +17,7 @@ from . import classify, custom, heads, reconstruct, regress, segment
 from .detect import job as detect
 from .expecting import read_for
 from .inputs import infer_inputs
+from .language import job as language
 from .naming import unfitting_labels
 from .objective import Found, Job, Objective, Output, Recognise, Situation
 from .outputs import describe_outputs, learning_places
@@ -40,7 +41,6 @@ def _claimed(
     state: ModelState, data: Data, settings: Settings, is_smoke: bool
 ) -> tuple[Job | None, Sequence[int]]:
     """A model that cannot run is refused before its data is opened."""
-    read_for(state, data, settings)
     is_blocked = state.survey.blocking(state.graph, state.outputs(settings.loss_at)[:1])
     for job in JOBS if settings.task or not (is_smoke or is_blocked) else ():
         if places := job.claim(state, data, settings):
@@ -54,6 +54,9 @@ def with_classes(
     state: ModelState, data: Data, settings: Settings, notify: Notify
 ) -> tuple[ModelState, int]:
     """The model with the head that the settings ask for, and how many old classes that keeps."""
+    read_for(state, data, settings)
+    if language.claims(state, data, settings):
+        return state, 0
     job, _ = _claimed(state, data, settings, bool(smoke_samples(state, data, settings)))
     if job:
         return job.with_classes(state, data, settings, notify), 0
@@ -64,6 +67,9 @@ def infer_task(
     state: ModelState, data: Data, settings: Settings, notify: Notify, synthetic_samples: int = 0
 ) -> tuple[Task, Source]:
     """The task, and the data as it reads it. With `synthetic_samples`, the data is drawn."""
+    read_for(state, data, settings)
+    if language.claims(state, data, settings):
+        return language.task_of(state, data, settings, notify, synthetic_samples)
     job, places = _claimed(state, data, settings, is_smoke := bool(synthetic_samples))
     places = places or learning_places(state, settings.loss_at, data, is_smoke, notify)
     known = names_of(state.graph, places)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -25,10 +26,19 @@ from .scoring import Scoring
 @dataclass(frozen=True, eq=False)
 class Task:
     ports: Ports
-    feeding: Feeding
+    feeding: Feeding | None  # None if the job feeds the model itself.
     objectives: Sequence[Objective]
     target_names: Mapping[int, Sequence[str]]  # What data may call each field of targets.
     is_synthetic: bool = False
+
+    merges_late: ClassVar[bool] = (
+        False  # Its adapters stay beside the file's weights until the end.
+    )
+
+    @property
+    def _feeding(self) -> Feeding:
+        assert self.feeding is not None
+        return self.feeding
 
     @property
     def batch(self) -> int:
@@ -64,9 +74,17 @@ class Task:
         """The runs of the file that a sample takes."""
         return self.ports.timing.steps if self.ports.timing else 1
 
+    def runs_of(self, source: Source) -> float:
+        """The runs of the file that a sample takes on average."""
+        return self.steps
+
+    def own_settings(self, source: Source, settings: Settings) -> dict[str, Any] | None:
+        """By name, if the job chooses more than its `Habit` can say."""
+        return None
+
     @property
     def scaling(self) -> dict[str, object]:
-        given = {"input_mean": self.feeding.mean, "input_std": self.feeding.std}
+        given = {"input_mean": self._feeding.mean, "input_std": self._feeding.std}
         return {name: np.ravel(v).tolist() for name, v in given.items() if v is not None}
 
     @property
@@ -84,7 +102,7 @@ class Task:
     @property
     def unexplained_input(self) -> Port | None:
         """The only input, if it takes floats and nothing in the model says of which range."""
-        (port, *others), expected = self.ports.inputs, self.feeding.expected
+        (port, *others), expected = self.ports.inputs, self._feeding.expected
         is_float = port.tensor.is_real and not port.tensor.quantization
         return port if is_float and not others and not any(expected[port.index]) else None
 
@@ -92,12 +110,12 @@ class Task:
         """The model with this task's class names and input scaling."""
         names = {i: names for o in self.objectives for i, names in o.learned_names().items()}
         colours = {o.ports[0].index: o.colours for o in self.objectives if o.colours}
-        return state.remembering(names, self.feeding.learned, colours)
+        return state.remembering(names, self._feeding.learned, colours)
 
     def bind(self, data: Data) -> Source:
         """Further data, fitted as the first was."""
         try:
-            feeds = self.feeding.feeds(data)
+            feeds = self._feeding.feeds(data)
         except DataError as error:
             steps = f". Like the training data, it must have {self.steps} time steps"
             raise DataError(f"{error}{steps * (self.steps > 1)}") from None

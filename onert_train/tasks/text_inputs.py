@@ -1,7 +1,7 @@
 """Which of a model's inputs get a text's token ids, its mask and its segments."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -10,6 +10,7 @@ from ..compiler.bindings import Bindings
 from ..data.columns import ArrayColumn, Column, Notify
 from ..data.given import Request
 from ..data.ports import Port, squeezed
+from ..data.sequences import Part
 from ..data.texts import TextColumn
 from ..data.tokenizing import Tokenizer, read_tokenizer, tokenizer_in
 from ..errors import DataError
@@ -19,7 +20,7 @@ from ..runtime.executable import lower_between
 from ..state import ModelState
 from .tables import table_sizes
 
-_ROLES = {
+_ROLES: dict[Part, re.Pattern[str]] = {
     "mask": re.compile("mask"),
     "segments": re.compile("segment|type"),
     "positions": re.compile("pos"),
@@ -41,6 +42,31 @@ class _Tokens(ArrayColumn):
         )
 
 
+def roles_of(
+    state: ModelState, ports: Mapping[int, Port], tables: Callable[[], Mapping[int, int]]
+) -> dict[int, Part]:
+    """By their usual names, or else by the sizes of the tables that they index."""
+    if len(ports) == 1:
+        return dict.fromkeys(ports, "ids")
+    stated, roles = state.description.names, dict[int, Part]()
+    for index, port in ports.items():
+        name = f"{stated.get(index, '')} {port.name}".casefold()
+        if role := next((role for role in _ROLES if _ROLES[role].search(name)), None):
+            roles[index] = role
+    if len(roles) < len(ports):
+        sizes = {index: tables().get(index, 0) for index in ports}
+        roles = {
+            i: "ids" if n > _MOST_SEGMENTS else "segments" if n else "mask"
+            for i, n in sizes.items()
+        }
+    if len(set(roles.values())) < len(roles) or "ids" not in roles.values():
+        raise DataError(
+            "texts need inputs for ids and perhaps a mask and segments, but the model has "
+            + ", ".join(f"'{port.name}'" for port in ports.values())
+        )
+    return roles
+
+
 class TextInputs:
     """It looks at the model only once there are texts. The first ones decide an open length."""
 
@@ -57,26 +83,8 @@ class TextInputs:
         )
 
     @cached_property
-    def _roles(self) -> dict[int, str]:
-        """By their usual names, or else by the tables that they index."""
-        stated, roles = self._state.description.names, {}
-        for index, port in self._ports.items():
-            name = f"{stated.get(index, '')} {port.name}".casefold()
-            roles[index] = next((role for role in _ROLES if _ROLES[role].search(name)), "")
-        if len(roles) == 1:
-            return dict.fromkeys(roles, "ids")
-        if not all(roles.values()):
-            sizes = {index: self._tables.get(index, 0) for index in roles}
-            roles = {
-                i: "ids" if n > _MOST_SEGMENTS else "segments" if n else "mask"
-                for i, n in sizes.items()
-            }
-        if len(set(roles.values())) < len(roles) or "ids" not in roles.values():
-            raise DataError(
-                "texts need inputs for ids and perhaps a mask and segments, but the model has "
-                + ", ".join(f"'{port.name}'" for port in self._ports.values())
-            )
-        return roles
+    def _roles(self) -> dict[int, Part]:
+        return roles_of(self._state, self._ports, lambda: self._tables)
 
     @property
     def _ids(self) -> Port:

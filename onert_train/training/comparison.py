@@ -83,7 +83,7 @@ def verdict(run: Run, history: History) -> str | None:
             figures = f"{was[0]} {was[1]:.1%} to {now[1]:.1%}, {figures}"
         advice = (
             "Leave --learning-rate out or lower it"
-            if settings.learning_rate
+            if settings.learning_rate and "learning_rate" not in problem.chosen
             else "Check the labels, try a low --learning-rate"
         )
         return (

@@ -6,10 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from ..edits.dithering import dithered
+from ..edits.merging import merged_tensors, with_merged
 from ..edits.open_ranges import open_groups, widened
 from ..edits.requantize import store
 from ..edits.trainable import Trainable
-from ..graph.ir import Quantization
+from ..graph.ir import Quantization, Tensor
+from ..graph.ops.adapters import Factors
 from ..kernels.arrays import Array
 from ..state import ModelState
 from .weights import Weights
@@ -29,6 +31,7 @@ class Draft:
         self._groups = open_groups(self._graph, outputs, trainable.parameters)
         self.open_ranges = list(dict.fromkeys(i for g in self._groups for i in g.measured))
         self._reach = dict.fromkeys(self.open_ranges, (0.0, 0.0))
+        self._merged: tuple[dict[int, Factors], dict[int, Tensor]] | None = None
 
     @property
     def is_lossy(self) -> bool:
@@ -51,7 +54,13 @@ class Draft:
         """A `shared` one saves a copy of the weights, and holds only until the next update."""
         masters, start = self._weights.masters(shared), self._start
         values = dithered(masters, self._graph, start.file.graph)
-        return replace(start, graph=store(self._graph, values, self._ranges()), masters=masters)
+        state = replace(start, graph=store(self._graph, values, self._ranges()), masters=masters)
+        if not self._merged and (factors := self._weights.late_factors()):
+            self._merged = factors, merged_tensors(start, factors)
+        return with_merged(state, *self._merged) if self._merged else state
+
+    def forget_merged(self) -> None:
+        self._merged = None
 
     def _ranges(self) -> dict[int, Quantization]:
         ranges = {}

@@ -14,6 +14,7 @@ from ..compiler.bindings import Bindings
 from ..compiler.passes import Passes
 from ..data.columns import Notify
 from ..data.source import Source
+from ..edits.merging import merging_bytes
 from ..errors import DivergedError
 from ..graph.ops import label
 from ..kernels.arrays import Array, blocks
@@ -90,10 +91,10 @@ class Learner:
             allowance_for(settings, self._cluster),
             reserved_bytes=weights.nbytes
             + copies * weights.flat.nbytes
-            + conversion_bytes(trainable.graph, weights.slices)
+            + conversion_bytes(trainable.graph, weights.whole)
             + weights.merged_bytes * self._draft.is_lossy
             + _STAGE_BYTES * (settings.learning_rate is None and not task.is_synthetic),
-            closing_bytes=weights.merged_bytes,
+            closing_bytes=weights.merged_bytes + merging_bytes(trainable.graph, trainable.late),
             comes_again=visits == "again",
             may_cache=visits == "again" and not (varies or source.fetch),
             further_sources=[problem.validation] if problem.validation else (),
@@ -292,6 +293,7 @@ class Learner:
             with self.limited():
                 self._weights.refresh()
         self._is_calibrated = self._is_streamed
+        self._draft.forget_merged()
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self._weights.flat)
@@ -346,7 +348,7 @@ class Learner:
                 self._source.rows[:: math.ceil(len(self._source) / _CALIBRATION_SAMPLES)],
             )
             self._is_calibrated = True
-        if self._weights.merged_bytes and not self._is_streamed:
+        if (self._weights.merged_bytes or self._trainable.late) and not self._is_streamed:
             self._executable.rest()
         return self._draft.state(shared)
 

@@ -18,6 +18,10 @@ from ..tasks.answers import Predictions
 from ..tasks.detect.precision import LEAST_SCORE
 from ..tasks.expecting import read_for
 from ..tasks.inputs import infer_inputs
+from ..tasks.language import job as language
+from ..tasks.language.form import form_of
+from ..tasks.language.reading import Reader
+from ..tasks.language.samples import token_ids
 from ..tasks.objective import means
 from ..tasks.reconstruct import mirror_of_input
 from ..tasks.task import source_of
@@ -40,6 +44,8 @@ def predict(
     With `masks`, only so many samples keep theirs, and outputs that the answers stand for go.
     """
     read_for(state, data, settings)
+    if language.claims(state, data, settings):
+        return _logits(state, data, settings)
     outputs = state.outputs(settings.loss_at)
     detector = None if settings.loss_at else find_detector(state)
     wanted = [*outputs, *([detector.boxes, detector.scores] if detector else [])]
@@ -99,3 +105,9 @@ def _most_frequent(parts: Array, counts: Array) -> Array:
         for own in np.split(parts, np.cumsum(counts)[:-1])
     )
     return np.stack([values[votes.argmax()] for values, votes in tallies])
+
+
+def _logits(state: ModelState, data: Data, settings: Settings) -> Predictions:
+    """Of a language model, at each position of each row of ids."""
+    reader = Reader(state, form := form_of(state), settings)
+    return Predictions([np.array([reader.all_logits(ids) for ids in token_ids(data, form)])])

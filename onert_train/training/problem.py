@@ -12,7 +12,7 @@ from ..data.source import Source, split_positions
 from ..edits.export import caveats, serialized
 from ..edits.reach import reached_from, without_gradient
 from ..edits.selection import Choice
-from ..edits.trainable import Trainable, make_trainable, require_parameters
+from ..edits.trainable import Trainable, make_trainable, require_parameters, with_late_merging
 from ..errors import SettingsError
 from ..settings import Settings, as_plain
 from ..state import ModelState
@@ -53,7 +53,7 @@ class Problem:
 
     def flops(self) -> int:
         """Of one forward run of the file, in all time steps."""
-        return sum(self.state.survey.flops.values()) * self.task.steps
+        return int(sum(self.state.survey.flops.values()) * self.task.runs_of(self.training))
 
 
 def choice_of(settings: Settings) -> Choice:
@@ -71,6 +71,7 @@ def pose(state: ModelState, data: Data, settings: Settings, notify: Notify) -> P
     chosen = usual_settings(task, source, flops, bool(state.new_head), settings, notify)
     choice = choice_of(replace(settings, **chosen))._replace(heads=task.heads, fixed=task.fixed)
     trainable = make_trainable(state, task.outputs, choice, reached)
+    trainable = with_late_merging(trainable) if task.merges_late else trainable
     if trainable.unreached:
         is_all = not trainable.parameters
         notify(without_gradient(trainable.graph, task.scored, trainable.unreached, is_all))

@@ -9,7 +9,7 @@ import numpy as np
 from ..edits.requantize import may_rescale
 from ..edits.trainable import Trainable, adapter_shape
 from ..graph.ir import Tensor
-from ..graph.ops.adapters import Adapter
+from ..graph.ops.adapters import Adapter, Factors
 from ..graph.ops.base import Role
 from ..graph.storage import real_values
 from ..kernels.arrays import Array, aligned_zeros
@@ -23,7 +23,7 @@ _ALIGNMENT = 16
 class _Adapter:
     """`weights = base + up @ down`. Only the two factors train."""
 
-    base: Array
+    base: Array | None  # None if it is merged late.
     up: slice
     down: slice
     rank: int
@@ -62,7 +62,8 @@ class Weights:
             matrix = adapter_shape(tensors[index].shape, parameter.role)
             if index in ranks and matrix:
                 up, down = (self._reserve(size * ranks[index]) for size in matrix)
-                self._adapters[index] = _Adapter(start(index), up, down, ranks[index])
+                base = None if index in trainable.late else start(index)
+                self._adapters[index] = _Adapter(base, up, down, ranks[index])
                 self.slices[index] = slice(up.start, down.stop)
             else:
                 self.slices[index] = self._reserve(tensors[index].size)
@@ -78,10 +79,11 @@ class Weights:
             down_factor[...] = rng.normal(0, spread, down_factor.shape)
             self.count += up_factor.size + down_factor.size
 
+        self.whole = [index for index in self.slices if index not in trainable.late]
         # Biases in int32 are fine enough to train as they are.
         self._grids = {
             i: Grid(tensors[i], may_rescale(graph, i), backend)
-            for i in self.slices
+            for i in self.whole
             if backend and tensors[i].quantization and tensors[i].dtype.itemsize < 4
         }
         self._masks = {
@@ -93,8 +95,9 @@ class Weights:
         self.live = {i: self._derived.get(i, view) for i, view in self.direct.items()}
         self.adapters = {i: self._as_read(i) for i in self._adapters}
         self.nbytes = self.flat.nbytes + sum(array.nbytes for array in self._derived.values())
-        self.nbytes += sum(a.base.nbytes for i, a in self._adapters.items() if i in derived)
-        self.merged_bytes = sum(adapter.base.nbytes for adapter in self._adapters.values())
+        bases = {i: own.base.nbytes for i, own in self._adapters.items() if own.base is not None}
+        self.nbytes += sum(size for index, size in bases.items() if index in derived)
+        self.merged_bytes = sum(bases.values())
         self.refresh()
 
     def _as_read(self, index: int) -> Adapter:
@@ -111,6 +114,7 @@ class Weights:
         if index in self.direct:
             return self.direct[index]
         adapter = self._adapters[index]
+        assert adapter.base is not None
         up, down = adapter.factors(self.flat)
         merged: Array = (up @ down).reshape(adapter.base.shape)
         if index in self._masks:
@@ -120,10 +124,15 @@ class Weights:
 
     def masters(self, shared: bool) -> dict[int, Array]:
         """If they are `shared`, the next update changes them."""
-        views = {index: self.master(index) for index in self.slices}
+        views = {index: self.master(index) for index in self.whole}
         return (
             views if shared else {i: a.copy() if i in self.direct else a for i, a in views.items()}
         )
+
+    def late_factors(self) -> dict[int, Factors]:
+        """Copies."""
+        late = ((i, own) for i, own in self._adapters.items() if own.base is None)
+        return {index: Factors(*map(np.array, own.factors(self.flat))) for index, own in late}
 
     def by_tensor(self, flat: Array) -> dict[int, Array]:
         """Views of an array like `flat`, for the tensors that train without an adapter."""

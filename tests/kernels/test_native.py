@@ -11,6 +11,7 @@ import pytest
 from onert_train.kernels.backend import LOOPS, NUMPY, Recorder, load_backend
 from onert_train.kernels.convolution import panel_elements
 from onert_train.kernels.finish import PLAIN, Finish
+from onert_train.kernels.packed import Packed
 from onert_train.kernels.window import Window
 
 native = load_backend("native" if os.environ.get("CI") else "auto")
@@ -210,6 +211,48 @@ def test_products_of_codes_are_exact():
 
 
 WINOGRAD_ERROR = 1e-5  # Of the largest result, as docs/performance.md states it.
+
+
+@pytest.mark.parametrize("transposes", [True, False])
+@pytest.mark.parametrize(
+    ("bits", "columns", "block"),
+    [(8, 32, 32), (8, 800, 800), (8, 192, 64), (4, 832, 32), (4, 96, 96)],
+)
+def test_packed_weights(bits, columns, block, transposes):
+    for m, rows in (1, 801), (3, 17), (9, 1), (13, 211), (259, 50):
+        codes = rng.integers(0, 256, (rows, columns * bits // 8), np.uint8)
+        w = Packed(codes, rng.uniform(0.1, 1, (rows, columns // block)).astype(np.float32), bits)
+        k, n = (columns, rows) if transposes else (rows, columns)
+        x, total = real(m, k) * decades(m)[:, None], real(m, n)
+        sizes = w.scales.max(1) * 2 ** (bits - 1)
+        # A weight is within half of one of 2,048 steps, and so is the rest of the arithmetic.
+        reach = (
+            np.abs(x).sum(1, keepdims=True) * sizes if transposes else np.abs(x) @ sizes[:, None]
+        )
+        for y, how in (unset(m, n), PLAIN), (total, Finish(real(n), total, None, -50, 20)):
+            arguments = x, w, y, transposes, how
+            compare_with_float64("multiply_packed", arguments, {2: reach / 2**11 + 2**-20})
+
+
+@pytest.mark.parametrize("transposes", [True, False])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_packed_products_neither_overflow_nor_lose_small_rows(bits, transposes):
+    w = Packed(
+        np.full((768, 96 * bits), 0x88 if bits == 4 else 0x80, np.uint8), unset(768, 1), bits
+    )
+    w.scales.fill(2.0 ** (1 - bits))
+    sizes = np.array([1e-20, 1, 1e20, 0, -3, np.nan], np.float32)[:, None]
+    native.multiply_packed(sizes.repeat(768, 1), w, y := unset(6, 768), transposes, PLAIN)
+    np.testing.assert_allclose(y, -768 * sizes.repeat(768, 1), rtol=1e-3)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(5, 5), (100, 100), (50, 130)])
+def test_attention_under_a_causal_mask(queries, keys):
+    q, dy, (k, v) = random(3, queries, 20), random(3, queries, 20), random(2, 3, keys, 20)
+    mask = np.triu(np.full((1, queries, keys), -np.inf, np.float32), keys - queries + 1)
+    compare("attend", q, k, v, mask, unset(*q.shape), 0.3)
+    gradients = (unset(*x.shape) for x in (q, k, v))
+    compare("attend_gradients", q, k, v, mask, dy, *gradients, 0.3)
 
 
 def test_winograd():

@@ -9,8 +9,8 @@ from .adapters import split_adapter
 from .attention import absorb_transpose, fuse_attention
 from .formulas import fuse_affine, fuse_formula
 from .layers import allow_tiles, fold_pad, fuse_into_layer, multiply_codes
+from .packed import decode_picked_rows, multiply_packed
 from .rewriting import Rewrite, rewritten
-from .tables import decode_picked_rows
 from .transposes import sink_transposes
 
 # NumPy loses time by computing attention's weights twice, so it does that only to save much memory.
@@ -29,6 +29,7 @@ class Passes:
     fuse_attention: bool = True
     fuse_layers: bool = True
     split_adapters: bool = True
+    multiply_packed: bool = True
     winograd: bool = True
     multiply_codes: bool = True
     # Of the schedule and the arena.
@@ -54,6 +55,7 @@ def optimize(program: Program, passes: Passes, backend: Backend) -> Program:
         (passes.fuse_layers, fuse_into_layer),
         (passes.fuse_formulas, fuse_affine),
         (passes.split_adapters, split_adapter),
+        (passes.multiply_packed, multiply_packed),
         (passes.winograd and backend.name == "native", allow_tiles),
         (passes.multiply_codes and backend.has_integer_tile(), multiply_codes),
     ]

@@ -89,7 +89,7 @@ def _first_product(value: Value, scores: _Scores, context: Context) -> Node | No
     """Walks back to it, and notes factors and masks on the way."""
     shape = value.shape
     while (node := context.behind_views(value)) and not isinstance(node.op, BatchMatMul):
-        if scaled := _scaled(node):
+        if scaled := scaled_by(node):
             value, scores.factor = scaled[0], scores.factor * scaled[1]
             continue
         masked = node.outputs[0].shape[-2:] == shape[-2:] and _masked(node, scores, context)
@@ -99,7 +99,7 @@ def _first_product(value: Value, scores: _Scores, context: Context) -> Node | No
     return node if node and node.outputs[0].shape[-2:] == shape[-2:] else None
 
 
-def _scaled(node: Node) -> tuple[Value, float] | None:
+def scaled_by(node: Node) -> tuple[Value, float] | None:
     """The operand and the factor, if that is all that the node does."""
     numbers = [scalar(value) for value in node.inputs]
     is_finite = math.isfinite(sum(filter(None, numbers)))
@@ -151,7 +151,7 @@ def _origin(value: Value, context: Context, scales: bool) -> tuple[Value, Node |
     """The value from before a Transpose and any factors, with these."""
     transpose, factor = None, 1.0
     while node := context.behind_views(value):
-        if scales and (scaled := _scaled(node)):
+        if scales and (scaled := scaled_by(node)):
             value, factor = scaled[0], factor * scaled[1]
         elif isinstance(node.op, Transpose) and not transpose:
             value, transpose = node.operand(), node

@@ -86,7 +86,7 @@ def allow_tiles(node: Node, context: Context) -> Sequence[Node] | None:
 
 def multiply_codes(node: Node, context: Context) -> Sequence[Node] | None:
     """Lets a layer multiply integers if its data and its frozen filters hold 8-bit codes."""
-    if not isinstance(node.op, Dense) or isinstance(node.op, TimesMatrix):
+    if not isinstance(node.op, Dense) or isinstance(node.op, TimesMatrix) or not node.input(1):
         return None
     filters, step = node.operand(1), _step_of(node.operand(), context)
     if not step or filters.steps is None or len(filters.steps) != node.outputs[0].shape[-1]:

@@ -3,15 +3,22 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from ...kernels.arrays import Array
+from ...kernels.arrays import Array, Shape
 from ...kernels.finish import Finish
 from .base import Call, Op, Spec
+
+
+class Factors(NamedTuple):
+    """A change of a matrix by `up @ down`."""
+
+    up: Array
+    down: Array
 
 
 class Adapter(NamedTuple):
     """`weights = base + up @ down`. Only the two factors train."""
 
-    base: Array
+    base: Array | None  # None leaves it as the file has it.
     up: Array
     down: Array
     down_at: int  # Where its gradient starts, counted from that of `up`.
@@ -27,10 +34,10 @@ class Adapted(Op):
     joint = True
     accumulates = (1, 2)
 
-    def __init__(self, adapter: Adapter) -> None:
+    def __init__(self, adapter: Adapter, shape: Shape) -> None:
         self.is_merged, self.mask = adapter.is_merged, adapter.mask
         self.matrix = len(adapter.up), adapter.down.shape[1]
-        self.outputs = [Spec(adapter.base.shape, adapter.up.dtype)]
+        self.outputs = [Spec(shape, adapter.up.dtype)]
 
     def forward(self, c: Call) -> None:
         base, (up,), (down,) = c.inputs

@@ -94,6 +94,8 @@ class Op:
     """If it works element by element: its result as an expression, so that formulas are found."""
     updates: Mapping[int, int] = MappingProxyType({})
     """For inputs that may be variables, the outputs that hold their next values."""
+    stored: Sequence[Array] = ()
+    """The file's own arrays that it reads, beside its inputs."""
     row_axis: int | None = None
     """If it only picks or places whole rows of its inputs: the axis that counts those."""
 

@@ -3,9 +3,12 @@
 import numpy as np
 
 from ...kernels.arrays import Array, blocks
+from ...kernels.finish import Finish
+from ...kernels.packed import DECODED_AT_ONCE, THREAD_ELEMENTS, Packed
 from ..ir import Tensor
 from ..storage import real_values, rows_of
 from .base import Call, Op, Spec
+from .linear import Dense
 from .lookup import Lookup
 
 _AT_ONCE = 1 << 17
@@ -27,8 +30,37 @@ class DecodingLookup(Op):
     """Decodes only the rows that its one input picks."""
 
     def __init__(self, lookup: Lookup, tensor: Tensor) -> None:
+        assert tensor.data is not None
         self.lookup, self.tensor, self.outputs = lookup, tensor, lookup.outputs
+        self.stored = [tensor.data]
 
     def forward(self, c: Call) -> None:
         rows: Array = self.lookup.checked(c.x).reshape(-1)
         c.y[...] = real_values(rows_of(self.tensor, rows)).reshape(c.y.shape)
+
+
+class PackedDense(Dense):
+    """A layer that unpacks its weights inside the product, and so has no input for them."""
+
+    thread_elements, numpy_elements = THREAD_ELEMENTS, DECODED_AT_ONCE
+
+    def __init__(self, layer: Dense, weights: Packed, transposes: bool) -> None:
+        vars(self).update(vars(layer))
+        self.weights, self.transposes, self.stored = weights, transposes, weights[:2]
+
+    def prepared_elements(self, lanes: int, is_reused: bool) -> int:
+        return 0
+
+    def apply(self, c: Call, finish: Finish) -> None:
+        x = c.x.reshape(-1, self.depth)
+        c.backend.multiply_packed(x, self.weights, c.y.reshape(len(x), -1), self.transposes, finish)
+
+    def differentiate(
+        self, c: Call, dx: Array | None, dw: Array | None, dbias: Array | None
+    ) -> None:
+        dy = c.dy.reshape(-1, c.dy.shape[-1])
+        if dbias is not None:
+            c.backend.bias_gradient(dy, dbias)
+        if dx is not None:
+            rows = dx.reshape(-1, self.depth)
+            c.backend.multiply_packed(dy, self.weights, rows, not self.transposes, c.finish)

@@ -56,6 +56,18 @@ typedef struct {
     Finish finish;
 } Products;
 
+/* See packed.py. */
+typedef struct {
+    Index rows, columns, block; /* of the weights */
+    const uint8_t *codes;
+    const float *scales;
+    int bits, transposes;
+    Index m;
+    const float *x;
+    float *y;
+    Finish finish;
+} Packed;
+
 /* The image `x` is (n, h, w, c), and the windows' results `y` are (n, oh, ow, o). */
 typedef struct {
     Index n, h, w, c, oh, ow, o;
@@ -129,6 +141,7 @@ typedef struct {
 /* Floats of scratch that the loops take. Python's plan of the memory has the same figures. */
 enum { WIDEST_PANEL = 48, B_BLOCK = 64 << 10, A_BLOCK = 8 << 10, QUERIES = 48 };
 enum { PRODUCT_SCRATCH = B_BLOCK + 2 * A_BLOCK };
+enum { PACKED_ROWS = 256, PACKED_DEPTH = 768, PACKED_SCRATCH = 176 << 10 };
 enum { POSITIONS = 36, MOST_TILES = 64, WINOGRAD_DEPTH = 64, KEPT_FILTERS = 640 << 10 };
 
 static inline Index winograd_scratch(Index channels) {
@@ -145,7 +158,7 @@ static inline Index attention_scratch(const Attention *a) {
 typedef void Loop(const void *job, Share share);
 
 #define EACH_LOOP \
-    LOOP(matmul) LOOP(pack_filters) LOOP(convolve) LOOP(convolve_gradients) \
+    LOOP(matmul) LOOP(multiply_packed) LOOP(pack_filters) LOOP(convolve) LOOP(convolve_gradients) \
     LOOP(convolve_gradients_by_rows) \
     LOOP(winograd) LOOP(winograd_gradients) \
     LOOP(winograd_weight_gradient_by_tiles) LOOP(depthwise) LOOP(depthwise_gradients) \
@@ -164,4 +177,5 @@ typedef struct {
 #undef LOOP
 } Loops;
 
+extern int has_vnni; /* one instruction for products of pairs and their sum */
 extern const Loops baseline_loops, avx2_loops, avx512_loops;

@@ -61,7 +61,8 @@ FUNCTION(instruction_sets) {
 #define ENTRY(name) {#name, name, METH_VARARGS, NULL}
 
 static PyMethodDef functions[] = {
-    ENTRY(matmul), ENTRY(pack_filters), ENTRY(convolve), ENTRY(convolve_codes), ENTRY(convolve_gradients),
+    ENTRY(matmul), ENTRY(multiply_packed),
+    ENTRY(pack_filters), ENTRY(convolve), ENTRY(convolve_codes), ENTRY(convolve_gradients),
     ENTRY(winograd), ENTRY(winograd_gradients), ENTRY(attend), ENTRY(attend_gradients),
     ENTRY(depthwise), ENTRY(depthwise_gradients), ENTRY(max_pool), ENTRY(max_pool_gradient),
     ENTRY(finish), ENTRY(bias_gradient), ENTRY(copy), ENTRY(add), ENTRY(subtract), ENTRY(multiply),

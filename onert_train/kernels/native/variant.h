@@ -18,6 +18,7 @@ PRAGMA(GCC target(TARGET))
 #include "loops/tile.h"
 #include "loops/panels.h"
 #include "loops/matmul.h"
+#include "loops/packed.h"
 #include "loops/windows.h"
 #include "loops/convolution.h"
 #include "loops/winograd_transforms.h"

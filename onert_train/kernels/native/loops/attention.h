@@ -15,12 +15,29 @@ APART void copy_out(const float *from, Index from_row, Index rows, Index columns
     }
 }
 
-APART void weigh_keys(const Attention *a, Index head, Range queries, Panels keys, float *weights, Index row) {
+/* The keys from there on are hidden from all these queries, as under a causal mask. */
+APART Index visible_keys(const Attention *a, Index head, Range queries) {
+    if (!a->mask.data || !a->mask.column) return a->keys;
+    const Matrix mask = matrix_at(&a->heads, &a->mask, head);
+    Index most = 1;
+    for (Index r = queries.stop - 1; r >= queries.start; r--) {
+        const float *cells = from(mask, r, 0).data;
+        int is_seen = 0;
+        for (Index key = most; key < a->keys; key++) is_seen |= cells[key] != -INFINITY;
+        if (is_seen) for (most = a->keys; cells[most - 1] == -INFINITY;) most--;
+    }
+    return most;
+}
+
+INLINE Panels first_rows(Panels p, Index count) { return p.below += p.depth - count, p.depth = count, p; }
+INLINE Panels first_columns(Panels p, Index count) { return p.columns = smaller(p.columns, round_up(count, p.width)), p; }
+
+APART void weigh_keys(const Attention *a, Index head, Range queries, Panels keys, Index seen, float *weights, Index row) {
     const Matrix q = from(matrix_at(&a->heads, &a->q, head), queries.start, 0);
     const Matrix mask = a->mask.data ? matrix_at(&a->heads, &a->mask, head) : (Matrix){0};
-    multiply_nearby(length(queries), q, widened(keys), weights, row, 0);
+    multiply_nearby(length(queries), q, widened(first_columns(keys, seen)), weights, row, 0);
     for (Index r = queries.start; r < queries.stop; r++, weights += row)
-        softmax_row(weights, weights, a->keys, a->factor, mask.data ? from(mask, r, 0).data : NULL, mask.column);
+        softmax_row(weights, weights, seen, a->factor, mask.data ? from(mask, r, 0).data : NULL, mask.column);
 }
 
 #define OF_HEAD(array) matrix_at(&a->heads, &a->array, head)
@@ -36,8 +53,9 @@ static void attend(const void *job, Share share) {
         const Panels values = take_packed(&room, OF_HEAD(v), a->keys, a->width);
         const Range own = {larger(0, mine.start - head * a->queries), smaller(a->queries, mine.stop - head * a->queries)};
         IN_PIECES(queries, own, QUERIES) {
-            weigh_keys(a, head, queries, keys, weights, row);
-            multiply_nearby(length(queries), (Matrix){weights, row, 1}, widened(values), y, width, 0);
+            const Index seen = visible_keys(a, head, queries);
+            weigh_keys(a, head, queries, keys, seen, weights, row);
+            multiply_nearby(length(queries), (Matrix){weights, row, 1}, widened(first_rows(values, seen)), y, width, 0);
             copy_out(y, width, length(queries), a->width, from(OF_HEAD(y), queries.start, 0));
         }
     }
@@ -57,21 +75,22 @@ static void attend_gradients(const void *job, Share share) {
         const Panels values_across = take_packed(&room, transposed(OF_HEAD(v)), a->width, a->keys);
         const Panels keys = take_packed(&room, OF_HEAD(k), a->keys, a->depth);
         IN_PIECES(queries, all, QUERIES) {
-            const Index count = length(queries);
+            const Index count = length(queries), seen = visible_keys(a, head, queries);
+            if (!queries.start) clear_run(dk + seen * depth, (a->keys - seen) * depth), clear_run(dv + seen * width, (a->keys - seen) * width);
             const Matrix q = from(OF_HEAD(q), queries.start, 0), dy = from(OF_HEAD(y), queries.start, 0);
-            weigh_keys(a, head, queries, keys_across, weights, row);
-            multiply_nearby(count, dy, widened(values_across), dscores, row, 0);
+            weigh_keys(a, head, queries, keys_across, seen, weights, row);
+            multiply_nearby(count, dy, widened(first_columns(values_across, seen)), dscores, row, 0);
             for (Index i = 0; i < count * row; i += row)
-                softmax_gradient_row(weights + i, dscores + i, dscores + i, a->keys, a->factor);
+                softmax_gradient_row(weights + i, dscores + i, dscores + i, seen, a->factor);
             if (a->dq.data) {
-                multiply_nearby(count, (Matrix){dscores, row, 1}, widened(keys), dq, depth, 0);
+                multiply_nearby(count, (Matrix){dscores, row, 1}, widened(first_rows(keys, seen)), dq, depth, 0);
                 copy_out(dq, depth, count, a->depth, from(OF_HEAD(dq), queries.start, 0));
             }
             if (a->dk.data)
-                multiply_nearby(a->keys, (Matrix){dscores, 1, row}, widened(pack_matrix(q, count, a->depth, room.scratch)),
+                multiply_nearby(seen, (Matrix){dscores, 1, row}, widened(pack_matrix(q, count, a->depth, room.scratch)),
                                 dk, depth, queries.start > 0);
             if (a->dv.data)
-                multiply_nearby(a->keys, (Matrix){weights, 1, row}, widened(pack_matrix(dy, count, a->width, room.scratch)),
+                multiply_nearby(seen, (Matrix){weights, 1, row}, widened(pack_matrix(dy, count, a->width, room.scratch)),
                                 dv, width, queries.start > 0);
         }
         if (a->dk.data) copy_out(dk, depth, a->keys, a->depth, OF_HEAD(dk));

@@ -95,7 +95,7 @@ static void multiply_in_blocks(const Product *p, Range rows, Range columns, floa
             Panels b = {NULL, length(inner), length(some), width, k, p->k - inner.stop};
             if (p->packed) b.data = p->packed + some.start * p->k;
             else b = pack(&p->b, inner, some, width, scratch);
-            b.scales = p->scales;
+            b.scales = p->scales ? p->scales + p->target.channel + some.start : NULL;
             multiply_block(p, rows, inner, some, b, scratch + B_BLOCK);
         }
 }

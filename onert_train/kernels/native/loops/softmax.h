@@ -54,11 +54,11 @@ INLINE Index largest_at(const float *x, Index count) {
 
 /* Turns the probabilities in `g` into the gradient, and returns the loss. A label that is no class
  * gives NaN. One-hot rows give the same bits as their labels. */
-INLINE float entropy_of(const float *z, float *g, Index classes, Normaliser n, const float *row, Index label) {
+INLINE float entropy_of(const float *z, float *g, Index classes, Normaliser n, const float *row, Index label, float chosen) {
     if (!row) {
         if ((size_t)label >= (size_t)classes) return NAN;
         g[label] -= 1;
-        return logf(n.total) - (z[label] - n.largest);
+        return logf(n.total) - (chosen - n.largest);
     }
     Vector masses = SPLAT(0), rights = SPLAT(0);
     ALONG(i, classes) masses += load(row + i, left), rights += load(row + i, left) * (load(z + i, left) - n.largest);
@@ -81,9 +81,10 @@ static void cross_entropy(const void *job, Share share) {
                 clear_run(g, l.classes);
                 continue;
             }
+            const float chosen = (size_t)label < (size_t)l.classes ? z[label] : NAN;
             const Normaliser n = softmax_row(z, g, l.classes, 1, NULL, 0);
-            loss += entropy_of(z, g, l.classes, n, shares, label), counted++;
-            right += (size_t)label < (size_t)l.classes && z[label] == n.largest && largest_at(z, label + 1) == label;
+            right += chosen == n.largest && largest_at(z, label + 1) == label;
+            loss += entropy_of(z, g, l.classes, n, shares, label, chosen), counted++;
             ALONG(i, l.classes) store(g + i, load(g + i, left) * factor, left);
         }
         const double sums[] = {loss, counted, right, counted};

@@ -19,6 +19,7 @@ typedef struct {
     Index depth, columns, width;
     Index above, below; /* rows that the panels have beyond those in use */
     const float *scales;
+    const float *steps; /* of the left factor's rows, if they have their own */
 } Panels;
 
 /* A panel of one vector has too few sums in flight, so four vectors go as two and two. */
@@ -28,7 +29,7 @@ INLINE Index panel_width(Index columns) {
 }
 
 /* A row of tiles, with the constant shape that lets the compiler keep their sums in registers. */
-INLINE void strip(const int rows, const int vectors, const int has_codes, const Matrix *a, const Panels *p,
+INLINE void strip(const int rows, const int vectors, const int kind, const Matrix *a, const Panels *p,
                   const Target *t, Index down, Range columns) {
     const Index width = vectors * LANES, height = p->above + p->depth + p->below;
     Index a_step = a->column * sizeof(float);
@@ -41,16 +42,18 @@ INLINE void strip(const int rows, const int vectors, const int has_codes, const 
         const char *cell = (const char *)a->data;
         const Index a_row = a->row;
 #define FACTORS SPLAT(((const float *)cell)[r * a_row]), AT(b + v * LANES)
-        if (has_codes)
+        if (kind != FLOATS)
             for (Index k = p->depth; k > 0; k--, cell += a_step, b += width)
-                EACH_SUM whole[r][v] = add_pair_products(FACTORS, whole[r][v]);
+                EACH_SUM whole[r][v] = add_pair_products(kind, FACTORS, whole[r][v]);
         else
             _Pragma("GCC unroll 4") for (Index k = p->depth; k > 0; k--, cell += a_step, b += width)
                 EACH_SUM sums[r][v] = multiply_add(FACTORS, sums[r][v]);
         OPAQUE(t);
         const Index left = HAS_MASKS ? columns.stop - across - (vectors - 1) * LANES : LANES;
-        if (has_codes)
-            EACH_SUM sums[r][v] = __builtin_convertvector(whole[r][v], Vector) * load(p->scales + t->channel + across + v * LANES, LEFT);
+        if (kind != FLOATS) {
+            EACH_SUM sums[r][v] = __builtin_convertvector(whole[r][v], Vector) * load(p->scales + across + v * LANES, LEFT);
+            if (p->steps) EACH_SUM sums[r][v] *= p->steps[down + r];
+        }
         finish_block(rows, vectors, sums, t, down, across, left);
     }
 }
@@ -63,23 +66,25 @@ typedef void Strip(const Matrix *a, const Panels *p, const Target *t, Index down
     WIDTHS(kind, 5) WIDTHS(kind, 6) WIDTHS(kind, 7) WIDTHS(kind, 8)
 #define WIDTHS(kind, rows) SHAPE(kind, rows, 1) SHAPE(kind, rows, 2) SHAPE(kind, rows, 3) SHAPE(kind, rows, 4)
 
-#define SHAPE(has_codes, rows, vectors) \
-    static void strip_##has_codes##_##rows##x##vectors(const Matrix *a, const Panels *p, const Target *t, \
-                                                       Index down, Range columns) { \
-        if (rows <= ROWS && vectors <= VECTORS) strip(rows, vectors, has_codes, a, p, t, down, columns); \
+#define SHAPE(kind, rows, vectors) \
+    static void strip_##kind##_##rows##x##vectors(const Matrix *a, const Panels *p, const Target *t, \
+                                                  Index down, Range columns) { \
+        if (rows <= ROWS && vectors <= VECTORS && kind <= (int)LAST_KIND) strip(rows, vectors, kind, a, p, t, down, columns); \
     }
-EACH_SHAPE(0)
-EACH_SHAPE(1)
+EACH_SHAPE(FLOATS)
+EACH_SHAPE(PAIRS)
+EACH_SHAPE(FUSED_PAIRS)
 #undef SHAPE
 
-#define SHAPE(has_codes, rows, vectors) [has_codes][rows - 1][vectors - 1] = strip_##has_codes##_##rows##x##vectors,
-static Strip *const strips[2][8][4] = {EACH_SHAPE(0) EACH_SHAPE(1)};
+#define SHAPE(kind, rows, vectors) [kind][rows - 1][vectors - 1] = strip_##kind##_##rows##x##vectors,
+static Strip *const strips[3][8][4] = {EACH_SHAPE(FLOATS) EACH_SHAPE(PAIRS) EACH_SHAPE(FUSED_PAIRS)};
 
 /* Without masks, a last panel that ends inside a vector goes through a padded copy. */
 APART void ragged_strip(Strip *shape, Index rows, const Matrix *a, Panels p, const Target *t, Index down, Range columns) {
     float sums[ROWS * PANEL], scales[PANEL];
-    ALONG(i, p.scales ? length(columns) : 0) AT(scales + i) = load(p.scales + t->channel + columns.start + i, left);
+    ALONG(i, p.scales ? length(columns) : 0) AT(scales + i) = load(p.scales + columns.start + i, left);
     p.data += columns.start * (p.above + p.depth + p.below), p.scales = scales;
+    if (p.steps) p.steps += down;
     shape(a, &p, &(Target){sums, .row = PANEL, .finish = PLAIN}, 0, (Range){0, length(columns)});
     for (Index r = 0; r < rows; r++) finish_row(sums + r * PANEL, length(columns), t, down + r, columns.start);
 }
@@ -91,7 +96,7 @@ APART void multiply_panels(Index rows, Matrix a, const Panels *p, const Target *
         /* Equal tiles keep more sums in flight than full ones and a tiny one. */
         const uint32_t left = smaller(rows - down, ROWS * ROWS);
         height = left % ROWS ? (left + left / ROWS) / (left / ROWS + 1) : ROWS;
-        Strip *const *shapes = strips[p->scales != NULL][height - 1];
+        Strip *const *shapes = strips[!p->scales ? FLOATS : has_vnni ? LAST_KIND : PAIRS][height - 1];
         if (length(wide)) shapes[p->width / LANES - 1](&a, p, t, down, wide);
         if (!length(rest)) continue;
         Strip *last = shapes[(length(rest) - 1) / LANES];

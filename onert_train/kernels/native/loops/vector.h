@@ -53,7 +53,21 @@ INLINE Vector round_lanes(Vector x) {
 
 INLINE Vector multiply_add(Vector a, Vector b, Vector sum) { return MULTIPLY_ADD(a, b, sum); }
 
-INLINE Integers add_pair_products(Vector a, Vector b, Integers sum) {
+/* FUSED_PAIRS is only for processors that have VNNI. */
+enum { FLOATS, PAIRS, FUSED_PAIRS };
+#ifdef ADD_PAIR_PRODUCTS
+enum { LAST_KIND = FUSED_PAIRS };
+#else
+enum { LAST_KIND = PAIRS };
+#endif
+
+INLINE Integers add_pair_products(const int kind, Vector a, Vector b, Integers sum) {
+#ifdef ADD_PAIR_PRODUCTS
+    if (kind == FUSED_PAIRS) {
+        ADD_PAIR_PRODUCTS(sum, a, b);
+        return sum;
+    }
+#endif
     const Integers products = (Integers)PAIR_PRODUCTS(a, b);
 #ifdef ADD_AT_ONCE /* Given the choice, compilers make all products first, and run out of registers. */
     ADD_AT_ONCE(sum, products);

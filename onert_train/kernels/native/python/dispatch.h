@@ -4,6 +4,7 @@
 
 static const Loops *usable[3]; /* the best first */
 static int usable_count, preferred;
+int has_vnni;
 
 static void find_instruction_sets(void) {
 #ifdef __x86_64__
@@ -12,6 +13,7 @@ static void find_instruction_sets(void) {
         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw"))
 #endif
         usable[usable_count++] = &avx512_loops;
+    has_vnni = __builtin_cpu_supports("avx512vnni");
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
         usable[usable_count++] = &avx2_loops;
 #endif

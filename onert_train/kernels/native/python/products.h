@@ -20,6 +20,22 @@ FUNCTION(matmul) {
     return done(call);
 }
 
+FUNCTION(multiply_packed) {
+    PyObject *x, *codes, *scales, *y, *finish;
+    int bits, transposes;
+    PARSE("O(OOi)OpO", &x, &codes, &scales, &bits, &y, &transposes, &finish);
+    const Array left = borrow(call, x, 2, READ), bytes = borrow(call, codes, 2, BYTES), steps = borrow(call, scales, 2, READ);
+    require(call, bits == 4 || bits == 8, "codes have 4 or 8 bits");
+    if (call->failed) return done(call);
+    const Index rows = bytes.shape[0], columns = bytes.shape[1] * 8 / bits, n = transposes ? rows : columns;
+    require(call, steps.shape[0] == rows && columns % (32 * steps.shape[1]) == 0, "the scales do not fit the codes");
+    require(call, left.shape[1] == (transposes ? columns : rows), "the matrices' shapes do not match");
+    Packed p = {rows, columns, columns / steps.shape[1], bytes.data, steps.data, bits, transposes, left.shape[0], left.data};
+    p.y = borrow_sized(call, y, p.m * n, WRITE), p.finish = finish_for(call, finish, p.m * n, n);
+    RUN(widest()->multiply_packed, p, (p.m / 32.0 + 0.25) * rows * columns, PACKED_SCRATCH, .is_coarse = 1);
+    return done(call);
+}
+
 static Index patch_size(const Sliding *s) { return s->kh * s->kw * s->c; }
 static Index pixels(const Sliding *s) { return s->n * s->oh * s->ow; }
 

@@ -1,0 +1,90 @@
+"""Sequences of token ids, each position with the token that should follow it."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any, Literal
+
+import numpy as np
+
+from ..kernels.arrays import Array, Shape
+from .columns import Column, Notify
+from .source import Feed, Pick
+
+UNCOUNTED = -1
+Part = Literal["ids", "positions", "mask", "segments", "targets"]
+
+
+class Sequences(Column):
+    """They lie end to end. None is empty, and each ends with a position that counts."""
+
+    dtype, has_values = np.dtype(np.int32), False
+    notes: Sequence[str] = ()
+
+    def __init__(
+        self, pairs: Sequence[tuple[Array, Array]], origin: str, place: Callable[[int], str]
+    ) -> None:
+        """Each pair has ids and their targets."""
+        self.origin, self.shape, self._place = origin, (len(pairs),), place
+        self.ids, self.targets = (
+            np.concatenate(side, dtype=np.int32) for side in zip(*pairs, strict=True)
+        )
+        self.starts = np.array([0, *accumulate(len(ids) for ids, _ in pairs)])
+        self.lengths = np.diff(self.starts)
+        self.longest = int(self.lengths.max())
+        self.counts = np.add.reduceat(self.targets != UNCOUNTED, self.starts[:-1], dtype=np.int64)
+        self.resident_bytes = 2 * self.ids.nbytes + 3 * self.starts.nbytes
+
+    def of_row(self, row: int) -> tuple[Array, Array]:
+        span = slice(self.starts[row], self.starts[row + 1])
+        return self.ids[span], self.targets[span]
+
+    def locate(self, row: int) -> str:
+        return self._place(row)
+
+    def inspect(self, notify: Notify) -> None:
+        notes, self.notes = self.notes, ()  # Several feeds share it.
+        for note in notes:
+            notify(note)
+
+    def digest(self) -> str:
+        return hashlib.sha256(
+            np.concatenate([self.starts, self.ids, self.targets]).data
+        ).hexdigest()
+
+
+class TokenFeed(Feed):
+    """A whole sequence for each row or, if the pick has parts, that one position of it.
+
+    Positions beyond its end, and all of the row -1, are padding.
+    """
+
+    column: Sequences
+
+    def __init__(
+        self,
+        column: Sequences,
+        part: Part,
+        shape: Shape,
+        dtype: np.dtype[Any],
+        is_open: bool = False,
+    ) -> None:
+        self.column, self._part, self.shape, self.dtype = column, part, shape, dtype
+        self.lengths = column.lengths if is_open else None
+
+    def fill(self, pick: Pick, out: Array) -> None:
+        column, rows, flat = self.column, pick.rows[:, None], out.reshape(len(out), -1)
+        positions = np.arange(flat.shape[1]) if pick.parts is None else pick.parts[:, None]
+        is_real = (rows >= 0) & (positions < column.lengths[rows])
+        cells = np.where(is_real, column.starts[rows] + positions, 0)
+        match self._part:
+            case "ids":
+                flat[...] = column.ids[cells]
+            case "targets":
+                flat[...] = np.where(is_real, column.targets[cells], UNCOUNTED)
+            case "positions":
+                flat[...] = positions
+            case "mask":
+                flat[...] = is_real
+            case "segments":
+                flat[...] = 0

@@ -1,0 +1,87 @@
+"""A language model's adapters alone, as safetensors. docs/formats.md has the format."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import ModelError, SettingsError, WriteError, import_extra
+from ..files import PathLike, write_file
+from ..graph.ops.adapters import Factors
+from ..state import ModelState
+from .merging import merged_tensors, with_merged
+from .trainable import Trainable
+
+FORMAT = "1"
+_KEY = "onert_train_adapter"
+
+
+def _base_digest(state: ModelState) -> str:
+    """Of the model alone, so that a bundle and its bare file take the same adapters."""
+    return replace(state, graph=state.file.graph).digest()
+
+
+def require_only_adapters(trainable: Trainable) -> None:
+    import_extra("safetensors", "text", "An adapter's file")
+    if {parameter.tensor for parameter in trainable.parameters}.difference(trainable.late):
+        raise SettingsError(
+            "--save-adapter needs a language model that trains by LoRA alone, with a rank below "
+            "the sizes of its matrices and with activations in float"
+        )
+
+
+def save_adapter(state: ModelState, path: PathLike) -> None:
+    filed, tensors = state.file.graph.tensors, state.graph.tensors
+    changed = {i for i, tensor in enumerate(tensors) if i >= len(filed) or tensor is not filed[i]}
+    if not state.adapters or changed - state.adapters.keys() or state.masters:
+        raise WriteError(
+            f"cannot write {path}: "
+            + ("more than adapters has changed" if changed else "no adapter has been trained")
+            + f" since {state.name} was read. Only LoRA on a language model gives one"
+        )
+    arrays = {
+        f"{index}.{part}": np.ascontiguousarray(array)
+        for index, factors in state.adapters.items()
+        for part, array in factors._asdict().items()
+        if array is not None
+    }
+    stated = {"format": FORMAT, "base": Path(state.name).name, "base_sha256": _base_digest(state)}
+    library = import_extra("safetensors.numpy", "text", "An adapter's file")
+    write_file(path, [library.save(arrays, {_KEY: json.dumps(stated)})])
+
+
+def with_adapter(state: ModelState, path: PathLike) -> ModelState:
+    library = import_extra("safetensors", "text", "An adapter's file")
+    try:
+        with library.safe_open(path, "numpy") as file:
+            if not (stated := json.loads((file.metadata() or {}).get(_KEY, "{}"))):
+                raise ModelError(f"{path} is no adapter that onert-train has written")
+            if stated["format"] != FORMAT:
+                raise ModelError(f"{path} has format {stated['format']}; upgrade onert-train")
+            if stated["base_sha256"] != state.digest():
+                raise ModelError(
+                    f"{path} was trained on another model, {stated['base']}, and not on {state.name} as it is now"
+                )
+            parts = dict[int, dict[str, np.ndarray]]()
+            for name in file.keys():  # noqa: SIM118 - it is no dictionary
+                index, part = name.split(".")
+                parts.setdefault(int(index), {})[part] = file.get_tensor(name)
+        factors = {
+            index: _fitting(state, index, Factors(**own)) for index, own in sorted(parts.items())
+        }
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror or error}") from None
+    except (library.SafetensorError, ValueError, KeyError, TypeError, IndexError) as error:
+        raise ModelError(f"{path} is damaged, or no adapter ({error})") from None
+    return with_merged(state, factors, merged_tensors(state, factors))
+
+
+def _fitting(state: ModelState, index: int, factors: Factors) -> Factors:
+    tensor, (up, down, *_) = state.graph.tensors[index], factors
+    is_sound = all(
+        a is None or (a.dtype.kind == "f" and a.ndim == 2 and np.isfinite(a).all()) for a in factors
+    )
+    if not (is_sound and tensor.data is not None and (len(up), down.shape[1]) == tensor.shape):
+        raise ValueError(f"its arrays for tensor {index} do not fit")
+    return factors

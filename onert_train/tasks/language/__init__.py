@@ -1,0 +1,1 @@
+"""The job of predicting the next token."""

@@ -1,0 +1,104 @@
+"""The ends of a language model's program: the loss of the next tokens, or their logits."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...compiler.passes.attention import scaled_by
+from ...compiler.passes.rewriting import is_row
+from ...compiler.program import Node, Program, outputs_of, trained_dependents
+from ...compiler.side_by_side import is_sum, is_tanh, squeeze_of
+from ...data.sequences import Sequences
+from ...data.source import Feed, Field, Pick, Source
+from ...graph.ops.linear import FullyConnected
+from ...graph.ops.next_tokens import NextLogits, NextTokenEntropy, Projection, Squeeze
+from ...graph.ops.views import View
+from ...graph.value import Value
+from ...kernels.arrays import Array
+from ...runtime.executable import Seeds
+from ..losses import LOSSES, Loss
+from ..metrics import Metric
+from ..scoring import Scoring
+
+_LARGEST_EXPONENT = 700
+
+
+class NextTokenLoss(Loss):
+    choice, (name, *_), is_selective = None, LOSSES, True
+    title = "NextTokenLoss"
+
+
+class Perplexity(Metric):
+    width = size = 2
+
+    def figures(self, sums: Array) -> Mapping[str, Any]:
+        loss = float(sums[0] / (sums[1] or 1))
+        return {"metrics": {"perplexity": math.exp(min(loss, _LARGEST_EXPONENT))}}
+
+
+def _projection(program: Program) -> tuple[Projection, list[Value | None]]:
+    """The last layer with what follows it, and its inputs; or else just the logits."""
+    producers, logits, behind = program.producers(), program.outputs[0], list[Node]()
+    value, vocabulary, bias = logits, logits.shape[-1], None
+    while node := producers.get(value):
+        rows = [v for v in node.present_inputs if is_row(v, value.shape)]
+        if isinstance(node.op, FullyConnected):
+            squeeze, is_whole = squeeze_of(behind), value.shape[-1] == vocabulary
+            if squeeze and is_whole and node.operand().varies and not (bias and node.input(2)):
+                inputs = [node.operand(), node.operand(1), bias or node.input(2)]
+                return Projection(node.op, squeeze, vocabulary), inputs
+            break
+        if is_sum(node) and len(rows) == 1 and not bias:
+            bias = rows[0]
+        elif isinstance(node.op, View) or (not bias and (is_tanh(node) or scaled_by(node))):
+            behind.insert(0, node)
+        else:
+            break
+        value = next(source for source in node.present_inputs if source.varies)
+    return Projection(None, Squeeze(), vocabulary), [logits, None, None]
+
+
+def _places(program: Program, batch: int) -> Value:
+    logits = program.outputs[0]
+    return Value((batch, logits.size // logits.shape[-1] // batch), np.dtype(np.int64))
+
+
+class TokenScoring(Scoring):
+    """A sample weighs as many as it has tokens that count."""
+
+    def attach(self, program: Program, feeds: Sequence[Feed]) -> tuple[Program, Seeds]:
+        (plain, read), batch, moving = (
+            _projection(program),
+            self._ports.batch,
+            trained_dependents(program),
+        )
+        learning = {slot: value for slot, value in enumerate(read) if value and value in moving}
+        given = [_places(program, batch), Value((batch,), program.outputs[0].dtype)]
+        op = NextTokenEntropy(plain, batch, given[1], learning)
+        figures, *gradients = results = outputs_of(op, given)
+        for gradient, value in zip(gradients, learning.values(), strict=True):
+            gradient.varies = value.varies
+        node = Node(op, [*read, *given], results, NextTokenLoss.title, has_gradient=False)
+        outputs = [figures, *(program.outputs[1:] if self._passes_on else ())]
+        whole = Program([*program.nodes, node], [*program.inputs, *given], outputs)
+        return whole.pruned(), dict(zip(gradients, learning.values(), strict=True))
+
+    def shares(self, source: Source, pick: Pick) -> list[Array]:
+        sequences = source.inputs[0].column
+        assert isinstance(sequences, Sequences)
+        return [source.weights(pick.rows) * sequences.counts[pick.rows]]
+
+
+class LogitsAt(NamedTuple):
+    """A tail for the logits at the one position of each sample whose target is not negative."""
+
+    fields: tuple[Field]
+    batch: int
+
+    def attach(self, program: Program, feeds: Sequence[Feed]) -> tuple[Program, Seeds]:
+        (plain, read), places = _projection(program), _places(program, self.batch)
+        op = NextLogits(plain, program.outputs[0], self.batch)
+        node = Node(op, [*read, places], outputs_of(op, [places]), "logits")
+        return Program([*program.nodes, node], [*program.inputs, places], node.outputs).pruned(), {}
