@@ -139,16 +139,18 @@ def sound_accuracy(model: Path, root: Path, names: Sequence[str]) -> float:
     return float(np.mean(right))
 
 
-def text_accuracy(model: Path, table: Path, tokenizer: Path, names: Sequence[str]) -> float:
-    import onert
+def encoder_of(tokenizer: Path):
     import tokenizers
 
+    encoder = tokenizers.Tokenizer.from_file(str(tokenizer))
+    return encoder.compile() if hasattr(encoder, "compile") else encoder
+
+
+def text_accuracy(model: Path, table: Path, tokenizer: Path, names: Sequence[str]) -> float:
+    import onert
+
     session, right = onert.infer.session(str(model)), []
-    length, encoder = (
-        session.get_inputs_tensorinfo()[0].dims[1],
-        tokenizers.Tokenizer.from_file(str(tokenizer)),
-    )
-    encoder = encoder.compile() if hasattr(encoder, "compile") else encoder
+    length, encoder = session.get_inputs_tensorinfo()[0].dims[1], encoder_of(tokenizer)
     with table.open(newline="") as file:
         for text, label in list(csv.reader(file))[1:]:
             encoded = encoder.encode(text)

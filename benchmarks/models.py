@@ -8,6 +8,8 @@ import numpy as np
 
 from onert_train import GraphBuilder
 
+from . import smollm2
+
 ROOT = Path(__file__).resolve().parents[1]
 VOCABULARY = 1000
 
@@ -47,10 +49,14 @@ def find_model(name: str, models: Path, folder: Path) -> Path | None:
     path = folder / f"{name}.circle"
     if name.endswith(".tflite"):
         return next(models.glob(f"*/{name}"), None)
+    if name.startswith("smollm2_"):
+        return smollm2.bundle(name.removeprefix("smollm2_"), folder)
     if path.exists():
         return path
     if name == "transformer":
         transformer(path)
+    elif name == "distilgpt2":
+        run_example("distilgpt2/export_model.py", path, "--tokens", smollm2.TOKENS)
     elif name == "minilm":
         subprocess.run([sys.executable, "-m", "benchmarks.minilm", path], cwd=ROOT, check=True)
     else:

@@ -62,6 +62,7 @@ def run_ours(job: dict, clock: Clock) -> dict:
         backend=job["engine"],
         memory_budget=job.get("budget"),
         lora_rank=job["rank"],
+        task=job["task"],
     )
     with contextlib.suppress(KeyboardInterrupt):
         onert_train.load(job["model"]).fit(onert_train.Data(job["x"], job["y"]), settings, Watch())
@@ -94,6 +95,11 @@ def run_peer(job: dict, clock: Clock) -> dict:
 
         def step(x, labels):
             return session.step(x, one_hot[labels])
+    elif job["task"] == "language":
+        from .smollm2 import NAME, Peer
+
+        name = "distilbert/distilgpt2" if Path(job["model"]).stem == "distilgpt2" else NAME
+        step = Peer(job["rate"], job["threads"], job["rank"], name).step
     elif Path(job["model"]).stem == "minilm":
         from .minilm import Peer
 

@@ -19,8 +19,10 @@ import numpy as np
 import onert_train
 from onert_train.machine import usable_cores
 from onert_train.model import state_of
+from onert_train.tasks.language.form import form_of, is_language_model
 
 from .models import ROOT, VOCABULARY, find_model
+from .smollm2 import TOKENS
 
 PEERS = ("onert", "pytorch", "tensorflow")
 VARIANTS = {
@@ -28,6 +30,7 @@ VARIANTS = {
     "numpy": {"engine": "numpy"},
     "native, 1 thread": {"engine": "native", "threads": 1},
     "native, 135MB budget": {"engine": "native", "budget": 135 << 20},
+    "native, 400MB budget": {"engine": "native", "budget": 400 << 20},
     **{peer: {"engine": peer} for peer in PEERS},
 }
 OURS = ("native", "numpy")
@@ -47,7 +50,9 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "mobilenetv2": Case("mobilenetv2", 8, 2, tuple(VARIANTS)),
+    "mobilenetv2": Case(
+        "mobilenetv2", 8, 2, ("native, 1 thread", "native, 135MB budget", *EVERYONE)
+    ),
     "mobilenetv2-batch1": Case("mobilenetv2", 1, 4, ("native, 1 thread", *EVERYONE), rounds=2),
     "mobilenetv2-batch64": Case("mobilenetv2", 64, 1, OURS, rounds=1),
     "inceptionv3": Case("inceptionv3", 4, 2, rounds=2),
@@ -59,6 +64,9 @@ CASES = {
     "transformer": Case("transformer", 32, 10, rounds=2),
     "minilm": Case("minilm", 16, 8, (*OURS, "pytorch"), vocabulary=30522),
     "minilm-lora": Case("minilm", 16, 8, (*OURS, "pytorch"), vocabulary=30522, rank=8),
+    "smollm2-int8": Case("smollm2_int8", 4, 2, ("native, 400MB budget", *OURS, "pytorch"), rank=8),
+    "smollm2-int4": Case("smollm2_int4", 4, 2, ("native", "pytorch"), rank=8),
+    "distilgpt2": Case("distilgpt2", 4, 2, ("native", "pytorch"), rank=8),
 }
 
 
@@ -92,12 +100,16 @@ def make_job(case: Case, model: Path, folder: Path, seconds: float) -> tuple[dic
         x = rng.standard_normal(shape)
     else:
         x = rng.integers(256 if source.is_real else case.vocabulary, size=shape)
-    np.save(folder / "x.npy", x.astype(source.dtype))
-    np.save(folder / "y.npy", rng.integers(classes, size=count))
+    x, y, runs = x.astype(source.dtype), rng.integers(classes, size=count), 1
+    if is_language := is_language_model(state):
+        x, y = rng.integers(form_of(state).vocabulary, size=(2, count, TOKENS))
+        runs = TOKENS if state.decoder() else 1
+    np.save(folder / "x.npy", x)
+    np.save(folder / "y.npy", y)
     # Each product is done three times, but LoRA needs no gradient for the weights, and the first
     # layer none for its input.
     flops = sum(
-        n * (2 if case.rank or graph.inputs[0] in op.inputs else 3)
+        n * runs * (2 if case.rank or graph.inputs[0] in op.inputs else 3)
         for op, n in state.survey.flops.items()
     )
     job = {
@@ -105,6 +117,7 @@ def make_job(case: Case, model: Path, folder: Path, seconds: float) -> tuple[dic
         "x": str(folder / "x.npy"),
         "y": str(folder / "y.npy"),
         "classes": classes,
+        "task": "language" if is_language else None,
     }
     job |= {"batch": case.batch, "optimizer": case.optimizer, "rate": case.rate, "rank": case.rank}
     return job | {"threads": usable_cores(), "seconds": seconds}, flops * case.batch / 1e9

@@ -1,9 +1,11 @@
 """Atomic writing: a file is either as it was or complete, whatever happens in between."""
 
 import glob
+import mmap
 import os
 import shutil
 import sys
+import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -122,6 +124,14 @@ def _sync_folder(folder: Path) -> None:
 def write_file(path: PathLike, chunks: Iterable[bytes | bytearray | memoryview]) -> None:
     with replacing(path) as file:
         file.writelines(chunks)
+
+
+def mapped_temporary(write: Callable[[BinaryIO], object]) -> mmap.mmap:
+    """A file without a name, whose pages need not stay in memory."""
+    with tempfile.TemporaryFile() as file:
+        write(file)
+        file.flush()
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def make_folder(path: PathLike) -> None:

@@ -54,7 +54,10 @@ class ModelState:
 
     def release_file(self) -> None:
         """Its pages need not stay in memory after a pass over them."""
-        release_pages(self.file.data.obj)
+        merged = (self.graph.tensors[index].data for index in self.adapters)
+        bases = {id(data.base): data.base for data in merged if data is not None}
+        for mapping in self.file.data.obj, *bases.values():
+            release_pages(mapping)
 
     @cached_property
     def description(self) -> Description:

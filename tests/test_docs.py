@@ -18,6 +18,7 @@ from scripts.operator_table import PAGE, current_page
 from tests.deployed.subgraphs import cell, streaming, two_signatures
 from tests.jobs import models
 from tests.jobs.material import review_files, sound_folder
+from tests.language.models import write_bundle, write_chats
 from tests.support import ROOT, blobs, cnn, dense, mlp, normal, require
 
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")])
@@ -101,6 +102,8 @@ def folder(project):
     np.save(project / "faulty.npy", y == 2)
     sound_folder(project / "sounds")
     review_files(project)
+    write_bundle(project / "smollm2.litertlm")
+    write_chats(project / "chats.jsonl")
     (project / "labels.txt").write_text("a\nb\nc\n")
     return project
 

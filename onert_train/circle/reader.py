@@ -73,12 +73,13 @@ def read_model(data: memoryview) -> ModelFile:
             for entry in signature.tables(side)
         )
     graphs, warnings, codes = [], list[str](), root.tables(schema.Model.OPERATOR_CODES)
+    scales = dict[int, Array]()
     for number, table in enumerate(subgraphs):
         try:
-            graph = replace(_read_graph(data, table, codes, buffers), aliases=aliases[number])
+            graph = _read_graph(data, table, codes, buffers, scales)
         except ModelError as error:
             raise ModelError(f"in subgraph {number}, " * bool(number) + str(error)) from None
-        graph, own = as_run(graph, bytes(data[4:8]))
+        graph, own = as_run(replace(graph, aliases=aliases[number]), bytes(data[4:8]))
         graphs.append(graph)
         warnings += (text + f" That is in subgraph {number}." * bool(number) for text in own)
     return ModelFile(data, link(graphs, entries), metadata, warnings)
@@ -95,7 +96,11 @@ def buffer_content(data: memoryview, buffer: Table) -> Vector:
 
 
 def _read_graph(
-    data: memoryview, subgraph: Table, codes: list[Table], buffers: list[Vector]
+    data: memoryview,
+    subgraph: Table,
+    codes: list[Table],
+    buffers: list[Vector],
+    scales: dict[int, Array],
 ) -> Graph:
     tables = subgraph.tables(schema.Subgraph.TENSORS)
     operators = subgraph.tables(schema.Subgraph.OPERATORS)
@@ -113,7 +118,8 @@ def _read_graph(
             ) from None
     for index in set(inputs).intersection(range(len(tensors))):
         tensors[index] = replace(tensors[index], data=None, positions=None)
-    return Graph(tuple(with_blocks(tables, tensors, bytes(data[4:8]))), operations, inputs, outputs)
+    tensors = with_blocks(tables, tensors, bytes(data[4:8]), scales)
+    return Graph(tuple(tensors), operations, inputs, outputs)
 
 
 def operator_kind(code: Table) -> str:

@@ -2,10 +2,11 @@
 
 import mmap
 import shutil
-import tempfile
+from functools import partial
 from pathlib import Path
 
 from ..errors import ModelError
+from ..files import mapped_temporary
 from .packages import Package, is_package, read_package
 
 _KEEP_IN_MEMORY = 2 << 20
@@ -29,9 +30,7 @@ def read_source(source: Path | bytes) -> tuple[Package | None, memoryview]:
 
 def _mapped_copy(path: Path) -> mmap.mmap | None:
     try:
-        with path.open("rb") as original, tempfile.TemporaryFile() as copy:
-            shutil.copyfileobj(original, copy)
-            copy.flush()
-            return mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
+        with path.open("rb") as original:
+            return mapped_temporary(partial(shutil.copyfileobj, original))
     except OSError:  # No room for a copy: reading it into memory still works.
         return None

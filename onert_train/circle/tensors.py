@@ -79,9 +79,12 @@ def read_tensor(table: Table, buffers: Sequence[Vector], is_of_layer: bool) -> T
 
 
 def with_blocks(
-    tables: Sequence[Table], tensors: Sequence[Tensor], identifier: bytes
+    tables: Sequence[Table], tensors: Sequence[Tensor], identifier: bytes, known: dict[int, Array]
 ) -> list[Tensor]:
-    """Blockwise weights have their scales in another tensor, which then counts for nothing else."""
+    """Blockwise weights have their scales in another tensor, which then counts for nothing else.
+
+    `known` has those of earlier subgraphs by buffer, so that they take memory once.
+    """
     result = list(tensors)
     for index, (table, tensor) in enumerate(zip(tables, tensors, strict=True)):
         parameters = table.table(schema.Tensor.QUANTIZATION) or Table()
@@ -98,7 +101,8 @@ def with_blocks(
             place = details.get(schema.Blockwise.SCALES, "i")
             scales = tensors[place] if 0 <= place < len(tensors) else tensor
             grid = _block_quantization(tensor, scales, details.get(schema.Blockwise.SIZE, "i"))
-            result[index] = replace(tensor, quantization=grid)
+            shared = known.setdefault(tables[place].get(schema.Tensor.BUFFER, "I"), grid.scale)
+            result[index] = replace(tensor, quantization=replace(grid, scale=shared))
             result[place] = replace(scales, data=None, unreadable="holds the scales of blocks")
     return result
 

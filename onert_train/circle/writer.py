@@ -4,7 +4,7 @@ If only numbers differ, they are overwritten where they lie. Otherwise the file'
 edited and laid out again.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -102,6 +102,7 @@ class _Editor:
         grids = filter(None, (table.table(schema.Tensor.QUANTIZATION) for table in tensors))
         scales = filter(None, (grid.vector(schema.Quantization.SCALE) for grid in grids))
         self.scales_at = Counter(vector.position for vector in scales)
+        self.rescaled = defaultdict[int, list[Array]](list)  # The new scales, by the old place.
         # By old buffer and new array: the tensors that change alike, and so still share a buffer.
         self.moves: dict[tuple[int, int], tuple[Array, list[Table]]] = {}
 
@@ -117,6 +118,10 @@ class _Editor:
             index = self._replace_buffer(index, content.view(np.uint8), len(tables))
             for table in tables:
                 table.set(schema.Tensor.BUFFER, "I", index)
+        for position, (scales, *others) in self.rescaled.items():
+            self.patches[position] = scales.view(np.uint8)
+            if 1 + sum(np.array_equal(scales, own) for own in others) < self.scales_at[position]:
+                self.restructured = True
         return needed
 
     def _set_subgraph(self, subgraph: Table, old: Graph, new: Graph) -> None:
@@ -164,38 +169,29 @@ class _Editor:
         if tensor.quantization is not (before and before.quantization):
             if tensor.quantization and tensor.quantization.block:
                 self._set_block_scales(table, tensor, tables)
-            elif not (before and self._overwrite_scales(table, before, tensor)):
+            else:
+                self._note_scales(table, before, tensor)
                 self._set_quantization(table, tensor.quantization)
         if tensor.data is not None and tensor.data is not (before and before.data):
             self._set_data(table, before, tensor)
 
-    def _overwrite_scales(self, table: Table, before: Tensor, tensor: Tensor) -> bool:
-        """Says whether they are all that differs, and could be changed where they lie."""
-        old, new, parameters = (
-            before.quantization,
-            tensor.quantization,
-            table.table(schema.Tensor.QUANTIZATION),
-        )
-        if not (
-            old and new and parameters and (scales := parameters.vector(schema.Quantization.SCALE))
-        ):
-            return False
-        is_alike = old.axis == new.axis and np.array_equal(old.zero_point, new.zero_point)
-        is_own = (
-            self.scales_at[scales.position] == 1
+    def _note_scales(self, table: Table, before: Tensor | None, tensor: Tensor) -> None:
+        """If they are all that differs in a quantization, they may be changed where they lie."""
+        old, new = before and before.quantization, tensor.quantization
+        parameters = table.table(schema.Tensor.QUANTIZATION) or Table()
+        scales = parameters.vector(schema.Quantization.SCALE)
+        if (
+            (old and new and scales)
+            and (old.axis, scales.array.size) == (new.axis, new.scale.size)
+            and np.array_equal(old.zero_point, new.zero_point)
             and not parameters.array(schema.Quantization.MIN).size
-        )
-        if not (is_alike and is_own and scales.array.size == new.scale.size):
-            return False
-        vector = parameters.children[schema.Quantization.SCALE] = Vector.of(
-            new.scale, schema.FLOATS
-        )
-        self.patches[scales.position] = vector.array.view(np.uint8)
-        return True
+        ):
+            self.rescaled[scales.position].append(Vector.of(new.scale, schema.FLOATS).array)
+        else:
+            self.restructured = True
 
     def _set_quantization(self, table: Table, quantization: Quantization | None) -> None:
         """Starts a new table, since a recorded minimum and maximum would be stale."""
-        self.restructured = True
         table.children.pop(schema.Tensor.QUANTIZATION, None)
         if quantization:
             parameters = Table().set(schema.Quantization.DIMENSION, "i", quantization.axis)

@@ -90,15 +90,18 @@ def show_before_and_after(
     prompts = _prompts(held_out or data, problem.validation or problem.training)
     if not prompts:
         return
+    tidy(after)
     form, sampling = form_of(after), Sampling(_SHOWN_TOKENS)
     dialect = read_dialect(after.name, after.bundle, request_of(data).tokenizer, form.vocabulary)
 
     def answers_of(state: ModelState) -> list[str]:
-        tidy(state)
         speaker = Speaker(state, dialect, settings)
         texts = (
             "".join(speaker.answer(p.prompt, sampling, isinstance(p.prompt, str))) for p in prompts
         )
-        return [text + " ..." * bool(speaker.ending) for text in texts]
+        try:
+            return [text + " ..." * bool(speaker.ending) for text in texts]
+        finally:
+            tidy(state)
 
     show_answers(screen, prompts, answers_of(problem.state), answers_of(after))

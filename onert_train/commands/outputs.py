@@ -119,11 +119,11 @@ class Outputs:
         if "plot" in paths:
             shown = sample_pictures(state, self._data, replace(history.info.settings, loss_at=()))
             write_plot(Path(paths["plot"]), history, history.final, shown)
-        self._show_answers(history)
         for path in paths.values():
             self._screen.line(f"Wrote {path}", "green")
         if not paths.keys() & {*_MODELS, "save_adapter"}:
             self._screen.line("No model was written; give -o FILE to keep it.")
+        self._show_answers(history)
 
     def _show_answers(self, history: History) -> None:
         assert self._run is not None

@@ -22,12 +22,17 @@ from .steps import Phase, Schedule, Step
 
 
 def build_schedule(
-    program: Program, passes: Passes, seeds: Mapping[Value, Value] | None = None, segments: int = 1
+    program: Program,
+    passes: Passes,
+    seeds: Mapping[Value, Value] | None = None,
+    segments: int = 1,
+    is_thrifty: bool = False,
 ) -> Schedule:
     """`seeds` maps gradients that the forward pass computes, in a loss, to their values.
 
     With several `segments`, what stays inside one is dropped and computed again for its backward
-    pass. That costs up to one more forward pass and saves most of the memory.
+    pass. That costs up to one more forward pass and saves most of the memory. A thrifty schedule
+    does the same for what takes a single pass over values that stay anyway.
     """
     builder, decoded = _Builder(program, passes), _decoded_values(program)
     for node in program.nodes:
@@ -37,7 +42,8 @@ def build_schedule(
     if seeds:
         for seed, value in seeds.items():
             builder.contribute(builder.producers[seed], value, builder.available(seed))
-        for value in _local_values(program, segments) | decoded:
+        cheap = _cheap_values(program, builder.wanted) if is_thrifty else set()
+        for value in _local_values(program, segments) | decoded | cheap:
             builder.computed.pop(value, None)
         for node in reversed(program.nodes):
             builder.backward(node)
@@ -51,6 +57,25 @@ def _decoded_values(program: Program) -> set[Value]:
         if isinstance(node.op, Decode) or (isinstance(node.op, View) and node.operand() in found):
             found.update(node.outputs)
     return found
+
+
+def _cheap_values(program: Program, wanted: set[Value]) -> set[Value]:
+    read, cheap = set[Value | None](), set[Value]()
+    for node in reversed(program.nodes):
+        slots = (
+            slot for slot, value in enumerate(node.inputs) if value in wanted and node.has_gradient
+        )
+        for slot in set[int]().union(*map(node.op.reads, slots)):
+            read.update(node.outputs if slot == OUTPUT else [node.input(slot)])
+        if isinstance(node.op, View) and node.outputs[0] in read:
+            read.add(node.operand())
+    for node in program.nodes:
+        sources = [value for value in node.present_inputs if value.varies]
+        if isinstance(node.op, View):
+            cheap.update(node.outputs if node.operand() in cheap else ())
+        elif node.op.binds and not node.op.flops and sources and read.issuperset(sources):
+            cheap.update(node.outputs)
+    return cheap.difference(program.outputs)
 
 
 def _local_values(program: Program, segments: int) -> set[Value]:

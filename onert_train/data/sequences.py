@@ -31,7 +31,7 @@ class Sequences(Column):
         )
         self.starts = np.array([0, *accumulate(len(ids) for ids, _ in pairs)])
         self.lengths = np.diff(self.starts)
-        self.longest = int(self.lengths.max())
+        self.longest, self.mean_length = int(self.lengths.max()), -(-len(self.ids) // len(pairs))
         self.counts = np.add.reduceat(self.targets != UNCOUNTED, self.starts[:-1], dtype=np.int64)
         self.resident_bytes = 2 * self.ids.nbytes + 3 * self.starts.nbytes
 

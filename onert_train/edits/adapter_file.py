@@ -61,12 +61,15 @@ def with_adapter(state: ModelState, path: PathLike) -> ModelState:
                 raise ModelError(f"{path} has format {stated['format']}; upgrade onert-train")
             if stated["base_sha256"] != state.digest():
                 raise ModelError(
-                    f"{path} was trained on another model, {stated['base']}, and not on {state.name} as it is now"
+                    f"{path} was trained on another model, {stated['base']}, "
+                    f"and not on {state.name} as it is now"
                 )
             parts = dict[int, dict[str, np.ndarray]]()
             for name in file.keys():  # noqa: SIM118 - it is no dictionary
                 index, part = name.split(".")
                 parts.setdefault(int(index), {})[part] = file.get_tensor(name)
+        if not parts:
+            raise ValueError("it has no arrays")
         factors = {
             index: _fitting(state, index, Factors(**own)) for index, own in sorted(parts.items())
         }
@@ -78,10 +81,15 @@ def with_adapter(state: ModelState, path: PathLike) -> ModelState:
 
 
 def _fitting(state: ModelState, index: int, factors: Factors) -> Factors:
-    tensor, (up, down, *_) = state.graph.tensors[index], factors
-    is_sound = all(
-        a is None or (a.dtype.kind == "f" and a.ndim == 2 and np.isfinite(a).all()) for a in factors
+    tensor, (up, down, sketch) = state.graph.tensors[index], factors
+    arrays = [array for array in factors if array is not None]
+    fits = (
+        all(a.dtype.kind == "f" and a.ndim == 2 and np.isfinite(a).all() for a in arrays)
+        and tensor.data is not None
+        and (len(up), down.shape[1]) == tensor.shape
+        and up.shape[1] == len(down)
+        and (sketch is None or (sketch.shape[1] == down.shape[1] and sketch[0].all()))
     )
-    if not (is_sound and tensor.data is not None and (len(up), down.shape[1]) == tensor.shape):
+    if not fits:
         raise ValueError(f"its arrays for tensor {index} do not fit")
     return factors

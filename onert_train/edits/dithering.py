@@ -25,12 +25,22 @@ def dithered(masters: Mapping[int, Array], graph: Graph, filed: Graph) -> dict[i
     """The masters, with those replaced whose change since `filed` rounding would shrink."""
     values = dict(masters)
     for index, master in masters.items():
-        is_filed = index < len(filed.tensors) and master.size >= _FEWEST
-        start, tensor = filed.tensors[index] if is_filed else None, graph.tensors[index]
-        if tensor.type_name in ("float16", BFLOAT16) and start and start.shape == master.shape:
-            with np.errstate(all="ignore"):  # The writer refuses what overflows.
-                values[index] = _rounded(tensor, master, real_values(start))
+        start = filed.tensors[index] if index < len(filed.tensors) else None
+        if _is_half(graph.tensors[index]) and start and start.shape == master.shape:
+            values[index] = with_update(graph.tensors[index], master, real_values(start))
     return values
+
+
+def with_update(tensor: Tensor, master: Array, start: Array) -> Array:
+    """Values that keep the master's change since `start`, once they are in this tensor's type."""
+    if not _is_half(tensor) or master.size < _FEWEST:
+        return master
+    with np.errstate(all="ignore"):  # The writer refuses what overflows.
+        return _rounded(tensor, master, start)
+
+
+def _is_half(tensor: Tensor) -> bool:
+    return tensor.type_name in ("float16", BFLOAT16)
 
 
 def _bits(tensor: Tensor, values: Array) -> Array:

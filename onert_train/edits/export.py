@@ -1,7 +1,7 @@
 """From a model's state back to its file."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +22,8 @@ from .dequantize import without_conversions
 from .onert_biases import refused_by_onert, with_biases_apart
 from .parameters import WEIGHT_ROLES, take_census
 from .remembering import Additions, additions, updated_label_files
+
+_MOST_HELD = 16 << 20
 
 
 def _as_written(state: ModelState) -> list[Graph]:
@@ -68,8 +70,18 @@ def save(state: ModelState, path: PathLike) -> None:
         write_package(Path(path), package, serialized(state))
     else:
         is_bare = Path(path).suffix.lower() == ".tflite"
-        write_file(path, serialized(state) if is_bare else as_read(state))
+        write_file(path, _released(state, serialized(state) if is_bare else as_read(state)))
     state.release_file()
+
+
+def _released(state: ModelState, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    """The mapped pages that have been written leave the memory as it goes."""
+    held = 0
+    for chunk in chunks:
+        yield chunk
+        if (held := held + len(chunk)) > _MOST_HELD:
+            state.release_file()
+            held = 0
 
 
 def check_savable(state: ModelState, path: str) -> None:

@@ -1,39 +1,141 @@
-"""Merges adapters into weights of few bits."""
+"""Merges adapters into weights of few bits.
 
-from collections.abc import Collection, Mapping
+An adapter moves most weights by a small part of a step, so the nearest code is the old one, and
+plain rounding takes back all that was learned. So each weight goes to its farther neighbour with a
+chance in proportion to how near it has come. With 4 bits the noise of that is large, so the
+weights that follow make up for each error, as far as the layer's inputs let them.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from tempfile import gettempdir
+from typing import BinaryIO
 
 import numpy as np
 
-from ..graph.ir import Graph, Tensor
+from ..errors import WriteError
+from ..files import mapped_temporary
+from ..graph.ir import Graph, Quantization, Tensor
 from ..graph.ops.adapters import Factors
-from ..graph.storage import holding, real_values
+from ..graph.packing import stored_bits
+from ..graph.storage import divisor, fitted, holding, real_values, stored_range
+from ..kernels.arrays import Array, blocks
 from ..state import ModelState
+from .dithering import with_update
+
+_ALIGNMENT = 64
+_BLOCK = 32  # Columns whose errors reach the later ones in one product.
+
+
+def needs_sketch(tensor: Tensor) -> bool:
+    return tensor.quantization is not None and stored_bits(tensor) < 8
 
 
 def merging_bytes(graph: Graph, late: Collection[int]) -> int:
-    tensors = [graph.tensors[index] for index in late]
-    return sum(t.data.nbytes for t in tensors if t.data is not None) + 24 * max(
-        (t.size for t in tensors), default=0
-    )
+    return 32 * max((graph.tensors[index].size for index in late), default=0)
 
 
 def merged_tensors(state: ModelState, factors: Mapping[int, Factors]) -> dict[int, Tensor]:
-    tensors = {}
-    for index, (up, down) in factors.items():
-        t = state.graph.tensors[index]
-        tensors[index] = holding(t, real_values(t) + up @ down)
-        state.release_file()
-    return tensors
+    """They are mapped from a temporary file, so that they take the memory of the old ones."""
+    tensors, places = dict[int, Tensor](), []
+
+    def write(file: BinaryIO) -> None:
+        for index, own in factors.items():
+            merged = _merged(state.graph.tensors[index], own, np.random.default_rng(index))
+            assert merged.data is not None
+            places.append((merged.data.shape, merged.data.dtype, file.tell()))
+            file.write(merged.data.tobytes() + bytes(-merged.data.nbytes % _ALIGNMENT))
+            tensors[index] = replace(merged, data=None)
+            state.release_file()
+
+    try:
+        mapping = mapped_temporary(write)
+    except OSError as error:
+        raise WriteError(f"cannot write to {gettempdir()}: {error.strerror}") from None
+    return {
+        index: replace(tensor, data=np.ndarray(shape, dtype, mapping, start))
+        for (index, tensor), (shape, dtype, start) in zip(tensors.items(), places, strict=True)
+    }
 
 
 def with_merged(
     state: ModelState, factors: Mapping[int, Factors], tensors: Mapping[int, Tensor]
 ) -> ModelState:
     adapters = dict(state.adapters)
-    for index, (up, down) in factors.items():
-        if index in adapters:
-            up, down = np.hstack([adapters[index].up, up]), np.vstack([adapters[index].down, down])
-        adapters[index] = Factors(up, down)
+    for index, own in factors.items():
+        adapters[index] = adapters[index].followed_by(own) if index in adapters else own
     masters = {index: values for index, values in state.masters.items() if index not in tensors}
     return replace(state, graph=state.graph.edited(tensors), masters=masters, adapters=adapters)
+
+
+def _merged(tensor: Tensor, factors: Factors, rng: np.random.Generator) -> Tensor:
+    start = real_values(tensor)
+    values = factors.up @ factors.down + start
+    if not tensor.quantization:
+        return holding(tensor, with_update(tensor, values, start))
+    grid = _grid_for(tensor, values)
+    steps, low, high = _limits(tensor, grid)
+    noisy = (rng.random(values.shape, np.float32) - 0.5) * steps + values
+    if factors.sketch is not None:
+        _feed_errors_forward(noisy, values, (steps, low, high), factors.sketch)
+    return holding(tensor, noisy, grid)
+
+
+def _limits(tensor: Tensor, grid: Quantization) -> tuple[Array, Array, Array]:
+    """Each weight's step, and the least and the most that it can be."""
+    layout, (least, most) = grid.layout(tensor.shape), stored_range(tensor)
+    scale, zero_point = grid.broadcast(2)
+    own = divisor(scale), (least - zero_point) * scale, (most - zero_point) * scale
+    steps, low, high = (
+        np.broadcast_to(array.astype(np.float32), layout).reshape(tensor.shape) for array in own
+    )
+    return steps, low, high
+
+
+def _grid_for(tensor: Tensor, values: Array) -> Quantization:
+    """A new scale rounds all its weights again, so it comes only where clipping would cost more."""
+    old, wide = tensor.quantization, fitted(tensor, values)
+    assert old is not None
+    steps, low, high = _limits(tensor, old)
+    with np.errstate(over="ignore"):
+        lost = np.square((values - values.clip(low, high)) / steps).reshape(old.layout(low.shape))
+        grows = lost.mean(1 - old.axis if old.scale.size > 1 else None) > 1 / 12
+    if not grows.any():
+        return old
+    scale = np.where(grows, wide.scale, old.scale)
+    return replace(old, scale=scale, zero_point=np.where(grows, wide.zero_point, old.zero_point))
+
+
+def _gains(variances: Array, directions: Array) -> Array:
+    """For each column, how it best answers the error that those ahead have left on each direction.
+
+    That allows for what the later columns will make up for, by a rank-one update of an inverse.
+    """
+    inverse, gains = np.eye(directions.shape[1]), np.empty_like(directions)
+    for column in reversed(range(len(directions))):
+        pull = inverse @ directions[column]
+        gains[column] = gain = pull / (variances[column] + directions[column] @ pull)
+        inverse -= np.outer(gain, pull)
+    return gains
+
+
+def _feed_errors_forward(
+    noisy: Array, values: Array, limits: Sequence[Array], sketch: Array
+) -> None:
+    """Rounds `noisy` by columns, the loudest first, to keep its products near those of `values`."""
+    sketch = sketch.astype(np.float64)
+    order = np.argsort(-np.square(sketch).sum(0), kind="stable")
+    variances, directions = np.square(sketch[0, order]), sketch[1:, order].T
+    gains = _gains(variances, directions)
+    left = np.zeros((directions.shape[1], len(values)))
+    for block in blocks(len(order), _BLOCK):
+        aims, wanted, steps, low, high = (a.T[order[block]] for a in (noisy, values, *limits))
+        aims, within = aims - gains[block] @ left, gains[block] @ directions[block].T
+        errors = np.zeros_like(aims)
+        for at, aim in enumerate(aims):
+            aim -= within[at, :at] @ errors[:at]
+            aim[...] = np.rint(np.minimum(np.maximum(aim, low[at]), high[at]) / steps[at])
+            aim *= steps[at]
+            errors[at] = aim - wanted[at]
+        left += directions[block].T @ errors
+        noisy[:, order[block]] = aims.T

@@ -57,15 +57,18 @@ def make_trainable(
         census = take_census(graph)
     chosen = select_parameters(graph, census.parameters, outputs, choice)
     unreached = [p for p in chosen if reached is not None and not _is_reached(p, reached)]
-    graph, chosen = split_merged(graph, census, [p for p in chosen if p not in unreached])
-    if not rank:
-        return Trainable(graph, chosen, {}, unreached, state.new_head)
+    chosen = [p for p in chosen if p not in unreached]
+
+    def matrix_of(p: Parameter) -> tuple[int, int] | None:
+        return adapter_shape(graph.tensors[p.tensor].shape, p.role)
+
+    if rank:
+        chosen = [p for p in chosen if matrix_of(p) or p.tensor in state.new_head]
+    graph, chosen = split_merged(graph, census, chosen)
     # Matrices no larger than the rank, and a new head, train as they are.
-    matrices = {p.tensor: adapter_shape(graph.tensors[p.tensor].shape, p.role) for p in chosen}
-    kept = [p for p in chosen if matrices[p.tensor] or p.tensor in state.new_head]
-    large = [i for i, matrix in matrices.items() if matrix and min(matrix) > rank]
-    ranks = {index: rank for index in large if index not in state.new_head}
-    return Trainable(graph, kept, ranks, unreached, state.new_head)
+    large = (p.tensor for p in chosen if rank and min(matrix_of(p) or [0]) > rank)
+    ranks = {index: rank for index in large if rank and index not in state.new_head}
+    return Trainable(graph, chosen, ranks, unreached, state.new_head)
 
 
 def with_late_merging(trainable: Trainable) -> Trainable:

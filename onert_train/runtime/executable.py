@@ -25,7 +25,7 @@ from ..kernels.backend import NUMPY, load_backend
 from . import cache
 from .engine import Engine, SliceWork
 from .inspection import FaultFinder
-from .layout import Plan, Resources, choose_plan
+from .layout import Plan, Resources, Span, choose_plan
 from .memory import constant_bytes, process_bytes
 from .packing import pack
 from .worker import BoundStep, Work
@@ -166,7 +166,7 @@ class Executable:
         if cache.is_worth_caching(front, rest, samples):
             self._programs[self._first_group.key] = rest
             self._reserved += cache.resident_bytes(front, samples)
-            plan = self._choose(front, {})
+            plan = self._choose(front, {}, Span())
             self._reserved += constant_bytes(plan.schedule) + plan.workers * plan.arena.size
             self._reserved += 4 * plan.prepared_elements
             self._front = front, plan
@@ -185,15 +185,16 @@ class Executable:
         self, source: Source, group: Group, tail: Tail | None, feeds: Sequence[Feed], backward: bool
     ) -> Plan:
         sequences = self._packed(source)
-        unit = int(round_length(sequences.longest)) if sequences else 1
-        key = group.key, unit, tail, backward, *[(feed.shape, feed.dtype) for feed in feeds]
+        sizes = (sequences.mean_length, sequences.longest) if sequences else ()
+        span = Span(*(int(round_length(size)) for size in sizes))
+        key = group.key, span, tail, backward, *[(feed.shape, feed.dtype) for feed in feeds]
         if key not in self._plans:
             program = self.program(group)
             program, seeds = tail.attach(program, feeds) if tail else (program, {})
-            _remember(self._plans, key, self._choose(program, seeds if backward else {}, unit))
+            _remember(self._plans, key, self._choose(program, seeds if backward else {}, span))
         return self._plans[key]
 
-    def _choose(self, program: Program, seeds: Seeds, unit: int = 1) -> Plan:
+    def _choose(self, program: Program, seeds: Seeds, span: Span) -> Plan:
         allowance, sources = self._allowance, [self._source, *self._allowance.further_sources]
         feeds = {feed for source in sources for feed in source.feeds.values()}
         gradient, passes = self._engine.gradient_bytes, allowance.passes
@@ -208,9 +209,15 @@ class Executable:
             gradient_bytes=gradient * bool(seeds),
             closing_bytes=allowance.closing_bytes,
             most_workers=self._most_workers,
-            unit=unit,
+            span=span,
         )
-        schedule = partial(build_schedule, optimize(program, passes, self.backend), passes, seeds)
+        schedule = partial(
+            build_schedule,
+            optimize(program, passes, self.backend),
+            passes,
+            seeds,
+            is_thrifty=span.most > 1,
+        )
         return choose_plan(
             schedule, -(-allowance.batch_size // self._ports.batch), resources, passes
         )

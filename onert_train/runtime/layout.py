@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from ..compiler.memory import Arena, plan_arena
 from ..compiler.passes import Passes
 from ..compiler.program import Node
 from ..compiler.steps import Schedule, Step
-from ..data.source import Feed
+from ..data.source import Feed, round_length
 from ..errors import ModelError, SettingsError
 from ..graph.limits import MAX_PLANNED_BYTES
 from ..graph.ops.decoding import Decode
@@ -58,6 +58,16 @@ class Plan:
         return [(value.size, value.dtype) for value in self.schedule.outputs]
 
 
+class Span(NamedTuple):
+    """The lanes that a run takes. They are several if they are the positions of a sequence."""
+
+    usual: int = 1
+    most: int = 1
+
+    def lanes(self, runs: int) -> int:
+        return runs if self.most == 1 else int(round_length(max(self.most, runs * self.usual)))
+
+
 @dataclass(frozen=True)
 class Resources:
     threads: int
@@ -68,7 +78,7 @@ class Resources:
     gradient_bytes: int  # For each worker.
     closing_bytes: int = 0  # Needed once the arenas are gone.
     most_workers: int | None = None
-    unit: int = 1  # The lanes of one run: those of the longest sequence, if they are its positions.
+    span: Span = Span()  # noqa: RUF009 - a tuple
 
 
 def choose_plan(
@@ -104,10 +114,10 @@ def _candidates(
 
     def plan(workers: int, lanes: int, segments: int, is_roomy: bool = False) -> Plan:
         """A roomy one prepares weights, and reads on all threads."""
-        steps, team, lanes = schedule_for(segments), threads // workers, lanes * resources.unit
+        steps, team, lanes = schedule_for(segments), threads // workers, resources.span.lanes(lanes)
         arena, readers = plan_arena(steps, lanes, passes), threads if is_roomy else workers
         prepared = (
-            _prepared(steps, lanes, runs * resources.unit) if is_roomy and may_prepare else {}
+            _prepared(steps, lanes, runs * resources.span.usual) if is_roomy and may_prepare else {}
         )
         each = arena.size + resources.gradient_bytes + worker_bytes(steps, lanes, team, backend)
         total = fixed + workers * each + readers * reader_bytes(resources.feeds)
@@ -131,14 +141,14 @@ def _fastest_layout(
 ) -> tuple[int, int]:
     """The workers, and the most lanes for each."""
     is_native, threads = resources.backend.name == "native", resources.threads
-    unit = resources.unit
+    unit = resources.span.usual
     # Wide enough to make passing over the weights worthwhile, else small enough for the cache.
     for_each_thread = max(_CACHE_BYTES, _weight_bytes(schedule))
     decoded = max((value.nbytes(1) for value in _decoded(schedule)), default=0)
     lanes = for_each_thread / max(1, plan_arena(schedule, unit, passes).size - decoded)
     # Two workers are a little faster than a pair, and cost no more where little trains.
     saves_memory = lanes < 1 or 8 * resources.gradient_bytes > _weight_bytes(schedule)
-    may_pair = is_native and threads % 2 == 0 and saves_memory and unit == 1 and unit == 1
+    may_pair = is_native and threads % 2 == 0 and saves_memory and resources.span.most == 1
     team = 2 if may_pair and _suits_pairs(schedule, min(runs, max(1, int(2 * lanes)))) else 1
     workers = min(threads // team, runs, resources.most_workers or runs)
     widest = max(1, int(team * lanes))

@@ -17,8 +17,9 @@ _ROW_BYTES = 48  # Its number in the source, in the epoch's order and in a split
 _STEP_BYTES = 8 << 10  # A step's Python objects, for the plans and widths of a run.
 
 
-def process_bytes(threads: int, feeds: Iterable[Feed], rows: int) -> int:
-    data = sum(feed.column.resident_bytes + feed.resident_bytes for feed in feeds)
+def process_bytes(threads: int, feeds: Collection[Feed], rows: int) -> int:
+    columns = {feed.column for feed in feeds}
+    data = sum(feed.resident_bytes for feed in feeds) + sum(c.resident_bytes for c in columns)
     return _INTERPRETER_BYTES + threads * _THREAD_BYTES + data + rows * _ROW_BYTES
 
 

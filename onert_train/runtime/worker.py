@@ -16,6 +16,8 @@ from ..kernels.backend import Backend, Bound, Recorder
 from .layout import Plan
 from .marks import Marks
 
+_MOST_WIDTHS = 5  # Of a plan. The one that has been idle longest makes room.
+
 
 class BoundStep(NamedTuple):
     step: Step
@@ -111,8 +113,9 @@ class Worker:
             self.free_arena()  # Before the new one is made.
             self.memory = aligned_bytes(plan.arena.size)
         by_lanes = self._bindings.get(plan) or self._bindings.setdefault(plan, {})
-        if lanes not in by_lanes:
-            by_lanes[lanes] = self._bind(plan, lanes)
+        if lanes not in by_lanes and len(by_lanes) >= _MOST_WIDTHS:
+            del by_lanes[next(iter(by_lanes))]
+        by_lanes[lanes] = by_lanes.pop(lanes) if lanes in by_lanes else self._bind(plan, lanes)
         return by_lanes[lanes]
 
     def run(self, work: Work, part: slice, results: Sequence[Array]) -> None:

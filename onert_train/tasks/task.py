@@ -31,9 +31,7 @@ class Task:
     target_names: Mapping[int, Sequence[str]]  # What data may call each field of targets.
     is_synthetic: bool = False
 
-    merges_late: ClassVar[bool] = (
-        False  # Its adapters stay beside the file's weights until the end.
-    )
+    merges_late: ClassVar[bool] = False  # Adapters stay beside the file's weights until the end.
 
     @property
     def _feeding(self) -> Feeding:
@@ -77,6 +75,10 @@ class Task:
     def runs_of(self, source: Source) -> float:
         """The runs of the file that a sample takes on average."""
         return self.steps
+
+    def figures_per_sample(self, source: Source) -> float:
+        """The predictions that a sample's loss is the mean of, if each sample takes long."""
+        return 1
 
     def own_settings(self, source: Source, settings: Settings) -> dict[str, Any] | None:
         """By name, if the job chooses more than its `Habit` can say."""

@@ -53,7 +53,8 @@ def _pinned(source: Source, count: int) -> Source:
 
 def check_gradients(problem: Problem, settings: Settings) -> list[Comparison]:
     """In float64 and without rounding. Large models are checked in groups of tensors."""
-    trainable, flops = problem.trainable._replace(ranks={}), problem.flops()
+    trainable, flops = problem.trainable, problem.flops()
+    trainable = trainable._replace(ranks={i: trainable.ranks[i] for i in trainable.late})
     plain = replace(
         settings, label_smoothing=0, class_weights=None, reduction="mean", step_scale=None
     )
@@ -69,7 +70,9 @@ def check_gradients(problem: Problem, settings: Settings) -> list[Comparison]:
     for index, values in starts.items():
         # Zero biases put many activations exactly on a kink; a nudge takes them off it.
         spread[index] = float(np.sqrt(np.mean(values * values))) or 0.1
-        values += 1e-3 * (np.abs(values) + 1e-2 * spread[index]) * rng.standard_normal(values.shape)
+        # While an adapter's one factor is near zero, the other has hardly any gradient.
+        least = spread[index] * (100 if index in trainable.late else 1e-2)
+        values += 1e-3 * (np.abs(values) + least) * rng.standard_normal(values.shape)
     learner.assign(starts)
     gradients = learner.tensors(learner.gradient(source, source.rows)[0])
 

@@ -33,7 +33,8 @@ class Start(NamedTuple):
 def _yardstick(problem: Problem, seed: int) -> Source:
     """The validation data, or else a sample of the training data."""
     training = problem.training
-    wanted = max(_FEWEST, len(training) * _SHARE, _FREE_FLOPS / max(1, problem.flops()))
+    fewest = max(_FEWEST_FOR_A_MEAN, _FEWEST / problem.task.figures_per_sample(training))
+    wanted = max(fewest, len(training) * _SHARE, _FREE_FLOPS / max(1, problem.flops()))
     if problem.validation or len(training) <= min(wanted, _MOST):
         return problem.validation or training
     drawn = training.drawn(int(min(wanted, _MOST)), seed + 1)

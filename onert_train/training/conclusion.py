@@ -1,10 +1,12 @@
 """The end of a run: which weights it keeps, and their figures."""
 
 from ..tasks.figures import Evaluation
-from .comparison import Start
+from .comparison import Start, is_worse
 from .progress import Progress
 from .results import History, RunInfo
 from .run import Run
+
+_BEARABLE = 0.2  # Of the fall in the loss, that merging may take back.
 
 
 def conclude(run: Run, info: RunInfo, progress: Progress, start: Start) -> History:
@@ -43,10 +45,26 @@ def _settle(
         return (before if problem.validation or learner.is_lossy else None, before)
     if best:
         run.notify(f"Keeping the weights of epoch {best}, the best.")
-    whole = problem.validation or (problem.training if learner.is_lossy else None)
+    merges = learner.is_lossy and problem.trainable.late
+    if merges and before and after:
+        run.notify(_of_merging(before, learner.evaluate(samples, run.reporter.evaluating), after))
+    whole = problem.validation or (problem.training if learner.is_lossy and not merges else None)
     if whole is None or (after and whole is samples):
         return (after if whole else None, after)
     return (learner.evaluate_as_written(whole, run.reporter.evaluating), after)
+
+
+def _of_merging(before: Evaluation, beside: Evaluation, merged: Evaluation) -> str:
+    words = (
+        f"The loss is {beside.loss:.4g} with the adapter and {merged.loss:.4g} once it is merged"
+    )
+    gain, lost = before.loss - beside.loss, merged.loss - beside.loss
+    if gain <= 0 or lost <= _BEARABLE * gain or not is_worse(merged, beside):
+        return f"{words}."
+    return (
+        f"Warning: rounding to the file's bits takes back {min(1, lost / gain):.0%} of what was "
+        f"learned. {words}. Train longer or at a higher rate, or train a file with more bits."
+    )
 
 
 def _settle_on_best(run: Run, progress: Progress) -> int | None:

@@ -1,12 +1,12 @@
 """A model while it learns: its live weights, and how far its last layers' results have reached."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from ..edits.dithering import dithered
-from ..edits.merging import merged_tensors, with_merged
+from ..edits.merging import merged_tensors, needs_sketch, with_merged
 from ..edits.open_ranges import open_groups, widened
 from ..edits.requantize import store
 from ..edits.trainable import Trainable
@@ -55,9 +55,17 @@ class Draft:
         masters, start = self._weights.masters(shared), self._start
         values = dithered(masters, self._graph, start.file.graph)
         state = replace(start, graph=store(self._graph, values, self._ranges()), masters=masters)
-        if not self._merged and (factors := self._weights.late_factors()):
-            self._merged = factors, merged_tensors(start, factors)
+        self.merge(lambda coarse: {})
         return with_merged(state, *self._merged) if self._merged else state
+
+    def merge(self, sketch: Callable[[dict[int, Factors]], Mapping[int, Array | None]]) -> None:
+        """Merges the late adapters, once for each state of the weights."""
+        if self._merged or not (factors := self._weights.late_factors()):
+            return
+        coarse = {i: own for i, own in factors.items() if needs_sketch(self._graph.tensors[i])}
+        for index, found in (sketch(coarse) if coarse else {}).items():
+            factors[index] = factors[index]._replace(sketch=found)
+        self._merged = factors, merged_tensors(self._start, factors)
 
     def forget_merged(self) -> None:
         self._merged = None

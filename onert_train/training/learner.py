@@ -17,6 +17,7 @@ from ..data.source import Source
 from ..edits.merging import merging_bytes
 from ..errors import DivergedError
 from ..graph.ops import label
+from ..graph.ops.adapters import Factors
 from ..kernels.arrays import Array, blocks
 from ..kernels.backend import load_backend
 from ..runtime.executable import Executable
@@ -33,6 +34,7 @@ from .optimizers import Optimizer
 from .problem import Problem
 from .recipe import Recipe
 from .results import RunInfo
+from .sketching import sketches
 from .snapshot import Snapshot
 from .weights import Weights
 
@@ -255,12 +257,15 @@ class Learner:
     def evaluate_as_written(
         self, source: Source, tick: Tick | None = None, is_untrained: bool = False
     ) -> Evaluation:
-        executable = self._executable
+        executable, state = self._executable, self._state
         if self.is_lossy:
             tidy(self._state)
             state = self._state if is_untrained else self.export(shared=True)
             executable = executable.sibling(state.graph)
-        return measure(executable, self._full_scoring, source, self._cluster, tick)
+        try:
+            return measure(executable, self._full_scoring, source, self._cluster, tick)
+        finally:
+            state.release_file()
 
     def check_range(self, figures: Evaluation, notify: Notify) -> None:
         """`figures` are those of the starting model."""
@@ -312,13 +317,14 @@ class Learner:
             yield
 
     def tensors(self, flat: Array | None = None) -> dict[int, Array]:
-        """Copies of the weights, or of a gradient, for the tensors that have no adapter."""
+        """Copies of the weights, or of a gradient, as `Weights.by_tensor` has them."""
         views = self._weights.by_tensor(self._weights.flat if flat is None else flat)
         return {index: view.copy() for index, view in views.items()}
 
     def assign(self, tensors: Mapping[int, Array]) -> None:
+        views = self._weights.by_tensor(self._weights.flat)
         for index, values in tensors.items():
-            self._weights.direct[index][...] = values
+            views[index][...] = values
         self._changed()
 
     def arrays(self) -> dict[str, Array]:
@@ -350,7 +356,14 @@ class Learner:
             self._is_calibrated = True
         if (self._weights.merged_bytes or self._trainable.late) and not self._is_streamed:
             self._executable.rest()
+            self._draft.merge(self._sketches)
         return self._draft.state(shared)
+
+    def _sketches(self, factors: Mapping[int, Factors]) -> dict[int, Array | None]:
+        try:
+            return sketches(self._executable, self._source, self._task.batch, factors)
+        finally:
+            self.rest()
 
     def uncalibrated(self) -> Callable[[], ModelState]:
         """Gives the model with the ranges seen so far, and holds neither learner nor data."""

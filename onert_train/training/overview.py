@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from ..compiler.passes import Passes
 from ..compiler.schedule import build_schedule
 from ..compiler.survey import Survey, survey
@@ -13,7 +15,6 @@ from ..errors import DataError, ModelError
 from ..graph.ir import Graph, Operation
 from ..graph.ops import label, rule_of
 from ..graph.ops.base import Effect
-from ..graph.storage import real_values
 from ..graph.structure import downstream_of
 from ..runtime.executable import lower_between
 from ..settings import Settings
@@ -41,9 +42,8 @@ class Overview:
     problem: Problem | None = None
     info: RunInfo | None = None
     arena_bytes: int = 0
-    losses: list[tuple[str, int, int]] = field(
-        default_factory=list
-    )  # Title, output, what it reads.
+    # Each one's title and output, and what it reads.
+    losses: list[tuple[str, int, int]] = field(default_factory=list)
     # Each operator of the backward pass, with the inputs that get a gradient.
     backward: list[tuple[Operation, Sequence[int]]] = field(default_factory=list)
     shared: dict[int, int | None] = field(default_factory=dict)  # Whose memory each view uses.
@@ -100,12 +100,13 @@ def _add_steps(overview: Overview, problem: Problem) -> None:
     """Without the passes, so that the steps speak of the file's own operators."""
     task, source, graph = problem.task, problem.training, overview.graph
     ports, scoring = task.ports, task.scoring()
-    weights = {p.tensor: real_values(graph.tensors[p.tensor]) for p in overview.parameters}
+    shapes = {p.tensor: graph.tensors[p.tensor].shape for p in overview.parameters}
+    weights = {index: np.broadcast_to(np.float32(0), shape) for index, shape in shapes.items()}
     bindings = replace(ports.bindings(source.first_group().fixed_inputs), weights=weights)
     plain = lower_between(overview.name, graph, task.outputs, bindings)
     program, seeds = scoring.attach(plain, [source.feeds[field] for field in scoring.fields])
     titles = [(o.loss.title, port.index) for o in task.objectives for port in o.ports]
-    for (title, index), value in zip(titles, seeds.values(), strict=True):
+    for (title, index), value in zip(titles, seeds.values(), strict=False):
         overview.losses.append((title, index, index if value.tensor is None else value.tensor))
     steps = build_schedule(program, Passes(), seeds).gradient_flow
     learning = downstream_of(graph, weights, with_gradient=True)

@@ -135,8 +135,9 @@ class Weights:
         return {index: Factors(*map(np.array, own.factors(self.flat))) for index, own in late}
 
     def by_tensor(self, flat: Array) -> dict[int, Array]:
-        """Views of an array like `flat`, for the tensors that train without an adapter."""
-        return {i: flat[self.slices[i]].reshape(view.shape) for i, view in self.direct.items()}
+        """Views of an array like `flat`. Of adapters it has the late ones, each as one row."""
+        views = {i: flat[self.slices[i]].reshape(view.shape) for i, view in self.direct.items()}
+        return views | {index: flat[self.slices[index]] for index in sorted(self._trainable.late)}
 
     def refresh(self, rounds: bool = True) -> None:
         """After a change of `flat`: rounds as writing would, so that training sees the result."""

@@ -127,11 +127,12 @@ def load_optimizer(saved: Saved, learner: Learner) -> None:
 
 
 def serialize_checkpoint(learner: Learner) -> list[Chunk]:
-    graph, settings = learner.export(shared=True).graph, learner.info().settings
+    settings = learner.info().settings
     if settings.momentum or settings.lora_rank:
         raise CheckpointError(
             "upstream's checkpoints have no room for momentum or low-rank adapters"
         )
+    graph = learner.export(shared=True).graph
     order, absent = _order(graph), np.zeros(0, np.float32)
     sections = [[np.ascontiguousarray(graph.tensors[index].data) for index in order]]
     sections += [[moments.get(index, absent) for index in order] for moments in learner.moments()]

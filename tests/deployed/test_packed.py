@@ -8,6 +8,7 @@ import pytest
 
 from onert_train import Data, GraphBuilder, Settings, SettingsError, load
 from onert_train.compiler import emitting
+from onert_train.compiler.passes import Passes
 from onert_train.graph.storage import holding
 from tests.circle.test_files import tflite
 from tests.faults.number_types import converted, from_graph, graph_of, grid
@@ -114,9 +115,10 @@ def large(width):
 
 def test_decoding_in_each_step_gives_the_same_gradients(monkeypatch, backend):
     x, y, found = np.arange(8)[:, None], normal(8, 2), []
+    passes = Passes(multiply_packed=False)
     for most in emitting.MOST_DECODED, 0:
         monkeypatch.setattr(emitting, "MOST_DECODED", most)
-        learner = make_learner(large(160), x, y, train_bias_only=True, backend=backend)
+        learner = make_learner(large(160), x, y, passes, train_bias_only=True, backend=backend)
         found.append(gradient_of(learner)[0])
     steps = [type(step.node.op).__name__ for step in learner.plan.schedule.steps]
     assert steps.count("Decode") == 5 and "DecodingLookup" in steps

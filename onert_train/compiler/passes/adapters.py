@@ -1,6 +1,6 @@
 """LoRA as `x @ W + (x @ A) @ B`, so that neither the sum nor its gradient is ever formed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ...graph.ops.adapters import Adapted
@@ -16,14 +16,14 @@ from .rewriting import Context, new_node, site_of, standing_for, viewed
 def split_adapter(node: Node, context: Context) -> Sequence[Node] | None:
     if not isinstance(node.op, Dense) or node.operand().varies != node.outputs[0].varies:
         return None
-    adapted = _adapted(node.operand(1), context)
+    adapted = adapter_of(node.operand(1), context.producer)
     return _beside_layer(node, node.op, adapted) if adapted else None
 
 
-def _adapted(weights: Value, context: Context) -> Node | None:
-    node = context.producer(weights)
+def adapter_of(weights: Value, producer: Callable[[Value], Node | None]) -> Node | None:
+    node = producer(weights)
     while node and isinstance(node.op, View) and node.operand().shape == weights.shape:
-        node = context.producer(node.operand())
+        node = producer(node.operand())
     return node if node and isinstance(node.op, Adapted) and node.op.mask is None else None
 
 

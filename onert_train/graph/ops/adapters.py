@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+import numpy as np
+
 from ...kernels.arrays import Array, Shape
 from ...kernels.finish import Finish
 from .base import Call, Op, Spec
@@ -13,6 +15,13 @@ class Factors(NamedTuple):
 
     up: Array
     down: Array
+    # Of what the matrix multiplies. With `d` its first row and `U` the others, the inputs' second
+    # moments are about a multiple of `diag(d * d) + U.T @ U`.
+    sketch: Array | None = None
+
+    def followed_by(self, later: "Factors") -> "Factors":
+        up, down = np.hstack([self.up, later.up]), np.vstack([self.down, later.down])
+        return Factors(up, down, later.sketch)
 
 
 class Adapter(NamedTuple):
@@ -22,9 +31,7 @@ class Adapter(NamedTuple):
     up: Array
     down: Array
     down_at: int  # Where its gradient starts, counted from that of `up`.
-    is_merged: bool = (
-        False  # `base` is kept up to date with the whole sum, as the file can hold it.
-    )
+    is_merged: bool = False  # `base` is kept up to date with the sum, as the file can hold it.
     mask: Array | None = None  # Which values a sparse tensor stores.
 
 

@@ -99,7 +99,7 @@ class NextTokenEntropy(Projection):
             data, (factor, cap) = self.project(c, rows, z[:, 0]), self.squeeze
             slopes = 1 - np.square(z / cap) if cap and learns else None
             figures, own = np.empty((len(rows), 4), z.dtype), factors[samples[block]] * factor
-            c.backend.cross_entropy(z, targets[rows], None, own, z, figures, None)
+            c.backend.cross_entropy(z, targets[rows, None], None, own, z, figures, None)
             np.add.at(sums, samples[block], figures[:, [0, 1, 0, 1]])
             if slopes is not None:
                 z *= slopes

@@ -33,7 +33,7 @@ from .tails import NextTokenLoss, Perplexity, TokenScoring
 
 _RANK, _TOKENS_A_STEP, _BATCHES = 8, 1024, (4, 8)
 _FEWEST_STEPS, _STEPS_FOR_ONE_EPOCH, _MOST_EPOCHS = 40, 400, 2
-_RATE_BY_NORM, _HIGHEST_RATE, _WHOLE_WEIGHTS_SHARE, _WARMUP = 5e-4, 5e-3, 0.05, 5
+_RATE, _HIGHEST_RATE, _WHOLE_WEIGHTS_SHARE, _WARMUP = 0.015, 5e-3, 0.05, 5
 _NOT_FOR_THIS_JOB = (
     "loss_weight",
     "loss_at",
@@ -55,7 +55,7 @@ class NextTokens(Objective):
 class LanguageTask(Task):
     form: Form = field(kw_only=True)
     read: Callable[[Data], Sequences] = field(kw_only=True)
-    weight_norm: Callable[[], float] = field(kw_only=True)
+    adapter_rate: Callable[[], float] = field(kw_only=True)
 
     merges_late: ClassVar[bool] = True
 
@@ -74,7 +74,10 @@ class LanguageTask(Task):
         return source_of(self.form.feeds(self.read(data)), data)
 
     def runs_of(self, source: Source) -> float:
-        return _mean_length(source) if self.ports.decoder else 1
+        return _sequences(source).mean_length if self.ports.decoder else 1
+
+    def figures_per_sample(self, source: Source) -> float:
+        return float(_sequences(source).counts.mean())
 
     def scoring(self, top_k: int | None = None, **more: bool) -> Scoring:
         if more.get("reviews"):
@@ -90,14 +93,15 @@ class LanguageTask(Task):
         if self.is_synthetic:
             return chosen
         if isinstance(settings.batch_size, Usual):
-            chosen["batch_size"] = int(np.clip(_TOKENS_A_STEP // _mean_length(source), *_BATCHES))
+            chosen["batch_size"] = int(
+                np.clip(_TOKENS_A_STEP // _sequences(source).mean_length, *_BATCHES)
+            )
         steps = math.ceil(len(source) / chosen.get("batch_size", settings.batch_size))
         if isinstance(settings.epochs, Usual):
             usual = 1 if steps >= _STEPS_FOR_ONE_EPOCH else _MOST_EPOCHS
             chosen["epochs"] = max(usual, math.ceil(_FEWEST_STEPS / steps))
         if settings.learning_rate is None and settings.epochs:
-            # An adapter's effect is to be seen against that of the weights beside it.
-            rate = min(_HIGHEST_RATE, _RATE_BY_NORM * self.weight_norm()) or _RATE_BY_NORM
+            rate = self.adapter_rate()
             rank = chosen.get("lora_rank", settings.lora_rank)
             rate *= math.sqrt(_RANK / max(rank, _RANK)) if rank else _WHOLE_WEIGHTS_SHARE
             recipe = {
@@ -112,10 +116,10 @@ class LanguageTask(Task):
         return chosen
 
 
-def _mean_length(source: Source) -> float:
+def _sequences(source: Source) -> Sequences:
     sequences = source.inputs[0].column
     assert isinstance(sequences, Sequences)
-    return float(sequences.lengths.mean())
+    return sequences
 
 
 def claims(state: ModelState, data: Data, settings: Settings) -> bool:
@@ -188,7 +192,7 @@ def task_of(
         bool(count),
         form=form,
         read=read,
-        weight_norm=partial(_weight_norm, state),
+        adapter_rate=partial(_adapter_rate, state),
     )
     return task, source_of(form.feeds(sequences), data)
 
@@ -199,12 +203,16 @@ def _output_layer(state: ModelState, form: Form) -> list[int]:
     return [operation.index for operation in operations if rule_of(operation).has_weights][-1:]
 
 
-def _weight_norm(state: ModelState) -> float:
-    """The usual length of a row of weights."""
-    tensors, norms = state.graph.tensors, []
+def _adapter_rate(state: ModelState) -> float:
+    """Under Adam, an adapter's effect grows with the rate squared and with the layer's width.
+
+    That is to be seen against the length of the rows of weights beside it.
+    """
+    tensors, rates = state.graph.tensors, []
     for parameter in take_census(state.graph).parameters:
         tensor = tensors[parameter.tensor]
         if adapter_shape(tensor.shape, parameter.role) and has_whole_rows(tensor):
             rows = real_values(rows_of(tensor, slice(16)))
-            norms.append(np.linalg.norm(rows) / math.sqrt(len(rows)))
-    return float(np.median(norms or [0]))
+            length = np.linalg.norm(rows) / math.sqrt(len(rows))
+            rates.append(_RATE * math.sqrt(length / rows[0].size))
+    return min(_HIGHEST_RATE, float(np.median(rates or [0]))) or _HIGHEST_RATE

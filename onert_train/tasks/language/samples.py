@@ -8,7 +8,7 @@ import numpy as np
 from ...data.columns import Column, whole
 from ...data.corpus import Corpus, corpus_of
 from ...data.dialect import Dialect
-from ...data.given import Data, contents_of, request_of
+from ...data.given import Data, contents_of, expect, request_of
 from ...data.sequences import UNCOUNTED, Sequences
 from ...data.texts import TextColumn
 from ...errors import DataError
@@ -18,6 +18,7 @@ from .form import Form
 
 _USUAL_LENGTH, _SMOKE_LENGTH = 256, 16
 _ENCODED_AT_ONCE = 1 << 16  # Letters. Tokenizers take a hundred times their text in memory.
+_LIBRARY_BYTES = 24 << 20  # What a tokenizer and Jinja leave behind.
 _WORD_ENDS = re.compile(r"(?<=\w) (?=\w)")
 
 Pairs = list[tuple[Array, Array]]
@@ -44,6 +45,7 @@ def sequences_of(
     data: Data, form: Form, dialect: Callable[[], Dialect], wanted: int | None, ignored: int | None
 ) -> Sequences:
     """`wanted` is the length of plain text's sequences, and the most that a chat may have."""
+    expect(data, "language")
     wanted = request_of(data).sequence_length or wanted
     if (wanted or 0) > form.context:
         raise DataError(
@@ -84,9 +86,10 @@ def _of_corpus(corpus: Corpus, dialect: Dialect, form: Form, wanted: int | None)
         raise DataError(f"{corpus.origin} is too short to learn from")
     places += [f"{corpus.origin}, sequence {n + 1}" for n in range(len(pairs) - chats)]
     sequences = Sequences(pairs, corpus.origin, places.__getitem__)
+    sequences.resident_bytes += _LIBRARY_BYTES
     sequences.paths, counted = corpus.paths, f"{sequences.counts.sum():,}"
     sequences.notes = [
-        f"{corpus.origin} has {len(sequences.ids):,} tokens, of which {counted} are in answers."
+        f"{corpus.origin} has {len(sequences.ids):,} tokens; {counted} are in answers."
         if chats
         else f"{corpus.origin} has {counted} tokens, in sequences of {length:,}."
     ]
@@ -94,7 +97,7 @@ def _of_corpus(corpus: Corpus, dialect: Dialect, form: Form, wanted: int | None)
 
 
 def _document(text: str, dialect: Dialect) -> Array:
-    """With the stop token. It is cut ahead of a space behind a word, where no token reaches over."""
+    """With the stop token. It is cut between words, where no token reaches over."""
     parts, start = [], 0
     while start < len(text):
         cut = _WORD_ENDS.search(text, start + _ENCODED_AT_ONCE)

@@ -130,8 +130,10 @@ static void multiply_as_pairs(const Packed *p, const Product *whole, Range mine,
             const Range next_inner = wraps ? (Range){inner.stop, smaller(inner.stop + depth, whole->k)} : inner;
             IN_PIECES(part, ((Range){0, length(rows)}), ROWS) IN_PIECES(panel, ((Range){0, length(some)}), b.width) {
                 const Index done = part.start * length(some) + length(part) * panel.start;
-                if (length(next_inner)) ask_for_block(p, next_inner, next, (Range){done, done + length(part) * length(panel)}, length(rows) * length(some));
-                Panels one = {b.data + panel.start * b.depth, b.depth, length(panel), b.width, .scales = of_columns + panel.start, .steps = of_rows + part.start};
+                const Range cells = {done, done + length(part) * length(panel)};
+                if (length(next_inner)) ask_for_block(p, next_inner, next, cells, length(rows) * length(some));
+                Panels one = {b.data + panel.start * b.depth, b.depth, length(panel), b.width};
+                one.scales = of_columns + panel.start, one.steps = of_rows + part.start;
                 t.channel = some.start + panel.start, t.cell = (rows.start + part.start) * t.row + t.channel;
                 multiply_panels(length(part), (Matrix){codes + part.start * row, row, 1}, &one, &t);
             }
