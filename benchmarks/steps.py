@@ -65,8 +65,8 @@ CASES = {
     "minilm": Case("minilm", 16, 8, (*OURS, "pytorch"), vocabulary=30522),
     "minilm-lora": Case("minilm", 16, 8, (*OURS, "pytorch"), vocabulary=30522, rank=8),
     "smollm2-int8": Case("smollm2_int8", 4, 2, ("native, 400MB budget", *OURS, "pytorch"), rank=8),
-    "smollm2-int4": Case("smollm2_int4", 4, 2, ("native", "pytorch"), rank=8),
-    "distilgpt2": Case("distilgpt2", 4, 2, ("native", "pytorch"), rank=8),
+    "smollm2-int4": Case("smollm2_int4", 4, 2, ("native", "pytorch"), rounds=1, rank=8),
+    "distilgpt2": Case("distilgpt2", 4, 2, ("native", "pytorch"), rounds=2, rank=8),
 }
 
 

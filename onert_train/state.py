@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,11 +16,16 @@ from .circle.reader import ModelFile, read_model
 from .compiler.survey import Survey, survey
 from .errors import ModelError, SettingsError
 from .graph.decoder import Decoder, find_decoder, has_caches
-from .graph.ir import Graph
+from .graph.ir import Graph, Tensor
 from .graph.ops import label
 from .graph.ops.adapters import Factors
 from .kernels.arrays import Array
 from .machine import release_pages
+
+
+class Merged(NamedTuple):
+    tensor: Tensor
+    factors: Factors | None  # That lead there from the file's tensor, if any do.
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +44,7 @@ class ModelState:
     new_head: frozenset[int] = frozenset()  # Its weights and bias.
     edits: Mapping[str, object] = field(default_factory=dict)  # By the flag that makes them.
     bundle: Bundle | None = None  # That the file is the main model of.
-    adapters: Mapping[int, Factors] = field(default_factory=dict)  # Merged since it was read.
+    merged: Mapping[int, Merged] = field(default_factory=dict)  # Adapters, since it was read.
 
     @classmethod
     def read(cls, name: str, data: memoryview, package: Package | None = None) -> "ModelState":
@@ -54,10 +60,16 @@ class ModelState:
 
     def release_file(self) -> None:
         """Its pages need not stay in memory after a pass over them."""
-        merged = (self.graph.tensors[index].data for index in self.adapters)
+        merged = (own.tensor.data for own in self.merged.values())
         bases = {id(data.base): data.base for data in merged if data is not None}
         for mapping in self.file.data.obj, *bases.values():
             release_pages(mapping)
+
+    @property
+    def adapters(self) -> dict[int, Factors]:
+        """For the tensors that nothing else has changed since the file was read."""
+        tensors = self.graph.tensors
+        return {i: own for i, (last, own) in self.merged.items() if own and last is tensors[i]}
 
     @cached_property
     def description(self) -> Description:

@@ -44,6 +44,8 @@ def generate(options: Options) -> None:
     speaker = Speaker(state_of(model), tokenizer, make_settings(model, options))
     speaker.dialect.inspect(screen.note)
     prompt = options["prompt"] if "prompt" in options else sys.stdin.read().removesuffix("\n")
+    if not (prompt or options.get("raw")):
+        raise click.UsageError("The prompt is empty.")
     if "system" in options:
         prompt = [
             {"role": "system", "content": options["system"]},

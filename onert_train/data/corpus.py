@@ -40,17 +40,25 @@ def corpus_of(records: Iterable[object], origin: str) -> Corpus:
     return _corpus({f"{origin}, item {n}": record for n, record in enumerate(records)}, origin)
 
 
-def read_corpus(path: Path, text_column: Wanted = None) -> Corpus:
-    """One file, or all those of a folder that hold texts."""
-    paths = (
-        ending_in((*PLAIN_SUFFIXES, *JSON_SUFFIXES), files_in(path)) if path.is_dir() else [path]
-    )
-    records = {
-        place: record for own in paths for place, record in _records(own, text_column).items()
-    }
+def read_corpus(path: Path, text_column: Wanted = None, label_column: Wanted = None) -> Corpus:
+    """One file, or a folder's JSON files, or else its plain ones. A label is a text's answer."""
+    files = files_in(path) if path.is_dir() else []
+    paths = ending_in(JSON_SUFFIXES, files) or ending_in(PLAIN_SUFFIXES, files)
+    paths = paths if path.is_dir() else [path]
+    records = {place: r for own in paths for place, r in _records(own, text_column).items()}
+    if label_column is not None:
+        names = {"prompt": text_column or "text", "completion": label_column}
+        records, text_column = {p: _renamed(r, names, p) for p, r in records.items()}, None
     corpus = _corpus(records, str(path), text_column)
     corpus.paths = paths
     return corpus
+
+
+def _renamed(record: object, names: Mapping[str, object], place: str) -> dict[str, object]:
+    fields = _folded(record) if isinstance(record, Mapping) else {}
+    for name in (name for name in names.values() if str(name).casefold() not in fields):
+        raise DataError(f"{place} has no column with the name {name}")
+    return {new: fields[str(old).casefold()] for new, old in names.items()}
 
 
 def _corpus(records: Mapping[str, object], origin: str, text_column: Wanted = None) -> Corpus:
@@ -140,15 +148,19 @@ def _item(record: object, text_column: Wanted) -> Item:
     elif name in fields:
         if text_column is None and (labels := {"label", "category", "intent"} & fields.keys()):
             raise DataError(
-                f"has a text and a {min(labels)}. To teach that answer, call them prompt and "
-                "completion; to learn the texts alone, give --text-column text"
+                f"has a text and a {min(labels)}. To teach that answer, give --label-column "
+                f"{min(labels)}; to learn the texts alone, give --text-column text"
             )
         return _text(fields[name])
     else:
+        if asked and text_column is None:
+            raise DataError("has a prompt, but no completion or output")
         filled = ", ".join(key for key, value in fields.items() if value != "") or "nothing"
         raise DataError(f"has {filled}, but needs {text_column or _FORMS}")
     if fields.get("system") and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": _text(fields["system"])})
+    if fields.get("history") or any(message.get("weight", 1) != 1 for message in messages):
+        raise DataError("has a history or a weight, which are not supported; give plain messages")
     answers = [message for message in messages[1:] if message["role"] == "assistant"]
     if not answers:
         raise DataError("has no answer to learn: no message of the assistant follows another")

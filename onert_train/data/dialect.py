@@ -1,6 +1,7 @@
 """How a language model is talked to: its tokenizer, chat template, and start and stop tokens."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +21,7 @@ from .tokenizing import Tokenizer, read_tokenizer, tokenizer_of, well_formed
 
 _USUAL_STOPS = ("<|im_end|>", "<end_of_turn>", "<|eot_id|>", "<|end|>")  # Of a turn.
 _USUAL_ENDS = ("<|endoftext|>", "</s>", "<eos>", "<|end_of_text|>", "[SEP]")
+_TAG = re.compile(r"[<\[].+[>\]]")
 # Vocabularies are padded to round sizes, and Gemma's tokenizer has a token too many.
 _SPARE_TOKENS, _LEAST_SHARE, _USUAL_SHARE, _ROUND = 8, 0.9, 0.98, 8
 
@@ -31,7 +33,8 @@ class Dialect:
         assert tokenizer.speller is not None
         self.origin, self._speller, self._conventions = origin, tokenizer.speller, conventions
         self._size, self._vocabulary = tokenizer.size, vocabulary
-        if not _LEAST_SHARE * vocabulary <= tokenizer.size <= vocabulary + _SPARE_TOKENS:
+        may_be_padded = vocabulary % _ROUND == 0 and _LEAST_SHARE <= tokenizer.size / vocabulary < 1
+        if abs(tokenizer.size - vocabulary) > _SPARE_TOKENS and not may_be_padded:
             raise DataError(f"{self._sizes}; give the --tokenizer that it was trained with")
         self.start, marks = self._ids(conventions.start), self._speller.marks
         if not conventions.start:
@@ -39,11 +42,17 @@ class Dialect:
             self.start = list(marked[: len(marked) - tokenizer.closing])
         stated = [self._ids(stop) for stop in conventions.stops]
         # Exporters also state a stop token with each punctuation mark that may stand ahead of it.
-        stops = [i for ids in stated for i in ids if len(ids) == 1 or i in marks.values()]
+        tags = {index for name, index in marks.items() if _TAG.fullmatch(name)}
+        stops = [index for ids in stated for index in ids if len(ids) == 1 or index in tags]
         stops += [
             marks[name] for name in _USUAL_STOPS if name in marks and name in conventions.template
         ]
-        self.stops = stops or [marks[name] for name in _USUAL_ENDS if name in marks]
+        ends = [marks[name] for name in _USUAL_ENDS if name in marks]
+        self.stops = sorted(set(stops)) or ends
+        self._stop_tags = [name for name, index in marks.items() if index in tags & {*self.stops}]
+        self.end = [*(index for index in ends if index in self.stops), *self.stops][
+            :1
+        ]  # Of a text.
 
     @property
     def _sizes(self) -> str:
@@ -78,13 +87,11 @@ class Dialect:
     @cached_property
     def _render(self) -> Render:
         names = {index: name for name, index in self._speller.marks.items()}
-        end, (_, _, template, affixes) = (
-            "".join(names.get(i, "") for i in self.stops[:1]),
-            self._conventions,
-        )
+        start, end = ("".join(names.get(i, "") for i in ids) for ids in (self.start, self.end))
+        _, _, template, affixes = self._conventions
         try:
             if template:
-                return jinja_template(template, end)
+                return jinja_template(template, start, end)
         except ModelError as error:
             raise ModelError(f"{self.origin}: {error}") from None
         return affix_template(affixes) if affixes else no_template(end)
@@ -106,7 +113,9 @@ class Dialect:
         ids = joined[len(prompt) :] if joined[: len(prompt)] == prompt else self.encode(answer)
         end = next((i for i, index in enumerate(ids) if index in self.stops), None)
         if end is None:
-            return prompt, ids + self.stops[:1]
+            return prompt, ids + self.end
+        if not (end or text.strip()):
+            raise DataError("the chat template leaves its answer empty, as some do with tool calls")
         if (stop := self.decode(ids[end : end + 1])) and text.partition(stop)[2].strip():
             raise DataError(f"its answer goes on behind {stop}, where the model would stop")
         return prompt, ids[: end + 1]
@@ -114,6 +123,9 @@ class Dialect:
     def sequences(self, chat: Sequence[Message]) -> Iterator[tuple[Array, Array]]:
         """Ids and their targets. There are several if the template rewrites earlier answers."""
         ids, counts = list[int](), list[bool]()
+        for message in (m for m in chat if m["role"] != "assistant" and self.has_template):
+            for stop in (own for own in self._stop_tags if own in message["content"]):
+                raise DataError(f"it holds {stop}, as if it had been through the template already")
         for turn in (n for n, message in enumerate(chat) if n and message["role"] == "assistant"):
             prompt, answer = self._answer(chat[: turn + 1])
             if prompt[: len(ids)] != ids:
@@ -132,21 +144,27 @@ def _shifted(ids: Sequence[int], counts: Sequence[bool]) -> tuple[Array, Array]:
 
 def read_dialect(model: str, bundle: Bundle | None, file: Path | None, vocabulary: int) -> Dialect:
     """From the model's bundle, or from a tokenizer's file or another bundle."""
+    given = file if bundle else None
     try:
-        if file and file.suffix.lower() == SUFFIX:
-            model, bundle, file = str(file), None, None
+        if file and file.suffix.lower() == SUFFIX and not (bundle and bundle.tokenizer()):
+            model, bundle, file, given = str(file), None, None, None
             bundle = read_bundle(read_source(Path(model))[1])
         own = bundle.conventions() if bundle else Conventions()
-        content = bundle.tokenizer() if bundle and not file else None
+        content = bundle.tokenizer() if bundle else None
     except ModelError as error:
         raise ModelError(f"{model}: {error}") from None
-    if file:
+    if file and not content:
         beside = _conventions_in(file if file.is_dir() else file.parent)
         return Dialect(str(file), read_tokenizer(file), own if any(own) else beside, vocabulary)
     if not content:
         raise DataError(f"{model} has no tokenizer; give --tokenizer")
     origin = f"the tokenizer of {model}"
-    return Dialect(origin, tokenizer_of(content, origin), own, vocabulary)
+    dialect = Dialect(origin, tokenizer_of(content, origin), own, vocabulary)
+    if given:
+        other, some = read_dialect(model, None, given, vocabulary), range(0, vocabulary, 7)
+        if other.decode(some) != dialect.decode(some):
+            raise DataError(f"{given} differs from {origin}, which the runtime uses; leave it out")
+    return dialect
 
 
 def _conventions_in(folder: Path) -> Conventions:

@@ -87,7 +87,7 @@ def _corpus(path: Path, hints: Hints) -> Column | None:
         with suppress(DataError):
             read_table(path, hints.label_column)
             return None
-    return read_corpus(path, hints.text_column)
+    return read_corpus(path, hints.text_column, hints.label_column)
 
 
 def _from_table(path: Path, hints: Hints) -> Layout:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..kernels.arrays import Array, Shape
 from .columns import Column, Notify
-from .source import Feed, Pick
+from .source import Feed, Pick, Source
 
 UNCOUNTED = -1
 Part = Literal["ids", "positions", "mask", "segments", "targets"]
@@ -19,7 +19,6 @@ class Sequences(Column):
     """They lie end to end. None is empty, and each ends with a position that counts."""
 
     dtype, has_values = np.dtype(np.int32), False
-    notes: Sequence[str] = ()
 
     def __init__(
         self, pairs: Sequence[tuple[Array, Array]], origin: str, place: Callable[[int], str]
@@ -33,6 +32,8 @@ class Sequences(Column):
         self.lengths = np.diff(self.starts)
         self.longest, self.mean_length = int(self.lengths.max()), -(-len(self.ids) // len(pairs))
         self.counts = np.add.reduceat(self.targets != UNCOUNTED, self.starts[:-1], dtype=np.int64)
+        self.notes = list[str]()
+        self.owners: Array | None = np.arange(len(pairs))  # The sample that each is of, if of one.
         self.resident_bytes = 2 * self.ids.nbytes + 3 * self.starts.nbytes
 
     def of_row(self, row: int) -> tuple[Array, Array]:
@@ -43,7 +44,7 @@ class Sequences(Column):
         return self._place(row)
 
     def inspect(self, notify: Notify) -> None:
-        notes, self.notes = self.notes, ()  # Several feeds share it.
+        notes, self.notes = self.notes, []  # Several feeds share it.
         for note in notes:
             notify(note)
 
@@ -51,6 +52,16 @@ class Sequences(Column):
         return hashlib.sha256(
             np.concatenate([self.starts, self.ids, self.targets]).data
         ).hexdigest()
+
+
+def sequences_in(source: Source) -> Sequences | None:
+    return next((f.column for f in source.inputs if isinstance(f.column, Sequences)), None)
+
+
+def common_length(one: Array, other: Array, most: int) -> int:
+    """Of the beginning that they share."""
+    most = min(most, len(one), len(other))
+    return int(np.argmin(np.append(one[:most] == other[:most], False)))
 
 
 class TokenFeed(Feed):

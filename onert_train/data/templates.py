@@ -19,15 +19,15 @@ def _raise(message: object) -> NoReturn:
     raise ValueError(message)
 
 
-def jinja_template(source: str, end: str) -> Render:
-    """`end` is the text of the stop token. The start token is not the template's to add."""
+def jinja_template(source: str, start: str, end: str) -> Render:
+    """With the texts of the start token and the stop token."""
     sandbox = import_extra("jinja2.sandbox", "text", "A chat template")
     environment = sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = lambda x, **how: json.dumps(x, **{"ensure_ascii": False} | how)
     environment.globals.update(
-        raise_exception=_raise, strftime_now=time.strftime, bos_token="", eos_token=end
+        raise_exception=_raise, strftime_now=time.strftime, bos_token=start, eos_token=end
     )
     try:
         # `generation` only marks the answers, which are found here without it.

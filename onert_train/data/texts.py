@@ -70,7 +70,10 @@ def read_texts(path: Path, text_column: Wanted, label_column: Wanted) -> tuple[l
     lines = [line for line, _ in rows]
     texts = [require_decoded(cells[text], path, line) for line, cells in rows]
     for line in (line for line, own in zip(lines, texts, strict=True) if not own):
-        raise DataError(f"{path}, line {line} has no text")
+        raise DataError(
+            f"{path}, line {line} has no text"
+            + ". Chats are for a language model, and this is none" * ("messages" in names)
+        )
     samples = TextColumn(texts, str(path), lines)
     samples.paths = [path]
     if label is None:

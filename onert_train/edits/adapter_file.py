@@ -10,7 +10,7 @@ from ..errors import ModelError, SettingsError, WriteError, import_extra
 from ..files import PathLike, write_file
 from ..graph.ops.adapters import Factors
 from ..state import ModelState
-from .merging import merged_tensors, with_merged
+from .merging import merge, with_merged
 from .trainable import Trainable
 
 FORMAT = "1"
@@ -26,15 +26,16 @@ def require_only_adapters(trainable: Trainable) -> None:
     import_extra("safetensors", "text", "An adapter's file")
     if {parameter.tensor for parameter in trainable.parameters}.difference(trainable.late):
         raise SettingsError(
-            "--save-adapter needs a language model that trains by LoRA alone, with a rank below "
-            "the sizes of its matrices and with activations in float"
+            "--save-adapter needs a language model with float activations, and a --lora-rank above "
+            "0 and below the sizes of its matrices"
         )
 
 
 def save_adapter(state: ModelState, path: PathLike) -> None:
     filed, tensors = state.file.graph.tensors, state.graph.tensors
     changed = {i for i, tensor in enumerate(tensors) if i >= len(filed) or tensor is not filed[i]}
-    if not state.adapters or changed - state.adapters.keys() or state.masters:
+    adapters = state.adapters
+    if not adapters or changed - adapters.keys() or state.masters:
         raise WriteError(
             f"cannot write {path}: "
             + ("more than adapters has changed" if changed else "no adapter has been trained")
@@ -42,7 +43,7 @@ def save_adapter(state: ModelState, path: PathLike) -> None:
         )
     arrays = {
         f"{index}.{part}": np.ascontiguousarray(array)
-        for index, factors in state.adapters.items()
+        for index, factors in adapters.items()
         for part, array in factors._asdict().items()
         if array is not None
     }
@@ -77,7 +78,7 @@ def with_adapter(state: ModelState, path: PathLike) -> ModelState:
         raise ModelError(f"cannot read {path}: {error.strerror or error}") from None
     except (library.SafetensorError, ValueError, KeyError, TypeError, IndexError) as error:
         raise ModelError(f"{path} is damaged, or no adapter ({error})") from None
-    return with_merged(state, factors, merged_tensors(state, factors))
+    return with_merged(state, merge(state, factors))
 
 
 def _fitting(state: ModelState, index: int, factors: Factors) -> Factors:

@@ -20,7 +20,7 @@ from ..graph.ops.adapters import Factors
 from ..graph.packing import stored_bits
 from ..graph.storage import divisor, fitted, holding, real_values, stored_range
 from ..kernels.arrays import Array, blocks
-from ..state import ModelState
+from ..state import Merged, ModelState
 from .dithering import with_update
 
 _ALIGNMENT = 64
@@ -35,17 +35,18 @@ def merging_bytes(graph: Graph, late: Collection[int]) -> int:
     return 32 * max((graph.tensors[index].size for index in late), default=0)
 
 
-def merged_tensors(state: ModelState, factors: Mapping[int, Factors]) -> dict[int, Tensor]:
-    """They are mapped from a temporary file, so that they take the memory of the old ones."""
-    tensors, places = dict[int, Tensor](), []
+def merge(state: ModelState, factors: Mapping[int, Factors]) -> dict[int, Merged]:
+    """The tensors are mapped from a temporary file, so they take the memory of the old ones."""
+    found, places = dict[int, Merged](), []
 
     def write(file: BinaryIO) -> None:
         for index, own in factors.items():
-            merged = _merged(state.graph.tensors[index], own, np.random.default_rng(index))
-            assert merged.data is not None
-            places.append((merged.data.shape, merged.data.dtype, file.tell()))
-            file.write(merged.data.tobytes() + bytes(-merged.data.nbytes % _ALIGNMENT))
-            tensors[index] = replace(merged, data=None)
+            start, whole = _start_of(state, index, own)
+            tensor = _merged(start, whole or own, np.random.default_rng(index))
+            assert tensor.data is not None
+            places.append((tensor.data.shape, tensor.data.dtype, file.tell()))
+            file.write(tensor.data.tobytes() + bytes(-tensor.data.nbytes % _ALIGNMENT))
+            found[index] = Merged(replace(tensor, data=None), whole)
             state.release_file()
 
     try:
@@ -53,19 +54,27 @@ def merged_tensors(state: ModelState, factors: Mapping[int, Factors]) -> dict[in
     except OSError as error:
         raise WriteError(f"cannot write to {gettempdir()}: {error.strerror}") from None
     return {
-        index: replace(tensor, data=np.ndarray(shape, dtype, mapping, start))
-        for (index, tensor), (shape, dtype, start) in zip(tensors.items(), places, strict=True)
+        index: Merged(replace(tensor, data=np.ndarray(shape, dtype, mapping, at)), whole)
+        for (index, (tensor, whole)), (shape, dtype, at) in zip(found.items(), places, strict=True)
     }
 
 
-def with_merged(
-    state: ModelState, factors: Mapping[int, Factors], tensors: Mapping[int, Tensor]
-) -> ModelState:
-    adapters = dict(state.adapters)
-    for index, own in factors.items():
-        adapters[index] = adapters[index].followed_by(own) if index in adapters else own
-    masters = {index: values for index, values in state.masters.items() if index not in tensors}
-    return replace(state, graph=state.graph.edited(tensors), masters=masters, adapters=adapters)
+def _start_of(state: ModelState, index: int, new: Factors) -> tuple[Tensor, Factors | None]:
+    """The file's tensor with all adapters so far, if those are all that has changed it.
+
+    Rounding once for each would pile up the noise.
+    """
+    tensor, filed = state.graph.tensors[index], state.file.graph.tensors[index : index + 1]
+    if tensor in filed:
+        return tensor, new
+    last, earlier = state.merged.get(index, (None, None))
+    return (filed[0], earlier.followed_by(new)) if earlier and last is tensor else (tensor, None)
+
+
+def with_merged(state: ModelState, merged: Mapping[int, Merged]) -> ModelState:
+    graph = state.graph.edited({index: own.tensor for index, own in merged.items()})
+    masters = {index: values for index, values in state.masters.items() if index not in merged}
+    return replace(state, graph=graph, masters=masters, merged={**state.merged, **merged})
 
 
 def _merged(tensor: Tensor, factors: Factors, rng: np.random.Generator) -> Tensor:

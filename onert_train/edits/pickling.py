@@ -13,7 +13,7 @@ from ..compiler.survey import survey
 from ..errors import ModelError
 from ..graph.ir import Operation, Quantization, Tensor
 from ..graph.ops.adapters import Factors
-from ..state import ModelState
+from ..state import Merged, ModelState
 
 FORMAT = 1
 
@@ -61,6 +61,7 @@ def from_plain(plain: Mapping[str, Any]) -> ModelState:
     graph = state.graph.edited(tensors, [Operation(**fields) for fields in plain["operations"]])
     kept = {name: plain[name] for name in ("masters", "class_names", "new_head", "edits")}
     scalings = {index: InputScaling(*fields) for index, fields in plain.get("scalings", {}).items()}
-    kept["adapters"] = {i: Factors(*parts) for i, parts in plain.get("adapters", {}).items()}
+    adapters = plain.get("adapters", {}).items()
+    kept["merged"] = {i: Merged(graph.tensors[i], Factors(*parts)) for i, parts in adapters}
     kept["colours"] = plain.get("colours", {})
     return replace(state, graph=graph, survey=survey(graph), scalings=scalings, **kept)

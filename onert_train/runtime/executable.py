@@ -15,7 +15,7 @@ from ..compiler.passes import Passes, optimize
 from ..compiler.program import Program, split_frozen_front
 from ..compiler.schedule import build_schedule
 from ..data.ports import Ports, make_port
-from ..data.sequences import Sequences
+from ..data.sequences import Sequences, sequences_in
 from ..data.source import Feed, Field, Group, Pick, Source, round_length
 from ..errors import DataError, ModelError
 from ..graph.ir import Graph, show
@@ -101,7 +101,7 @@ class Executable:
         self._caches: dict[tuple[Feed, ...], cache.FrontCache] = {}
         self._front: tuple[Program, Plan] | None = None
         self._reserved = allowance.reserved_bytes
-        if allowance.may_cache and ports.batch == 1 and not (source.shapes or _sequences(source)):
+        if allowance.may_cache and ports.batch == 1 and not (source.shapes or sequences_in(source)):
             self._consider_cache()
 
     def sibling(self, graph: Graph, tensor: int | None = None) -> "Executable":
@@ -179,7 +179,7 @@ class Executable:
     def _packed(self, source: Source) -> Sequences | None:
         """Its sequences, if they are to be packed. Generating gives positions of its own."""
         decoder = self._ports.decoder
-        return _sequences(source) if decoder and not decoder.remembers else None
+        return sequences_in(source) if decoder and not decoder.remembers else None
 
     def _plan(
         self, source: Source, group: Group, tail: Tail | None, feeds: Sequence[Feed], backward: bool
@@ -333,10 +333,6 @@ class Executable:
     def mark_all(self) -> None:
         """Weights may move that its own gradients have not reached."""
         self._engine.marks.add_all()
-
-
-def _sequences(source: Source) -> Sequences | None:
-    return next((f.column for f in source.inputs if isinstance(f.column, Sequences)), None)
 
 
 _Key = TypeVar("_Key")

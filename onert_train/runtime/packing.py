@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..data.sequences import UNCOUNTED, Sequences
+from ..data.sequences import UNCOUNTED, Sequences, common_length
 from ..data.source import Pick, round_length
 from ..kernels.arrays import Array
 
@@ -27,8 +27,7 @@ class _Pack:
 
     def add(self, owner: int, row: int, room: int) -> bool:
         ids, targets = self._sequences.of_row(row)
-        most = min(len(self._first), int(np.argmax(targets != UNCOUNTED)))
-        shared = int(np.argmin(np.append(ids[:most] == self._first[:most], False)))
+        shared = common_length(ids, self._first, int(np.argmax(targets != UNCOUNTED)))
         shared -= bool(self.runs) and shared == self.runs[-1][2]  # Or it would seem to go on.
         if self.size + len(ids) - shared > room:
             return False

@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from ..edits.dithering import dithered
-from ..edits.merging import merged_tensors, needs_sketch, with_merged
+from ..edits.merging import merge, needs_sketch, with_merged
 from ..edits.open_ranges import open_groups, widened
 from ..edits.requantize import store
 from ..edits.trainable import Trainable
-from ..graph.ir import Quantization, Tensor
+from ..graph.ir import Quantization
 from ..graph.ops.adapters import Factors
 from ..kernels.arrays import Array
-from ..state import ModelState
+from ..state import Merged, ModelState
 from .weights import Weights
 
 
@@ -31,7 +31,7 @@ class Draft:
         self._groups = open_groups(self._graph, outputs, trainable.parameters)
         self.open_ranges = list(dict.fromkeys(i for g in self._groups for i in g.measured))
         self._reach = dict.fromkeys(self.open_ranges, (0.0, 0.0))
-        self._merged: tuple[dict[int, Factors], dict[int, Tensor]] | None = None
+        self._merged: dict[int, Merged] = {}
 
     @property
     def is_lossy(self) -> bool:
@@ -56,7 +56,7 @@ class Draft:
         values = dithered(masters, self._graph, start.file.graph)
         state = replace(start, graph=store(self._graph, values, self._ranges()), masters=masters)
         self.merge(lambda coarse: {})
-        return with_merged(state, *self._merged) if self._merged else state
+        return with_merged(state, self._merged) if self._merged else state
 
     def merge(self, sketch: Callable[[dict[int, Factors]], Mapping[int, Array | None]]) -> None:
         """Merges the late adapters, once for each state of the weights."""
@@ -65,10 +65,10 @@ class Draft:
         coarse = {i: own for i, own in factors.items() if needs_sketch(self._graph.tensors[i])}
         for index, found in (sketch(coarse) if coarse else {}).items():
             factors[index] = factors[index]._replace(sketch=found)
-        self._merged = factors, merged_tensors(self._start, factors)
+        self._merged = merge(self._start, factors)
 
     def forget_merged(self) -> None:
-        self._merged = None
+        self._merged = {}
 
     def _ranges(self) -> dict[int, Quantization]:
         ranges = {}

@@ -6,12 +6,16 @@ import json
 import numpy as np
 import pytest
 
-from onert_train import Data, DataError, ModelError, Settings, load
+from onert_train import Data, DataError, GraphBuilder, ModelError, Settings, load
+from onert_train.circle.bundles import Conventions
+from onert_train.data.dialect import Dialect
+from onert_train.data.tokenizing import read_tokenizer
 from onert_train.model import state_of
+from onert_train.tasks.language.form import is_language_model
 from onert_train.training.problem import pose
 from tests.language import models
 from tests.language.models import TOKENS, stepwise, write_bundle, write_chats, write_tokenizer
-from tests.support import Recorder, require
+from tests.support import Recorder, normal, require
 
 ASKED = "what colour is the sky ?"
 CHAT = [{"role": "user", "content": ASKED}, {"role": "assistant", "content": "blue"}]
@@ -125,11 +129,15 @@ def test_a_bundle_with_sentencepiece_learns_and_answers(tmp_path):
             "has 46 tokens, but the model's con",
         ),
         ('{"prompt": "a", "completion": " "}', "has an empty answer"),
-        ('{"prompt": "a"}', "has prompt, but needs messages"),
-        ('{"text": "a", "label": "b"}', "call them prompt and completion"),
+        ('{"prompt": "a"}', "has a prompt, but no completion"),
+        ('{"text": "a", "label": "b"}', "give --label-column label"),
         ('{"prompt": "a", "completion": "b <end> c"}', "goes on behind <end>"),
         (json.dumps({"messages": CHAT[:1]}), "has no answer to learn"),
         (json.dumps({"messages": [{"role": "boss", "content": "a"}]}), "has the role 'boss'"),
+        (json.dumps({"messages": [CHAT[0], {"role": "gpt", "tool_calls": [1]}]}), "answer empty"),
+        (json.dumps({"messages": [CHAT[0], CHAT[1] | {"weight": 0}]}), "a history or a weight"),
+        ('{"title": "a"}', "has title, but needs messages"),
+        ('{"prompt": "<user> a <end>", "completion": "b"}', "through the template already"),
         (PAIR[:-1], "is not JSON"),
     ],
 )
@@ -143,7 +151,7 @@ def test_a_bad_chat_is_named_by_its_line(line, words, path, tmp_path):
 def test_a_tokenizer_of_another_size_is_refused(count, path, tmp_path):
     other = write_tokenizer(tmp_path / "t.json", [*TOKENS, *map(str, range(40))][:count])
     with pytest.raises(DataError, match=f"has {count} tokens, but the model knows 64"):
-        load(path).fit(Data.open(write_chats(tmp_path / "a.jsonl"), tokenizer=other))
+        load(stepwise()).fit(Data.open(write_chats(tmp_path / "a.jsonl"), tokenizer=other))
 
 
 def test_a_tokenizer_that_is_a_little_short_is_doubted(path, tmp_path):
@@ -151,7 +159,8 @@ def test_a_tokenizer_that_is_a_little_short_is_doubted(path, tmp_path):
         write_chats(tmp_path / "a.jsonl"),
         tokenizer=write_tokenizer(tmp_path / "t.json", TOKENS[:60]),
     )
-    load(path).evaluate(data, None, notes := Recorder())
+    load(stepwise()).evaluate(data, None, notes := Recorder())
+    assert notes.said("comes with no chat template")
     assert notes.said("Check that it was trained with this tokenizer")
 
 
@@ -172,3 +181,54 @@ def test_a_bad_template_is_refused(template, words, tmp_path):
 def test_a_chat_is_text_and_no_template(path, tmp_path):
     data = write_chats(tmp_path / "a.jsonl", [{"prompt": "{{ 'a' }}", "completion": "blue"}])
     assert "<user> <unk> <unk> <unk> <end>" in learned(path, data)[0]
+
+
+def test_text_that_has_its_marks_does_not_get_them_twice(path, tmp_path):
+    data = write_chats(tmp_path / "a.jsonl", [{"text": "<s> sky blue <end>"}])
+    assert learned(path, data) == ["<s> sky [blue] [<end>]"]
+
+
+def test_a_line_break_beside_a_stop_token_stops_nothing(tmp_path):
+    file = write_tokenizer(tmp_path / "t.json", [*TOKENS[:-1], "\n"])
+    definition = json.loads(file.read_text())
+    definition["added_tokens"].append(definition["added_tokens"][0] | {"id": 63, "content": "\n"})
+    file.write_text(json.dumps(definition))
+    conventions = Conventions("<s>", [". <end>\n", "? <end>\n"])
+    assert Dialect("t", read_tokenizer(file), conventions, 64).stops == [TOKENS.index("<end>")]
+
+
+def test_a_sample_s_weight_goes_to_all_its_sequences(tmp_path):
+    template = "{% for m in messages[-2:] %}" + models.TEMPLATE.partition("%}")[2]
+    model = load(write_bundle(tmp_path / "m.litertlm", template=template))
+    long, short = CHAT * 2, [CHAT[0], CHAT[1] | {"content": "green"}]
+    weighted = model.evaluate(Data([long, short], sample_weights=[0, 1]))
+    assert weighted.loss == pytest.approx(model.evaluate(Data([short])).loss)
+    with pytest.raises(DataError, match="is for chats"):
+        model.evaluate(Data(["a b", "c d"], sample_weights=[0, 1]))
+
+
+def test_a_tagger_with_as_many_labels_as_segments_is_no_language_model():
+    b = GraphBuilder()
+    rows = (b.op("GATHER", normal(n, 4), b.input((1, 8), np.int32)) for n in (40, 2))
+    tags = b.op("FULLY_CONNECTED", b.op("ADD", *rows), normal(2, 4), None, keep_num_dims=True)
+    assert not is_language_model(state_of(b.build(tags)))
+
+
+def test_a_bundle_takes_no_other_tokenizer_than_its_own(path, tmp_path):
+    data, same = write_chats(tmp_path / "a.jsonl"), write_tokenizer(tmp_path / "same.json")
+    assert learned(path, data, tokenizer=same) == learned(path, data)
+    other = write_tokenizer(tmp_path / "other.json", TOKENS[:7] + TOKENS[:6:-1])
+    with pytest.raises(DataError, match="differs from the tokenizer of"):
+        learned(path, data, tokenizer=other)
+
+
+def test_a_label_column_is_the_answer_and_a_readme_is_no_sample(path, tmp_path):
+    (tmp_path / "README.md").write_text("a b c")
+    write_chats(tmp_path / "a.jsonl", [{"Text": ASKED, "kind": "blue"}])
+    assert learned(path, tmp_path, label_column="kind") == LEARNED
+
+
+def test_targets_that_are_not_shifted_are_refused(path):
+    ids = np.arange(12).reshape(2, 6)
+    with pytest.raises(DataError, match="must be the token that follows"):
+        load(path).fit(Data(ids, np.where(ids % 6 < 2, -100, ids)))

@@ -10,7 +10,7 @@ import pytest
 
 from onert_train import ModelError, Settings, WriteError, load
 from onert_train.edits import merging
-from onert_train.edits.merging import merged_tensors
+from onert_train.edits.merging import merge
 from onert_train.graph.ops.adapters import Factors
 from onert_train.graph.storage import holding, real_values
 from onert_train.model import state_of
@@ -60,7 +60,7 @@ def small_change(bits, size):
 
 
 def change_by(state, index, factors):
-    merged = merged_tensors(state, {index: factors})[index]
+    merged = merge(state, {index: factors})[index].tensor
     return real_values(merged) - real_values(state.graph.tensors[index])
 
 
@@ -106,7 +106,8 @@ def test_it_warns_when_rounding_takes_much_back(tmp_path, monkeypatch):
 @pytest.mark.parametrize("bits", [32, 8, 4])
 def test_a_saved_adapter_gives_the_same_file(bits, tmp_path):
     model, path = bundle(tmp_path, bits=bits), tmp_path / "a.safetensors"
-    model.fit(write_chats(tmp_path / "c.jsonl"), replace(RUN, epochs=5))
+    for _ in range(2):
+        model.fit(write_chats(tmp_path / "c.jsonl"), replace(RUN, epochs=5))
     model.save_adapter(path)
     (later := bundle(tmp_path, bits=bits)).apply_adapter(path)
     assert later.to_bytes() == model.to_bytes() == pickle.loads(pickle.dumps(model)).to_bytes()
@@ -149,6 +150,8 @@ def test_only_lora_gives_an_adapter(tmp_path):
     model = bundle(tmp_path)
     with pytest.raises(WriteError, match="no adapter has been trained"):
         model.save_adapter(tmp_path / "a.safetensors")
-    model.fit(write_chats(tmp_path / "c.jsonl"), Settings(lora_rank=0, epochs=1))
-    with pytest.raises(WriteError, match="more than adapters has changed"):
-        model.save_adapter(tmp_path / "a.safetensors")
+    for rank in 0, 8:
+        settings = Settings(lora_rank=rank, epochs=1, train="q0*")
+        model.fit(write_chats(tmp_path / "c.jsonl"), settings)
+        with pytest.raises(WriteError, match="more than adapters has changed"):
+            model.save_adapter(tmp_path / "a.safetensors")

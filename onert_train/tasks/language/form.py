@@ -79,7 +79,9 @@ def whole_sequence_logits(state: ModelState) -> int | None:
     tokens = graph.tensors[graph.inputs[0]].shape
     fitting = [i for i in graph.outputs if shapes[i][:-1] == tokens and 1 <= len(tokens) <= 2]
     tables = _table_lengths(graph) if fitting else {}
-    return next((index for index in fitting if shapes[index][-1] in tables), None)
+    # A tagger may have as many labels as a table of segments has rows.
+    words = max((rows for rows in tables if graph.inputs[0] in tables[rows]), default=0)
+    return next((index for index in fitting if shapes[index][-1] == words), None)
 
 
 def is_language_model(state: ModelState) -> bool:
@@ -109,7 +111,7 @@ def form_of(state: ModelState) -> Form:
         )
     ports = Ports(state.name, batch, [*inputs.values()], [make_port(graph, logits, shape, batch)])
     is_open = bool(graph.tensors[graph.inputs[0]].open_axes)
-    of_positions = min((n for n in tables if n != shape[-1] and n > 16), default=_LONGEST_OPEN)
+    of_positions = min((n for n in tables if n != shape[-1] and n > 2), default=_LONGEST_OPEN)
     context = of_positions if is_open else shape[-2]
     return Form(ports, roles_of(state, inputs, lambda: sizes), shape[-1], context, is_open)
 

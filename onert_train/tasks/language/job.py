@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, ClassVar
 
@@ -10,10 +10,10 @@ import numpy as np
 
 from ...data.columns import Notify
 from ...data.dialect import Dialect, read_dialect
-from ...data.given import Data, request_of
+from ...data.given import Data, contents_of, request_of
 from ...data.ports import Port
 from ...data.sequences import Sequences
-from ...data.source import Source
+from ...data.source import Source, count_samples
 from ...edits.parameters import take_census
 from ...edits.trainable import adapter_shape
 from ...errors import DataError, SettingsError
@@ -25,11 +25,11 @@ from ...settings import Settings, TaskName, Usual, flag
 from ...state import ModelState
 from ..objective import Objective, target_field
 from ..scoring import Scoring
-from ..task import Task, source_of
+from ..task import Task
 from .form import Form, form_of, is_language_model
 from .reading import require_causal
 from .samples import corpus_in, drawn_sequences, sequences_of
-from .tails import NextTokenLoss, Perplexity, TokenScoring
+from .tails import NextTokenLoss, Perplexity, TokenScoring, sequences_of_source
 
 _RANK, _TOKENS_A_STEP, _BATCHES = 8, 1024, (4, 8)
 _FEWEST_STEPS, _STEPS_FOR_ONE_EPOCH, _MOST_EPOCHS = 40, 400, 2
@@ -71,13 +71,13 @@ class LanguageTask(Task):
         return state
 
     def bind(self, data: Data) -> Source:
-        return source_of(self.form.feeds(self.read(data)), data)
+        return _source_of(self.form, self.read(data), data)
 
     def runs_of(self, source: Source) -> float:
-        return _sequences(source).mean_length if self.ports.decoder else 1
+        return sequences_of_source(source).mean_length if self.ports.decoder else 1
 
     def figures_per_sample(self, source: Source) -> float:
-        return float(_sequences(source).counts.mean())
+        return float(sequences_of_source(source).counts.mean())
 
     def scoring(self, top_k: int | None = None, **more: bool) -> Scoring:
         if more.get("reviews"):
@@ -94,7 +94,7 @@ class LanguageTask(Task):
             return chosen
         if isinstance(settings.batch_size, Usual):
             chosen["batch_size"] = int(
-                np.clip(_TOKENS_A_STEP // _sequences(source).mean_length, *_BATCHES)
+                np.clip(_TOKENS_A_STEP // sequences_of_source(source).mean_length, *_BATCHES)
             )
         steps = math.ceil(len(source) / chosen.get("batch_size", settings.batch_size))
         if isinstance(settings.epochs, Usual):
@@ -116,10 +116,14 @@ class LanguageTask(Task):
         return chosen
 
 
-def _sequences(source: Source) -> Sequences:
-    sequences = source.inputs[0].column
-    assert isinstance(sequences, Sequences)
-    return sequences
+def _source_of(form: Form, sequences: Sequences, data: Data) -> Source:
+    source, weights = Source(form.feeds(sequences), np.arange(len(sequences))), None
+    if (given := contents_of(data).sample_weights) is not None:
+        if sequences.owners is None:
+            raise DataError("--sample-weights is for chats, since plain texts are joined")
+        count_samples([contents_of(data).inputs[0].column, given])
+        weights = given.read(sequences.owners).reshape(-1).astype(np.float64)
+    return replace(source, sample_weights=weights)
 
 
 def claims(state: ModelState, data: Data, settings: Settings) -> bool:
@@ -194,7 +198,7 @@ def task_of(
         read=read,
         adapter_rate=partial(_adapter_rate, state),
     )
-    return task, source_of(form.feeds(sequences), data)
+    return task, _source_of(form, sequences, data)
 
 
 def _output_layer(state: ModelState, form: Form) -> list[int]:

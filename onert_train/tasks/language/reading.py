@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...data.sequences import UNCOUNTED, Sequences
+from ...data.sequences import UNCOUNTED, Sequences, common_length
 from ...data.source import Pick, Source
 from ...errors import ModelError
 from ...kernels.arrays import Array
@@ -47,8 +47,7 @@ class Reader:
         if not self._form.ports.decoder:
             return np.asarray(executable.run(source, Pick(source.rows), self._tail)[0][0])
         ids = ids[: at % len(ids) + 1]
-        most = min(len(self._known), len(ids) - 1)
-        done = int(np.argmin(np.append(ids[:most] == self._known[:most], False)))
+        done = common_length(ids, self._known, len(ids) - 1)
         self._known = ids[:done]  # In case it is interrupted.
         for size in _LANES:
             while len(ids) - done >= size:

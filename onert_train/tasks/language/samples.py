@@ -19,7 +19,7 @@ from .form import Form
 _USUAL_LENGTH, _SMOKE_LENGTH = 256, 16
 _ENCODED_AT_ONCE = 1 << 16  # Letters. Tokenizers take a hundred times their text in memory.
 _LIBRARY_BYTES = 24 << 20  # What a tokenizer and Jinja leave behind.
-_WORD_ENDS = re.compile(r"(?<=\w) (?=\w)")
+_WORD_ENDS = re.compile(r"(?<=\w) (?=\w)|(?<=\S\n)(?=\w)")
 
 Pairs = list[tuple[Array, Array]]
 
@@ -34,8 +34,8 @@ def corpus_in(data: Data) -> Corpus | None:
     answers = contents.targets[0].column
     if answers.shape != first.shape:
         raise DataError(
-            f"{first.origin} has {len(first)} prompts, but {answers.origin} is "
-            f"{show(answers.shape)}"
+            f"{first.origin} has {len(first)} prompts and needs an answer for each, but "
+            f"{answers.origin} has the shape {show(answers.shape)}"
         )
     pairs = zip(first.texts, answers.whole().tolist(), strict=True)
     return corpus_of(({"prompt": p, "completion": c} for p, c in pairs), first.origin)
@@ -62,7 +62,8 @@ def sequences_of(
 
 def _of_corpus(corpus: Corpus, dialect: Dialect, form: Form, wanted: int | None) -> Sequences:
     pairs, places, texts, most = Pairs(), list[str](), list[Array](), wanted or form.context
-    for place, item in corpus.items.items():
+    owners = list[int]()
+    for number, (place, item) in enumerate(corpus.items.items()):
         try:
             if isinstance(item, str):
                 texts.append(_document(item, dialect))
@@ -78,6 +79,7 @@ def _of_corpus(corpus: Corpus, dialect: Dialect, form: Form, wanted: int | None)
                     )
                 pairs.append((ids, targets))
                 places.append(place)
+                owners.append(number)
         except DataError as error:
             raise DataError(f"{place}: {error}") from None
     length, chats = wanted or min(_USUAL_LENGTH, form.context), len(pairs)
@@ -86,6 +88,7 @@ def _of_corpus(corpus: Corpus, dialect: Dialect, form: Form, wanted: int | None)
         raise DataError(f"{corpus.origin} is too short to learn from")
     places += [f"{corpus.origin}, sequence {n + 1}" for n in range(len(pairs) - chats)]
     sequences = Sequences(pairs, corpus.origin, places.__getitem__)
+    sequences.owners = None if texts else np.array(owners)
     sequences.resident_bytes += _LIBRARY_BYTES
     sequences.paths, counted = corpus.paths, f"{sequences.counts.sum():,}"
     sequences.notes = [
@@ -93,18 +96,25 @@ def _of_corpus(corpus: Corpus, dialect: Dialect, form: Form, wanted: int | None)
         if chats
         else f"{corpus.origin} has {counted} tokens, in sequences of {length:,}."
     ]
+    if chats and not dialect.has_template:
+        sequences.notes.append(
+            f"{dialect.origin} comes with no chat template, so each answer follows its prompt at "
+            "once. An instruction-tuned model needs its own; give its folder or bundle."
+        )
     return sequences
 
 
 def _document(text: str, dialect: Dialect) -> Array:
-    """With the stop token. It is cut between words, where no token reaches over."""
+    """With a stop token and no start token. It is cut where no token reaches over."""
     parts, start = [], 0
     while start < len(text):
         cut = _WORD_ENDS.search(text, start + _ENCODED_AT_ONCE)
         stop = cut.start() if cut else len(text)
         parts.append(np.array(dialect.encode(text[start:stop]), np.int32))
         start = stop
-    return np.concatenate([*parts, np.array(dialect.stops[:1], np.int32)])
+    ids, lead, ending = np.concatenate(parts), len(dialect.start), np.array(dialect.end, np.int32)
+    ids = ids[lead:] if ids[:lead].tolist() == dialect.start else ids
+    return ids if np.isin(ids[-1:], dialect.stops).any() else np.append(ids, ending)
 
 
 def _packed(ids: Array, start: Sequence[int], length: int) -> Pairs:
@@ -116,30 +126,32 @@ def _packed(ids: Array, start: Sequence[int], length: int) -> Pairs:
     return pairs
 
 
+def _checked_ids(column: Column, form: Form, least: int = 0, exempt: int | None = None) -> Array:
+    if not column.has_values or column.dtype.kind not in "iuf" or len(column.shape) != 2:
+        raise DataError(
+            f"{column.origin} is {column.dtype} {show(column.shape)}, but token ids are one array "
+            "of whole numbers [samples, length]"
+        )
+    return column.checked(whole(least, form.vocabulary - 1, "token ids", exempt=exempt)).whole()
+
+
 def _of_arrays(
     inputs: Column, targets: Column | None, form: Form, ignored: int | None
 ) -> Sequences:
     """Without targets, each token's is the next one. Negative ones do not count."""
-    for column in filter(None, (inputs, targets)):
-        if (
-            not column.has_values
-            or column.dtype.kind not in "iuf"
-            or len(column.shape) != 2
-            or column.shape != inputs.shape
-        ):
-            raise DataError(
-                f"{column.origin} is {column.dtype} {show(column.shape)}, but token "
-                "ids are whole numbers [samples, length]"
-            )
-        column.checked(
-            whole(-100 * (column is targets), form.vocabulary - 1, "token ids", exempt=ignored)
-        )
-    ids = inputs.whole()
-    ids, following = (ids, targets.whole()) if targets else (ids[:, :-1], ids[:, 1:])
+    ids = _checked_ids(inputs, form, 0, ignored)
+    if targets is None:
+        ids, following = ids[:, :-1], ids[:, 1:]
+    elif (following := _checked_ids(targets, form, -100, ignored)).shape != ids.shape:
+        raise DataError(f"{targets.origin} must have the shape of the ids, {show(ids.shape)}")
     following = np.where(
         (following < 0) | (following == ignored), UNCOUNTED, following.astype(np.int64)
     )
     ends = [len(np.trim_zeros(row - UNCOUNTED, "b")) for row in following]
+    if targets and (following == ids)[following >= 0].all() and np.ptp(ids):
+        raise DataError(
+            f"{targets.origin} repeats the inputs, but each target must be the token that follows"
+        )
     if not all(ends):
         raise DataError(f"{inputs.locate(ends.index(0))} has no next token that counts")
     if max(ends) > form.context:
@@ -162,5 +174,7 @@ def token_ids(data: Data, form: Form) -> Array:
     columns = [column for _, column in contents_of(data).inputs]
     if corpus_in(data) or not columns:
         raise DataError("a language model predicts from token ids; for texts there is `generate`")
-    sequences = _of_arrays(columns[0], columns[0], form, None)
-    return sequences.ids.reshape(columns[0].shape)
+    ids = _checked_ids(columns[0], form)
+    if ids.shape[1] > form.context:
+        raise DataError(f"a row has {ids.shape[1]:,} tokens, but the model takes {form.context:,}")
+    return ids.astype(np.int32)

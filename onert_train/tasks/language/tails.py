@@ -10,7 +10,7 @@ from ...compiler.passes.attention import scaled_by
 from ...compiler.passes.rewriting import is_row
 from ...compiler.program import Node, Program, outputs_of, trained_dependents
 from ...compiler.side_by_side import is_sum, is_tanh, squeeze_of
-from ...data.sequences import Sequences
+from ...data.sequences import Sequences, sequences_in
 from ...data.source import Feed, Field, Pick, Source
 from ...graph.ops.linear import FullyConnected
 from ...graph.ops.next_tokens import NextLogits, NextTokenEntropy, Projection, Squeeze
@@ -18,16 +18,22 @@ from ...graph.ops.views import View
 from ...graph.value import Value
 from ...kernels.arrays import Array
 from ...runtime.executable import Seeds
-from ..losses import LOSSES, Loss
+from ..classify import USUAL_LOSS
+from ..losses import Loss
 from ..metrics import Metric
 from ..scoring import Scoring
 
 _LARGEST_EXPONENT = 700
 
 
+def sequences_of_source(source: Source) -> Sequences:
+    sequences = sequences_in(source)
+    assert sequences is not None
+    return sequences
+
+
 class NextTokenLoss(Loss):
-    choice, (name, *_), is_selective = None, LOSSES, True
-    title = "NextTokenLoss"
+    choice, name, title, is_selective = None, USUAL_LOSS["softmax"], "NextTokenLoss", True
 
 
 class Perplexity(Metric):
@@ -86,9 +92,7 @@ class TokenScoring(Scoring):
         return whole.pruned(), dict(zip(gradients, learning.values(), strict=True))
 
     def shares(self, source: Source, pick: Pick) -> list[Array]:
-        sequences = source.inputs[0].column
-        assert isinstance(sequences, Sequences)
-        return [source.weights(pick.rows) * sequences.counts[pick.rows]]
+        return [source.weights(pick.rows) * sequences_of_source(source).counts[pick.rows]]
 
 
 class LogitsAt(NamedTuple):
