@@ -62,7 +62,7 @@ class Bench:
     def tubes_yolo(self) -> str:
         return self._tubes("tubes_yolo", YOLO)
 
-    def _cells(self, name: str, recolour: Callable[[int], int]) -> Path:
+    def cells_folder(self, name: str, recolour: Callable[[int], int]) -> Path:
         """Every fifth picture is held out."""
         source, root = self.data / "white_cells_masks", self.folder / name
         for i, path in enumerate(sorted((source / "images").iterdir())):
@@ -75,12 +75,12 @@ class Bench:
         return root
 
     def cells(self) -> str:
-        root = self._cells("cells", lambda grey: grey)
+        root = self.cells_folder("cells", lambda grey: grey)
         model, run = self.train("cells", self.models / "deeplabv3_float.tflite", root)
         return f"{run} | {judges.mean_iou(model, root / 'val', [0, 128, 255], 127.5, 127.5):.3f}"
 
     def selfie(self) -> str:
-        root = self._cells("whole_cells", lambda grey: 255 * (grey > 63))
+        root = self.cells_folder("whole_cells", lambda grey: 255 * (grey > 63))
         file = self.models / "selfie_segmentation_landscape.tflite"
         model, run = self.train("selfie", file, root, "--input-range", "0..1")
         return f"{run} | {judges.mean_iou(model, root / 'val', [0, 255], 0, 255):.3f}"

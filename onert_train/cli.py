@@ -25,6 +25,7 @@ Examples:
   onert-train mobilenet.tflite --data photos/ --num-classes auto -o mine.tflite
   onert-train ssd.tflite --data boxes/ --num-classes auto -o mine.tflite
   onert-train predict mine.tflite photo.jpg more_photos/
+  onert-train model.tflite --data photos/ --quantize int8 -o small.tflite
   onert-train smollm2.litertlm --data chats.jsonl -o mine.litertlm
   onert-train generate mine.litertlm --prompt "How do I freeze my card?"
   onert-train check model.tflite
@@ -78,6 +79,8 @@ def _command(name: str, target: str, help: str, params: list[click.Parameter]) -
 _TRAINING = [*o.DATA, *o.WEIGHTING, *o.VALIDATION, *o.SAVING, *o.RESULTS, *o.TRAINING, *o.SELECTION]
 _TRAINING += [
     *o.CLASSES,
+    *o.TEACHING,
+    *o.QUANTIZING,
     *o.OPTIMIZER,
     *o.LOSS,
     *o.LOSS_IN_TRAINING,
@@ -87,6 +90,7 @@ _TRAINING += [
 ]
 _PLANNING = [*o.SELECTION, *o.PLANNING, *o.LOSS, *o.SHAPE_INPUTS, *o.MACHINE]
 _EVALUATING = [*o.DATA, *o.WEIGHTING, *o.LOSS, *o.TOP_K, *o.RESULTS, *o.BATCHING, *o.MACHINE]
+_COMPARING = [p for p in o.DATA if p.name not in ("inputs", "targets", "labels")]
 _PREDICTING = [*(p for p in o.DATA if p.name != "targets"), *o.PREDICTIONS, *o.BATCHING, *o.MACHINE]
 
 _command(
@@ -96,14 +100,14 @@ _command("dump", "inspect:dump", "List the graph.", [o.MODEL, *o.DUMP, *_PLANNIN
 _command(
     "check",
     "inspect:check",
-    "Say what trains and what blocks, and check the gradients.",
-    [o.MODEL, *_PLANNING],
+    "Say what trains and what blocks, and check the gradients. Or compare with a --teacher.",
+    [o.MODEL, *_PLANNING, *o.TEACHING, *_COMPARING],
 )
 _command(
     "eval",
     "infer:evaluate",
     "Measure loss and metrics on data.",
-    [o.MODEL, *_EVALUATING, *o.ADAPTING],
+    [o.MODEL, *_EVALUATING, *o.ADAPTING, *o.TEACHING],
 )
 _command(
     "predict",

@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .calls import arguments, as_inputs
-from .circle.source import read_source
 from .data.given import Data, Sources
 from .edits import adapter_file, changes, export, pickling
 from .edits.entering import View, entered, seen_as, signatures_of, view_of
@@ -50,11 +49,7 @@ def load(path: PathLike | bytes | bytearray | memoryview | BinaryIO) -> "Model":
         source = bytes(path if isinstance(path, bytes | bytearray | memoryview) else path.read())
         if not source:
             raise ModelError(f"{name}: there is nothing to read; an open file may stand at its end")
-    try:
-        package, data = read_source(source)
-        return Model(ModelState.read(name, data, package))
-    except ModelError as error:
-        raise ModelError(f"{name}: {error}") from None
+    return Model(ModelState.open(name, source))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -286,9 +281,13 @@ def fit_model(
     model: Model, data: Data, settings: Settings, observer: Observer, hooks: Hooks
 ) -> History:
     """While it runs, the model follows the learner. However it ends, the model lets go of it."""
+    file = model._state.file
     learned, home = list[Learner](), view_of(model._state)
 
     def publish(result: Learner | ModelState) -> None:
+        nonlocal home
+        if isinstance(result, ModelState) and result.file is not file:  # It has been converted.
+            home = view_of(entered(result, None, ()))
         learned[:] = [result] if isinstance(result, Learner) else []
         model._become(
             _later(result.export, home) if isinstance(result, Learner) else seen_as(result, home)

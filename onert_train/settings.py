@@ -19,6 +19,7 @@ ScheduleName = Literal["constant", "cosine", "linear"]
 StepScale = Literal["none", "rms"]
 BackendName = Literal["auto", "numpy", "native"]
 TaskName = Literal["classify", "regress", "reconstruct", "segment", "detect", "language"]
+Quantizing = Literal["int8", "int8-weights", "float16"]
 InputRange = Literal["0..1", "-1..1", "0..255", "imagenet"]
 
 INPUT_RANGES: Mapping[str, tuple[Sequence[float], Sequence[float]]] = {
@@ -31,6 +32,9 @@ INPUT_RANGES: Mapping[str, tuple[Sequence[float], Sequence[float]]] = {
 
 OTHER_OUTPUTS = "*"
 """Among losses by output: all outputs that are not named."""
+
+ITSELF = "self"
+"""As the teacher: the model with the weights that it starts from."""
 
 
 class Usual(int):
@@ -86,6 +90,9 @@ class Settings:
     add_bias: bool = False
     lora_rank: int | None = None
 
+    teacher: str | os.PathLike[str] | None = None
+    quantize: Quantizing | None = None
+
     early_stop: int | None = None
     keep_best: bool = False
     checkpoint_dir: str | None = None
@@ -110,6 +117,8 @@ class Settings:
                 _refuse("state", pair, "INPUT=OUTPUT, with the names of those")
         if not isinstance(self.signature, str | None):
             _refuse("signature", repr(self.signature), "a name")
+        if not isinstance(self.teacher, str | os.PathLike | None):
+            _refuse("teacher", type(self.teacher).__name__, f"a model's path, or '{ITSELF}'")
         for name, allowed in _CHOICES.items():
             if getattr(self, name) not in (*allowed, getattr(Settings, name)):
                 _refuse(name, getattr(self, name), f"one of {', '.join(allowed)}")
@@ -140,6 +149,7 @@ _CHOICES = {
     "schedule": get_args(ScheduleName),
     "step_scale": get_args(StepScale),
     "backend": get_args(BackendName),
+    "quantize": get_args(Quantizing),
 }
 _RANGES: Sequence[tuple[Sequence[str], Callable[[float], bool], str]] = (
     (

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from .circle.description import Description, placeholders, read_description
 from .circle.memo import InputScaling, Memo, read_memo
 from .circle.packages import Package
 from .circle.reader import ModelFile, read_model
+from .circle.source import read_source
 from .compiler.survey import Survey, survey
 from .errors import ModelError, SettingsError
 from .graph.decoder import Decoder, find_decoder, has_caches
@@ -53,6 +55,14 @@ class ModelState:
         state = cls(name, file, package, file.graph, survey(file.graph), bundle=bundle)
         state.release_file()
         return state
+
+    @classmethod
+    def open(cls, name: str, source: Path | bytes) -> "ModelState":
+        try:
+            package, data = read_source(source)
+            return cls.read(name, data, package)
+        except ModelError as error:
+            raise ModelError(f"{name}: {error}") from None
 
     def edited(self, graph: Graph, **edit: object) -> "ModelState":
         edits = {**self.edits, **edit}

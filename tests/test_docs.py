@@ -86,6 +86,7 @@ def folder(project):
         )
     (project / "new_photos" / "d").mkdir(parents=True)
     image.new("RGB", (9, 9), "blue").save(project / "new_photos" / "d" / "1.png")
+    shutil.copytree(project / "photos" / "a", project / "unlabelled")
     streaming().save(project / "wake_word.tflite")
     two_signatures().save(project / "two_ways.tflite")
     b = GraphBuilder()

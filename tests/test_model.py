@@ -177,6 +177,7 @@ def test_the_runs_settings_leave_nothing_open():
         "log",
     }
     absent |= {"lora_rank", "early_stop", "checkpoint_dir", "memory_budget", "signature"}
+    absent |= {"teacher", "quantize"}
     assert {name for name, value in vars(settings).items() if value is None} <= absent
     assert settings.backend != "auto"
     repeated.fit(data, settings, notes)

@@ -41,7 +41,12 @@ def test_a_loss_is_named_only_where_losses_are_defined_and_chosen():
             for node in nodes
         )
     }
-    chosen_in = {"tasks/classify.py", "tasks/regress.py", "upstream/losses.py"}
+    chosen_in = {
+        "tasks/classify.py",
+        "tasks/regress.py",
+        "tasks/teaching/pairing.py",
+        "upstream/losses.py",
+    }
     stored_in = "circle/training_info.py"  # The circle+ format has codes for three of them.
     naming -= {"tasks/figures.py"}  # `mae` is a metric too.
     assert naming == {"settings.py", "tasks/losses.py", stored_in, *chosen_in}

@@ -101,7 +101,7 @@ def _control_edges(content: bytes, change: _Change) -> bytes | None:
     return content if change.keeps_operators else None
 
 
-_FOLLOWERS: dict[str, Callable[[bytes, _Change], bytes | None]] = {
+BY_POSITION: dict[str, Callable[[bytes, _Change], bytes | None]] = {
     "OfflineMemoryAllocation": _offline_plan,
     "ONE_execution_plan_table": _execution_plan,
     "ONE_op_table": _origins,
@@ -118,7 +118,7 @@ def following(
     `given` replaces or adds entries, and counts as `source` does.
     """
     entries, change = dict[str, bytes | None](given), _Change(source.subgraphs, graphs)
-    for name, follow in _FOLLOWERS.items():
+    for name, follow in BY_POSITION.items():
         if name in given or name in source.metadata:
             content = given[name] if name in given else source.metadata[name].tobytes()
             if (followed := follow(content, change)) != content:

@@ -122,9 +122,13 @@ def _read_graph(
     return Graph(tuple(tensors), operations, inputs, outputs)
 
 
-def operator_kind(code: Table) -> str:
+def operator_number(code: Table) -> int:
     wide = code.get(schema.OperatorCode.CODE, "i")
-    number = wide if wide >= 127 else code.get(schema.OperatorCode.DEPRECATED_CODE, "b") or wide
+    return int(wide if wide >= 127 else code.get(schema.OperatorCode.DEPRECATED_CODE, "b") or wide)
+
+
+def operator_kind(code: Table) -> str:
+    number = operator_number(code)
     return schema.OPERATOR_NAMES.get(number, f"OPERATOR_{number}")
 
 

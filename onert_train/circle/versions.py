@@ -8,7 +8,7 @@ from ..graph.ops import rule_of
 from ..graph.ops.base import Version
 from .reader import ModelFile
 
-_RELEASE_ENTRY = "min_runtime_version"
+RELEASE_ENTRY = "min_runtime_version"
 
 
 def needed_versions(old: Graph, new: Graph) -> dict[int, Version]:
@@ -31,9 +31,9 @@ def _version(operation: Operation, graph: Graph) -> Version:
 
 def release_entry(source: ModelFile, versions: Iterable[Version]) -> dict[str, bytes]:
     """The metadata that names the oldest LiteRT for the file, if that is now a later one."""
-    if _RELEASE_ENTRY not in source.metadata:
+    if RELEASE_ENTRY not in source.metadata:
         return {}
-    stated = source.metadata[_RELEASE_ENTRY].tobytes()
+    stated = source.metadata[RELEASE_ENTRY].tobytes()
     releases = [stated, *(version.release.encode() for version in versions)]
     latest = max(releases, key=lambda text: [int(n) for n in re.findall(rb"\d{1,9}", text)])
-    return {} if latest is stated else {_RELEASE_ENTRY: latest.ljust(len(stated), b"\0")}
+    return {} if latest is stated else {RELEASE_ENTRY: latest.ljust(len(stated), b"\0")}

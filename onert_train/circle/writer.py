@@ -50,6 +50,14 @@ def write_model(
     return append_zip(chunks, read_attachments(source.data) | dict(attachments or {}))
 
 
+def laid_out(data: memoryview, root: Table) -> list[Chunk]:
+    """That file with these tables. Its buffers go inside, where tflite-micro needs them."""
+    editor = _Editor(data, root)
+    for buffer in editor.buffers:
+        buffer.scalars.pop(schema.Buffer.OFFSET, None)
+    return editor.rewritten(bytes(data[4:8]))
+
+
 def new_model(
     graph: Graph, identifier: bytes, *others: Graph, signatures: Mapping[str, int] | None = None
 ) -> list[Chunk]:

@@ -10,7 +10,9 @@ from ..edits.trainable import require_parameters
 from ..errors import ModelError
 from ..model import Model, state_of
 from ..settings import Settings
+from ..tasks.teaching.teacher import open_teacher
 from ..training.check import check_gradients, require_agreement
+from ..training.departures import departures
 from ..training.overview import Overview, make_overview
 from ..upstream.circle_plus import stored_info
 from .arguments import Options, edit_model, make_data, make_settings, open_model
@@ -51,6 +53,10 @@ def dump(options: Options) -> None:
 def check(options: Options) -> None:
     model, screen = open_model(options), Screen()
     settings = make_settings(model, options)
+    if teacher := open_teacher(state_of(model), settings):
+        found = departures(state_of(model), teacher, make_data(options), settings, screen.note)
+        model_view.show_departures(screen, teacher.state.name, found)
+        return
     overview = _overview(model, options, settings)
     model_view.show_summary(screen, overview)
     model_view.show_constants(screen, overview, only_special=True)

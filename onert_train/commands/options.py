@@ -229,6 +229,24 @@ SELECTION = group(
 CLASSES = group(
     "What trains", option("--add-classes", bool, "Append the data's new classes to the old ones.")
 )
+TEACHING = group(
+    "Teacher and quantizing",
+    option(
+        "--teacher",
+        PATH,
+        "A model whose outputs are the targets, with or without labels; 'self' for its own.",
+        "FILE",
+    ),
+)
+QUANTIZING = group(
+    "Teacher and quantizing",
+    option(
+        "--quantize",
+        get_args(settings.Quantizing),
+        "Convert a float TFLite file to int8, int8-weights or float16, and train it like that.",
+        "KIND",
+    ),
+)
 RESULTS = group(
     "Results",
     option("--report", PATH, "Settings and figures as JSON.", "FILE"),

@@ -72,6 +72,9 @@ class Outputs:
         state, paths = state_of(self._model), self._paths
         require_distinct((flag(name), path) for name, path in paths.items())
         require_apart([path for name, path in paths.items() if name not in _MODELS], [state.name])
+        teacher = Path(self._options.get("teacher", state.name))
+        if teacher.resolve() != Path(state.name).resolve():
+            require_apart(paths.values(), [teacher])
         for name, path in paths.items():
             if name == "output":
                 check_savable(state, path)
@@ -139,7 +142,7 @@ class Outputs:
         before, after, source = history.before, history.after, Path(self._start.name)
         written = (Path(self._paths[name]).resolve() for name in _MODELS if name in self._paths)
         is_harmed = is_worse(after, before) if before and after else bool(history.epochs)
-        if is_harmed and source.resolve() in written:
+        if (is_harmed or "quantize" in self._options) and source.resolve() in written:
             self._source.save(path := self._free_name(source, "before"))
             self._screen.line(f"The source is overwritten, so a copy of it is in {path}", "yellow")
 

@@ -9,9 +9,11 @@ from ..graph.ir import show
 from ..graph.ops import label
 from ..machine import megabytes
 from ..training.check import TOLERANCE, Comparison
+from ..training.departures import Departure
 from ..training.overview import Overview
-from .screen import Screen, counted
+from .screen import Cell, Screen, counted, percent
 
+_MARKED, _WORTH_A_MARK, _SLIGHT = 3, 1.5, 0.03
 _ROOM_FOR_NAMES = 120
 _LONGEST_NAME = 28  # In a terminal. Names differ at their ends, so the ends are kept.
 
@@ -107,6 +109,26 @@ def show_summary(screen: Screen, overview: Overview) -> None:
         why = (overview.obstacle or "").splitlines()[0].rstrip(":")
         facts.append(("Memory", f"not planned: {why}"))
     screen.facts(facts)
+
+
+def show_departures(screen: Screen, twin: str, found: Sequence[Departure]) -> None:
+    earlier = [0, *(own.results for own in found)]
+    growths = [
+        own.results / max(_SLIGHT, before) for own, before in zip(found, earlier, strict=False)
+    ]
+    worst = sorted(range(len(found)), key=growths.__getitem__, reverse=True)[:_MARKED]
+    worst = [n for n in worst if growths[n] > _WORTH_A_MARK]
+    rows: list[Sequence[Cell]] = [
+        (
+            label(own.operation),
+            *map(percent, own[1:4]),
+            f"{own.codes or ''}",
+            Text("grows most" * (n in worst), "yellow"),
+        )
+        for n, own in enumerate(found)
+    ]
+    screen.heading(f"Errors against {twin}")
+    screen.table(["Layer", ">Weights", ">Results", ">Clipped", ">Codes", ""], rows)
 
 
 def circle_plus_lines(stored: Mapping[str, object]) -> list[str]:

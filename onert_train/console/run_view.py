@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Self
 from ..machine import megabytes
 from ..settings import by_output
 from ..tasks.figures import TITLES, Evaluation, headline
+from ..tasks.teaching.teacher import TEACHER
 from ..training.results import Epoch, Observer, RunInfo
 from .figures import capital
 from .screen import Screen, counted, number, percent
@@ -92,10 +93,11 @@ class ProgressView(Observer):
 
 class RunView(ProgressView):
     _headers: Sequence[str] = ()
-    _validates = False
+    _validates = _imitates = False
 
     def on_start(self, info: RunInfo) -> None:
-        settings, self._validates = info.settings, bool(info.validation_samples)
+        settings, self._validates, self._headers = info.settings, bool(info.validation_samples), ()
+        self._imitates = list(info.losses) == [TEACHER]
         data = counted(info.samples, "sample")
         if info.validation_samples:
             data += f", and {info.validation_samples:,} for validation"
@@ -177,7 +179,8 @@ class RunView(ProgressView):
             cells |= {capital(part + figure[0]): figure[1]} if figure else {}
         if not self._headers:
             own = [figure[0] for _, figure in parts.values() if figure][:1]
-            trained = ["Loss", *(capital(name) for name in own if name not in _RANKING)]
+            shown = [TITLES["agreement"]] if own and self._imitates else own
+            trained = ["Loss", *(capital(name) for name in shown if name not in _RANKING)]
             held_out = [f"Val {name}" for name in ("loss", *own)] * self._validates
             self._headers = ["Epoch", *trained, *held_out, "ms/step"]
         for header in self._headers:

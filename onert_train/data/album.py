@@ -30,9 +30,12 @@ class Album:
 
     def decoding(self, pick: Pick, keeps: bool) -> list[Callable[[], None]]:
         """A job for each of these pictures that is not at hand."""
-        self._ready, self._ready_for = {}, pick.augmentation
+        wanted = dict.fromkeys(pick.rows.tolist())
+        ready = self._ready if self._ready_for == pick.augmentation else {}
+        self._ready = {row: ready[row] for row in wanted if row in ready}
+        self._ready_for = pick.augmentation
         crops = bool(pick.augmentation and pick.augmentation.reframes)
-        rows = [row for row in dict.fromkeys(pick.rows.tolist()) if crops or not self._is_kept[row]]
+        rows = [r for r in wanted if r not in self._ready and (crops or not self._is_kept[r])]
         return [partial(self._decode, pick, row, keeps and not crops) for row in rows]
 
     def _decode(self, pick: Pick, row: int, keeps: bool) -> None:

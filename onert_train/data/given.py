@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from functools import partial
 from numbers import Integral, Number
 from pathlib import Path
@@ -226,6 +227,16 @@ def first_target(data: Data) -> Column | None:
 
 def validation_of(data: Data) -> Data | None:
     return request_of(data).validation or contents_of(data).validation
+
+
+def asked_as(data: Data, first: Data) -> Data:
+    """With the scaling, names and tokenizer of `first`, where it has none of its own."""
+    own, given = data._request._asdict(), first._request._asdict()
+    other = copy(data)
+    other._opened = contents_of(data)
+    lent = (name for name in own if own[name] is None and name != "validation")
+    other._request = data._request._replace(**{name: given[name] for name in lent})
+    return other
 
 
 def labels_of(data: Data) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ..errors import DataError
-from .arrays import Opener, list_archive, list_folder
+from .arrays import Opener, list_archive, list_folder, open_array
 from .boxes.layout import open_boxes, open_coco
 from .columns import Column, GivenNames, reading
 from .corpus import read_corpus
@@ -76,6 +76,9 @@ def open_path(path: Path, hints: Hints) -> Layout:
         return open_files([path], None)._replace(lack=f"{path} is a single {kind}; {_TAKEN}")
     if suffix in (".yaml", ".yml"):
         return _from_folder(path.parent, "boxes")
+    if suffix == ".npy":
+        lack = f"{path} is a single array; give it with --input, and its labels with --target"
+        return Layout([open_array(path)], lack=lack)
     return _from_arrays(path, _arrays_in_file(path))
 
 
@@ -168,10 +171,6 @@ def _by_class(folder: Path, expected: Expected) -> Pair:
 
 def _arrays_in_file(path: Path) -> dict[str, Opener]:
     suffix = path.suffix.lower()
-    if suffix == ".npy":
-        raise DataError(
-            f"{path} is a single array; give it with --input, and its labels with --target"
-        )
     with reading(path), path.open("rb") as file:
         is_archive = file.read(2) == b"PK" or suffix == ".npz"
     if is_archive and (arrays := list_archive(path)):

@@ -19,6 +19,7 @@ class Sequences(Column):
     """They lie end to end. None is empty, and each ends with a position that counts."""
 
     dtype, has_values = np.dtype(np.int32), False
+    has_answers = False  # Someone has said what should follow: it is not just text.
 
     def __init__(
         self, pairs: Sequence[tuple[Array, Array]], origin: str, place: Callable[[int], str]
@@ -39,6 +40,13 @@ class Sequences(Column):
     def of_row(self, row: int) -> tuple[Array, Array]:
         span = slice(self.starts[row], self.starts[row + 1])
         return self.ids[span], self.targets[span]
+
+    def cells(self, pick: Pick, length: int) -> tuple[Array, Array, Array]:
+        """For so many positions of each row: where they lie, which they are, and if they exist."""
+        rows = pick.rows[:, None]
+        positions = np.arange(length) if pick.parts is None else pick.parts[:, None]
+        is_real = (rows >= 0) & (positions < self.lengths[rows])
+        return np.where(is_real, self.starts[rows] + positions, 0), positions, is_real
 
     def locate(self, row: int) -> str:
         return self._place(row)
@@ -84,10 +92,8 @@ class TokenFeed(Feed):
         self.lengths = column.lengths if is_open else None
 
     def fill(self, pick: Pick, out: Array) -> None:
-        column, rows, flat = self.column, pick.rows[:, None], out.reshape(len(out), -1)
-        positions = np.arange(flat.shape[1]) if pick.parts is None else pick.parts[:, None]
-        is_real = (rows >= 0) & (positions < column.lengths[rows])
-        cells = np.where(is_real, column.starts[rows] + positions, 0)
+        column, flat = self.column, out.reshape(len(out), -1)
+        cells, positions, is_real = column.cells(pick, flat.shape[1])
         match self._part:
             case "ids":
                 flat[...] = column.ids[cells]

@@ -53,6 +53,10 @@ class Pick(NamedTuple):
     fetched: Fetched | None = None
     parts: Array | None = None  # Which part of each row's sample is meant.
 
+    def at(self, positions: Array | slice) -> "Pick":
+        parts = None if self.parts is None else self.parts[positions]
+        return self._replace(rows=self.rows[positions], parts=parts)
+
     def draw(self, row: int) -> Draw:
         """It follows from seed, epoch and row alone, so a mask gets its picture's flip."""
         if not self.augmentation:
@@ -89,7 +93,10 @@ class Feed:
         return self._of_parts
 
     def ahead(self, pick: Pick, keeps: bool) -> Sequence[Callable[[], None]]:
-        """Slow work that any threads may do before `fill` gets those rows, which may come again."""
+        """Slow work that any threads may do before `fill` gets those rows, which may come again.
+
+        It is called in the run's own thread.
+        """
         return ()
 
     def fill(self, pick: Pick, out: Array) -> None:
@@ -116,11 +123,20 @@ class _Counted(Column):
 class _OfOwners(Feed):
     def __init__(self, feed: Feed, owners: Array) -> None:
         self.column, self.shape, self.dtype = _Counted(feed.column, owners), feed.shape, feed.dtype
-        self._feed, self._owners = feed, owners
+        self._feed, self._owners, self.reads_ahead = feed, owners, feed.reads_ahead
+
+    def _of_owners(self, pick: Pick) -> Pick:
+        parts = pick.rows - np.searchsorted(self._owners, owners := self._owners[pick.rows])
+        return pick._replace(rows=owners, parts=parts)
+
+    def ahead(self, pick: Pick, keeps: bool) -> Sequence[Callable[[], None]]:
+        return self._feed.ahead(self._of_owners(pick), keeps)
 
     def fill(self, pick: Pick, out: Array) -> None:
-        parts = pick.rows - np.searchsorted(self._owners, owners := self._owners[pick.rows])
-        self._feed.fill(pick._replace(rows=owners, parts=parts), out)
+        self._feed.fill(self._of_owners(pick), out)
+
+    def read(self, pick: Pick) -> Array:
+        return self._feed.read(self._of_owners(pick))
 
 
 class Group(NamedTuple):

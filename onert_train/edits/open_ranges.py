@@ -1,10 +1,11 @@
 """Which ranges of quantized activations follow the trained weights.
 
-Ahead of a trained layer, training runs through each tensor's clamp, and that layer makes up for
-it. Behind the last ones nothing can, so there every range grows that the runtimes let grow.
+Ahead of a trained layer, training runs through each tensor's clamp, and a range moves a few times
+in a run. Behind the last ones nothing can make up for a clamp, so there training runs without one,
+and the range is measured at the end.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,34 +30,53 @@ class RangeGroup(NamedTuple):
 def open_groups(
     graph: Graph, outputs: Sequence[int], parameters: Sequence[Parameter]
 ) -> list[RangeGroup]:
+    """Those behind the last trained layers."""
     layers = {use.operation for p in parameters if p.role in WEIGHT_ROLES for use in p.uses}
+    last = upstream_of(graph, outputs, lambda operation: operation not in layers)
+    return _groups(graph, outputs, parameters, last)
+
+
+def inner_groups(
+    graph: Graph, outputs: Sequence[int], parameters: Sequence[Parameter]
+) -> list[RangeGroup]:
+    """All others that the trained weights act on. The frozen front's stay."""
+    last = {index for group in open_groups(graph, outputs, parameters) for index in group.members}
+    moving = downstream_of(graph, {parameter.tensor for parameter in parameters})
+    groups = _groups(graph, outputs, parameters, upstream_of(graph, outputs))
+    return [g for g in groups if last.isdisjoint(g.members) and moving.issuperset(g.measured)]
+
+
+def _groups(
+    graph: Graph, outputs: Sequence[int], parameters: Sequence[Parameter], among: set[int]
+) -> list[RangeGroup]:
     trained = {parameter.tensor for parameter in parameters}
     computed = upstream_of(graph, outputs) & downstream_of(graph, graph.inputs)
-    last = upstream_of(graph, outputs, lambda operation: operation not in layers)
     groups, seen = [], set[int]()
-    for index in sorted(last & computed & downstream_of(graph, trained), reverse=True):
+    for index in sorted(among & computed & downstream_of(graph, trained), reverse=True):
         if index not in seen and (members := growing_together(graph, index)):
             seen.update(members)
             if trained.isdisjoint(members):
                 groups.append(RangeGroup(members, [i for i in members if i in computed]))
-    return groups + _in_other_entries(graph, groups)
+    measured = {index: group.measured for group in groups for index in group.measured}
+    twins = counterparts(graph, measured)
+    others = {frozenset(growing_together(graph, i)): measured[own] for i, own in twins.items()}
+    return groups + [RangeGroup(sorted(members), own) for members, own in others.items() if members]
 
 
-def _in_other_entries(graph: Graph, groups: Sequence[RangeGroup]) -> list[RangeGroup]:
-    """What another signature computes in the same way from the same layers reaches as far."""
+def counterparts(graph: Graph, tensors: Collection[int]) -> dict[int, int]:
+    """What other signatures compute in the same way from the same layers as these."""
     ways: dict[int, int] = {}
     numbers: dict[Hashable, int] = {}
-    for operation in execution_order(graph) if groups and graph.entries[1:] else ():
+    for operation in execution_order(graph) if tensors and graph.entries[1:] else ():
         rule, known = rule_of(operation), tuple(ways[i] for i in operation.inputs if i in ways)
         weights = tuple(map(operation.input, rule.layer_slots[1:2]))
         for position, index in enumerate(operation.outputs if known or weights else ()):
             way = operation.kind, position, weights, () if weights else known
             is_same = rule.effect is Effect.RESHAPE
             ways[index] = known[0] if is_same else numbers.setdefault(way, len(numbers))
-    measured = {ways[i]: group.measured for group in groups for i in group.measured if i in ways}
-    twins = (i for i in ways if ways[i] in measured and not graph.runs(graph.producers[i]))
-    found = {frozenset(growing_together(graph, i)): measured[ways[i]] for i in twins}
-    return [RangeGroup(sorted(members), own) for members, own in found.items() if members]
+    own = {ways[index]: index for index in tensors if index in ways}
+    others = (i for i in ways if ways[i] in own and not graph.runs(graph.producers[i]))
+    return {index: own[ways[index]] for index in others}
 
 
 def growing_together(graph: Graph, start: int) -> list[int]:

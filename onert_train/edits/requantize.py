@@ -31,6 +31,18 @@ def may_rescale(graph: Graph, index: int) -> bool:
     )
 
 
+Grids = Mapping[int, tuple[float, int]]
+"""A scale and a zero point for whole tensors, in place of the file's."""
+
+
+def regridded(graph: Graph, grids: Grids) -> Graph:
+    ranges = {
+        index: Quantization(np.array([scale], np.float32), np.array([zero_point], np.int64))
+        for index, (scale, zero_point) in grids.items()
+    }
+    return store(graph, {}, ranges) if grids else graph
+
+
 def store(graph: Graph, values: Mapping[int, Array], ranges: Mapping[int, Quantization]) -> Graph:
     """The graph with these real values in its constants, and with these new ranges."""
     old, values, scales = graph.tensors, _with_twins(graph, values), dict(ranges)

@@ -164,6 +164,15 @@ def covering(
     )
 
 
+def spanning(tensor: Tensor, low: float, high: float) -> tuple[float, int]:
+    """The scale and zero point of an activation with that range, which includes 0."""
+    least, most = code_limits(tensor)
+    if tensor.dtype.itemsize > 1:  # Its kernels want the zero point 0.
+        return float(np.float32(max(-low, high) / most)), 0
+    scale = float(np.float32((high - low) / (most - least)))
+    return scale, least + round(-low / scale)
+
+
 def fitted(tensor: Tensor, values: Array, codes: tuple[int, int] | None = None) -> Quantization:
     """A quantization under which none of `values` is clipped. `codes` is the stored range."""
     assert tensor.quantization is not None

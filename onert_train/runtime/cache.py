@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -32,10 +33,14 @@ def resident_bytes(front: Program, samples: int) -> int:
 
 class FrontCache:
     def __init__(
-        self, front: Program, count: int, unit: int, compute: Callable[[Array], Sequence[Array]]
+        self,
+        forms: Sequence[tuple[int, np.dtype[Any]]],
+        count: int,
+        unit: int,
+        compute: Callable[[Array], Sequence[Array]],
     ) -> None:
         """Rows are computed in fixed runs of `unit`, so that no result depends on the order."""
-        self._stores = [spill.Store((count, v.size), v.dtype) for v in front.outputs]
+        self._stores = [spill.Store((count, size), dtype) for size, dtype in forms]
         columns = [store.column for store in self._stores]
         self.feeds = [ArrayFeed(column, column.shape[1:], column.dtype) for column in columns]
         self._count, self._unit, self._compute = count, unit, compute

@@ -125,7 +125,7 @@ class Engine:
         for first in range(0, len(parts), at_once):
             wave = parts[first : first + at_once]
             for feed in slow:
-                pick = work.pick._replace(rows=work.pick.rows[wave[0].start : wave[-1].stop])
+                pick = work.pick.at(slice(wave[0].start, wave[-1].stop))
                 self._each(feed.ahead(pick, work.comes_again), plan.readers)
             self._parallel(plan.team, partial(share, wave), min(workers, len(wave)))
         return results

@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from ..compiler.bindings import Bindings
-from ..compiler.extents import with_extents
+from ..compiler.gauges import EXTENT, with_gauges
 from ..compiler.lowering import lower
 from ..compiler.passes import Passes, optimize
 from ..compiler.program import Program, split_frozen_front
@@ -123,6 +123,21 @@ class Executable:
         other._engine = self._engine
         return other
 
+    def follow(self, graph: Graph) -> None:
+        """Goes on with a graph that differs in its quantizations, but not in the frozen front's."""
+        self._graph = graph
+        self._programs.clear()
+        self._plans.clear()
+
+    @property
+    def batch(self) -> int:
+        return self._ports.batch
+
+    def bytes_with(self, tail: Tail | None) -> int:
+        """What its forward passes add to the memory of a run."""
+        feeds = [self._source.feeds[field] for field in tail.fields] if tail else []
+        return _own_bytes(self._plan(self._source, self._first_group, tail, feeds, False))
+
     @property
     def front_plan(self) -> Plan | None:
         """That of the frozen front, if its results are cached."""
@@ -150,13 +165,16 @@ class Executable:
                 bindings = replace(bindings, input_shapes=shapes)
             outputs = [port.index for port in ports.outputs]
             program = lower_between(ports.model, self._graph, outputs, bindings)
-            program = with_extents(program, len(ports.outputs), ports.batch)
+            extents = [(value, EXTENT) for value in program.outputs[len(outputs) :]]
+            program = with_gauges(program, len(outputs), extents, ports.batch)
             for port, value in zip(ports.outputs, program.outputs, strict=False):
                 if value.shape != port.shape and not group.length:
                     raise DataError(
                         f"the inputs that decide shapes make the output '{port.name}' "
                         f"{show(value.shape)} for some samples and {show(port.shape)} for others"
                     )
+            if self._front:
+                program = split_frozen_front(program, program.inputs)[1]
             _remember(self._programs, group.key, program)
         return self._programs[group.key]
 
@@ -167,8 +185,7 @@ class Executable:
             self._programs[self._first_group.key] = rest
             self._reserved += cache.resident_bytes(front, samples)
             plan = self._choose(front, {}, Span())
-            self._reserved += constant_bytes(plan.schedule) + plan.workers * plan.arena.size
-            self._reserved += 4 * plan.prepared_elements
+            self._reserved += _own_bytes(plan)
             self._front = front, plan
 
     def plan_gradient(self, tail: Tail) -> Plan:
@@ -229,7 +246,7 @@ class Executable:
         if feeds not in self._caches:
             again = self._allowance.comes_again
             self._caches[feeds] = cache.FrontCache(
-                front,
+                [(value.size, value.dtype) for value in front.outputs],
                 max(len(feed.column) for feed in feeds),
                 plan.lanes * plan.threads,
                 lambda run: engine.run(Work(plan, feeds, Pick(run), 1, comes_again=again)),
@@ -333,6 +350,11 @@ class Executable:
     def mark_all(self) -> None:
         """Weights may move that its own gradients have not reached."""
         self._engine.marks.add_all()
+
+
+def _own_bytes(plan: Plan) -> int:
+    arenas = plan.workers * plan.arena.size
+    return constant_bytes(plan.schedule) + arenas + 4 * plan.prepared_elements
 
 
 _Key = TypeVar("_Key")

@@ -11,13 +11,14 @@ TITLES = {
     "mean_iou": "mean IoU",
     "iou": "IoU",
     "auc": "AUC",
+    "agreement": "agreement",
     "perplexity": "perplexity",
     "mae": "mean absolute error",
     "rmse": "RMS error",
 }
 """Of the jobs' own metrics, by their keys."""
 
-SHARES = ("ap50", "map", "mean_iou", "iou", "auc")
+SHARES = ("ap50", "map", "mean_iou", "iou", "auc", "agreement")
 """Those that go from 0 to 1, where more is better."""
 
 

@@ -22,6 +22,15 @@ from .naming import unfitting_labels
 from .objective import Found, Job, Objective, Output, Recognise, Situation
 from .outputs import describe_outputs, learning_places
 from .task import Task, source_of, target_columns
+from .teaching.job import taught
+from .teaching.teacher import (
+    LABELS,
+    Teacher,
+    for_labels,
+    informed,
+    labelled_part,
+    with_classes_of,
+)
 
 JOBS: list[Job] = [reconstruct.JOB, detect.JOB, segment.JOB]
 BY_OUTPUT: list[Recognise] = [custom.recognise, classify.recognise, regress.recognise]
@@ -51,12 +60,16 @@ def _claimed(
 
 
 def with_classes(
-    state: ModelState, data: Data, settings: Settings, notify: Notify
+    state: ModelState, data: Data, settings: Settings, notify: Notify, teacher: Teacher | None
 ) -> tuple[ModelState, int]:
     """The model with the head that the settings ask for, and how many old classes that keeps."""
     read_for(state, data, settings)
     if language.claims(state, data, settings):
         return state, 0
+    if teacher:
+        if not (labelled := labelled_part(data, settings)):
+            return informed(with_classes_of(teacher, state, settings, notify), teacher, data), 0
+        return with_classes(informed(state, teacher, data), labelled, settings, notify, None)
     job, _ = _claimed(state, data, settings, bool(smoke_samples(state, data, settings)))
     if job:
         return job.with_classes(state, data, settings, notify), 0
@@ -64,12 +77,35 @@ def with_classes(
 
 
 def infer_task(
-    state: ModelState, data: Data, settings: Settings, notify: Notify, synthetic_samples: int = 0
+    state: ModelState,
+    data: Data,
+    settings: Settings,
+    notify: Notify,
+    synthetic_samples: int = 0,
+    teacher: Teacher | None = None,
 ) -> tuple[Task, Source]:
     """The task, and the data as it reads it. With `synthetic_samples`, the data is drawn."""
     read_for(state, data, settings)
+    if teacher and synthetic_samples:
+        raise DataError("a teacher needs samples; give --data or --input. They need no labels")
     if language.claims(state, data, settings):
-        return language.task_of(state, data, settings, notify, synthetic_samples)
+        return language.task_of(state, data, settings, notify, synthetic_samples, teacher)
+    if not teacher:
+        return _from_targets(state, data, settings, notify, synthetic_samples)
+    if not (labelled := labelled_part(data, settings)):
+        return taught(state, teacher, None, data, settings, notify)
+    try:
+        task, source = _from_targets(state, labelled, for_labels(settings), notify)
+    except DataError as error:
+        hint = f". To learn from the teacher alone, give --loss-weight {LABELS}=0"
+        raise DataError(f"{error}{hint * (labelled is data)}") from None
+    own = source if labelled is data else None
+    return taught(state, teacher, (task, own), data, settings, notify)
+
+
+def _from_targets(
+    state: ModelState, data: Data, settings: Settings, notify: Notify, synthetic_samples: int = 0
+) -> tuple[Task, Source]:
     job, places = _claimed(state, data, settings, is_smoke := bool(synthetic_samples))
     places = places or learning_places(state, settings.loss_at, data, is_smoke, notify)
     known = names_of(state.graph, places)
@@ -145,7 +181,7 @@ def _learning_outputs(
     is_mirror = reconstruct.mirror_of_input(state, list(known)) is not None
     if not given:
         hint = ", or --task reconstruct" * is_mirror
-        raise DataError(f"there are no targets; give --target or --data{hint}")
+        raise DataError(f"there are no targets; give --target or --data, or a --teacher{hint}")
     state.require_runnable(given)
     if is_mirror and not is_smoke and (contents := contents_of(data)).lack and not contents.targets:
         raise DataError(f"{contents.lack}. An autoencoder needs none, with --task reconstruct")

@@ -1,6 +1,6 @@
 """The shapes in which samples enter and leave a model, from the file and the first data."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -69,6 +69,18 @@ def _ports_of(
         for i, shape in zip(outputs, results, strict=True)
     ]
     return Ports(state.name, batch, before, after, timing), program
+
+
+def ending_at(
+    state: ModelState,
+    ports: Ports,
+    source: Source,
+    outputs: Sequence[int],
+    stacked: Collection[int],
+) -> tuple[Ports, Program]:
+    """With other outputs. Over time steps, the `stacked` ones have a time axis."""
+    timed = replace(ports, timing=ports.timing and ports.timing._replace(stacked=stacked))
+    return _ports_of(state, outputs, timed.bindings(source.first_group().fixed_inputs))
 
 
 def _through_time(

@@ -30,6 +30,7 @@ class Task:
     objectives: Sequence[Objective]
     target_names: Mapping[int, Sequence[str]]  # What data may call each field of targets.
     is_synthetic: bool = False
+    recovers: bool = False  # Its teacher is the same network, in more bits.
 
     merges_late: ClassVar[bool] = False  # Adapters stay beside the file's weights until the end.
 
@@ -48,9 +49,19 @@ class Task:
         return [port.index for port in self.ports.outputs]
 
     @property
+    def judging(self) -> "Task":
+        """The task that evaluations measure."""
+        return self
+
+    @property
+    def leading(self) -> "Task":
+        """The one that speaks for it on the training data, without what only helps."""
+        return self
+
+    @property
     def job(self) -> TaskName | None:
         """None if the outputs have different ones, or a function for a loss."""
-        first, *others = {objective.job for objective in self.objectives}
+        first, *others = {objective.job for objective in self.judging.objectives}
         return None if others else first
 
     @property
@@ -96,7 +107,7 @@ class Task:
     @property
     def loss_choice(self) -> LossChoice | Mapping[str, LossChoice] | None:
         """The value of `--loss` that leaves nothing to guess."""
-        choices = {objective.name: objective.loss.choice for objective in self.objectives}
+        choices = {objective.name: objective.loss.choice for objective in self.leading.objectives}
         first, *others = choices.values()
         is_one = all(other == first and not callable(other) for other in others)
         return first if is_one else {name: own for name, own in choices.items() if own}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..data.source import Source
-from ..errors import DivergedError, ModelError, SettingsError
+from ..errors import ModelError, SettingsError
 from ..kernels.arrays import Array
 from ..settings import Settings
 from .learner import Learner
@@ -87,10 +87,7 @@ def check_gradients(problem: Problem, settings: Settings) -> list[Comparison]:
 
         def loss_at(step: float) -> float:
             learner.assign({index: starts[index] + step * directions[index] for index in tensors})
-            try:
-                return learner.evaluate(source).loss
-            except DivergedError:
-                return math.nan
+            return learner.loss_on(source)
 
         analytic = sum(float(np.vdot(gradients[index], directions[index])) for index in tensors)
         numeric, error = compare_slope(loss_at, analytic)

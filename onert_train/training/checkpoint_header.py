@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..data.source import Source
+from ..edits.requantize import Grids
 from ..settings import Settings, as_plain, flag
 from .learner import Learner
 from .problem import Problem
@@ -15,8 +16,8 @@ from .progress import Progress
 from .recipe import CHOSEN, Recipe
 from .results import Epoch
 
-# These may change between the parts of a run.
-_FREE = ("epochs", "checkpoint_dir", "checkpoint_every", "log", "profile")
+# These may change between the parts of a run. The teacher's contents count as data.
+_FREE = ("epochs", "checkpoint_dir", "checkpoint_every", "log", "profile", "teacher")
 _FREE_MACHINE = ("threads", "backend", "memory_budget", "distributed")
 
 
@@ -33,7 +34,7 @@ def identify(problem: Problem, settings: Settings) -> dict[str, Any]:
     given = {name: v for name, v in as_plain(settings).items() if name not in _FREE + _FREE_MACHINE}
     state, task = problem.state, problem.task
     return {
-        "model": state.digest(),
+        "model": (problem.origin or state).digest(),
         "data": digests_of(problem.training),
         "validation data": digests_of(problem.validation),
         "settings": {**given, **state.edits, **task.scaling},
@@ -55,11 +56,14 @@ class Saved(NamedTuple):
     updates: int
     forgotten: int
     fallback: tuple[float, float] | None  # Its lowest loss and factor.
+    grids: Mapping[str, Grids]  # By the name of the weights that they go with.
 
 
 def header_of(learner: Learner, progress: Progress) -> dict[str, Any]:
     fallback = progress.fallback
+    kept = {"weights": learner, "best": progress.best, "fallback": fallback and fallback.weights}
     return {
+        "grids": {name: own.grids for name, own in kept.items() if own and own.grids},
         "recipe": {name: getattr(learner.recipe, name) for name in CHOSEN},
         "progress": {
             "stage": progress.stage,
@@ -92,4 +96,8 @@ def parse_header(header: Mapping[str, Any], settings: Settings) -> Saved:
         int(header["updates"]),
         int(header["forgotten"]),
         fallback and (float(fallback["lowest_loss"]), float(fallback["factor"])),
+        {
+            name: {int(i): (float(scale), int(zero)) for i, (scale, zero) in own.items()}
+            for name, own in header.get("grids", {}).items()
+        },
     )

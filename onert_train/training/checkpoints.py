@@ -117,6 +117,7 @@ class Checkpoints:
                 self._cluster.broadcast(array)
 
             learner.load(fill, saved.updates, saved.forgotten)
+            learner.regrid(saved.grids.get(weights, {}))
 
         progress = saved.progress
         learner.begin(replace(learner.recipe, **saved.recipe))

@@ -7,10 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..data.given import Data, asked_as, validation_of
 from ..data.source import Source
-from ..errors import DivergedError
+from ..errors import DataError, DivergedError, SettingsError
+from ..runtime.executable import Executable
 from ..runtime.memory import tidy
 from ..tasks.figures import Evaluation, headline
+from ..tasks.infer import infer_task
+from ..tasks.teaching.teacher import for_labels
+from .cluster import get_cluster
+from .evaluation import allowance_for, measure
 from .problem import Problem
 from .results import History
 from .run import Run
@@ -55,6 +61,34 @@ def measure_start(run: Run) -> Start:
     return Start(samples, figures)
 
 
+def compare_with_teacher(run: Run, data: Data, start: Start) -> None:
+    """Where labels judge, they judge the teacher too. One of another form is passed over."""
+    problem, settings, before = run.problem, for_labels(run.settings), start.figures
+    teacher = problem.teacher
+    if not (teacher and before) or teacher.is_self or problem.task.judging is problem.task:
+        return
+    held_out = None if settings.validation_split else validation_of(data)
+    part, cluster = asked_as(held_out or data, data), get_cluster(settings.distributed)
+    try:
+        task, source = infer_task(teacher.state, part, settings, lambda text: None)
+    except (DataError, SettingsError):
+        return
+    executable = Executable(
+        teacher.state.graph, task.ports, source, allowance_for(settings, cluster)
+    )
+    theirs = measure(
+        executable, task.scoring(evaluates=True), source.at(start.samples.rows), cluster
+    )
+    figure = headline(theirs.accuracy, theirs.metrics)
+    words = f"{figure[0]} {figure[1]:.2%}, " if figure else ""
+    who = "The float model" if problem.origin is teacher.state else "The teacher"
+    run.notify(f"{who} has {words}loss {theirs.loss:.4g} on the samples that judge this run.")
+    if is_worse(theirs, before) and problem.origin is not teacher.state:
+        run.notify(
+            "Warning: the teacher is worse than the model. Check its classes and input range."
+        )
+
+
 def is_worse(after: Evaluation, before: Evaluation) -> bool:
     """The accuracy or the job's own figure decides, unless it has hardly moved."""
     was, now = (headline(each.accuracy, each.metrics) for each in (before, after))
@@ -64,7 +98,10 @@ def is_worse(after: Evaluation, before: Evaluation) -> bool:
 
 
 def _better_constant(problem: Problem, after: Evaluation) -> float | None:
-    (objective, *others), samples = problem.task.objectives, problem.validation or problem.training
+    (objective, *others), samples = (
+        problem.task.judging.objectives,
+        problem.validation or problem.training,
+    )
     count = min(_FEWEST, _MOST_VALUES // math.prod(objective.ports[0].sample_shape))
     if others or min(count, len(samples)) < _FEWEST_FOR_A_MEAN:
         return None

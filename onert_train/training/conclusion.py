@@ -39,7 +39,9 @@ def _settle(
     if run.settings.keep_best and before and after and before.loss <= after.loss:
         run.publish(untrained)
         run.notify(
-            "Warning: no epoch has a lower loss than the starting weights, so they are kept. "
+            "Training gains nothing over the plain conversion, which is kept."
+            if problem.origin
+            else "Warning: no epoch has a lower loss than the starting weights, so they are kept. "
             "Training made the model worse or left it as it was."
         )
         return (before if problem.validation or learner.is_lossy else None, before)

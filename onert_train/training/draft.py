@@ -10,7 +10,7 @@ from ..edits.merging import merge, needs_sketch, with_merged
 from ..edits.open_ranges import open_groups, widened
 from ..edits.requantize import store
 from ..edits.trainable import Trainable
-from ..graph.ir import Quantization
+from ..graph.ir import Graph, Quantization
 from ..graph.ops.adapters import Factors
 from ..kernels.arrays import Array
 from ..state import Merged, ModelState
@@ -32,6 +32,10 @@ class Draft:
         self.open_ranges = list(dict.fromkeys(i for g in self._groups for i in g.measured))
         self._reach = dict.fromkeys(self.open_ranges, (0.0, 0.0))
         self._merged: dict[int, Merged] = {}
+
+    def follow(self, graph: Graph) -> None:
+        """It differs in the quantizations of inner tensors and weights."""
+        self._graph = graph
 
     @property
     def is_lossy(self) -> bool:

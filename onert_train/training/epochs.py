@@ -15,6 +15,7 @@ from .cluster import get_cluster
 from .guard import Guard
 from .learner import Learner
 from .progress import Progress
+from .ranging import Ranging
 from .results import StopRequested
 
 
@@ -42,6 +43,7 @@ def epochs(
     progress: Progress,
     should_stop: Callable[[], bool],
     guard: Guard | None = None,
+    ranging: Ranging | None = None,
 ) -> Iterator[Stepped | EpochEnded]:
     """Goes on from `progress`. A request to stop is answered between two steps."""
     steps = steps_per_epoch(source, settings)
@@ -57,6 +59,8 @@ def epochs(
             progress.add_step(sums, time.perf_counter() - started)
             if guard:
                 guard.check_if_due(done + 1, total)
+            if ranging:
+                ranging.follow_if_due(done + 1, total)
             yield Stepped(done + 1, total, learner.loss(sums))
             if stops:
                 raise StopRequested

@@ -16,10 +16,12 @@ from ..machine import usable_cores
 from ..runtime.executable import Allowance, Executable
 from ..settings import Settings
 from ..state import ModelState
+from ..tasks.expecting import read_for
 from ..tasks.figures import Evaluation
 from ..tasks.infer import infer_task
 from ..tasks.scoring import Reading, Scoring
 from ..tasks.task import Task
+from ..tasks.teaching.teacher import for_labels, informed, labelled_part, open_teacher
 from .cluster import Cluster, get_cluster
 from .input_range import doubt_about_range
 from .results import Observer
@@ -103,7 +105,12 @@ def evaluate(
     reviews: bool = False,
 ) -> Iterator[Evaluation]:
     """The figures of the data, and then those of its validation part, if it has one."""
-    task, source = infer_task(state, data, settings, observer.on_note)
+    read_for(state, data, settings)
+    is_labelled = settings.teacher and labelled_part(data, settings) is data
+    teacher = None if is_labelled else open_teacher(state, settings)
+    state = informed(state, teacher, data) if teacher else state
+    settings = for_labels(settings) if is_labelled else settings
+    task, source = infer_task(state, data, settings, observer.on_note, teacher=teacher)
     cluster, scoring = get_cluster(settings.distributed), task.scoring(top_k, reviews=reviews)
     executable = Executable(state.graph, task.ports, source, allowance_for(settings, cluster))
     tick = partial(observer.on_progress, "Evaluating")
@@ -113,6 +120,7 @@ def evaluate(
     check_range(state, task, source, figures, executable, cluster, observer.on_note)
     yield figures
     if held_out := validation_of(data):
+        task, scoring = task.judging, task.judging.scoring(top_k, reviews=reviews)
         source = task.counting(task.bind(held_out), observer.on_note)
         source.inspect(observer.on_note)
         yield measure(executable, scoring, source, cluster, tick, reviews)

@@ -1,6 +1,7 @@
 """A whole run, from a model's state and data to its history."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from ..data.columns import Notify
 from ..data.given import Data, files_of
@@ -9,7 +10,7 @@ from ..settings import Settings
 from ..state import ModelState
 from ..tasks.figures import Evaluation
 from .checkpoints import Checkpoints
-from .comparison import measure_start, verdict
+from .comparison import compare_with_teacher, measure_start, verdict
 from .conclusion import conclude
 from .epochs import EpochEnded, Stepped, epochs
 from .guard import Guard
@@ -18,6 +19,9 @@ from .learner import Learner, Visits
 from .probe import Probe
 from .problem import Problem, pose, split, vet
 from .progress import Progress
+from .quantizing import pose_quantized, require_quantizable
+from .ranging import Ranging
+from .refitting import refit
 from .reporter import Reporter
 from .results import Epoch, History, Observer
 from .run import Publish, Run
@@ -60,7 +64,16 @@ def fit(
     publish: Publish,
 ) -> History:
     notify, reporter = observer.on_note, Reporter(observer, settings)
-    problem = hooks.split(pose(state, data, settings, notify), data, settings, notify)
+    if settings.quantize:
+        require_quantizable(state, data, settings)
+        if settings.num_classes or settings.add_classes or (state.new_head and not state.masters):
+            state = _with_head_trained(state, data, settings, observer, hooks, publish)
+            settings = replace(settings, teacher=None, num_classes=None, add_classes=False)
+        problem, settings = pose_quantized(state, data, settings, notify)
+        publish(problem.state)
+    else:
+        problem = pose(state, data, settings, notify)
+    problem = hooks.split(problem, data, settings, notify)
     settings = replace(settings, **problem.chosen)
     require_apart(filter(None, [settings.log]), files_of(data))
     vet(problem, settings, notify, hooks.may_idle)
@@ -73,11 +86,13 @@ def fit(
         hooks.on_ready(problem, learner)
         problem.inspect(notify)
         start = measure_start(run)
-        progress, guard = _resume_or_begin(run, hooks)
+        compare_with_teacher(run, data, start)
+        ranging = Ranging(problem, learner, settings.seed)
+        progress, guard = _resume_or_begin(run, ranging, hooks)
         reporter.start(info := learner.info(len(problem.validation or ())), progress)
         hooks.on_started(start.figures, progress.head)
         reporter.replay(progress)
-        _train(run, progress, guard, hooks)
+        _train(run, progress, guard, ranging, hooks)
 
     hooks.on_ended(history := conclude(run, info, progress, start))
     if words := verdict(run, history):
@@ -85,17 +100,41 @@ def fit(
     return history
 
 
+def _with_head_trained(
+    state: ModelState,
+    data: Data,
+    settings: Settings,
+    observer: Observer,
+    hooks: Hooks,
+    publish: Publish,
+) -> ModelState:
+    """A run in float comes first, since a new head has nothing to teach yet."""
+    latest: list[Learner | ModelState] = [state]
+
+    def keep(result: Learner | ModelState) -> None:
+        latest[:] = [result]
+        publish(result)
+
+    folder = settings.checkpoint_dir and str(Path(settings.checkpoint_dir, "float"))
+    observer.on_note("The model first learns its new classes in float.")
+    fit(state, data, replace(settings, quantize=None, checkpoint_dir=folder), observer, hooks, keep)
+    publish(trained := latest[0].export() if isinstance(latest[0], Learner) else latest[0])
+    return trained
+
+
 def _visits(settings: Settings) -> Visits:
     return "again" if settings.epochs > 1 or settings.learning_rate is None else "once"
 
 
-def _resume_or_begin(run: Run, hooks: Hooks) -> tuple[Progress, Guard | None]:
+def _resume_or_begin(run: Run, ranging: Ranging, hooks: Hooks) -> tuple[Progress, Guard | None]:
     problem, learner, settings = run.problem, run.learner, run.settings
     is_open = settings.learning_rate is None and settings.epochs and not problem.task.is_synthetic
     probe = Probe(problem.task, problem.training, settings) if is_open else None
     if progress := run.checkpoints.resume(learner, "main"):
         run.publish(learner)
     else:
+        if settings.epochs and not problem.task.is_synthetic:
+            refit(problem, learner, ranging, settings.seed)
         progress = begin_as_chosen(run, probe) if probe else begin_as_given(run)
         hooks.on_begun(learner)
         if run.imprints:
@@ -106,11 +145,13 @@ def _resume_or_begin(run: Run, hooks: Hooks) -> tuple[Progress, Guard | None]:
     return progress, Guard(learner, probe, fallback, run.notify) if probe and fallback else None
 
 
-def _train(run: Run, progress: Progress, guard: Guard | None, hooks: Hooks) -> None:
+def _train(
+    run: Run, progress: Progress, guard: Guard | None, ranging: Ranging, hooks: Hooks
+) -> None:
     learner, reporter, checkpoints = run.learner, run.reporter, run.checkpoints
     source, should_stop = run.problem.training, reporter.should_stop
     with checkpoints.guarding(learner, progress), learner.limited():
-        for event in epochs(learner, source, run.settings, progress, should_stop, guard):
+        for event in epochs(learner, source, run.settings, progress, should_stop, guard, ranging):
             if isinstance(event, Stepped):
                 run.publish(learner)
                 reporter.step(event)

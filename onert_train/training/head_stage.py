@@ -35,6 +35,7 @@ class HeadStage:
         self.learner = main  # If it trains just that layer, it has the features already.
         if head.parameters != trainable.parameters or not main.caches_front:
             main.rest()
+            head = head._replace(graph=main.export().graph) if main.grids else head
             alone = replace(problem, trainable=head, training=self._samples)
             self.learner = Learner(alone, self._settings, "again")
         self.learner.begin(Recipe.plain(self._settings))

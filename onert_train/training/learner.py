@@ -11,16 +11,19 @@ from typing import Literal, NamedTuple, cast
 import numpy as np
 
 from ..compiler.bindings import Bindings
+from ..compiler.gauges import Gauge
 from ..compiler.passes import Passes
 from ..data.columns import Notify
 from ..data.source import Source
 from ..edits.merging import merging_bytes
+from ..edits.requantize import Grids, regridded
 from ..errors import DivergedError
 from ..graph.ops import label
 from ..graph.ops.adapters import Factors
 from ..kernels.arrays import Array, blocks
 from ..kernels.backend import load_backend
 from ..runtime.executable import Executable
+from ..runtime.gauging import readings
 from ..runtime.inspection import OperatorTime, Profiler
 from ..runtime.memory import conversion_bytes, tidy
 from ..settings import Settings
@@ -78,10 +81,10 @@ class Learner:
         state.release_file()
         self._draft = Draft(task.remembered_by(state), trainable, weights, task.outputs)
         self._scoring = task.for_training(source, settings).scoring(passes_on=self._is_streamed)
-        self._plain_scoring, self._full_scoring = (
-            task.scoring(evaluates=True),
-            task.scoring(top_k=5),
-        )
+        self._plain_scoring = task.judging.scoring(evaluates=True)
+        self._full_scoring = task.judging.scoring(top_k=5)
+        self.graph = trainable.graph  # With the `grids`, but not with the weights.
+        self.grids: Grids = {}
         self._is_calibrated = True
 
         is_open = settings.learning_rate is None and settings.step_scale is None
@@ -241,7 +244,8 @@ class Learner:
         return self._scoring.loss(sums)
 
     def figures(self, sums: Array) -> Evaluation:
-        return self._scoring.evaluation(sums, len(self._source))
+        figures = self._scoring.evaluation(sums, len(self._source))
+        return replace(figures, outputs=figures.outputs[: len(self._task.leading.objectives)])
 
     def evaluate(self, source: Source, tick: Tick | None = None) -> Evaluation:
         return measure(self._executable, self._plain_scoring, source, self._cluster, tick)
@@ -269,9 +273,31 @@ class Learner:
 
     def check_range(self, figures: Evaluation, notify: Notify) -> None:
         """`figures` are those of the starting model."""
-        check_range(
-            self._state, self._task, self._source, figures, self._executable, self._cluster, notify
-        )
+        task, source = self._task.leading, self._source
+        check_range(self._state, task, source, figures, self._executable, self._cluster, notify)
+
+    def readings(self, source: Source, gauges: Mapping[int, Gauge]) -> dict[int, Array]:
+        """They are those of the first rank, so that all decide alike."""
+        return self._cluster.agree(readings(self._executable, source, gauges))
+
+    def regrid(self, grids: Grids) -> None:
+        """Goes on with these quantizations. The masters stay as they are."""
+        if grids != self.grids:
+            self.grids, self.graph = grids, regridded(self._trainable.graph, grids)
+            for part in self._weights, self._draft, self._executable:
+                part.follow(self.graph)
+            self.plan = self._executable.plan_gradient(self._scoring)
+            self._changed()
+
+    @contextmanager
+    def unrounded(self) -> Iterator[None]:
+        """With the masters themselves, for as long as they do not change."""
+        with self.limited():
+            self._weights.refresh(rounds=False)
+            try:
+                yield
+            finally:
+                self._weights.refresh()
 
     def values_at(self, tensor: int, source: Source) -> Array:
         """What the starting model computes there, as (rows, elements)."""
@@ -301,10 +327,11 @@ class Learner:
         self._draft.forget_merged()
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self._weights.flat)
+        return Snapshot(self._weights.flat, self.grids)
 
     def restore(self, snapshot: Snapshot) -> None:
         snapshot.restore(self._weights.flat)
+        self.regrid(snapshot.grids)
         self._changed()
 
     @contextmanager
@@ -361,7 +388,7 @@ class Learner:
 
     def _sketches(self, factors: Mapping[int, Factors]) -> dict[int, Array | None]:
         try:
-            return sketches(self._executable, self._source, self._task.batch, factors)
+            return sketches(self._executable, self._source, factors)
         finally:
             self.rest()
 

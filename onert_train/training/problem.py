@@ -19,6 +19,7 @@ from ..state import ModelState
 from ..tasks.habits import usual_settings
 from ..tasks.infer import infer_task, smoke_samples, with_classes
 from ..tasks.task import Task
+from ..tasks.teaching.teacher import Teacher, open_teacher
 from .cluster import get_cluster
 
 
@@ -31,6 +32,8 @@ class Problem:
     validation: Source | None = None
     kept_classes: int = 0  # Those that the model had before `--add-classes`.
     chosen: Mapping[str, Any] = field(default_factory=dict)  # The job's own settings.
+    teacher: Teacher | None = None
+    origin: ModelState | None = None  # What `state` was converted from.
 
     @property
     def name(self) -> str:
@@ -62,10 +65,18 @@ def choice_of(settings: Settings) -> Choice:
     )
 
 
-def pose(state: ModelState, data: Data, settings: Settings, notify: Notify) -> Problem:
+def pose(
+    state: ModelState,
+    data: Data,
+    settings: Settings,
+    notify: Notify,
+    teacher: Teacher | None = None,
+) -> Problem:
     """With all samples for training. Without data, they are drawn at random."""
-    state, kept = with_classes(state, data, settings, notify)
-    task, source = infer_task(state, data, settings, notify, smoke_samples(state, data, settings))
+    teacher = teacher or open_teacher(state, settings)
+    state, kept = with_classes(state, data, settings, notify, teacher)
+    drawn = smoke_samples(state, data, settings)
+    task, source = infer_task(state, data, settings, notify, drawn, teacher)
     reached = reached_from(state.graph, task.scored, through_time=task.steps > 1)
     flops = sum(state.survey.flops.values()) // task.batch
     chosen = usual_settings(task, source, flops, bool(state.new_head), settings, notify)
@@ -75,7 +86,9 @@ def pose(state: ModelState, data: Data, settings: Settings, notify: Notify) -> P
     if trainable.unreached:
         is_all = not trainable.parameters
         notify(without_gradient(trainable.graph, task.scored, trainable.unreached, is_all))
-    return Problem(state, task, trainable, source, kept_classes=kept, chosen=chosen)
+    return Problem(
+        state, task, trainable, source, kept_classes=kept, chosen=chosen, teacher=teacher
+    )
 
 
 def split(problem: Problem, data: Data, settings: Settings, notify: Notify) -> Problem:
@@ -83,7 +96,7 @@ def split(problem: Problem, data: Data, settings: Settings, notify: Notify) -> P
     task, given = problem.task, validation_of(data)
     source = task.counting(problem.training, notify)
     if not settings.validation_split:
-        held_out = task.counting(task.bind(given), notify) if given else None
+        held_out = task.judging.counting(task.judging.bind(given), notify) if given else None
         return replace(problem, training=task.teaching(source, notify), validation=held_out)
     if request_of(data).validation:
         raise SettingsError("--validation-data and --validation-split exclude each other")

@@ -82,11 +82,11 @@ class _Watching:
 
 
 def sketches(
-    executable: Executable, source: Source, batch: int, factors: Mapping[int, Factors]
+    executable: Executable, source: Source, factors: Mapping[int, Factors]
 ) -> dict[int, Array | None]:
     """One sample runs at a time, so that the sums have one order."""
     moments = {i: _Moments(own.down, np.random.default_rng(i)) for i, own in factors.items()}
-    tail = _Watching(moments, batch)
+    tail = _Watching(moments, executable.batch)
     with executable.limited():
         for done, row in enumerate(source.drawn(len(source), 0).rows.reshape(-1, 1), start=1):
             executable.run(source, source.pick(row), tail)

@@ -4,12 +4,14 @@ import tempfile
 import weakref
 from collections.abc import Iterator
 
+from ..edits.requantize import Grids
 from ..errors import WriteError
 from ..kernels.arrays import Array
 
 
 class Snapshot:
-    def __init__(self, flat: Array) -> None:
+    def __init__(self, flat: Array, grids: Grids) -> None:
+        self.grids = grids
         # Small copies stay in memory, where a read-only system has room for them too.
         self._file = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115 - closed with this object
         weakref.finalize(self, self._file.close)

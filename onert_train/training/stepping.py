@@ -20,7 +20,7 @@ _OF_WHOLE_RUNS = (
         "early_stop",
         "keep_best",
     ),
-    *("checkpoint_dir", "checkpoint_every", "log", "profile"),
+    *("checkpoint_dir", "checkpoint_every", "log", "profile", "quantize"),
 )
 _OF_THE_CALLERS_LOOP = ("epochs", "batch_size", "shuffle")
 

@@ -37,6 +37,7 @@ _MOST_CHANGE = 0.3  # Of the weights' size in one step, over all layers.
 # that a head has just learned to use.
 _FEW_FOR_SKILL, _FEW_FOR_FEATURES = 100, 400
 _VERY_CAREFUL = 0.05
+_FOR_A_TWIN = 1 / 8  # It has only rounding to make up for.
 _SKILLED = (0.1, 0.4)  # Few samples measure knowledge roughly, so a little of it counts in full.
 
 
@@ -59,6 +60,7 @@ def begin_as_chosen(run: Run, probe: Probe) -> Progress:
     epochs, samples = _head_epochs(run, probe, knowledge), run.problem.labelled_samples
     care = _care_of_skill(samples, total, knowledge)
     rate = 0.0 if epochs and is_new else rate_for(knowledge) * care
+    rate *= _FOR_A_TWIN if run.problem.task.recovers and not is_new else 1
     if care < _VERY_CAREFUL and not epochs:
         run.notify(
             "With so few samples or steps the rate is kept low, so that the model does not forget "
@@ -120,6 +122,7 @@ def _head_epochs(run: Run, probe: Probe, knowledge: float) -> int:
     is_lost = len(problem.training) >= _FEW_FOR_SKILL and (
         knowledge < _IGNORANT or (knowledge < _KNOWING and probe.is_overconfident(run.learner))
     )
+    is_lost = is_lost and not problem.task.recovers
     is_needed = _has_new_head(run) or (has_body and is_lost and steps <= _LONGEST_HEAD_EPOCH)
     return min(_MOST_HEAD_EPOCHS, math.ceil(_HEAD_STEPS / steps)) * bool(
         is_needed and has_free_head(trainable)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..edits.requantize import may_rescale
 from ..edits.trainable import Trainable, adapter_shape
-from ..graph.ir import Tensor
+from ..graph.ir import Graph, Tensor
 from ..graph.ops.adapters import Adapter, Factors
 from ..graph.ops.base import Role
 from ..graph.storage import real_values
@@ -80,12 +80,8 @@ class Weights:
             self.count += up_factor.size + down_factor.size
 
         self.whole = [index for index in self.slices if index not in trainable.late]
-        # Biases in int32 are fine enough to train as they are.
-        self._grids = {
-            i: Grid(tensors[i], may_rescale(graph, i), backend)
-            for i in self.whole
-            if backend and tensors[i].quantization and tensors[i].dtype.itemsize < 4
-        }
+        self._backend = backend
+        self.follow(graph)
         self._masks = {
             i: _stored(tensors[i]) for i in self.slices if tensors[i].positions is not None
         }
@@ -99,6 +95,15 @@ class Weights:
         self.nbytes += sum(size for index, size in bases.items() if index in derived)
         self.merged_bytes = sum(bases.values())
         self.refresh()
+
+    def follow(self, graph: Graph) -> None:
+        """It rounds as this graph stores. Biases in int32 are fine enough to train as they are."""
+        tensors = graph.tensors
+        self._grids = {
+            i: Grid(tensors[i], may_rescale(graph, i), self._backend)
+            for i in self.whole
+            if self._backend and tensors[i].quantization and tensors[i].dtype.itemsize < 4
+        }
 
     def _as_read(self, index: int) -> Adapter:
         own, is_merged = self._adapters[index], index in self._derived

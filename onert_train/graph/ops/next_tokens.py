@@ -13,6 +13,7 @@ from .base import Call, Op, Spec, flat
 from .linear import Dense
 
 _MOST_LOGITS, _FEWEST_ROWS, _MOST_ROWS = 1 << 22, 32, 256
+_FLOOR = 1e-4  # Added to the probability of all other tokens, which is a difference in float32.
 
 
 class Squeeze(NamedTuple):
@@ -20,6 +21,13 @@ class Squeeze(NamedTuple):
 
     factor: float = 1.0
     cap: float = 0.0
+
+
+class Mix(NamedTuple):
+    """The weights of the next token's cross-entropy, and of the divergence from a teacher."""
+
+    own: float = 1.0
+    teacher: float = 0.0
 
 
 class Projection(Op):
@@ -67,16 +75,18 @@ class NextLogits(Projection):
 
 
 class NextTokenEntropy(Projection):
-    """The whole numbers are the next tokens, and a last input has each sample's factor.
+    """The whole numbers are the next tokens, and a last input has each sample's factor. Between
+    them may stand a teacher's likeliest tokens and their probabilities.
 
-    It gives each sample's summed loss and count, twice; then the `learning` inputs' gradients.
+    It gives each sample's summed loss and count, the same for the cross-entropy alone, and then
+    the `learning` inputs' gradients.
     """
 
     def __init__(
-        self, plain: Projection, batch: int, data: Value, learning: dict[int, Value]
+        self, plain: Projection, batch: int, data: Value, learning: dict[int, Value], mix: Mix
     ) -> None:
         vars(self).update(vars(plain))
-        self.learning = list(learning)
+        self.learning, self.mix = list(learning), mix
         self.outputs = [Spec(value.shape, value.dtype) for value in learning.values()]
         self.outputs = [Spec((batch, 4), data.dtype), *self.outputs]
         self._rows = int(np.clip(_MOST_LOGITS // self.vocabulary, _FEWEST_ROWS, _MOST_ROWS))
@@ -84,7 +94,7 @@ class NextTokenEntropy(Projection):
         self.flops = self.layer.flops if self.layer else 0
 
     def forward(self, c: Call) -> None:
-        targets, factors = c.inputs[3].reshape(-1), c.inputs[4].reshape(-1)
+        targets, factors = c.inputs[3].reshape(-1), c.inputs[-1].reshape(-1)
         wanted, learns = np.flatnonzero(targets >= 0), factors.any()
         samples, sums = wanted * len(factors) // len(targets), c.y.reshape(-1, 4)
         gradients: Sequence[Array | None] = [
@@ -99,12 +109,35 @@ class NextTokenEntropy(Projection):
             data, (factor, cap) = self.project(c, rows, z[:, 0]), self.squeeze
             slopes = 1 - np.square(z / cap) if cap and learns else None
             figures, own = np.empty((len(rows), 4), z.dtype), factors[samples[block]] * factor
+            taught = [x.reshape(len(targets), -1)[rows] for x in c.inputs[4:-1]]
+            told = np.take_along_axis(z[:, 0], np.column_stack([targets[rows], *taught[:1]]), 1)
             c.backend.cross_entropy(z, targets[rows, None], None, own, z, figures, None)
-            np.add.at(sums, samples[block], figures[:, [0, 1, 0, 1]])
+            figures[:, 2:] = figures[:, :2]
+            if taught:
+                logs = told[:, 1:] - told[:, :1] - figures[:, :1]
+                divergences = self._follow(z[:, 0], targets[rows], own, logs, *taught)
+                figures[:, 0] = self.mix.own * figures[:, 0] + self.mix.teacher * divergences
+            np.add.at(sums, samples[block], figures)
             if slopes is not None:
                 z *= slopes
             if learns:
                 self._differentiate(c, rows, data, z[:, 0], gradients)
+
+    def _follow(
+        self, dz: Array, targets: Array, factors: Array, logs: Array, tokens: Array, p: Array
+    ) -> Array:
+        """Turns the cross-entropy's gradient into the mix's. Returns the divergences.
+
+        `logs` are the model's own log-probabilities of the teacher's tokens.
+        """
+        q, (own, share), rows = np.exp(logs, dtype=np.float64), self.mix, np.arange(len(dz))
+        rest = 1 + _FLOOR - p.sum(1, np.float64)
+        ratio = rest / (1 + _FLOOR - q.sum(1))
+        on_softmax = own + share * (p.sum(1) - ratio * q.sum(1))
+        dz *= on_softmax[:, None].astype(dz.dtype)
+        dz[rows, targets] += factors * (on_softmax - own)
+        dz[rows[:, None], tokens] += (share * factors)[:, None] * (ratio[:, None] * q - p)
+        return np.asarray((p * (np.log(p.clip(1e-30)) - logs)).sum(1) + rest * np.log(ratio))
 
     def _differentiate(
         self, c: Call, rows: Array, data: Array, dz: Array, gradients: Sequence[Array | None]

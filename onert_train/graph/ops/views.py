@@ -3,7 +3,7 @@
 import math
 
 from ...kernels.arrays import Shape
-from ..ir import show
+from ..ir import Operation, show
 from .base import Call, Effect, Op, Scale, Spec, define, op
 from .site import Site
 
@@ -25,6 +25,11 @@ class View(Op):
 # Everything is computed in real numbers, so these have nothing left to do.
 define("QUANTIZE", "Quantize", View, scale=Scale.FREE, effect=Effect.ENCODE)
 define("DEQUANTIZE", "Dequantize", View, scale=Scale.DROPPED, effect=Effect.DECODE)
+
+
+def decoding(index: int, stored: int, output: int) -> Operation:
+    """A new operator, for edits."""
+    return Operation(index, "DEQUANTIZE", (stored,), (output,))
 
 
 @op("DENSIFY", "Densify", effect=Effect.DECODE)

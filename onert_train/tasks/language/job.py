@@ -19,17 +19,20 @@ from ...edits.trainable import adapter_shape
 from ...errors import DataError, SettingsError
 from ...graph.decoder import has_caches
 from ...graph.ops import rule_of
+from ...graph.ops.next_tokens import Mix
 from ...graph.storage import has_whole_rows, real_values, rows_of
 from ...graph.structure import operations_for
-from ...settings import Settings, TaskName, Usual, flag
+from ...settings import Settings, TaskName, Usual, by_output, flag
 from ...state import ModelState
 from ..objective import Objective, target_field
 from ..scoring import Scoring
 from ..task import Task
+from ..teaching.teacher import LABELS, TEACHER, Teacher, for_labels, weight_of
 from .form import Form, form_of, is_language_model
 from .reading import require_causal
 from .samples import corpus_in, drawn_sequences, sequences_of
 from .tails import NextTokenLoss, Perplexity, TokenScoring, sequences_of_source
+from .tutoring import FIELDS, Tutor
 
 _RANK, _TOKENS_A_STEP, _BATCHES = 8, 1024, (4, 8)
 _FEWEST_STEPS, _STEPS_FOR_ONE_EPOCH, _MOST_EPOCHS = 40, 400, 2
@@ -57,7 +60,14 @@ class LanguageTask(Task):
     read: Callable[[Data], Sequences] = field(kw_only=True)
     adapter_rate: Callable[[], float] = field(kw_only=True)
 
+    tutor: Tutor | None = field(kw_only=True, default=None)
+    labelled: "LanguageTask | None" = field(kw_only=True, default=None)
+
     merges_late: ClassVar[bool] = True
+
+    @property
+    def judging(self) -> Task:
+        return self.labelled or self
 
     @property
     def scaling(self) -> dict[str, object]:
@@ -71,7 +81,30 @@ class LanguageTask(Task):
         return state
 
     def bind(self, data: Data) -> Source:
-        return _source_of(self.form, self.read(data), data)
+        return self.source_of(self.read(data), data)
+
+    def source_of(self, sequences: Sequences, data: Data) -> Source:
+        feeds, weights = self.form.feeds(sequences), None
+        if self.tutor:
+            feeds |= self.tutor.feeds(sequences, feeds[self.objectives[0].fields[0]].shape)
+        if (given := contents_of(data).sample_weights) is not None:
+            if sequences.owners is None:
+                raise DataError("--sample-weights is for chats, since plain texts are joined")
+            count_samples([contents_of(data).inputs[0].column, given])
+            weights = given.read(sequences.owners).reshape(-1).astype(np.float64)
+        return Source(feeds, np.arange(len(sequences)), weights)
+
+    def taught_by(self, teacher: Teacher, has_answers: bool, settings: Settings) -> "LanguageTask":
+        """Plain text has no answers of its own, unless the teacher is only against forgetting."""
+        stated = LABELS in by_output(settings.loss_weight)
+        own = weight_of(LABELS, settings) * (has_answers or teacher.is_self or stated)
+        loss, (plain,) = NextTokenLoss(Mix(own, weight_of(TEACHER, settings))), self.objectives
+        return replace(
+            self,
+            objectives=[replace(plain, fields=[*plain.fields, *FIELDS], loss=loss)],
+            tutor=Tutor(teacher.state, self.form.vocabulary, settings),
+            labelled=self if own else None,
+        )
 
     def runs_of(self, source: Source) -> float:
         return sequences_of_source(source).mean_length if self.ports.decoder else 1
@@ -84,7 +117,7 @@ class LanguageTask(Task):
             raise SettingsError(
                 "--mistakes is not for a language model; `generate` shows its answers"
             )
-        return TokenScoring(self.ports, self.objectives, top_k, **more)
+        return TokenScoring(self.ports, self.objectives[0], top_k, **more)
 
     def own_settings(self, source: Source, settings: Settings) -> dict[str, Any]:
         chosen = dict[str, Any]()
@@ -116,16 +149,6 @@ class LanguageTask(Task):
         return chosen
 
 
-def _source_of(form: Form, sequences: Sequences, data: Data) -> Source:
-    source, weights = Source(form.feeds(sequences), np.arange(len(sequences))), None
-    if (given := contents_of(data).sample_weights) is not None:
-        if sequences.owners is None:
-            raise DataError("--sample-weights is for chats, since plain texts are joined")
-        count_samples([contents_of(data).inputs[0].column, given])
-        weights = given.read(sequences.owners).reshape(-1).astype(np.float64)
-    return replace(source, sample_weights=weights)
-
-
 def claims(state: ModelState, data: Data, settings: Settings) -> bool:
     """A whole-sequence model with arrays of targets is a classifier of each position."""
     if settings.task:
@@ -141,9 +164,15 @@ def claims(state: ModelState, data: Data, settings: Settings) -> bool:
 
 
 def task_of(
-    state: ModelState, data: Data, settings: Settings, notify: Notify, synthetic_samples: int
+    state: ModelState,
+    data: Data,
+    settings: Settings,
+    notify: Notify,
+    synthetic_samples: int,
+    teacher: Teacher | None,
 ) -> tuple[Task, Source]:
-    given = [flag(name) for name in _NOT_FOR_THIS_JOB if getattr(settings, name)]
+    own = for_labels(settings) if teacher else settings
+    given = [flag(name) for name in _NOT_FOR_THIS_JOB if getattr(own, name)]
     given += ["--loss"] * (settings.loss not in (None, NextTokenLoss.name))
     if given:
         raise SettingsError(f"{given[0]} is not for a language model, which learns the next token")
@@ -182,7 +211,7 @@ def task_of(
         name=form.logits.name,
         ports=ports.outputs,
         fields=[target_field(form.logits)],
-        loss=NextTokenLoss(),
+        loss=NextTokenLoss(Mix()),
         metrics=[Perplexity()],
         fixed=()
         if settings.lora_rank == 0 or settings.train_bias_only
@@ -198,7 +227,9 @@ def task_of(
         read=read,
         adapter_rate=partial(_adapter_rate, state),
     )
-    return task, _source_of(form, sequences, data)
+    if teacher:
+        task = task.taught_by(teacher, sequences.has_answers, settings)
+    return task, task.source_of(sequences, data)
 
 
 def _output_layer(state: ModelState, form: Form) -> list[int]:

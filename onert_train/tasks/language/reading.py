@@ -1,5 +1,6 @@
 """A language model that is given one sequence, and says what may come next."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -30,40 +31,48 @@ class Reader:
         allowance = Allowance(
             rows, threads, settings.backend, settings.memory_budget, most_workers=1
         )
-        self._executable = Executable(state.graph, ports, self._source(np.zeros(1)), allowance)
+        self._executable = Executable(
+            state.graph, ports, self._source(np.zeros(1), np.ones(1)), allowance
+        )
         self._tail = LogitsAt((target_field(form.logits),), ports.batch)
 
-    def _source(self, ids: Array, at: int = -1) -> Source:
-        targets = np.full(len(ids), UNCOUNTED)
-        targets[at] = 0
-        sequences = Sequences(
-            [(ids.astype(np.int32), targets)], "the prompt", lambda _: "the prompt"
-        )
+    def _source(self, ids: Array, wanted: Array) -> Source:
+        pair = ids.astype(np.int32), np.where(wanted, 0, UNCOUNTED)
+        sequences = Sequences([pair], "the prompt", lambda _: "the prompt")
         return Source(self._form.feeds(sequences), np.arange(1))
+
+    def resident_bytes(self) -> int:
+        return self._executable.bytes_with(self._tail if self._form.ports.decoder else None)
 
     def logits(self, ids: Array, at: int = -1) -> Array:
         """For the token behind that position."""
-        source, executable = self._source(ids, at), self._executable
+        wanted = np.arange(len(ids)) == at % len(ids)
+        if self._form.ports.decoder:
+            return np.asarray([z for _, z in self.logits_at(ids, wanted)][-1][0])
+        source = self._source(ids, wanted)
+        return np.asarray(self._executable.run(source, Pick(source.rows), self._tail)[0][0])
+
+    def logits_at(self, ids: Array, wanted: Array) -> Iterator[tuple[Array, Array]]:
+        """The wanted positions with their logits, some at a time."""
+        source, places = self._source(ids, wanted), np.flatnonzero(wanted)
         if not self._form.ports.decoder:
-            return np.asarray(executable.run(source, Pick(source.rows), self._tail)[0][0])
-        ids = ids[: at % len(ids) + 1]
-        done = common_length(ids, self._known, len(ids) - 1)
+            (results,) = self._executable.run(source, Pick(source.rows))
+            yield places, results.reshape(-1, self._form.vocabulary)[places]
+            return
+        ids = ids[: places[-1] + 1]
+        done = common_length(ids, self._known, places[0])
         self._known = ids[:done]  # In case it is interrupted.
         for size in _LANES:
             while len(ids) - done >= size:
                 positions = np.arange(done, done := done + size)
-                (results,) = executable.run(
-                    source, Pick(0 * positions, parts=positions), self._tail
-                )
+                pick, own = Pick(0 * positions, parts=positions), wanted[positions]
+                (results,) = self._executable.run(source, pick, self._tail)
+                if own.any():
+                    yield positions[own], results[own]
         self._known = ids.copy()
-        return np.asarray(results[-1])
 
     def all_logits(self, ids: Array) -> Array:
-        if self._form.ports.decoder:
-            return np.array([self.logits(ids[: at + 1]) for at in range(len(ids))])
-        source = self._source(ids)
-        (results,) = self._executable.run(source, Pick(source.rows))
-        return results.reshape(-1, self._form.vocabulary)[: len(ids)]
+        return np.concatenate([z for _, z in self.logits_at(ids, np.ones(len(ids), bool))])
 
 
 def require_causal(state: ModelState, form: Form, settings: Settings) -> None:

@@ -89,6 +89,7 @@ def _of_corpus(corpus: Corpus, dialect: Dialect, form: Form, wanted: int | None)
     places += [f"{corpus.origin}, sequence {n + 1}" for n in range(len(pairs) - chats)]
     sequences = Sequences(pairs, corpus.origin, places.__getitem__)
     sequences.owners = None if texts else np.array(owners)
+    sequences.has_answers = bool(chats)
     sequences.resident_bytes += _LIBRARY_BYTES
     sequences.paths, counted = corpus.paths, f"{sequences.counts.sum():,}"
     sequences.notes = [
@@ -159,7 +160,9 @@ def _of_arrays(
             f"{inputs.origin} has {max(ends):,} tokens a row, but the model takes {form.context:,}"
         )
     rows = zip(ids.clip(0, form.vocabulary - 1).astype(np.int32), following, ends, strict=True)
-    return Sequences([(x[:end], y[:end]) for x, y, end in rows], inputs.origin, inputs.locate)
+    sequences = Sequences([(x[:end], y[:end]) for x, y, end in rows], inputs.origin, inputs.locate)
+    sequences.has_answers = targets is not None
+    return sequences
 
 
 def drawn_sequences(form: Form, count: int, seed: int, wanted: int | None) -> Sequences:

@@ -10,10 +10,11 @@ from ...compiler.passes.attention import scaled_by
 from ...compiler.passes.rewriting import is_row
 from ...compiler.program import Node, Program, outputs_of, trained_dependents
 from ...compiler.side_by_side import is_sum, is_tanh, squeeze_of
+from ...data.ports import Ports
 from ...data.sequences import Sequences, sequences_in
 from ...data.source import Feed, Field, Pick, Source
 from ...graph.ops.linear import FullyConnected
-from ...graph.ops.next_tokens import NextLogits, NextTokenEntropy, Projection, Squeeze
+from ...graph.ops.next_tokens import Mix, NextLogits, NextTokenEntropy, Projection, Squeeze
 from ...graph.ops.views import View
 from ...graph.value import Value
 from ...kernels.arrays import Array
@@ -21,6 +22,7 @@ from ...runtime.executable import Seeds
 from ..classify import USUAL_LOSS
 from ..losses import Loss
 from ..metrics import Metric
+from ..objective import Objective
 from ..scoring import Scoring
 
 _LARGEST_EXPONENT = 700
@@ -34,6 +36,10 @@ def sequences_of_source(source: Source) -> Sequences:
 
 class NextTokenLoss(Loss):
     choice, name, title, is_selective = None, USUAL_LOSS["softmax"], "NextTokenLoss", True
+
+    def __init__(self, mix: Mix) -> None:
+        self.mix, parts = mix, (self.name, "the teacher's divergence")
+        self.name = " + ".join(name for name, weight in zip(parts, mix, strict=True) if weight)
 
 
 class Perplexity(Metric):
@@ -74,15 +80,24 @@ def _places(program: Program, batch: int) -> Value:
 class TokenScoring(Scoring):
     """A sample weighs as many as it has tokens that count."""
 
+    def __init__(
+        self, ports: Ports, objective: Objective, top_k: int | None = None, **more: bool
+    ) -> None:
+        super().__init__(ports, [objective], top_k, **more)
+        assert isinstance(objective.loss, NextTokenLoss)
+        self._mix = objective.loss.mix
+
     def attach(self, program: Program, feeds: Sequence[Feed]) -> tuple[Program, Seeds]:
-        (plain, read), batch, moving = (
-            _projection(program),
-            self._ports.batch,
-            trained_dependents(program),
-        )
+        plain, read = _projection(program)
+        batch, moving = self._ports.batch, trained_dependents(program)
         learning = {slot: value for slot, value in enumerate(read) if value and value in moving}
-        given = [_places(program, batch), Value((batch,), program.outputs[0].dtype)]
-        op = NextTokenEntropy(plain, batch, given[1], learning)
+        places, factors = _places(program, batch), Value((batch,), program.outputs[0].dtype)
+        taught = (
+            Value((*places.shape, f.shape[-1]), factors.dtype if f.dtype.kind == "f" else f.dtype)
+            for f in feeds[1:]
+        )
+        given = [places, *taught, factors]
+        op = NextTokenEntropy(plain, batch, factors, learning, self._mix)
         figures, *gradients = results = outputs_of(op, given)
         for gradient, value in zip(gradients, learning.values(), strict=True):
             gradient.varies = value.varies

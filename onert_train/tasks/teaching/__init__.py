@@ -1,0 +1,1 @@
+"""Learning from another model's outputs, with or without labels."""
