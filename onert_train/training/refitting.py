@@ -14,7 +14,7 @@ from ..compiler.gauges import Gauge
 from ..edits.requantize import may_rescale
 from ..edits.twins import Layer, layers_of, twin_layers
 from ..graph.ir import Graph, Quantization, Tensor
-from ..graph.storage import real_values, rounded, stored_range
+from ..graph.storage import real_values, rounded, spanning, stored_range
 from ..kernels.arrays import Array
 from ..state import ModelState
 from .learner import Learner
@@ -22,7 +22,7 @@ from .problem import Problem
 from .ranging import Ranging
 
 _SAMPLES, _MOST_ROUNDS = 32, 4
-_SHRINKING = 2 ** -np.arange(0.25, 8, 0.25)
+_SHRINKING = 2 ** -np.arange(0.25, 12, 0.25)
 _CLEAR_GAIN, _HOPELESS = 0.7, 4
 
 
@@ -110,6 +110,11 @@ def _best_grid(tensor: Tensor, values: Array, squares: Array) -> Quantization:
     least = _CLEAR_GAIN * (first := error(filed))
     for factor in _SHRINKING:
         grid = replace(filed, scale=filed.scale * np.float32(factor))
+        if tensor.dtype.kind == "u":  # Its zero point is free, and each end may be clipped.
+            most = factor * np.abs(values).max()
+            low, high = np.clip([values.min(initial=0), values.max(initial=0)], -most, most)
+            scale, zero_point = spanning(tensor, low, high)
+            grid = Quantization(np.array([scale], np.float32), np.array([zero_point]))
         if (own := error(grid)) < least:
             best, least = grid, own
         elif own > _HOPELESS * first:
