@@ -193,8 +193,8 @@ class Source:
         return self.subset(rng.choice(len(self), min(count, len(self)), replace=False))
 
     def inspect(self, notify: Notify) -> None:
-        for feed in self.feeds.values():
-            feed.column.inspect(notify)
+        for column in dict.fromkeys(feed.column for feed in self.feeds.values()):
+            column.inspect(notify)
 
     def pick(self, rows: Array) -> Pick:
         return Pick(rows, self.augmentation, self.fetch(rows) if self.fetch else None)

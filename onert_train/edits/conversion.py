@@ -14,10 +14,11 @@ from ..circle.handover import for_quantizer, from_quantizer
 from ..circle.writer import write_model
 from ..errors import ModelError, SettingsError, import_extra
 from ..graph.ir import Graph, Operation, Quantization
+from ..graph.ops import rule_of
 from ..graph.ops.base import Role
 from ..graph.ops.views import decoding
 from ..graph.storage import holding, real_values
-from ..graph.structure import execution_order
+from ..graph.structure import downstream_of, execution_order, upstream_of
 from ..settings import Quantizing
 from ..state import ModelState
 from .changes import dequantized
@@ -27,6 +28,7 @@ from .parameters import take_census
 from .twins import layers_of
 
 Extents = Mapping[int, tuple[float, float]]
+_LOPSIDED = 100
 
 
 def _library(module: str) -> Any:
@@ -55,23 +57,28 @@ def as_read_in_float(state: ModelState) -> ModelState:
 
 def _read_like(state: ModelState, chunks: list[Any]) -> ModelState:
     data = b"".join(bundled(state.bundle, chunks) if state.bundle else chunks)
-    return replace(ModelState.read(state.name, memoryview(data), state.package), edits=state.edits)
+    edits = {name: own for name, own in state.edits.items() if name != "dequantize"}
+    return replace(ModelState.read(state.name, memoryview(data), state.package), edits=edits)
 
 
 def converted(state: ModelState, kind: Quantizing, measured: Extents) -> ModelState:
     """`state` is as it was read. Its inputs and outputs stay float, so apps need no change."""
     content, names = for_quantizer(state.file.data)
-    places, statistics = state.file.linked.tensors, {}
-    for index, (low, high) in _completed(state.graph, measured).items():
-        for subgraph, number in places.get(index, ()) if places else [(0, index)]:
-            ones = np.ones([1] * len(state.graph.tensors[index].shape), np.float32)
-            statistics[names[subgraph][number]] = {"min": low * ones, "max": high * ones}
-    graph = state.graph
+    graph, places = state.graph, state.file.linked.tensors
+
+    def names_of(index: int) -> list[str]:
+        return [names[s][n] for s, n in (places.get(index, ()) if places else [(0, index)])]
+
+    statistics = dict[str, Any]()
+    for index, (low, high) in _completed(graph, measured).items():
+        ones = np.ones([1] * len(graph.tensors[index].shape), np.float32)
+        statistics |= {name: {"min": low * ones, "max": high * ones} for name in names_of(index)}
     entries = {places[i][0].subgraph for entry in graph.entries for i in entry.inputs if places}
-    called = [name for n, own in enumerate(names) if n and n not in entries for name in own]
+    floats = [name for n, own in enumerate(names) if n and n not in entries for name in own]
+    floats += (name for index in _too_wide(graph, measured) for name in names_of(index))
     try:
         with warnings.catch_warnings(action="ignore"):
-            result = _quantized(content, kind, statistics, called)
+            result = _quantized(content, kind, statistics, floats)
     except (ValueError, RuntimeError, LookupError, TypeError) as error:
         advice = "; int8-weights needs no ranges" * (kind == "int8")
         raise ModelError(f"the quantizer cannot convert {state.name} ({error}){advice}") from None
@@ -80,6 +87,18 @@ def converted(state: ModelState, kind: Quantizing, measured: Extents) -> ModelSt
     if all(tensor.type_name == "float32" for tensor in small.graph.tensors if tensor.is_real):
         raise ModelError(f"the quantizer knows none of the layers of {state.name}")
     return small
+
+
+def _too_wide(graph: Graph, measured: Extents) -> set[int]:
+    """A spectrum spans many decades, and scores far below 0 would leave no codes above it."""
+    found, parameters = set[int](), {p.tensor for p in take_census(graph).parameters}
+    if any(tensor.dtype.kind == "c" for tensor in graph.tensors):
+        found = graph.producers.keys() - downstream_of(graph, parameters)
+    for index in measured.keys() & graph.outputs:
+        if (extent := measured[index])[0] < -_LOPSIDED * max(1, extent[1]):
+            reached = upstream_of(graph, [index], lambda op: not rule_of(op).has_weights)
+            found.update(reached & graph.producers.keys())
+    return found
 
 
 def _with_small_tables(state: ModelState, kind: Quantizing) -> ModelState:
@@ -106,9 +125,9 @@ def _with_small_tables(state: ModelState, kind: Quantizing) -> ModelState:
 
 
 def _quantized(
-    content: bytes, kind: Quantizing, statistics: Mapping[str, Any], called: Sequence[str]
+    content: bytes, kind: Quantizing, statistics: Mapping[str, Any], floats: Sequence[str]
 ) -> bytes:
-    """The `called` tensors are in loops, branches and composites, where only weights shrink.
+    """The tensors named in `floats` stay so, and only the weights that make them shrink.
 
     Its `Quantizer` would also load the file into LiteRT, which fails on custom operators.
     """
@@ -121,7 +140,7 @@ def _quantized(
         recipe.add_dynamic_config(".*", names.ALL_SUPPORTED, 8)
     else:
         recipe.add_static_config(".*", names.ALL_SUPPORTED, 8, 8)
-        if pattern := "|".join(f"^{re.escape(name)};" for name in called):
+        if pattern := "|".join(f"^{re.escape(name)};" for name in floats):
             recipe.add_quantization_config(
                 pattern, names.ALL_SUPPORTED, None, algorithms.NO_QUANTIZE
             )

@@ -67,9 +67,9 @@ def with_classes(
     if language.claims(state, data, settings):
         return state, 0
     if teacher:
-        if not (labelled := labelled_part(data, settings)):
+        if labelled_part(data, settings) is not data:
             return informed(with_classes_of(teacher, state, settings, notify), teacher, data), 0
-        return with_classes(informed(state, teacher, data), labelled, settings, notify, None)
+        return with_classes(informed(state, teacher, data), data, settings, notify, None)
     job, _ = _claimed(state, data, settings, bool(smoke_samples(state, data, settings)))
     if job:
         return job.with_classes(state, data, settings, notify), 0
@@ -93,14 +93,14 @@ def infer_task(
     if not teacher:
         return _from_targets(state, data, settings, notify, synthetic_samples)
     if not (labelled := labelled_part(data, settings)):
-        return taught(state, teacher, None, data, settings, notify)
+        return taught(state, teacher, None, None, data, settings, notify)
     try:
         task, source = _from_targets(state, labelled, for_labels(settings), notify)
     except DataError as error:
         hint = f". To learn from the teacher alone, give --loss-weight {LABELS}=0"
         raise DataError(f"{error}{hint * (labelled is data)}") from None
     own = source if labelled is data else None
-    return taught(state, teacher, (task, own), data, settings, notify)
+    return taught(state, teacher, task, own, data, settings, notify)
 
 
 def _from_targets(

@@ -20,8 +20,7 @@ from ..tasks.expecting import read_for
 from ..tasks.infer import smoke_samples
 from ..tasks.inputs import infer_inputs
 from ..tasks.task import source_of
-from ..tasks.teaching.job import shared_feeds
-from ..tasks.teaching.teacher import Teacher, are_twins, informed
+from ..tasks.teaching.teacher import Teacher, are_twins, informed, shared_feeds
 from .cluster import Cluster
 from .evaluation import allowance_for
 

@@ -21,7 +21,7 @@ from ..tasks.figures import Evaluation
 from ..tasks.infer import infer_task
 from ..tasks.scoring import Reading, Scoring
 from ..tasks.task import Task
-from ..tasks.teaching.teacher import for_labels, informed, labelled_part, open_teacher
+from ..tasks.teaching.teacher import LABELS, for_labels, informed, labelled_part, open_teacher
 from .cluster import Cluster, get_cluster
 from .input_range import doubt_about_range
 from .results import Observer
@@ -107,6 +107,8 @@ def evaluate(
     """The figures of the data, and then those of its validation part, if it has one."""
     read_for(state, data, settings)
     is_labelled = settings.teacher and labelled_part(data, settings) is data
+    if is_labelled:
+        observer.on_note(f"The labels judge; with --loss-weight {LABELS}=0 the teacher would.")
     teacher = None if is_labelled else open_teacher(state, settings)
     state = informed(state, teacher, data) if teacher else state
     settings = for_labels(settings) if is_labelled else settings

@@ -11,7 +11,7 @@ from ..edits.conversion import Extents, as_read_in_float, converted, require_con
 from ..edits.entering import entered
 from ..edits.twins import layers_of
 from ..errors import DataError, DivergedError, SettingsError
-from ..graph.ops import label
+from ..graph.ops import rule_of
 from ..machine import megabytes
 from ..runtime.executable import Executable
 from ..runtime.gauging import readings
@@ -54,8 +54,13 @@ def pose_quantized(
         f"{megabytes(len(small.file.data))}, which is {share:.0%} of its size."
     )
     if left := _left_in_float(small, settings.quantize == "int8"):
-        notify(f"The quantizer leaves these in float: {listing(left)}.")
+        notify(f"The quantizer leaves these in float: {listing(dict.fromkeys(left))}.")
     if smoke_samples(state, data, settings):
+        if settings.quantize != "float16":
+            notify(
+                "Warning: without --data, nothing measures what the rounding has lost or wins it "
+                "back. A small network can lose much. The data needs no labels."
+            )
         settings = replace(settings, epochs=0, teacher=None)
         return pose(small, data, settings, lambda text: None), settings
     given = None if settings.teacher == ITSELF else open_teacher(original, settings)
@@ -81,10 +86,14 @@ def _left_in_float(state: ModelState, has_integer_activations: bool) -> list[str
     graph = state.graph
     if not has_integer_activations:
         layers = layers_of(graph)
-        return [label(own.operation) for own in layers if graph.tensors[own.weights].dtype == "f4"]
+        return [
+            rule_of(own.operation).name
+            for own in layers
+            if graph.tensors[own.weights].dtype == "f4"
+        ]
     floats = {i for i, tensor in enumerate(graph.tensors) if tensor.dtype.kind == "f"}
     return [
-        label(op)
+        rule_of(op).name
         for op in filter(graph.runs, graph.operations)
         if floats.intersection(op.inputs) and floats.intersection(op.outputs)
     ]

@@ -9,7 +9,9 @@ from ..data.source import Source
 from ..edits.open_ranges import RangeGroup, inner_groups
 from ..edits.requantize import Grids
 from ..graph.ir import Graph
+from ..graph.ops import rule_of
 from ..graph.ops.activations import RELU_BOUNDS, Bounds
+from ..graph.ops.base import Scale
 from ..graph.ranges import implied_activations, quantized_bounds
 from ..graph.storage import spanning
 from ..kernels.arrays import Array
@@ -67,11 +69,12 @@ class Ranging:
     def _held(self, group: RangeGroup) -> Bounds:
         """What the activation functions of the layers that make it let through."""
         makers = (self._filed.producers[index] for index in group.measured)
-        names = (self._implied.get(op.outputs[0]) or op.options.get("activation") for op in makers)
-        bounds = [RELU_BOUNDS[name] for name in names if name in RELU_BOUNDS]
-        return (
-            Bounds(min(b.low for b in bounds), max(b.high for b in bounds)) if bounds else Bounds()
+        choosing = (op for op in makers if rule_of(op).scale is not Scale.KEPT)
+        names = (
+            self._implied.get(op.outputs[0]) or op.options.get("activation") for op in choosing
         )
+        bounds = [RELU_BOUNDS.get(name or "", Bounds()) for name in names] or [Bounds()]
+        return Bounds(min(own.low for own in bounds), max(own.high for own in bounds))
 
 
 def _gauge(bounds: Bounds) -> Gauge:

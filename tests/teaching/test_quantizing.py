@@ -17,15 +17,18 @@ from tests.deployed.subgraphs import composed, recurrent, two_signatures
 from tests.faults.number_types import converted, from_graph, graph_of, grid
 from tests.language import models as language
 from tests.support import (
+    SHARED,
     Recorder,
     assert_close,
     blobs,
     cnn,
     dense,
     mlp,
+    needs_shared,
     normal,
     require,
     run_litert,
+    shared_model,
 )
 
 require("litert_quantizer")
@@ -242,3 +245,50 @@ def test_the_conventions_of_one_quantize_train(kind, source):
         data, weights, bias = (graph.tensors[i].quantization for i in layer[1:])
         np.testing.assert_allclose(bias.scale, data.scale * weights.scale, rtol=1e-6)
         assert weights.zero_point.any() == (kind == "uint8")
+
+
+def test_a_range_that_a_relu_shares_with_a_linear_layer_keeps_both_sides():
+    b, x = GraphBuilder(), normal(100, 6)
+    given = b.input((1, 6))
+    both = b.op(
+        "CONCATENATION", dense(b, given, 8, 1, activation="RELU"), dense(b, given, 8), axis=1
+    )
+    model = b.build(dense(b, both, 2), format="tflite")
+    (y,) = model.predict(x)
+    model.fit(Data(x), Settings(quantize="int8", epochs=0))
+    assert model.fit(Data(x, y), Settings(epochs=10, learning_rate=0)).after.loss < 0.002
+
+
+def test_a_refused_run_leaves_the_model_in_float(source):
+    model, data = load(source), Data(X, validation=Data(X))
+    with pytest.raises(SettingsError, match="exclude each other"):
+        model.fit(data, Settings(quantize="int8", validation_split=0.2))
+    assert model.to_bytes() == source.read_bytes()
+
+
+def test_a_dequantized_model_is_converted_anew(source):
+    (model := converted(load(source), "uint8", X)).dequantize()
+    model.fit(Data(X), Settings(quantize="int8", epochs=1))
+    assert np.mean(in_litert(model).argmax(1) == Y) > 0.9 and types_of(model) == {("int8", "int8")}
+
+
+def test_scores_that_reach_far_below_zero_keep_their_sign():
+    b, x = GraphBuilder(), np.abs(normal(200, 6)) ** 4
+    model = b.build(
+        b.op("FULLY_CONNECTED", b.input((1, 6)), [[0, 0, 0, 0, 0, 0.0], [-99] * 6], [0.5, 0]),
+        format="tflite",
+    )
+    model.fit(Data(x), Settings(quantize="int8", epochs=0))
+    assert in_litert(model, x)[:, 0] == pytest.approx(0.5, abs=0.01)
+
+
+@needs_shared
+def test_a_sound_model_s_spectrum_stays_in_float():
+    (model := load(shared_model("yamnet"))).dequantize()
+    paths = sorted(SHARED.glob("data/esc10/val/*/*"))[::4]
+    x = np.array([require("soundfile").read(path, 15600)[0] for path in paths])
+    (before,) = model.predict(x)
+    history = model.fit(Data(x), Settings(quantize="int8", epochs=0))
+    after = run_litert(model.to_bytes(), [x], accelerated=True)[0][:, 0]
+    assert (agreement := np.mean(after.argmax(1) == before.argmax(1))) >= 0.7
+    assert history.after.metrics["agreement"] == pytest.approx(agreement, abs=0.16)

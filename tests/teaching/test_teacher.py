@@ -20,7 +20,7 @@ from tests.deployed.subgraphs import streaming
 from tests.jobs import models
 from tests.jobs.material import box_folder, mask_folder, review_files, sound_folder
 from tests.language import models as language
-from tests.support import Recorder, blobs, cnn, mlp, normal, run_litert
+from tests.support import Recorder, blobs, cnn, dense, mlp, normal, run_litert
 
 X, Y = blobs(90)
 QUICK = Settings(epochs=30, learning_rate=0.02)
@@ -234,3 +234,39 @@ def test_a_language_model_follows_its_teacher_s_likeliest_tokens(form, tmp_path)
         assert model.check(data, settings) < 1e-5
     history = model.fit(Data(ids), replace(settings, learning_rate=0.005))
     assert history.after.loss < history.before.loss / 3
+
+
+def test_a_new_head_is_matched_by_the_names_in_the_data(tmp_path):
+    names = np.array(["a", "b", "c"])
+    path = saved(trained(mlp((6, 16, 3)), X, (Y + 1) % 3, labels=["c", "a", "b"]), tmp_path / "t")
+    model, settings = mlp((6, 8, 5)), replace(QUICK, teacher=path, num_classes="auto")
+    model.fit(Data(X, names[Y]), replace(settings, loss_weight={"teacher": 10}))
+    assert model.evaluate(Data(X, names[Y])).accuracy > 0.9
+    model = mlp((6, 8, 5))
+    history = model.fit(Data(X, validation=Data(X[Y > 0], names[Y[Y > 0]])), settings)
+    assert history.after.accuracy > 0.9 and load(model.to_bytes()).labels == ["c", "a", "b"]
+
+
+def test_inputs_and_outputs_in_another_order_are_matched_by_name(tmp_path):
+    def network(step):
+        b = GraphBuilder()
+        given = {name: b.input((1, 6), name=name) for name in "uv"[::step]}
+        outputs = [dense(b, given[x], 3, ord(x), name=f"of_{x}") for x in "uv"]
+        return b.build(*outputs[::step], format="tflite")
+
+    data, settings = Data({"u": X, "v": -X}), Settings(teacher=saved(network(-1), tmp_path / "t"))
+    assert network(1).evaluate(data, settings).loss == 0
+    model = disturbed(network(1))
+    weighted = model.evaluate(data, replace(settings, loss_weight={"of_u": 0}))
+    assert 0 < weighted.loss < model.evaluate(data, settings).loss
+    with pytest.raises(SettingsError, match="no single output 'techer'"):
+        model.evaluate(data, replace(settings, loss_weight={"techer": 2}))
+
+
+def test_twins_that_state_different_scalings_each_get_their_own(tmp_path):
+    raw, model = X * 50 + 100, trained(mlp(), X * 50 + 100, Y, input_mean=100, input_std=50)
+    settings = Settings(teacher=saved(model, tmp_path / "t.tflite"))
+    model.fit(Data(raw, Y, input_mean=0, input_std=200), Settings(epochs=1, learning_rate=0))
+    agreement = model.evaluate(Data(raw), settings).metrics["agreement"]
+    assert agreement == pytest.approx(model.evaluate(Data(raw, Y)).accuracy, abs=0.05)
+    assert agreement < 0.9

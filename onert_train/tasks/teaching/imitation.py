@@ -1,7 +1,7 @@
 """The objective of giving what a teacher gives."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -37,12 +37,12 @@ class ImitationLoss(BuiltInLoss):
 
 
 class Agreement(Accuracy):
-    """The share of the answers that are the teacher's."""
+    """How often the best class, or a single yes or no, is the teacher's."""
 
     reads_answers = False
 
     def __init__(self, loss: ImitationLoss) -> None:
-        super().__init__(loss.labelling, 0)
+        super().__init__(replace(loss.labelling, is_exclusive=loss.labelling.classes.size > 1), 0)
         self._classes = loss.classes
 
     def compared(

@@ -1,6 +1,7 @@
 """The model that teaches, and what the learning one takes over from it at the start."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from ...circle.memo import InputScaling
 from ...data.columns import Notify
 from ...data.given import Data, asked_as, contents_of, request_of, validation_of
 from ...data.images import ImageColumn
+from ...data.source import Feed, Field
 from ...edits import changes
 from ...edits.detectors import find_detector
 from ...edits.entering import entered, signatures_of
@@ -83,10 +85,48 @@ def with_classes_of(
     return changes.with_new_head(state, loss_at, count or int(settings.num_classes), settings.seed)
 
 
+def partners(state: ModelState, other: ModelState, side: str) -> dict[int, int]:
+    """For the model's `inputs` or `outputs`: the other's of that name, or else in order."""
+    own, theirs = (getattr(each.graph, side) for each in (state, other))
+    named = {name: i for i in theirs for name in other.graph.names(i) if name[0] != "%"}
+    found = {i: named[name] for i in own for name in state.graph.names(i)[::-1] if name in named}
+    rest = (index for index in theirs if index not in found.values())
+    return found | dict(zip([index for index in own if index not in found], [*rest], strict=False))
+
+
 def are_twins(state: ModelState, teacher: Teacher) -> bool:
-    """Then both take the same inputs."""
-    shapes = ([s.graph.tensors[i].shape for i in s.graph.inputs] for s in (state, teacher.state))
-    return next(shapes) == next(shapes) and bool(twin_layers(state, teacher.state, state.new_head))
+    other, inputs = teacher.state, partners(state, teacher.state, "inputs")
+    shapes = (
+        (state.graph.tensors[a].shape, other.graph.tensors[b].shape) for a, b in inputs.items()
+    )
+    fit = len(state.graph.inputs) == len(other.graph.inputs) and all(a == b for a, b in shapes)
+    return fit and bool(twin_layers(state, other, state.new_head))
+
+
+def _stated(state: ModelState, index: int) -> InputScaling | None:
+    if (known := state.scaling(index)) or index not in state.description.normalizations:
+        return known
+    mean, std = (tuple(np.ravel(part).tolist()) for part in state.description.normalizations[index])
+    return InputScaling(mean, std, 0, 0, True)
+
+
+def scale_alike(state: ModelState, teacher: Teacher) -> bool:
+    """Unless each says how an input is scaled, and they differ."""
+    for own, theirs in partners(state, teacher.state, "inputs").items():
+        one, other = _stated(state, own), _stated(teacher.state, theirs)
+        if one and other and [{*part} for part in one[:2]] != [{*part} for part in other[:2]]:
+            return False
+    return True
+
+
+def shared_feeds(
+    state: ModelState, teacher: Teacher, feeds: Mapping[Field, Feed]
+) -> dict[Field, Feed]:
+    """For a twin, which gets the very same values."""
+    own = {theirs: index for index, theirs in partners(state, teacher.state, "inputs").items()}
+    fields = (Field(role, i) for role in ("input", "shape") for i in teacher.state.graph.inputs)
+    pairs = ((field, field._replace(tensor=own[field.tensor])) for field in fields)
+    return {theirs: feeds[ours] for theirs, ours in pairs if ours in feeds}
 
 
 def informed(state: ModelState, teacher: Teacher, data: Data) -> ModelState:
@@ -95,23 +135,15 @@ def informed(state: ModelState, teacher: Teacher, data: Data) -> ModelState:
     Converters often lose those.
     """
     other, names, scalings = teacher.state, {}, {}
-    for own, theirs in zip(state.graph.outputs, other.graph.outputs, strict=False):
-        labels, shapes = (
-            other.labels(theirs),
-            (state.survey.shapes[own], other.survey.shapes[theirs]),
-        )
-        fits = len(state.labels(own)) == len(labels) or shapes[0][-1:] == shapes[1][-1:]
+    for own, theirs in partners(state, other, "outputs").items():
+        labels, ends = other.labels(theirs), other.survey.shapes[theirs][-1:]
+        fits = len(state.labels(own)) == len(labels) or state.survey.shapes[own][-1:] == ends
         if fits and has_names(labels) and not has_names(state.labels(own)):
             names[own] = labels
     has_pictures = any(isinstance(column, ImageColumn) for _, column in contents_of(data).inputs)
     is_open = request_of(data).mean is None and request_of(data).std is None
-    for own, theirs in zip(state.graph.inputs, other.graph.inputs, strict=False):
-        stated = other.description.normalizations.get(theirs) if has_pictures else None
-        known = other.scaling(theirs)
-        if stated and not known:
-            mean, std = (tuple(np.ravel(part).tolist()) for part in stated)
-            known = InputScaling(mean, std, 0, 0, True)
-        says = state.scaling(own) or own in state.description.normalizations
-        if known and is_open and not says and not state.graph.tensors[own].quantization:
+    for own, theirs in partners(state, other, "inputs").items():
+        known = _stated(other, theirs) if has_pictures else other.scaling(theirs)
+        if known and is_open and not (_stated(state, own) or state.graph.tensors[own].quantization):
             scalings[own] = known
     return state.remembering(names, scalings if scalings and are_twins(state, teacher) else {}, {})
