@@ -1,15 +1,37 @@
 """Builds the optional C extension; everything else is in pyproject.toml."""
 
+import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 NATIVE = Path("onert_train/kernels/native")
 # Free-threaded Python has no stable ABI, so there the extension is built for that version alone.
 STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
+
+class BuildWithZig(build_ext):
+    """The loops use the vector types of gcc and clang, which Microsoft's compiler lacks."""
+
+    def build_extension(self, ext):
+        (output := Path(self.get_ext_fullpath(ext.name))).parent.mkdir(parents=True, exist_ok=True)
+        machine = "aarch64" if sysconfig.get_platform() == "win-arm64" else "x86_64"
+        library = "python3" if STABLE_ABI else "python{}{}t".format(*sys.version_info)
+        command = [sys.executable, "-m", "ziglang", "cc", f"--target={machine}-windows-gnu"]
+        command += ["-shared", "-s", "-DMS_WIN64", f"-I{sysconfig.get_path('include')}"]
+        command += [f"-D{name}={value}" for name, value in ext.define_macros]
+        command += ["-DPy_GIL_DISABLED=1"] * (not STABLE_ABI) + ext.extra_compile_args + ext.sources
+        command += [Path(sys.base_prefix, "libs", f"{library}.lib"), "-o", output]
+        if subprocess.run(command, check=False).returncode:
+            raise CompileError("ziglang could not compile the loops")
+
+
 setup(
+    cmdclass={"build_ext": BuildWithZig} if sys.platform == "win32" else {},
     ext_modules=[
         Extension(
             "onert_train.kernels._native",

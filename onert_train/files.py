@@ -30,32 +30,43 @@ def _is_stream(path: Path) -> bool:
     return path.exists() and not path.is_file() and not path.is_dir()
 
 
-def _claim(descriptor: int) -> bool | None:
-    """Whether nobody else has locked that file, which stays locked until it is closed.
-
-    None where there are no locks.
-    """
-    if sys.platform == "win32":
-        return None
-    import fcntl
-
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return False if isinstance(error, BlockingIOError) else None
-    return True
-
-
 @contextmanager
 def claiming(path: Path) -> Iterator[bool | None]:
-    """Locks a file or folder if it can, and says so. The system unlocks it if the process dies."""
+    """Locks a file or folder if nobody else has, and says so. None where there are no locks.
+
+    The system unlocks it if the process dies.
+    """
     with ExitStack() as stack:
         claimed = None
         with suppress(OSError):
-            descriptor = os.open(path, os.O_RDONLY)
+            descriptor = _opened_for_locking(path)
             stack.callback(os.close, descriptor)
-            claimed = _claim(descriptor)
+            try:
+                _lock(descriptor)
+                claimed = True
+            except (BlockingIOError, PermissionError):
+                claimed = False
         yield claimed
+
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _opened_for_locking(path: Path) -> int:
+        """A file beside it, since Windows opens no folder and renames nothing that is open."""
+        return os.open(f"{path}.lock", os.O_CREAT | os.O_RDWR | os.O_TEMPORARY)
+
+    def _lock(descriptor: int) -> None:
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+
+else:
+    import fcntl
+
+    def _opened_for_locking(path: Path) -> int:
+        return os.open(path, os.O_RDONLY)
+
+    def _lock(descriptor: int) -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 @contextmanager

@@ -8,6 +8,8 @@ import os
 import sys
 from pathlib import Path
 
+import psutil
+
 MB = 1 << 20
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
@@ -49,9 +51,19 @@ def usable_memory() -> float:
     limits = _cgroup_settings("memory", "memory.max")
     limits += _cgroup_settings("memory", "memory.limit_in_bytes")
     sizes = [float(words[0]) for words in limits if words and words[0].isdigit()]
-    if hasattr(os, "sysconf"):
-        sizes.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    return min(sizes, default=math.inf)
+    return min([*sizes, psutil.virtual_memory().total])
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has held at once."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    if sys.platform == "linux":  # There `getrusage` starts from the size of the parent process.
+        status = Path("/proc/self/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def release_pages(mapping: object, *span: int) -> None:

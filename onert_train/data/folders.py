@@ -37,10 +37,20 @@ def _is_visible(name: str) -> bool:
     return not name.startswith((".", "__MACOSX", "@eaDir"))
 
 
+def composed(name: str) -> str:
+    """macOS may store a letter apart from its accent."""
+    return unicodedata.normalize("NFC", name)
+
+
+def in_order(path: Path) -> list[str]:
+    """The same on every system. Windows would sort paths without regard to letter case."""
+    return list(map(composed, path.parts))
+
+
 def subfolders(folder: Path) -> list[Path]:
     with reading(folder):
         found = (path for path in folder.iterdir() if path.is_dir() and _is_visible(path.name))
-        return sorted(found, key=lambda path: path.name)
+        return sorted(found, key=in_order)
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -56,7 +66,7 @@ def files_in(folder: Path) -> list[Path]:
             seen.add(real)
             folders[:] = sorted(filter(_is_visible, folders)) * is_new
             found += [Path(place, name) for name in names if _is_visible(name)] * is_new
-    return sorted(found)
+    return sorted(found, key=in_order)
 
 
 def ending_in(suffixes: Collection[str], files: Iterable[Path]) -> list[Path]:
@@ -73,7 +83,7 @@ def require_read_formats(files: Iterable[Path], kind: Collection[str]) -> None:
 
 
 def folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return composed(name).casefold()
 
 
 def part_named(*names: str, is_whole: bool = False) -> str | None:
@@ -108,7 +118,7 @@ class Tree:
     def named(self, names: Collection[str]) -> list[Path]:
         """Files for the whole data set, which may lie above a folder with one part of it."""
         is_part = part_named(self.root.resolve().name) is not None
-        above = sorted(self.root.resolve().parent.iterdir()) if is_part else []
+        above = sorted(self.root.resolve().parent.iterdir(), key=in_order) if is_part else []
         own = sorted(self.files, key=lambda path: len(path.parts))
         return [path for path in (*own, *above) if path.name.casefold() in names]
 

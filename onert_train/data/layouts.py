@@ -20,6 +20,7 @@ from .folders import (
     PICTURES,
     SOUNDS,
     Tree,
+    composed,
     ending_in,
     files_in,
     require_read_formats,
@@ -165,7 +166,7 @@ def _annotation_readers(
 def _by_class(folder: Path, expected: Expected) -> Pair:
     groups = [(subfolder, files_in(subfolder)) for subfolder in subfolders(folder)]
     column, counts = _media(folder, groups, expected, "; each subfolder must be one class")
-    names = [os.fsencode(own.name).decode(errors="backslashreplace") for own, _ in groups]
+    names = [os.fsencode(composed(own.name)).decode(errors="backslashreplace") for own, _ in groups]
     return column, GivenNames(np.repeat(names, counts), str(folder))
 
 

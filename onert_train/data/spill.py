@@ -3,7 +3,6 @@
 import math
 import shutil
 import tempfile
-import weakref
 from typing import Any
 
 import numpy as np
@@ -35,19 +34,15 @@ class Store:
         if self._array is not None:
             self.column = ArrayColumn(self._array, origin)
             return
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - closed with this object
-        weakref.finalize(self, self._file.close)
-        self._file.truncate(size)
-        self.column = FileColumn(self._file, 0, shape, dtype, origin)
+        with tempfile.TemporaryFile() as file:  # It lasts as long as the column has it open.
+            file.truncate(size)
+            self.column = self._stored = FileColumn(file, 0, shape, dtype, origin)
 
     def write(self, first_row: int, rows: Array) -> None:
         if self._array is not None:
             self._array[first_row : first_row + len(rows)] = rows
             return
-        rows = np.ascontiguousarray(rows, self.column.dtype)
         try:
-            self._file.seek(first_row * rows[:1].nbytes)
-            self._file.write(rows.reshape(-1).view(np.uint8).data)
-            self._file.flush()
+            self._stored.write(first_row, rows)
         except OSError as error:
             raise WriteError(f"cannot write to {tempfile.gettempdir()}: {error.strerror}") from None

@@ -3,6 +3,7 @@
 They are read, not mapped: a mapping kills the process if its file shrinks.
 """
 
+import io
 import math
 import os
 import threading
@@ -17,6 +18,15 @@ from ..kernels.arrays import Array, Shape
 from .columns import MOST_IN_MEMORY, ArrayColumn, Column, Fetched, require_usable
 
 _NARROW = 8
+_POSITION = threading.Lock()  # Copies of a descriptor share theirs.
+
+
+def _read_at(descriptor: int, room: memoryview, offset: int) -> int:
+    if hasattr(os, "preadv"):
+        return os.preadv(descriptor, [room], offset)
+    with _POSITION, io.FileIO(descriptor, closefd=False) as file:
+        file.seek(offset)
+        return file.readinto(room) or 0
 
 
 class FileColumn(Column):
@@ -56,12 +66,19 @@ class FileColumn(Column):
     def _fill(self, room: memoryview, offset: int) -> None:
         while room:
             try:
-                count = os.preadv(self._descriptor, [room], offset)
+                count = _read_at(self._descriptor, room, offset)
             except OSError as error:
                 raise DataError(f"cannot read {self.origin}: {error.strerror}") from None
             if not count:
                 raise _changed(self.origin)
             room, offset = room[count:], offset + count
+
+    def write(self, first_row: int, rows: Array) -> None:
+        content = np.ascontiguousarray(rows, self.dtype).reshape(-1).view(np.uint8).data
+        with _POSITION:
+            os.lseek(self._descriptor, self._start + first_row * self._row_bytes, os.SEEK_SET)
+            while content:
+                content = content[os.write(self._descriptor, content) :]
 
     def status(self) -> tuple[int, int]:
         status = os.fstat(self._descriptor)

@@ -28,6 +28,7 @@ class Backend:
 
     name: Literal["numpy", "native"] = "numpy"
     description = "numpy"
+    excuse = ""  # Why the C loops are missing, if they were wanted.
 
     matmul = staticmethod(matmul.matmul)
     multiply_packed = staticmethod(packed.multiply_packed)
@@ -130,9 +131,10 @@ def load_backend(name: str) -> Backend:
     try:
         return NativeBackend()
     except ImportError as error:
-        if name == "auto":
-            return NUMPY
-        raise SettingsError(
-            f"the native backend was not built ({error}). Install again with gcc or clang "
-            "on the PATH, or use --backend numpy"
-        ) from None
+        how = "a wheel, or again with gcc or clang on the PATH"
+        excuse = f"the native backend was not built ({error}). Install {how}"
+    if name != "auto":
+        raise SettingsError(f"{excuse}, or use --backend numpy")
+    fallback = Backend()
+    fallback.excuse = excuse
+    return fallback

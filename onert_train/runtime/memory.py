@@ -11,7 +11,7 @@ from ..kernels.backend import Backend
 from ..machine import MB, return_free_memory
 from ..state import ModelState
 
-_INTERPRETER_BYTES = 53 * MB  # With NumPy and the command line; fixed, so that plans repeat.
+_INTERPRETER_BYTES = 55 * MB  # With NumPy and the command line; fixed, so that plans repeat.
 _THREAD_BYTES = 2 * MB
 _ROW_BYTES = 48  # Its number in the source, in the epoch's order and in a split, and its weight.
 _STEP_BYTES = 8 << 10  # A step's Python objects, for the plans and widths of a run.

@@ -1,24 +1,22 @@
 """Time and memory per phase of a run, for upstream's closing summary."""
 
-import re
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
+
+import psutil
+
+from ..machine import peak_memory
 
 _POLL_SECONDS = 0.1
-_SOURCES = {"RSS": ("status", "VmRSS"), "HWM": ("status", "VmHWM"), "PSS": ("smaps_rollup", "Pss")}
 
 
 def _kilobytes() -> dict[str, int]:
-    """Linux only; elsewhere the figures are 0."""
-    figures = dict.fromkeys(_SOURCES, 0)
-    for title, (file, field) in _SOURCES.items():
-        path = Path("/proc/self", file)
-        if path.exists() and (found := re.search(rf"^{field}:\s*(\d+)", path.read_text(), re.M)):
-            figures[title] = int(found[1])
-    return figures
+    """Only Linux has a PSS."""
+    used = psutil.Process().memory_full_info()
+    sizes = {"RSS": used.rss, "HWM": peak_memory(), "PSS": getattr(used, "pss", 0)}
+    return {title: size // 1024 for title, size in sizes.items()}
 
 
 class Phases:

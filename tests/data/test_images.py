@@ -6,6 +6,7 @@ import pytest
 
 from onert_train import Data, DataError, GraphBuilder, Settings, load
 from onert_train.circle.tree import Table, Vector, serialize
+from onert_train.data.given import contents_of
 from onert_train.edits.export import serialized
 from onert_train.graph.ir import Quantization
 from onert_train.model import state_of
@@ -124,3 +125,11 @@ def test_train_and_test_folders_are_not_classes(photos, tmp_path_factory):
     info = cnn().fit(Data.open(folder), Settings(epochs=0), notes).info
     assert (info.samples, info.validation_samples) == (24, 24)
     assert notes.said("0 blue, 1 green, 2 red")
+
+
+def test_folders_have_one_order_and_spelling_on_every_system(tmp_path):
+    for name in "e\u0301clair", "Zebra", "apple", "fig":
+        (tmp_path / name).mkdir()
+        require("PIL.Image").new("RGB", (4, 4)).save(tmp_path / name / "1.png")
+    (_, labels), *_ = contents_of(Data.open(tmp_path)).targets
+    assert labels.whole().tolist() == ["Zebra", "apple", "fig", "\u00e9clair"]

@@ -13,7 +13,7 @@
 #include "python/updates.h"
 
 static void resize_team(int threads) {
-    Team *team = pthread_getspecific(own_team);
+    Team *team = own_pointer();
     if (team && team_size + borrowed > threads) announce(team, 0, threads);
     team_size = threads, borrowed = 0;
 }
@@ -38,7 +38,7 @@ FUNCTION(end_loans) {
 }
 
 FUNCTION(free_scratch) {
-    Team *team = pthread_getspecific(own_team);
+    Team *team = own_pointer();
     if (team) free_memory(team);
     Py_RETURN_NONE;
 }
@@ -77,6 +77,6 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", .m_siz
                                         .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__native(void) {
-    if (!usable_count) find_instruction_sets(), prepare_teams();
+    if (!usable_count) find_instruction_sets(), prepare_threads(help, close_team, forget_teams);
     return PyModule_Create(&definition);
 }

@@ -1,4 +1,6 @@
 /* Chooses the instruction set, and cuts a loop into parts for the calling thread's team. */
+#include "processor.h"
+#include "system.h"
 #include "pace.h"
 #include "team.h"
 
@@ -8,14 +10,13 @@ int has_vnni;
 
 static void find_instruction_sets(void) {
 #ifdef __x86_64__
+    const Features has = features();
 #ifndef EMULATE_AVX512
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw"))
+    if (has.avx512)
 #endif
         usable[usable_count++] = &avx512_loops;
-    has_vnni = __builtin_cpu_supports("avx512vnni");
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        usable[usable_count++] = &avx2_loops;
+    if (has.avx2) usable[usable_count++] = &avx2_loops;
+    has_vnni = has.vnni;
 #endif
     usable[usable_count++] = &baseline_loops;
 }
@@ -33,12 +34,7 @@ static const Loops *fitting(Index channels) {
 static _Thread_local int team_size = 1, borrowed;
 static atomic_int spare_threads;
 
-static void forget_teams(void) { pthread_setspecific(own_team, NULL), spare_threads = 0; }
-
-static void prepare_teams(void) {
-    pthread_key_create(&own_team, close_team);
-    pthread_atfork(NULL, NULL, forget_teams);
-}
+static void forget_teams(void) { set_own_pointer(NULL), spare_threads = 0; }
 
 typedef struct {
     float *data; /* or NULL */
@@ -91,9 +87,9 @@ static Index room_for(Total total) { return total.data ? round_up(total.count, 1
 
 static float *grown(Memory *memory, Index count) {
     if (memory->data && memory->count >= count) return memory->data;
-    free(memory->data);
+    release(memory->data);
     memory->count = round_up(count + 1, 1024);
-    return memory->data = aligned_alloc(4096, memory->count * sizeof(float));
+    return memory->data = allocate(4096, memory->count * sizeof(float));
 }
 
 /* Runs without the interpreter lock. Returns 0 if memory ran out. */

@@ -1,7 +1,5 @@
 /* Cores differ in speed: by design on phones and boards, and by their neighbours in the cloud. A loop
  * that has only one part for each thread is cut by how fast each has lately been. */
-#include <time.h>
-
 enum { MOST_MEMBERS = 64, LEAST_PACED = 200000 /* of work; a shorter loop tells nothing */ };
 
 typedef struct {
@@ -11,12 +9,6 @@ typedef struct {
         double share;
     } members[MOST_MEMBERS];
 } Pace;
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec + 1e-9 * time.tv_nsec;
-}
 
 /* Small differences are noise, and equal parts fit the tiles best. */
 static void cut_by_pace(Pace *pace, int count) {

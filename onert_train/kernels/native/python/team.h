@@ -4,11 +4,7 @@
  * loop, and then takes what others have not begun. The owner thus never waits for a thread that the
  * system has not scheduled. OpenMP's barrier does, and on a busy machine that made small models
  * many times slower. For the same reason a child of fork, which has no helpers, still works. */
-#include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
-
-#include "processor.h"
 
 enum { MOST_PARTS = 4 * MOST_MEMBERS };
 enum { PATIENCE = 500 }; /* rounds that an idle helper looks for work before it sleeps */
@@ -37,14 +33,11 @@ typedef struct {
     atomic_uint open[MOST_PARTS]; /* the round, until the part is claimed */
     _Atomic uint64_t sleepers;    /* a bit for each member */
     atomic_int members, named, is_closed;
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
+    Bed bed;
     Memory scratch, sums; /* as much as its loops have needed so far */
     Index scratch_step;
     Pace pace;
 } Team;
-
-static pthread_key_t own_team;
 
 static void try_part(Team *team, uint32_t round, int part, int member) {
     if (team->open[part] != round || !atomic_compare_exchange_strong(&team->open[part], &round, 0)) return;
@@ -61,23 +54,23 @@ static void do_parts(Team *team, Notice n, int member) {
 }
 
 static void free_memory(Team *team) {
-    free(team->scratch.data), free(team->sums.data);
+    release(team->scratch.data), release(team->sums.data);
     team->scratch = team->sums = (Memory){0}, team->scratch_step = 0;
 }
 
 static void leave(Team *team) {
-    if (--team->members == 0) free_memory(team), free(team);
+    if (--team->members == 0) free_memory(team), release(team);
 }
 
 static void sleep_past(Team *team, Notice seen, int member) {
-    pthread_mutex_lock(&team->lock);
+    lock(&team->bed);
     team->sleepers |= (uint64_t)1 << member;
-    if (!team->is_closed && team->notice == seen.bits) pthread_cond_wait(&team->wake, &team->lock);
+    if (!team->is_closed && team->notice == seen.bits) sleep_in(&team->bed);
     team->sleepers &= ~((uint64_t)1 << member);
-    pthread_mutex_unlock(&team->lock);
+    unlock(&team->bed);
 }
 
-static void *help(void *argument) {
+static void help(void *argument) {
     Team *team = argument;
     const int member = ++team->named;
     Notice seen = {.members = MOST_MEMBERS};
@@ -86,17 +79,16 @@ static void *help(void *argument) {
         if (team->notice != seen.bits) {
             seen.bits = team->notice, idle = 0;
             if (member < seen.members) do_parts(team, seen, member);
-        } else if (member < seen.members && ++idle < PATIENCE) sched_yield();
+        } else if (member < seen.members && ++idle < PATIENCE) give_way();
         else sleep_past(team, seen, member);
     }
     leave(team);
-    return NULL;
 }
 
 static void wake_all(Team *team) {
-    pthread_mutex_lock(&team->lock);
-    pthread_cond_broadcast(&team->wake);
-    pthread_mutex_unlock(&team->lock);
+    lock(&team->bed);
+    wake_sleepers(&team->bed);
+    unlock(&team->bed);
 }
 
 /* Runs when the owning thread ends. */
@@ -109,13 +101,12 @@ static void close_team(void *argument) {
 
 /* The calling thread's, with as many of the helpers as the system grants, or NULL. */
 static Team *team_of(int size) {
-    Team *team = pthread_getspecific(own_team);
-    if (!team && (team = aligned_alloc(_Alignof(Team), sizeof *team))) {
-        *team = (Team){.members = 1, .lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
-        pthread_setspecific(own_team, team);
+    Team *team = own_pointer();
+    if (!team && (team = allocate(_Alignof(Team), sizeof *team))) {
+        *team = (Team){.members = 1, .bed = MADE_BED};
+        set_own_pointer(team);
     }
-    for (pthread_t helper; team && team->members < size; team->members++)
-        if (pthread_create(&helper, NULL, help, team) || pthread_detach(helper)) break;
+    while (team && team->members < size && start_thread(team)) team->members++;
     return team;
 }
 
@@ -140,5 +131,5 @@ static void share_work(Team *team, int members, Work *work, void *context, int p
     do_parts(team, n, 0);
     for (int round = 1; team->unfinished; round++)
         if (round % 256) relax();
-        else sched_yield();
+        else give_way();
 }
