@@ -19,6 +19,7 @@ from .errors import (
 
 if TYPE_CHECKING:
     from .builder import GraphBuilder
+    from .console.notebook import ProgressBar
     from .data.given import Data
     from .model import Model, Stepper, TensorInfo, load
     from .settings import Settings
@@ -39,6 +40,7 @@ __all__ = [
     "Model",
     "ModelError",
     "Observer",
+    "ProgressBar",
     "RunInfo",
     "Settings",
     "SettingsError",
@@ -49,7 +51,14 @@ __all__ = [
 ]
 
 # Imported on first use, so that `onert-train --help` does not wait for NumPy.
-_HOMES = (".settings", ".training.results", ".data.given", ".model", ".builder")
+_HOMES = (
+    ".settings",
+    ".training.results",
+    ".data.given",
+    ".model",
+    ".builder",
+    ".console.notebook",
+)
 
 
 def __getattr__(name: str) -> object:

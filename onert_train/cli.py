@@ -3,12 +3,15 @@
 Commands are imported when they run, so that `--help` does not wait for NumPy.
 """
 
+import difflib
 import importlib
 import io
+import os
 import signal
 import sys
 import time
 import warnings
+from pathlib import Path
 from typing import Any
 
 import click
@@ -22,7 +25,7 @@ _EXAMPLES = """\b
 Examples:
   onert-train model.circle --epochs 3
   onert-train model.tflite --data arrays.npz -o trained.tflite
-  onert-train mobilenet.tflite --data photos/ --num-classes auto -o mine.tflite
+  onert-train model.tflite --data photos/ --num-classes auto -o mine.tflite
   onert-train ssd.tflite --data boxes/ --num-classes auto -o mine.tflite
   onert-train predict mine.tflite photo.jpg more_photos/
   onert-train model.tflite --data photos/ --quantize int8 -o small.tflite
@@ -36,20 +39,33 @@ Shell completion (for zsh or fish, replace bash):
 """
 
 
+_ALIASES = {"evaluate": "eval"}
+_FIRST = ("data", "output", "num_classes", "epochs", "validation_split", "input_range", "quantize")
+
+
 class _TrainByDefault(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        is_own = not args or args[0] in (*self.commands, "-h", "--help", "--version")
-        return super().parse_args(ctx, args if is_own else ["train", *args])
+        first = _ALIASES.get(args[0], args[0]) if args else "--help"
+        if first in (*self.commands, "-h", "--help", "--version"):
+            return super().parse_args(ctx, [first, *args[1:]] if args else [])
+        if first.isalpha() and not Path(first).exists():
+            for name in difflib.get_close_matches(first, self.commands, 1, 0.7):
+                ctx.fail(f"No such command or file '{first}'. Did you mean '{name}'?")
+        return super().parse_args(ctx, ["train", *args])
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        options = {option.name: option for option in self.commands["train"].params}
+        with formatter.section("What most runs need"):
+            records = (options[name].get_help_record(ctx) for name in _FIRST)
+            formatter.write_dl(list(filter(None, records)), col_max=24)
+        formatter.write_paragraph()
+        formatter.write_text("All options, and upstream's: onert-train train --help")
         self.format_commands(ctx, formatter)
-        self.commands["train"].format_options(ctx, formatter)
 
 
 cli = _TrainByDefault(
     "onert-train",
-    help="Train the circle or TFLite file that you deploy. Without a command it trains; the "
-    "options below are those of train.",
+    help="Train the circle or TFLite file that you deploy. Without a command it trains.",
     epilog=_EXAMPLES,
     subcommand_metavar="[COMMAND] MODEL [OPTIONS]",
     options_metavar="",
@@ -100,7 +116,7 @@ _command("dump", "inspect:dump", "List the graph.", [o.MODEL, *o.DUMP, *_PLANNIN
 _command(
     "check",
     "inspect:check",
-    "Say what trains and what blocks, and check the gradients. Or compare with a --teacher.",
+    "Say what trains, and check the gradients. With --teacher, compare two twins.",
     [o.MODEL, *_PLANNING, *o.TEACHING, *_COMPARING],
 )
 _command(
@@ -112,7 +128,7 @@ _command(
 _command(
     "predict",
     "infer:predict",
-    "Say what the model finds in pictures, sounds, texts or arrays.",
+    "Say what the model finds in pictures, sounds or texts.",
     [o.MODEL, o.SAMPLES, *_PREDICTING],
 )
 _command(
@@ -132,7 +148,11 @@ _command(
 def run(arguments: list[str] | None = None) -> int:
     """Returns the exit status."""
     try:
-        return int(cli.main(arguments, "onert-train", standalone_mode=False) or 0)
+        # On Windows, click would take the pattern in --train 'block*' for one of files.
+        status = cli.main(
+            arguments, "onert-train", standalone_mode=False, windows_expand_args=False
+        )
+        return int(status or 0)
     except click.ClickException as error:
         error.show()
         return error.exit_code
@@ -163,6 +183,8 @@ def _joined_cluster() -> Any:
 
 def main() -> None:
     warnings.filterwarnings("ignore", module="PIL")  # Of odd tags and large sizes, which we handle.
+    # Apple's Accelerate reads this once. threadpoolctl cannot keep it from crowding the workers.
+    os.environ.setdefault("VECLIB_MAXIMUM_THREADS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

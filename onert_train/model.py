@@ -328,12 +328,28 @@ class Stepper:
             )
             self._latest = _later(self._steps.latest, view_of(model._state))
             model._author = self._latest
-        if model._author is not (latest := self._latest):
-            raise SettingsError(
-                "the model has been changed since this stepper's last step; make a new one"
-            )
-        loss = self._steps.take(data, learning_rate)
-        model._become(latest, latest)
+        loss = self._own_steps().take(data, learning_rate)
+        model._become(self._latest, self._latest)
         self._count += 1
         self._observer.on_step(self._count, loss)
         return loss
+
+    def _own_steps(self) -> Steps:
+        if self._steps is None:
+            raise SettingsError(
+                "the first step decides what trains; take one, at the rate 0 if need be"
+            )
+        if self._model._author is not self._latest:
+            raise SettingsError(
+                "the model has been changed since this stepper's last step; make a new one"
+            )
+        return self._steps
+
+    def weights(self) -> dict[str, Array]:
+        """Copies of just what trains. A low-rank adapter is NAME.up and NAME.down."""
+        return self._own_steps().weights()
+
+    def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
+        """Replaces these of `weights()`. The optimizer's state stays."""
+        self._own_steps().set_weights(weights)
+        self._model._become(self._latest, self._latest)

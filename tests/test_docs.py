@@ -27,7 +27,7 @@ ENVIRONMENT = os.environ | {
     "PYTHONPATH": str(ROOT),
 }
 NOT_RUN_HERE = {  # By how a command starts.
-    "scripts/": "run by .ci/run",
+    "python scripts/": "run by .ci/run",
     "pip install": "scripts/test-install covers installing",
     "python -m benchmarks": "too slow, and needs PyTorch and TensorFlow",
 }

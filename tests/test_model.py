@@ -5,13 +5,16 @@ import gc
 import io
 import json
 import pickle
+import sys
 import weakref
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import onert_train
 from onert_train import (
     Data,
     DataError,
@@ -190,3 +193,18 @@ def test_the_builder_names_an_unknown_option_before_what_follows_from_it():
     x = b.input((1, 3, 2))
     with pytest.raises(ModelError, match=r"no option adj_y.*adjoint_rhs"):
         b.op("BATCH_MATMUL", x, x, adj_y=True)
+
+
+def test_the_progress_bar_updates_one_display_in_a_notebook(monkeypatch, capsys):
+    shown, bar = [], onert_train.ProgressBar()
+    mlp().fit(Data(*blobs()), Settings(epochs=2, validation_split=0.2), bar)
+    assert "Epoch 2: loss" in (out := capsys.readouterr().out) and "validation accuracy" in out
+
+    def display(html, display_id):
+        return shown.append(html) or SimpleNamespace(update=shown.append)
+
+    monkeypatch.setitem(sys.modules, "IPython.display", SimpleNamespace(display=display, HTML=str))
+    bar._view.screen.console.is_jupyter = True
+    for done in range(1, 101):
+        bar.on_progress("<b>", done, 100)
+    assert len(shown) < 10 and shown[-1].startswith('&lt;b&gt; <progress value="100" max="100">')

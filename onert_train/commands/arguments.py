@@ -1,5 +1,6 @@
 """From the options that were given to the library's own objects."""
 
+import glob
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from pathlib import Path
@@ -112,7 +113,13 @@ def loose_samples(state: ModelState, options: Options) -> Data:
         return Data(list(given), **common)
     if "tokenizer" in options or takes_tokens(state):
         return Data(TextColumn(given, "the arguments"), **common)
+    # Windows's shells leave patterns to the program.
+    given = [own for name in given for own in _matching(name)]
     return Data.open(given, **_of_files(options), **common)
+
+
+def _matching(name: str) -> list[str]:
+    return [name] if Path(name).exists() else sorted(glob.glob(name)) or [name]  # noqa: PTH207
 
 
 def require_data(options: Options) -> None:

@@ -60,9 +60,10 @@ def check(options: Options) -> None:
     overview = _overview(model, options, settings)
     model_view.show_summary(screen, overview)
     model_view.show_constants(screen, overview, only_special=True)
-    if overview.blockers:
+    unnamed = [line for line in overview.blockers if line not in (overview.obstacle or "")]
+    if unnamed:
         screen.heading("Operators that block")
-        screen.lines(overview.blockers)
+        screen.lines(unnamed)
     if overview.obstacle or not (problem := overview.problem):
         raise ModelError(overview.obstacle)
     require_parameters(problem.trainable, overview.name, settings.train_bias_only)

@@ -151,7 +151,7 @@ OPTIMIZER = group(
     "Optimizer",
     option("--optimizer", _OPTIMIZER, "(adam)", "sgd|adam|adamw"),
     option(
-        "--learning-rate",
+        "--learning-rate --lr learning_rate",
         float,
         "The plain optimizer at this rate. Without it, the run chooses a recipe.",
     ),

@@ -7,8 +7,9 @@ from typing import Any
 
 import click
 
+from ..console.curves import show_loss_curve
 from ..console.listing import graph_lines
-from ..console.results_view import show_loss_curve, show_outcome, show_profile
+from ..console.results_view import show_outcome, show_profile
 from ..console.run_view import ProgressView, RunView
 from ..console.screen import Screen
 from ..console.upstream_view import UpstreamView
@@ -49,9 +50,10 @@ def run(options: Options) -> None:
     outputs.check_paths()
     edit_model(model, options, settings)
     data, settings = _data(model, options, settings, view)
+    listing = [] if is_raw else list(graph_lines(state_of(model).file.graph, shortened=True))
 
     with view, ExitStack() as signals:
-        hooks = _Command(options, settings, data, outputs, view, phases, signals, saved)
+        hooks = _Command(options, settings, data, outputs, view, phases, signals, saved, listing)
         try:
             history = fit_model(model, data, settings, view, hooks)
         except (StopRequested, Exception) as error:
@@ -76,6 +78,7 @@ class _Command(Hooks):
     phases: Phases
     signals: ExitStack
     saved: checkpoint.Saved | None
+    listing: list[str]  # It waits for the checks, so that an error stands alone.
 
     def __post_init__(self) -> None:
         self.may_idle = "raw_inputs" in self.options and self.settings.train_last == 0
@@ -91,6 +94,11 @@ class _Command(Hooks):
         self.outputs.attach(problem, learner, self.data)
         self.view.stop_requested = self.signals.enter_context(stop_requests()).is_set
         self.phases.begin("EXECUTE")
+
+    def on_checked(self) -> None:
+        if self.listing:
+            self.view.screen.lines(self.listing, "dim")
+        self.listing = []
 
     def on_begun(self, learner: Learner) -> None:
         if self.saved:
@@ -147,7 +155,6 @@ def _data(
         more: dict[str, Any] = {name: options.get(name) for name in DATA_OPTIONS}
         data = raw_data(state, settings, *files, **more)
         return data, replace(plain(settings), shuffle=False)
-    view.screen.lines(graph_lines(state.file.graph, shortened=True), "dim")
     if stored := stored_settings(state):
         view.on_note(f"The model's circle+ metadata sets {', '.join(stored)}; flags override it.")
     return make_data(options), settings

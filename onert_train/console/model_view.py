@@ -11,7 +11,7 @@ from ..machine import megabytes
 from ..training.check import TOLERANCE, Comparison
 from ..training.departures import Departure
 from ..training.overview import Overview
-from .screen import Cell, Screen, counted, percent
+from .screen import Cell, Screen, counted, inert, percent
 
 _MARKED, _WORTH_A_MARK, _SLIGHT = 3, 1.5, 0.03
 _ROOM_FOR_NAMES = 120
@@ -37,23 +37,26 @@ def show_operators(screen: Screen, overview: Overview) -> None:
         if op.outputs and op.outputs[0] in overview.shared:
             owner = overview.shared[op.outputs[0]]
             remark = "shared" + (f" with %{owner}" if owner is not None else "")
-        rows.append(
-            (
-                label(op),
-                " ".join(f"%{i} {show(survey.shapes[i])}" for i in op.outputs),
-                " ".join(dict.fromkeys(graph.tensors[i].type_name for i in op.outputs)),
-                f"{owned[op.index]:,}" if op.index in owned else "",
-                f"{survey.flops[op]:,}" if survey.flops.get(op) else "",
-                remark,
-                _name(screen, graph.tensors[op.outputs[0]].name)
-                if op.outputs and screen.console.width >= _ROOM_FOR_NAMES
-                else "",
-            )
-        )
+        name = _name(screen, graph.tensors[op.outputs[0]].name) if op.outputs else ""
+        shapes = " ".join(f"%{i} {show(survey.shapes[i])}" for i in op.outputs)
+        types = " ".join(dict.fromkeys(graph.tensors[i].type_name for i in op.outputs))
+        counts = (f"{n:,}" if n else "" for n in (owned.get(op.index), survey.flops.get(op)))
+        rows.append((label(op), shapes, types, *counts, remark, name))
     screen.heading("Operators")
-    screen.table(["Operator", "Output", "Type", ">Trained", ">FLOPs", "Remark", "Name"], rows)
-    if screen.console.width < _ROOM_FOR_NAMES:
-        screen.line(f"Names are shown from {_ROOM_FOR_NAMES} columns on, and in a pipe.", "dim")
+    headers = ["Operator", "Output", "Type", ">Trained", ">FLOPs", "Remark", "Name"]
+    _named_table(screen, headers, rows)
+
+
+def _named_table(screen: Screen, headers: Sequence[str], rows: Sequence[Sequence[Cell]]) -> None:
+    """In a narrow terminal, the names of the last column stand below the first two."""
+    if screen.console.width >= _ROOM_FOR_NAMES:
+        screen.table(headers, rows)
+        return
+    stacked = (
+        (Text.assemble(inert(f"{first} {second}"), "\n  ", (inert(str(name)), "dim")), *rest)
+        for first, second, *rest, name in rows
+    )
+    screen.table([f"{headers[0]}, {headers[1].lower()} and name", *headers[2:-1]], stacked)
 
 
 def show_constants(screen: Screen, overview: Overview, only_special: bool = False) -> None:
@@ -63,13 +66,13 @@ def show_constants(screen: Screen, overview: Overview, only_special: bool = Fals
         if only_special and decision.trains and "," not in decision.reason:
             continue
         verdict = Text("trains", "green") if decision.trains else Text("fixed", "dim")
-        name = _name(screen, tensor.name) if screen.console.width >= _ROOM_FOR_NAMES else ""
+        name = _name(screen, tensor.name)
         rows.append(
             (f"%{index}", show(tensor.shape), tensor.type_name, verdict, decision.reason, name)
         )
     if rows:
         screen.heading("Constants that are tied, split or fixed" if only_special else "Constants")
-        screen.table(["Tensor", "Shape", "Type", "Decision", "Why", "Name"], rows)
+        _named_table(screen, ["Tensor", "Shape", "Type", "Decision", "Why", "Name"], rows)
 
 
 def show_summary(screen: Screen, overview: Overview) -> None:

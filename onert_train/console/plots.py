@@ -13,8 +13,9 @@ from ..tasks.answers import Predictions
 from ..tasks.figures import Evaluation, OutputFigures
 from ..training.results import History
 from . import gallery
+from .curves import curves
 from .figures import capital
-from .results_view import class_name, curves, occurring_classes
+from .results_view import class_name, occurring_classes
 from .screen import inert
 
 _MOST_LABELLED = 20

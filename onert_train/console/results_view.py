@@ -8,57 +8,12 @@ from rich.text import Text
 
 from ..kernels.arrays import Array
 from ..runtime.inspection import OperatorTime
-from ..tasks.figures import TITLES, Evaluation, OutputFigures, headline
+from ..tasks.figures import TITLES, Evaluation, OutputFigures
 from ..training.results import History
 from .figures import capital, in_words, metric_value
 from .screen import Cell, Screen, counted, number, percent
 
-_CURVE_HEIGHT, _CURVE_WIDTH = 8, 60
 _MOST_CLASS_ROWS, _MOST_MIXUPS = 40, 10
-
-
-def curves(history: History) -> dict[str, dict[str, dict[int, float]]]:
-    """The loss and the headline figure, for each part of the data by epoch. The start is 0."""
-    before, found = history.before, defaultdict[str, dict[str, dict[int, float]]](dict)
-    first = "validation" if history.info.validation_samples else "training"
-    rows = [(first, 0, before.loss, headline(before.accuracy, before.metrics))] if before else []
-    for e in history.epochs:
-        rows.append(("training", e.epoch, e.loss, headline(e.accuracy, e.metrics)))
-        if e.val_loss is not None:
-            rows.append(
-                ("validation", e.epoch, e.val_loss, headline(e.val_accuracy, e.val_metrics))
-            )
-    for part, epoch, loss, figure in sorted(rows, key=lambda row: row[0]):
-        for title, value in filter(None, [("loss", loss), figure]):
-            found[title].setdefault(part, {})[epoch] = value
-    return dict(found)
-
-
-def show_loss_curve(screen: Screen, history: History) -> None:
-    if (last := len(history.epochs)) < 2:
-        return
-    parts, first = curves(history)["loss"], int(not history.before)
-    series = {"*": ("loss", "cyan", parts["training"])}
-    if "validation" in parts:
-        series["o"] = ("validation loss", "magenta", parts["validation"])
-    every = [value for _, _, values in series.values() for value in values.values()]
-    low, high = min(every), max(every)
-    width = max(10, min(_CURVE_WIDTH, screen.console.width - 14))
-    grid = np.full((_CURVE_HEIGHT, width), " ")
-    for mark, (_, _, values) in reversed(series.items()):
-        columns = np.flatnonzero((epochs := np.linspace(first, last, width)) >= min(values))
-        line = np.interp(epochs[columns], list(values), list(values.values()))
-        heights = np.rint((high - line) / (high - low or 1) * (_CURVE_HEIGHT - 1)).astype(int)
-        grid[heights, columns] = mark
-    screen.line()
-    for i, row in enumerate(grid):
-        tick = number({0: high, _CURVE_HEIGHT - 1: low}.get(i))
-        cells = ((c, series[c][1]) if c in series else c for c in "".join(row).rstrip())
-        screen.console.print(Text.assemble(f"{tick:>10} |", *cells))
-    legend = "   ".join(f"{mark} {name}" for mark, (name, _, _) in series.items())
-    screen.lines(
-        [f"{'':>10} +{'-' * width}", f"{'epoch':>10}  {first}{legend:^{width - 5}}{last:>4}"]
-    )
 
 
 def summary(evaluation: Evaluation) -> str:

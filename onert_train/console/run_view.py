@@ -15,7 +15,7 @@ from .screen import Screen, counted, number, percent
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_REDRAW_SECONDS = 0.2
+REDRAW_SECONDS = 0.2
 _RANKING = (TITLES["ap50"], TITLES["auc"])  # Steps do not measure these.
 _Figures = tuple[float | None, tuple[str, str] | None]  # A loss, and the headline figure.
 
@@ -57,7 +57,7 @@ class ProgressView(Observer):
         self.screen.note(text)
 
     def on_progress(self, stage: str, done: int, total: int) -> None:
-        if time.monotonic() - self._drawn_at < _REDRAW_SECONDS:
+        if time.monotonic() - self._drawn_at < REDRAW_SECONDS:
             return
         self._drawn_at = time.monotonic()
         if not self.screen.console.is_terminal:
@@ -97,6 +97,8 @@ class RunView(ProgressView):
 
     def on_start(self, info: RunInfo) -> None:
         settings, self._validates, self._headers = info.settings, bool(info.validation_samples), ()
+        if settings.quantize and not settings.epochs:
+            return
         self._imitates = list(info.losses) == [TEACHER]
         data = counted(info.samples, "sample")
         if info.validation_samples:

@@ -39,6 +39,10 @@ def _values(state: ModelState, index: int) -> Array:
     )
 
 
+def names_by_tensor(graph: Graph) -> dict[int, str]:
+    return {p.tensor: name for name, p in _by_name(graph, take_census(graph)).items()}
+
+
 def named_weights(state: ModelState) -> dict[str, Array]:
     parameters = _by_name(state.graph, take_census(state.graph))
     return {name: np.array(_values(state, p.tensor), np.float32) for name, p in parameters.items()}

@@ -6,6 +6,7 @@ from pathlib import Path
 from ..data.columns import Notify
 from ..data.given import Data, files_of
 from ..files import require_apart
+from ..kernels.backend import load_backend
 from ..settings import Settings
 from ..state import ModelState
 from ..tasks.figures import Evaluation
@@ -39,6 +40,9 @@ class Hooks:
     def on_ready(self, problem: Problem, learner: Learner) -> None:
         """All is checked and planned, and no step has been taken."""
 
+    def on_checked(self) -> None:
+        """The data is sound too."""
+
     def on_begun(self, learner: Learner) -> None:
         """A fresh run has its recipe and optimizer."""
 
@@ -70,7 +74,6 @@ def fit(
             state = _with_head_trained(state, data, settings, observer, hooks, publish)
             settings = replace(settings, teacher=None, num_classes=None, add_classes=False)
         problem, settings = pose_quantized(state, data, settings, notify)
-        publish(problem.state)
     else:
         problem = pose(state, data, settings, notify)
     problem = hooks.split(problem, data, settings, notify)
@@ -85,9 +88,14 @@ def fit(
         run = Run(problem, learner, settings, reporter, checkpoints, publish, imprints)
         hooks.on_ready(problem, learner)
         problem.inspect(notify)
+        hooks.on_checked()
+        if excuse := load_backend(settings.backend).excuse:
+            notify(f"This run is on NumPy alone, at half the speed or less: {excuse}.")
         start = measure_start(run)
         compare_with_teacher(run, data, start)
         ranging = Ranging(problem, learner, settings.seed)
+        if settings.quantize:
+            publish(problem.state)
         progress, guard = _resume_or_begin(run, ranging, hooks)
         reporter.start(info := learner.info(len(problem.validation or ())), progress)
         hooks.on_started(start.figures, progress.head)
@@ -117,7 +125,9 @@ def _with_head_trained(
 
     folder = settings.checkpoint_dir and str(Path(settings.checkpoint_dir, "float"))
     observer.on_note("The model first learns its new classes in float.")
-    fit(state, data, replace(settings, quantize=None, checkpoint_dir=folder), observer, hooks, keep)
+    log = settings.log and Path(settings.log).with_stem(f"{Path(settings.log).stem}.float")
+    in_float = replace(settings, quantize=None, checkpoint_dir=folder, log=log)
+    fit(state, data, in_float, observer, hooks, keep)
     publish(trained := latest[0].export() if isinstance(latest[0], Learner) else latest[0])
     return trained
 

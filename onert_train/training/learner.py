@@ -16,6 +16,7 @@ from ..compiler.passes import Passes
 from ..data.columns import Notify
 from ..data.source import Source
 from ..edits.merging import merging_bytes
+from ..edits.named_weights import names_by_tensor
 from ..edits.requantize import Grids, regridded
 from ..errors import DivergedError
 from ..graph.ops import label
@@ -43,6 +44,7 @@ from .weights import Weights
 
 _CALIBRATION_SAMPLES = 1024
 _STAGE_BYTES = 2 << 20  # The probe's samples, and the plans of a head stage.
+_QUANTIZER_BYTES = 48 << 20  # Its libraries stay loaded.
 _LARGEST_STEP = 1e30  # Leaves float32 room, so that an update cannot overflow a weight.
 
 Visits = Literal["once", "again", "streamed"]
@@ -98,6 +100,7 @@ class Learner:
             + copies * weights.flat.nbytes
             + conversion_bytes(trainable.graph, weights.whole)
             + weights.merged_bytes * self._draft.is_lossy
+            + (_QUANTIZER_BYTES + 2 * len(problem.origin.file.data) if problem.origin else 0)
             + _STAGE_BYTES * (settings.learning_rate is None and not task.is_synthetic),
             closing_bytes=weights.merged_bytes + merging_bytes(trainable.graph, trainable.late),
             comes_again=visits == "again",
@@ -352,6 +355,12 @@ class Learner:
         views = self._weights.by_tensor(self._weights.flat)
         for index, values in tensors.items():
             views[index][...] = values
+        self._changed()
+
+    @contextmanager
+    def named(self) -> Iterator[dict[str, Array]]:
+        """Views of all that trains, which may be written."""
+        yield self._weights.named(names_by_tensor(self._trainable.graph))
         self._changed()
 
     def arrays(self) -> dict[str, Array]:

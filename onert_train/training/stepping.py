@@ -1,9 +1,15 @@
 """Updates on batches that the caller brings, one at a time."""
 
+from collections.abc import Mapping
 from dataclasses import fields, replace
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from ..data.given import Data
 from ..errors import DataError, SettingsError
+from ..graph.ir import show
+from ..kernels.arrays import Array
 from ..settings import Settings, flag, require_number
 from ..state import ModelState
 from .learner import Learner
@@ -65,3 +71,20 @@ class Steps:
         recipe = learner.recipe
         rate = recipe.rate_at(learner.updates, 0) if rate is None else rate
         return learner.loss(learner.step(source, source.rows, rate))
+
+    def weights(self) -> dict[str, Array]:
+        with self._learner.named() as views:
+            return {name: view.copy() for name, view in views.items()}
+
+    def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
+        with self._learner.named() as views:
+            given = {name: np.asarray(values, np.float32) for name, values in weights.items()}
+            for name, values in given.items():
+                if name not in views:
+                    raise DataError(
+                        f"'{name}' does not train here; `Stepper.weights` has the names"
+                    )
+                if values.shape != views[name].shape or not np.isfinite(values).all():
+                    raise DataError(f"'{name}' needs finite values as {show(views[name].shape)}")
+            for name, values in given.items():
+                views[name][...] = values

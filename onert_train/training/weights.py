@@ -144,6 +144,13 @@ class Weights:
         views = {i: flat[self.slices[i]].reshape(view.shape) for i, view in self.direct.items()}
         return views | {index: flat[self.slices[index]] for index in sorted(self._trainable.late)}
 
+    def named(self, names: Mapping[int, str]) -> dict[str, Array]:
+        """Views of all that trains, by the tensors' names."""
+        views = {names[index]: view for index, view in self.direct.items()}
+        for index, adapter in self._adapters.items():
+            views[f"{names[index]}.up"], views[f"{names[index]}.down"] = adapter.factors(self.flat)
+        return views
+
     def refresh(self, rounds: bool = True) -> None:
         """After a change of `flat`: rounds as writing would, so that training sees the result."""
         for index, live in self._derived.items():

@@ -11,6 +11,7 @@ import pytest
 
 import onert_train
 from onert_train import GraphBuilder, load
+from onert_train.kernels.backend import load_backend
 from tests.support import (
     COMMAND,
     SHARED,
@@ -306,11 +307,8 @@ def test_help_is_grouped_and_does_not_import_numpy():
         check=True,
     )
     assert "numpy" not in done.stderr and "rich" not in done.stderr
-    assert (
-        done.stdout.index("Upstream's onert_train:")
-        < done.stdout.index("--load_input:raw")
-        < done.stdout.index("Examples:")
-    )
+    assert "--data" in done.stdout and "--momentum" not in done.stdout
+    assert len(done.stdout.splitlines()) < 45 and "onert-train train --help" in done.stdout
 
 
 def test_shell_completion():
@@ -342,3 +340,42 @@ def test_a_closed_pipe_does_not_cost_the_model(project):
         process.stdout.close()
     assert process.returncode == 0
     assert (project / "out.tflite").exists()
+
+
+def test_all_options_are_one_step_away(cli):
+    out = cli("train", "--help").out
+    assert (
+        out.index("Upstream's onert_train:")
+        < out.index("--load_input:raw")
+        < out.index("Examples:")
+    )
+
+
+def test_usual_other_spellings_work_or_are_answered(cli, project):
+    assert "learning rate 0.02" in cli("m.tflite", "--data", "d.npz", "--lr", 0.02).out
+    assert "accuracy" in cli("evaluate", "m.tflite", "--data", "d.npz").out
+    assert "Did you mean 'predict'?" in cli("predcit", "m.tflite", status=2).err
+
+
+def test_a_data_error_stands_alone(cli, project):
+    np.savez("bad.npz", x=np.zeros((4, 5)), y=np.zeros(4, int))
+    result = cli("m.tflite", "--data", "bad.npz", status=1)
+    assert "GraphDumper" not in result.out and "has the shape [4,5]" in result.err
+
+
+def test_a_terminal_of_80_columns_has_names_and_a_fine_curve(cli, project, monkeypatch):
+    for name, value in {"TTY_COMPATIBLE": "1", "FORCE_COLOR": "1", "COLUMNS": "80"}.items():
+        monkeypatch.setenv(name, value)
+    assert "dense_1" in cli("dump", "m.tflite", "--format", "table").out
+    out = cli("m.tflite", "--data", "d.npz").out
+    assert sum("\u2800" < letter <= "\u28ff" for letter in out) >= 60 and "***" not in out
+
+
+def test_a_run_without_the_c_loops_says_why_once(cli, project, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onert_train.kernels._native", None)
+    load_backend.cache_clear()
+    try:
+        assert cli("m.tflite", "--data", "d.npz").out.count("was not built") == 1
+        assert "was not built" not in cli("m.tflite", "--backend", "numpy").out
+    finally:
+        load_backend.cache_clear()
