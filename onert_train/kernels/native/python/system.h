@@ -11,6 +11,7 @@ static Routine *thread_body;
 #include <malloc.h>
 #include <process.h>
 #include <windows.h>
+#undef OPTIONAL
 
 typedef struct {
     SRWLOCK lock;
