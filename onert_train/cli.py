@@ -186,8 +186,11 @@ def main() -> None:
     # Apple's Accelerate reads this once. threadpoolctl cannot keep it from crowding the workers.
     os.environ.setdefault("VECLIB_MAXIMUM_THREADS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    for stream in sys.stdin, sys.stdout:
+        if isinstance(stream, io.TextIOWrapper):
+            # On Windows, a pipe would have the code page of the locale.
+            is_local = sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ
+            stream.reconfigure(encoding="utf-8" if is_local else None, errors="backslashreplace")
     status = 1
     try:
         status = run()

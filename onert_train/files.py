@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,10 +16,11 @@ from typing import BinaryIO
 from .errors import WriteError
 
 PathLike = str | os.PathLike[str]
+_IGNORING_CASE = ("win32", "darwin")  # On their usual file systems.
 
 
 @contextmanager
-def _naming(path: PathLike) -> Iterator[None]:
+def writing(path: PathLike) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -74,9 +76,9 @@ def staging(path: Path, make: Callable[[Path], object] = Path.touch) -> Iterator
     """A file or folder beside `path`, to be filled and renamed. It clears what killed runs left."""
     prefix = f".{path.name[:100]}."
     for left in path.parent.glob(f"{glob.escape(prefix)}{'?' * 8}.partial"):
-        with claiming(left) as is_abandoned, suppress(OSError):
+        with claiming(left) as is_abandoned:
             if is_abandoned:
-                _remove(left)
+                discard(left)
     while True:
         make(partial := path.with_name(f"{prefix}{uuid.uuid4().hex[:8]}.partial"))
         try:
@@ -86,14 +88,13 @@ def staging(path: Path, make: Callable[[Path], object] = Path.touch) -> Iterator
                     yield partial
                     return
         finally:
-            _remove(partial)
+            discard(partial)
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
+def discard(path: Path) -> None:
+    """If it can. Windows deletes nothing that a backup or a virus scanner has open."""
+    with suppress(OSError):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def _target(path: PathLike) -> Path:
@@ -107,7 +108,7 @@ def _target(path: PathLike) -> Path:
 @contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """Writes beside the file and renames at the end, once the data is on the disk."""
-    with _naming(path):
+    with writing(path):
         if _is_stream(Path(path)):
             with Path(path).open("wb") as stream:
                 yield stream
@@ -119,8 +120,21 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
                 os.fsync(file.fileno())
             if target.is_file():
                 shutil.copymode(target, partial)
-            partial.replace(target)
+            _rename(partial, target)
         _sync_folder(target.parent)
+
+
+def _rename(finished: Path, target: Path) -> None:
+    """Windows refuses while another program has either file open, as scanners do for a moment."""
+    for pause in 0.1, 0.3, 1, 0:
+        try:
+            finished.replace(target)
+            return
+        except PermissionError as error:
+            reason = error.strerror
+            time.sleep(pause)
+    kept = finished.rename(target.with_stem(f"{target.stem}.{uuid.uuid4().hex[:4]}"))
+    raise OSError(f"{reason}. Is it open in another program? The new file is {kept}")
 
 
 def _sync_folder(folder: Path) -> None:
@@ -146,19 +160,21 @@ def mapped_temporary(write: Callable[[BinaryIO], object]) -> mmap.mmap:
 
 
 def make_folder(path: PathLike) -> None:
-    with _naming(path):
+    with writing(path):
         Path(path).mkdir(parents=True, exist_ok=True)
 
 
 def check_writable(path: PathLike, size: int = 0) -> None:
     """Fails now, rather than after hours, if `size` bytes could not be written there."""
-    with _naming(path):
+    with writing(path):
         if _is_stream(Path(path)):
             return
         if (target := _target(path)).is_dir():
             raise OSError("it is a folder")
         if not target.parent.is_dir():
             raise OSError(f"there is no folder {Path(path).parent}")
+        if sys.platform == "win32" and target.is_file():
+            target.replace(target)  # It fails while a program has the file open or mapped.
         with staging(target):
             free = shutil.disk_usage(target.parent).free
         if free < size:
@@ -185,7 +201,8 @@ def require_distinct(written: Iterable[tuple[str, PathLike]]) -> None:
     """Each path comes with the option that names it."""
     options: dict[str, str] = {}
     for option, path in written:
-        if (real := os.path.realpath(path)) in options:
+        real = os.path.realpath(path)
+        if (real := real.casefold() if sys.platform in _IGNORING_CASE else real) in options:
             raise WriteError(
                 f"{options[real]} and {option} have the same path, {os.fspath(path)}, so one of "
                 "the files would be lost"

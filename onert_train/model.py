@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .calls import arguments, as_inputs
+from .data.columns import silent
 from .data.given import Data, Sources
 from .edits import adapter_file, changes, export, pickling
 from .edits.entering import View, entered, seen_as, signatures_of, view_of
@@ -238,12 +239,9 @@ class Model:
         """
         data, settings, _ = arguments("check", data, settings, None)
         state = self._entered(settings)
-        problem = pose(state, data, settings, lambda text: None)
+        problem = pose(state, data, settings, silent)
         require_parameters(problem.trainable, state.name, settings.train_bias_only)
-        counting = problem.task.counting(problem.training, lambda text: None)
-        return require_agreement(
-            problem, check_gradients(replace(problem, training=counting), settings)
-        )
+        return require_agreement(problem, check_gradients(problem, settings))
 
     def to_bytes(self) -> bytes:
         """The model file, as `save` writes it. Of an nnpackage, that is its model alone."""

@@ -125,6 +125,8 @@ class Settings:
         for names, holds, wanted in _RANGES:
             for name in names:
                 require_number(name, getattr(self, name), holds, wanted)
+        for name in (name for name in _WHOLE if isinstance(getattr(self, name), float)):
+            object.__setattr__(self, name, int(getattr(self, name)))
         object.__setattr__(self, "class_weights", _class_weights(self.class_weights))
         object.__setattr__(self, "loss", _losses(self.loss))
         object.__setattr__(self, "loss_weight", _loss_weights(self.loss_weight))
@@ -151,6 +153,7 @@ _CHOICES = {
     "backend": get_args(BackendName),
     "quantize": get_args(Quantizing),
 }
+_WHOLE = ("seed", "lora_rank", "train_last", "batch_size", "threads")
 _RANGES: Sequence[tuple[Sequence[str], Callable[[float], bool], str]] = (
     (
         ("epochs", "seed", "warmup", "head_first", "train_last", "lora_rank"),
@@ -159,6 +162,7 @@ _RANGES: Sequence[tuple[Sequence[str], Callable[[float], bool], str]] = (
     ),
     (("learning_rate", "weight_decay", "checkpoint_every"), lambda v: v >= 0, "0 or more"),
     (("batch_size", "early_stop", "threads"), lambda v: v >= 1, "1 or more"),
+    (_WHOLE, lambda v: v == int(v), "a whole number"),
     (("epsilon", "clip_norm", "memory_budget", "head_learning_rate"), lambda v: v > 0, "above 0"),
     (
         ("validation_split", "momentum", "beta1", "beta2", "label_smoothing"),

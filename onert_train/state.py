@@ -131,16 +131,24 @@ class ModelState:
             colours={**self.colours, **colours},
         )
 
+    @property
+    def has_untrained_head(self) -> bool:
+        return bool(self.new_head and not self.masters)
+
+    def changed_tensors(self) -> list[int]:
+        """Those that are no longer the file's."""
+        filed, tensors = self.file.graph.tensors, enumerate(self.graph.tensors)
+        return [i for i, tensor in tensors if i >= len(filed) or tensor is not filed[i]]
+
     def digest(self) -> str:
         """Of all that decides what the model computes. An unchanged model's is its file's."""
-        digest, filed = hashlib.sha256(self.file.data), self.file.graph.tensors
-        for index, tensor in enumerate(self.graph.tensors):
-            if index >= len(filed) or tensor is not filed[index]:
-                grid = tensor.quantization
-                arrays = tensor.data, self.masters.get(index), grid and grid.scale
-                digest.update(f"{index} {tensor.dtype} {tensor.shape}".encode())
-                for array in (array for array in arrays if array is not None):
-                    digest.update(np.ascontiguousarray(array).data)
+        digest = hashlib.sha256(self.file.data)
+        for index in self.changed_tensors():
+            grid = (tensor := self.graph.tensors[index]).quantization
+            arrays = tensor.data, self.masters.get(index), grid and grid.scale
+            digest.update(f"{index} {tensor.dtype} {tensor.shape}".encode())
+            for array in (array for array in arrays if array is not None):
+                digest.update(np.ascontiguousarray(array).data)
         self.release_file()
         return digest.hexdigest()
 

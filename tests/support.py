@@ -25,6 +25,9 @@ COMMAND = [sys.executable, "-m", "onert_train"]
 needs_shared = pytest.mark.skipif(
     not SHARED.is_dir(), reason="no folder of shared models beside the checkout"
 )
+IS_POSIX = os.name == "posix"
+needs_posix = pytest.mark.skipif(not IS_POSIX, reason="it needs POSIX")
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux")
 NO_PASSES = Passes(**dict.fromkeys(vars(Passes()), False))
 # The same condition as on the dependency in pyproject.toml.
 ONERT_HAS_A_WHEEL = (

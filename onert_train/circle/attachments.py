@@ -9,6 +9,7 @@ from ..errors import ModelError
 from . import schema
 from .tree import Chunk, parse_with_end
 
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError)
 _MOST_BYTES = 256 << 20
 _END_RECORD, _END_RECORD_REACH = b"PK\x05\x06", 65557
 
@@ -27,7 +28,7 @@ def read_attachments(data: memoryview) -> dict[str, bytes]:
             if sum(entry.file_size for entry in archive.infolist()) > _MOST_BYTES:
                 raise ModelError(f"its appended zip unpacks to more than {_MOST_BYTES >> 20} MB")
             return {entry.filename: archive.read(entry) for entry in archive.infolist()}
-    except (zipfile.BadZipFile, zlib.error, OSError, RuntimeError, ValueError, EOFError) as error:
+    except (*ZIP_ERRORS, OSError) as error:
         raise ModelError(f"its appended zip is damaged ({error})") from None
 
 
@@ -53,6 +54,13 @@ class _Tail(io.BytesIO):
         return self.start + super().seek(position - self.start * (whence == io.SEEK_SET), whence)
 
 
+def zip_entry(name: str) -> zipfile.ZipInfo:
+    """Marked as Unix's, so that every system writes the same bytes."""
+    entry = zipfile.ZipInfo(name)
+    entry.create_system = 3
+    return entry
+
+
 def append_zip(chunks: list[Chunk], files: Mapping[str, bytes]) -> list[Chunk]:
     """Uncompressed and with offsets from the file's start, as the Task Library requires."""
     if not files:
@@ -60,5 +68,5 @@ def append_zip(chunks: list[Chunk], files: Mapping[str, bytes]) -> list[Chunk]:
     tail = _Tail(sum(map(len, chunks)))
     with zipfile.ZipFile(tail, "w") as archive:
         for name, content in files.items():
-            archive.writestr(zipfile.ZipInfo(name), content)
+            archive.writestr(zip_entry(name), content)
     return [*chunks, tail.getvalue()]

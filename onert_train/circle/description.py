@@ -65,7 +65,11 @@ def read_description(source: ModelFile) -> Description:
         subgraph, anchoring, damage = Table(), None, str(error)
     graph, files = source.subgraphs[0], read_attachments(source.data)
     tables = ultralytics.read_names(files) if len(graph.outputs) == 1 else {}
-    lines = {n: files[n].decode(errors="replace").splitlines() for n in files if n not in tables}
+    lines = {
+        name: [line.decode(errors="replace") for line in files[name].splitlines()]
+        for name in files
+        if name not in tables
+    }
     description = Description(
         attachments=list(files),
         vocabulary=_vocabulary(subgraph, files),

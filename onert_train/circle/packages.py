@@ -4,7 +4,6 @@ import io
 import json
 import os
 import zipfile
-import zlib
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from ..errors import ModelError, WriteError
 from ..files import check_writable, make_folder, replacing, staging, write_file
+from .attachments import ZIP_ERRORS, zip_entry
 from .schema import TFLITE
 from .tree import Chunk
 
@@ -51,7 +51,7 @@ def _folder_files(folder: Path) -> dict[str, bytes]:
     if not (folder / _MANIFEST).exists():
         raise ModelError(f"it is a folder, but no nnpackage: it has no {_MANIFEST}")
     files = {}
-    for path in sorted(folder.rglob("*")):
+    for path in sorted(folder.rglob("*"), key=lambda path: path.parts):
         name = path.relative_to(folder).as_posix()
         if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)):
             raise ModelError(f"the link '{name}' leaves the package")
@@ -78,7 +78,7 @@ def _zip_files(file: Path | io.BytesIO, packed: int) -> dict[str, bytes]:
                 for name, entry in entries.items()
                 if name.startswith(top) and not entry.is_dir()
             }
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+    except ZIP_ERRORS as error:
         raise ModelError(f"its zip is damaged ({error})") from None
 
 
@@ -137,7 +137,7 @@ def write_package(path: Path, package: Package, model: Sequence[Chunk]) -> None:
     if path.suffix.lower() == ".zip":
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
             for name, chunks in files.items():
-                entry = zipfile.ZipInfo(name)
+                entry = zip_entry(name)
                 entry.external_attr, entry.file_size = 0o644 << 16, sum(map(len, chunks))
                 with archive.open(entry, "w") as member:
                     member.writelines(chunks)

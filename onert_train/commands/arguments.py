@@ -2,7 +2,7 @@
 
 import glob
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,13 +36,20 @@ def open_model(options: Options) -> Model:
     return Model(entered(state_of(model), options.get("signature"), options.get("state", ())))
 
 
-def edit_model(model: Model, options: Options, settings: Settings) -> None:
-    if options.get("dequantize"):
-        model.dequantize()
-    if isinstance(options.get("num_classes"), int):  # `auto` needs the data, and so is a setting.
-        model.replace_head(
-            options["num_classes"], seed=settings.seed, loss_at=next(iter(settings.loss_at), None)
-        )
+def side_files(options: Options) -> dict[str, Path]:
+    """What a command reads beside its model and data, by option."""
+    files = {name: Path(options[name]) for name in ("teacher", "adapter") if name in options}
+    model = Path(options.get("model") or options.get("modelfile", "")).resolve()
+    return {name: path for name, path in files.items() if path.resolve() != model}
+
+
+def with_head_replaced(model: Model, settings: Settings) -> Settings:
+    """For what must see the new head before any job does. Returns what is then left to do."""
+    if not isinstance(settings.num_classes, int):  # `auto` needs the data.
+        return settings
+    loss_at = next(iter(settings.loss_at), None)
+    model.replace_head(settings.num_classes, seed=settings.seed, loss_at=loss_at)
+    return replace(settings, num_classes=None)
 
 
 def make_settings(model: Model, options: Options) -> Settings:
@@ -50,8 +57,6 @@ def make_settings(model: Model, options: Options) -> Settings:
     names = {field.name for field in fields(Settings)}
     given = {name.removeprefix("upstream_"): value for name, value in options.items()}
     given = {name: value for name, value in given.items() if name in names}
-    if given.get("num_classes") != "auto" and not given.get("add_classes"):
-        given.pop("num_classes", None)
     if options.get("no_augment"):
         given["augment"] = False
     if options.get("no_shuffle"):

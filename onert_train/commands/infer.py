@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from ..console import gallery, predictions
-from ..console.answers_view import show_answers, show_mistakes
+from ..console.answers_view import show_answers, show_array, show_mistakes
 from ..console.plots import check_plot, write_plot
 from ..console.report import write_evaluation_report
 from ..console.results_view import show_evaluation
@@ -28,13 +26,13 @@ from .arguments import (
     named_paths,
     open_model,
     require_data,
+    side_files,
 )
-from .outputs import sample_pictures
 
 
 def _check_paths(written: Sequence[tuple[str, Path]], options: Options, data: Data) -> None:
     require_distinct(written)
-    for read in [options["model"]], files_of(data):
+    for read in [options["model"], *side_files(options).values()], files_of(data):
         require_apart([path for _, path in written], read)
     for _, path in written:
         check_writable(path)
@@ -77,7 +75,7 @@ def evaluate(options: Options) -> None:
         }
         write_evaluation_report(Path(options["report"]), used, main, held_out)
     if "plot" in options:
-        shown = sample_pictures(state_of(model), data, settings)
+        shown = prediction.sample_pictures(state_of(model), data, settings, gallery.MOST)
         write_plot(Path(options["plot"]), None, held_out or main, shown)
 
 
@@ -147,9 +145,4 @@ def predict(options: Options) -> None:
         write_plot(path, None, None, said)
         screen.line(f"Wrote {path}", "green")
     for index in () if files or said.job else outputs:
-        screen.heading(f"'{names[index]}' {show(results[index].shape)}; give -o FILE to keep it")
-        screen.lines(
-            np.array2string(
-                results[index], precision=4, suppress_small=True, threshold=200
-            ).splitlines()
-        )
+        show_array(screen, names[index], results[index])

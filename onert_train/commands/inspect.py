@@ -6,20 +6,25 @@ import click
 
 from ..console import listing, model_view
 from ..console.screen import Screen
+from ..edits.selection import Choice
 from ..edits.trainable import require_parameters
 from ..errors import ModelError
 from ..model import Model, state_of
-from ..settings import Settings
+from ..settings import Settings, flag
 from ..tasks.teaching.teacher import open_teacher
 from ..training.check import check_gradients, require_agreement
 from ..training.departures import departures
 from ..training.overview import Overview, make_overview
 from ..upstream.circle_plus import stored_info
-from .arguments import Options, edit_model, make_data, make_settings, open_model
+from .arguments import Options, make_data, make_settings, open_model, with_head_replaced
+
+_EDITS = ("dequantize", "num_classes", "add_classes", *Choice._fields)
 
 
 def _overview(model: Model, options: Options, settings: Settings) -> Overview:
-    edit_model(model, options, settings)
+    if options.get("dequantize"):
+        model.dequantize()
+    settings = with_head_replaced(model, settings)
     return make_overview(state_of(model), make_data(options), settings)
 
 
@@ -35,7 +40,7 @@ def dump(options: Options) -> None:
         if backward and overview.obstacle:
             raise ModelError(overview.obstacle)
         if form == "json":
-            click.echo(listing.as_json(overview, stored, backward))
+            screen.verbatim(listing.as_json(overview, stored, backward))
             return
         if form == "dot":
             screen.lines(listing.as_dot(overview, backward))
@@ -54,6 +59,10 @@ def check(options: Options) -> None:
     model, screen = open_model(options), Screen()
     settings = make_settings(model, options)
     if teacher := open_teacher(state_of(model), settings):
+        for name in (name for name in _EDITS if options.get(name)):
+            raise click.UsageError(
+                f"--teacher compares the files as they are, without {flag(name)}."
+            )
         found = departures(state_of(model), teacher, make_data(options), settings, screen.note)
         model_view.show_departures(screen, teacher.state.name, found)
         return

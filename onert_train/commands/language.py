@@ -9,7 +9,7 @@ import click
 from ..console.chat_view import Shown, show_answers, stream
 from ..console.screen import Screen
 from ..data.dialect import read_dialect
-from ..data.given import Data, request_of, validation_of
+from ..data.given import Data, held_out_part, request_of
 from ..data.source import Source
 from ..edits.export import check_savable
 from ..errors import SettingsError
@@ -88,7 +88,7 @@ def _prompts(data: Data, source: Source) -> list[Shown]:
 def show_before_and_after(
     screen: Screen, problem: Problem, after: ModelState, data: Data, settings: Settings
 ) -> None:
-    held_out = None if settings.validation_split else validation_of(data)
+    held_out = held_out_part(data, settings)
     prompts = _prompts(held_out or data, problem.validation or problem.training)
     if not prompts:
         return

@@ -8,25 +8,21 @@ from ..console import gallery
 from ..console.plots import check_plot, write_plot
 from ..console.report import write_run_report
 from ..console.screen import Screen
-from ..data.boxes.column import BoxColumn
-from ..data.given import Data, contents_of, files_of, first_target, request_of, validation_of
-from ..data.masks import MaskColumn
+from ..data.given import Data, files_of
 from ..edits.adapter_file import require_only_adapters
 from ..edits.export import check_savable
 from ..errors import Error, WriteError
 from ..files import check_writable, require_apart, require_distinct, write_file
 from ..model import Model, state_of
-from ..settings import Settings, flag
-from ..state import ModelState
-from ..tasks.answers import Predictions, true_answers
+from ..settings import flag
 from ..training.comparison import is_worse
 from ..training.learner import Learner
-from ..training.prediction import predict
+from ..training.prediction import sample_pictures
 from ..training.problem import Problem
-from ..training.results import History, Observer
+from ..training.results import History
 from ..upstream.checkpoint import serialize_checkpoint
 from ..upstream.circle_plus import export_circle, export_circle_plus, require_expressible
-from .arguments import DATA_OPTIONS, Options
+from .arguments import DATA_OPTIONS, Options, side_files
 from .language import show_before_and_after
 
 _MODELS = ("output", "export_circle", "export_circleplus")
@@ -43,21 +39,6 @@ _REPORTED = (
 _REPORTED_EDITS = ("num_classes", "dequantize", "output")
 
 
-def sample_pictures(state: ModelState, data: Data, settings: Settings) -> Predictions | None:
-    """The model's boxes or masks for a few pictures, held out if any are."""
-    if not isinstance(first_target(data), BoxColumn | MaskColumn):
-        return None
-    own, part = request_of(data), validation_of(data) or data
-    pictures, truths = contents_of(part).inputs[0].column, first_target(part)
-    shown = Data(pictures, input_mean=own.mean, input_std=own.std, labels=own.labels)
-    found = predict(state, shown, settings, Observer(), most=gallery.MOST)
-    if isinstance(truths, BoxColumn):
-        rows = (pictures.paths.index(Path(sample)) for sample in found.samples)
-        true = (true_answers(truths, row, pictures.paths[row]) for row in rows)
-        found.answers = [[*a, *b] for a, b in zip(found.answers, true, strict=True)]
-    return found
-
-
 class Outputs:
     """On all ranks but the first, it has no options and so writes nothing."""
 
@@ -72,9 +53,9 @@ class Outputs:
         state, paths = state_of(self._model), self._paths
         require_distinct((flag(name), path) for name, path in paths.items())
         require_apart([path for name, path in paths.items() if name not in _MODELS], [state.name])
-        teacher = Path(self._options.get("teacher", state.name))
-        if teacher.resolve() != Path(state.name).resolve():
-            require_apart(paths.values(), [teacher])
+        for option, source in side_files(self._options).items():
+            others = (path for name, path in paths.items() if name != f"save_{option}")
+            require_apart(others, [source])
         for name, path in paths.items():
             if name == "output":
                 check_savable(state, path)
@@ -120,7 +101,8 @@ class Outputs:
             extra = {name: self._options.get(name) for name in _REPORTED + _REPORTED_EDITS}
             write_run_report(Path(paths["report"]), history, {"model": state.name, **extra})
         if "plot" in paths:
-            shown = sample_pictures(state, self._data, replace(history.info.settings, loss_at=()))
+            settings = replace(history.info.settings, loss_at=())
+            shown = sample_pictures(state, self._data, settings, gallery.MOST)
             write_plot(Path(paths["plot"]), history, history.final, shown)
         for path in paths.values():
             self._screen.line(f"Wrote {path}", "green")

@@ -28,7 +28,14 @@ from ..upstream import checkpoint, text
 from ..upstream.circle_plus import stored_operator_count, stored_settings
 from ..upstream.measure import Phases
 from ..upstream.raw_run import plain, raw_data, split_in_batches
-from .arguments import DATA_OPTIONS, Options, edit_model, make_data, make_settings, open_model
+from .arguments import (
+    DATA_OPTIONS,
+    Options,
+    make_data,
+    make_settings,
+    open_model,
+    with_head_replaced,
+)
 from .outputs import Outputs
 from .signals import stop_requests
 
@@ -48,7 +55,10 @@ def run(options: Options) -> None:
     view = _upstream_view(model, options, screen) if is_raw else RunView(screen)
     outputs = Outputs(model, {} if cluster.rank else options, view.screen)
     outputs.check_paths()
-    edit_model(model, options, settings)
+    if options.get("dequantize"):
+        model.dequantize()
+    if is_raw:  # The size of a raw sample follows from the head.
+        settings = with_head_replaced(model, settings)
     data, settings = _data(model, options, settings, view)
     listing = [] if is_raw else list(graph_lines(state_of(model).file.graph, shortened=True))
 

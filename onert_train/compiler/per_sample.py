@@ -21,7 +21,7 @@ from ..graph.value import Value
 from ..kernels.arrays import Array
 from ..kernels.backend import Backend
 from .passes import Passes
-from .program import Node, Program, outputs_of
+from .program import Node, Program, outputs_of, site_of
 from .schedule import build_schedule
 from .steps import Schedule, calls_of
 
@@ -69,7 +69,7 @@ class _Routine:
         seeds = {}
         for dy, y in zip(given, program.outputs, strict=True):
             if y.dtype.kind in "fc" and not y.is_constant:
-                op = View(Site("", [dy], {}, []))
+                op = View(site_of(dy))
                 nodes.append(Node(op, [dy], outputs_of(op, [dy]), "gradient"))
                 seeds[nodes[-1].outputs[0]] = y
         return build_schedule(Program(nodes, [*program.inputs, *given], []), Passes(), seeds)

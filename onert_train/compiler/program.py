@@ -1,10 +1,15 @@
 """The graph ready to compute: real numbers, known shapes, constants folded."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from ..graph.ir import Operation
+from ..graph.ops.arithmetic import Binary
 from ..graph.ops.base import Op
+from ..graph.ops.site import Site
+from ..graph.ops.views import View
 from ..graph.value import Value
 
 
@@ -42,6 +47,22 @@ class Node:
 def outputs_of(op: Op, inputs: Iterable[Value | None]) -> list[Value]:
     varies = any(value.varies for value in inputs if value is not None)
     return [Value(spec.shape, spec.dtype, varies) for spec in op.outputs]
+
+
+def site_of(*inputs: Value | None, **options: object) -> Site:
+    """For an operator that the file does not have."""
+    return Site("a pass", inputs, options, [])
+
+
+def is_sum(node: Node) -> bool:
+    return isinstance(node.op, Binary) and node.op.function is np.add
+
+
+def origin_of(value: Value, producers: Mapping[Value, Node]) -> Node | None:
+    """The node that has computed it, behind any views."""
+    while (node := producers.get(value)) and isinstance(node.op, View):
+        value = node.operand()
+    return node
 
 
 @dataclass(frozen=True)

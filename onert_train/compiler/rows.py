@@ -17,6 +17,7 @@ from ..graph.ops.slicing import Unpack
 from ..graph.ops.views import View
 from ..graph.value import Value, constant
 from ..kernels.arrays import Shape
+from .program import site_of
 
 Emit = Callable[[Op, Sequence[Value], Operation | None], Sequence[Value]]
 _SPARE_ROWS = 4  # Taking a tensor apart pays if a loop has a round for every so many rows.
@@ -39,7 +40,7 @@ class Rows:
         self.rounds = 0  # Of the loop that is being unrolled.
 
     def viewed(self, value: Value, shape: Shape, operation: Operation | None = None) -> Value:
-        return self._emit(View(Site("", [value], {}, []), shape), [value], operation)[0]
+        return self._emit(View(site_of(value), shape), [value], operation)[0]
 
     def apart(self, value: Value, axis: int, operation: Operation | None = None) -> list[Value]:
         if isinstance(value, Stack) and value.axis == axis:
@@ -58,7 +59,7 @@ class Rows:
         if len(rows) == 1:
             return self.viewed(rows[0], shape, operation)
         parts = [self.viewed(row, replaced(shape, axis, 1), operation) for row in rows]
-        return self._emit(Concatenation(Site("", parts, {"axis": axis}, [])), parts, operation)[0]
+        return self._emit(Concatenation(site_of(*parts, axis=axis)), parts, operation)[0]
 
     def whole(self, value: Value) -> Value:
         if not isinstance(value, Stack):

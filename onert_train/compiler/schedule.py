@@ -17,7 +17,7 @@ from ..graph.value import Value
 from ..kernels.arrays import Shape
 from . import steps
 from .passes import Passes
-from .program import Node, Program, trained_dependents
+from .program import Node, Program, origin_of, trained_dependents
 from .steps import Phase, Schedule, Step
 
 
@@ -205,9 +205,7 @@ class _Builder:
             return step
         if node.op.takes_addend and (earlier := self.gradients.pop(source, None)):
             step = replace(step, addend=earlier, overwritable=_donors(earlier, step.touched))
-        origin = self.producers.get(source)
-        while origin and isinstance(origin.op, View):
-            origin = self.producers.get(origin.operand())
+        origin = origin_of(source, self.producers)
         is_last = self.first_readers[source] is node and source not in self.gradients
         if not origin or _bounds(origin) == Bounds() or not is_last:
             return step

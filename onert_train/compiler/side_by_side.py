@@ -17,7 +17,7 @@ from ..errors import ModelError
 from ..graph.decoder import Decoder
 from ..graph.ops.across_lanes import CausalAttention, Heads, RememberingAttention
 from ..graph.ops.activations import Softmax, Unary
-from ..graph.ops.arithmetic import Binary, BroadcastTo
+from ..graph.ops.arithmetic import BroadcastTo
 from ..graph.ops.indexing import UpdateSlice
 from ..graph.ops.joining import Tile
 from ..graph.ops.linear import BatchMatMul
@@ -29,8 +29,8 @@ from ..graph.ops.views import View
 from ..graph.value import Value, constant
 from ..kernels.arrays import Array
 from .passes.attention import scaled_by
-from .passes.rewriting import Context, named, new_node, rewritten, scalar, site_of, viewed
-from .program import Node, Program
+from .passes.rewriting import Context, named, new_node, rewritten, scalar, viewed
+from .program import Node, Program, is_sum, origin_of, site_of
 from .sights import Sight, computed
 
 _MOVING = View | Selection | BroadcastTo | Tile | Cast
@@ -53,9 +53,9 @@ def _refuse(node: Node, problem: str) -> NoReturn:
     raise ModelError(f"its positions cannot run side by side: {node.label} {problem}")
 
 
-def squeeze_of(nodes: Sequence[Node], factor: float = 1.0) -> Squeeze | None:
+def squeeze_of(nodes: Sequence[Node]) -> Squeeze | None:
     """What these do to their values, in this order, if that is factors and one tanh at most."""
-    inner = None
+    factor, inner = 1.0, None
     for node in nodes:
         if scaled := scaled_by(node):
             factor *= scaled[1]
@@ -122,9 +122,7 @@ class _Joiner:
             values := self._from_cache(node.operand(1))
         ):
             return None
-        source = self._producers.get(node.operand())
-        while source and isinstance(source.op, View):
-            source = self._producers.get(source.operand())
+        source = origin_of(node.operand(), self._producers)
         if not source or not isinstance(softmax := source.op, Softmax):
             return None
         first, *between = self._back_to(BatchMatMul, source.operand(), node)
@@ -218,7 +216,3 @@ class _Joiner:
             return [flat]
         inputs = [*flat.outputs, constant(picks)]
         return [flat, new_node(Gather(site_of(*inputs)), inputs, writer)]
-
-
-def is_sum(node: Node) -> bool:
-    return isinstance(node.op, Binary) and node.op.function is np.add

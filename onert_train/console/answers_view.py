@@ -2,6 +2,10 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from ..graph.ir import show
+from ..kernels.arrays import Array
 from ..tasks.answers import Answer, Predictions
 from ..tasks.figures import Mistake
 from .screen import Screen, counted, number
@@ -15,6 +19,13 @@ def _short(text: str) -> str:
 
 def _share(answer: Answer) -> str:
     return "" if answer.score is None else f"{answer.score:.1%}"
+
+
+def show_array(screen: Screen, name: str, array: Array) -> None:
+    screen.heading(f"'{name}' {show(array.shape)}; give -o FILE to keep it")
+    screen.lines(
+        np.array2string(array, precision=4, suppress_small=True, threshold=200).split("\n")
+    )
 
 
 def show_answers(screen: Screen, predictions: Predictions) -> None:

@@ -41,7 +41,8 @@ def draw(figure: Any, predictions: Predictions) -> None:
     for axis in axes:
         axis.set_axis_off()
     for axis, row in zip(axes, shown, strict=False):
-        _draw_sample(axis, Path(predictions.samples[row]), predictions.answers[row], colours)
+        path = Path(predictions.samples[row])
+        _draw_sample(axis, path, predictions.answers[row], colours, predictions.job)
     if colours:
         marks = [axes[0].plot([], [], "s", color=colour)[0] for colour in colours.values()]
         names = [inert(label)[:24] for label in colours]
@@ -56,7 +57,7 @@ def _outline(box: Sequence[float]) -> tuple[list[float], list[float]]:
 
 
 def _draw_sample(
-    axis: Any, path: Path, answers: Sequence[Answer], colours: Mapping[str, Any]
+    axis: Any, path: Path, answers: Sequence[Answer], colours: Mapping[str, Any], job: str | None
 ) -> None:
     width, height = pictures.Frame.read(path).upright
     with pictures.opened(path) as file:
@@ -80,7 +81,7 @@ def _draw_sample(
                 )
         elif answer.mask is not None:
             axis.imshow(answer.mask[..., None] * [*colours[answer.label], 0.55], extent=extent)
-        elif answer.label == "error":
+        elif job == "reconstruct":
             title += f"\nerror {answer.score:.3g}"
         elif not position:
             title += f"\n{answer.label[:24]} {score}"

@@ -92,6 +92,10 @@ class Screen:
         """Whole, since programs may read them."""
         self.console.print(Text("\n".join(map(inert, texts)), style), soft_wrap=True)
 
+    def verbatim(self, text: str) -> None:
+        """For a format that escapes its own texts."""
+        print(text, file=self.console.file, flush=True)
+
     def note(self, text: str) -> None:
         """Left to the terminal to wrap, so that flags in it can be copied."""
         self.lines([text], "yellow" if text.startswith("Warning") else "")

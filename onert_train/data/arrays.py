@@ -18,13 +18,12 @@ from numpy.lib import format as npy
 from ..errors import DataError
 from .columns import ArrayColumn, Column, reading
 from .spill import Store
-from .stored import FileColumn, WatchedColumn, in_memory_if_small
+from .stored import FileColumn, as_column
 
 Opener = Callable[[], Column]
 
 
-def _open_npy(file: IO[bytes], origin: str) -> tuple[FileColumn, Column]:
-    """The array as it lies in the file, and by rows."""
+def _open_npy(file: IO[bytes], origin: str) -> Column:
     try:
         major, _ = npy.read_magic(file)
         read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
@@ -45,11 +44,11 @@ def _open_npy(file: IO[bytes], origin: str) -> tuple[FileColumn, Column]:
         )
     stored = FileColumn(file, start, shape, dtype, origin)
     if not (fortran_order and needed and len(shape) > 1):
-        return stored, in_memory_if_small(stored)
+        return as_column(stored)
     store = Store(shape, stored.dtype, origin)
     for rows, chunk in ArrayColumn(np.memmap(file, dtype, "r", start, shape, "F"), origin).chunks():
         store.write(int(rows[0]), chunk)
-    return stored, store.column
+    return store.column
 
 
 def open_array(path: Path) -> Column:
@@ -57,7 +56,9 @@ def open_array(path: Path) -> Column:
     with reading(path), path.open("rb") as file:
         if file.read(2) != b"PK":
             file.seek(0)
-            return WatchedColumn(path, *_open_npy(file, str(path)))
+            column = _open_npy(file, str(path))
+            column.paths = [path]
+            return column
     members = list_archive(path)
     if len(members) != 1:
         raise DataError(f"{path} holds the arrays {', '.join(members)}; give it with --data")
@@ -111,6 +112,6 @@ def _open_member(path: Path, member: str, name: str) -> Column:
         with archive.open(member) as packed:
             shutil.copyfileobj(packed, file)
         file.seek(0)
-        _, column = _open_npy(file, origin)
+        column = _open_npy(file, origin)
     column.paths = [path]
     return column

@@ -25,6 +25,10 @@ Fetched = Mapping[int, Sequence[Array]]
 """By row, the parts of samples that their owner makes on request."""
 
 
+def silent(text: str) -> None:
+    """A `Notify` for work whose notes are given elsewhere."""
+
+
 class Demand(NamedTuple):
     """What a column's values must be."""
 
@@ -61,10 +65,6 @@ class Column:
 
     def locate(self, row: int) -> str:
         return f"{self.origin}, row {row}"
-
-    def is_stale(self) -> bool:
-        """Whether its file has been written since it was opened."""
-        return False
 
     def inspect(self, notify: Notify) -> None:
         """The checks that take too much memory to be made before the run is planned."""

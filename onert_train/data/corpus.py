@@ -11,7 +11,7 @@ import numpy as np
 from ..errors import DataError
 from .cells import read_lines, read_text, require_decoded
 from .columns import Column
-from .folders import ending_in, files_in
+from .folders import by_part, ending_in, files_in, held_out_of
 from .templates import Message
 from .texts import JSON_SUFFIXES, Wanted, text_rows
 
@@ -40,11 +40,21 @@ def corpus_of(records: Iterable[object], origin: str) -> Corpus:
     return _corpus({f"{origin}, item {n}": record for n, record in enumerate(records)}, origin)
 
 
-def read_corpus(path: Path, text_column: Wanted = None, label_column: Wanted = None) -> Corpus:
-    """One file, or a folder's JSON files, or else its plain ones. A label is a text's answer."""
-    files = files_in(path) if path.is_dir() else []
-    paths = ending_in(JSON_SUFFIXES, files) or ending_in(PLAIN_SUFFIXES, files)
-    paths = paths if path.is_dir() else [path]
+def read_corpora(path: Path, text_column: Wanted, label_column: Wanted) -> list[Corpus]:
+    """What trains, and any that is held out. Of a folder, the JSON files or else the plain ones."""
+    if not path.is_dir():
+        return [_read(path, [path], text_column, label_column)]
+    files = files_in(path)
+    files = ending_in(JSON_SUFFIXES, files) or ending_in(PLAIN_SUFFIXES, files)
+    parts = by_part(files, lambda file: [*file.relative_to(path).parts[:-1], file.stem])
+    if "train" not in parts:
+        return [_read(path, files, text_column, label_column)]
+    sides = parts["train"] + parts.get(None, []), held_out_of(parts)
+    return [_read(path, own, text_column, label_column) for own in sides if own]
+
+
+def _read(path: Path, paths: Sequence[Path], text_column: Wanted, label_column: Wanted) -> Corpus:
+    """A label is a text's answer."""
     records = {place: r for own in paths for place, r in _records(own, text_column).items()}
     if label_column is not None:
         names = {"prompt": text_column or "text", "completion": label_column}

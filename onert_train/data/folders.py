@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -23,14 +23,16 @@ MASK_FOLDER = re.compile(
 )
 DRAWN_FOLDER = re.compile(f"{MASK_FOLDER.pattern}|segmentationobject")
 _BOX_FOLDER = re.compile(r"xmls?|txts?|boxes")
-_PART = re.compile(r"(?:^|[_ .-])(train|val|test)(?:ing|id|idation|set)?(?:\d{4})?(?:$|[_ .-])")
+_PART = re.compile(
+    r"(?:^|[_ .-])(train|val|test)(?:ing|id|idation)?(?:_?set)?(?:\d{4})?(?:$|[_ .-])"
+)
 _LIST = re.compile(r"(?:autosplit_)?(train|val|test|trainval)(?:id|idation)?\.txt")
 _OTHER_PICTURES = (".heic", ".heif", ".avif", ".jxl", ".dng", ".raw", ".svg")
 _OTHER_SOUNDS = (".m4a", ".aac", ".wma", ".amr")
 MEDIA = {*PICTURES, *SOUNDS, *_OTHER_PICTURES, *_OTHER_SOUNDS}
 
 Parts = dict[str | None, list[Path]]
-"""Pictures by their part of the data."""
+"""Files by their part of the data."""
 
 
 def _is_visible(name: str) -> bool:
@@ -92,9 +94,22 @@ def part_named(*names: str, is_whole: bool = False) -> str | None:
     return next((match[1] for name in reversed(names) if (match := find(name.casefold()))), None)
 
 
+def by_part(paths: Sequence[Path], names_of: Callable[[Path], Sequence[str]]) -> Parts:
+    """Unless all have a part, `train_station` is just a name."""
+    is_whole, parts = not all(part_named(*names_of(path)) for path in paths), Parts()
+    for path in paths:
+        parts.setdefault(part_named(*names_of(path), is_whole=is_whole), []).append(path)
+    return parts
+
+
+def held_out_of(parts: Parts) -> list[Path]:
+    return parts.get("val") or parts.get("test", [])
+
+
 class Tree:
-    def __init__(self, root: Path) -> None:
-        self.root, self.files = root, files_in(root)
+    def __init__(self, root: Path, index: Path | None = None) -> None:
+        """`index` is the file that describes the data set, if the user has named it."""
+        self.root, self.index, self.files = root, index, files_in(root)
         self.pictures = ending_in(PICTURES, self.files)
 
     @cached_property
@@ -126,28 +141,21 @@ class Tree:
         self, pictures: Sequence[Path], lists: str, stated: Parts | None = None
     ) -> list[ImageColumn]:
         """Those that train, and any that are held out: as stated, by folders, or by `lists`."""
-        parts = stated or self._by_folders(pictures, is_whole=False)
-        if None in parts:  # Then `train_station` is just a name.
-            parts = self._by_folders(pictures, is_whole=True)
+        parts = stated or by_part(pictures, self.folders_of)
         if "train" not in parts:
             parts |= self._listed(pictures, lists)
         given = parts.get("train") or parts.get("trainval") or parts.get(None, [])
-        held_out = set(parts.get("val") or parts.get("test", []))
+        held_out = set(held_out_of(parts))
         if not (training := [path for path in given if path not in held_out]):
             return [ImageColumn(self.root, pictures)]
-        columns = [ImageColumn(self.root, own) for own in (training, sorted(held_out)) if own]
-        if unused := sorted(set(pictures).difference(training, held_out)):
+        sides = training, sorted(held_out, key=in_order)
+        columns = [ImageColumn(self.root, own) for own in sides if own]
+        if unused := sorted(set(pictures).difference(*sides), key=in_order):
             columns[0].notes = [
                 f"{len(unused):,} pictures, such as {unused[0]}, are in neither the training nor "
                 "the validation part, and are not used."
             ]
         return columns
-
-    def _by_folders(self, pictures: Sequence[Path], is_whole: bool) -> Parts:
-        parts: Parts = {}
-        for path in pictures:
-            parts.setdefault(part_named(*self.folders_of(path), is_whole=is_whole), []).append(path)
-        return parts
 
     def _listed(self, pictures: Sequence[Path], folder: str) -> Parts:
         partners, parts = Partners(self, pictures), Parts()
@@ -180,7 +188,8 @@ class Partners:
         return _single(found, str(file))
 
     def listed_in(self, path: Path) -> list[Path]:
-        return sorted({self.stated(e, f"{path}, line {n}") for n, e in read_lines(path).items()})
+        listed = {self.stated(entry, f"{path}, line {n}") for n, entry in read_lines(path).items()}
+        return sorted(listed, key=in_order)
 
     def stated(self, name: str, place: str, part: str | None = None) -> Path:
         """`name` may be a stem, or a path on another machine."""

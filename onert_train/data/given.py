@@ -15,7 +15,7 @@ from ..errors import DataError
 from ..files import PathLike
 from ..graph.ir import show
 from ..kernels.arrays import Array
-from ..settings import INPUT_RANGES, InputRange, require_number
+from ..settings import INPUT_RANGES, InputRange, Settings, require_number
 from .arrays import open_array
 from .columns import ArrayColumn, Column, Demand, Entry, Fetched, of_numbers
 from .corpus import corpus_of
@@ -30,6 +30,7 @@ Given = Array | PathLike | Column
 Chats = Sequence[Mapping[str, Any] | Sequence[Mapping[str, Any]]]
 Sources = Given | Mapping[str, Given] | Sequence[Given | tuple[str | None, Given]]
 Labels = Sequence[str] | PathLike | None
+Stamps = dict[Path, tuple[int, int, int]]  # They differ once a file is written or replaced.
 Weights = Array | Sequence[float] | PathLike | None
 
 
@@ -42,6 +43,7 @@ class Contents(NamedTuple):
     fetch: Callable[[Array], Fetched] | None = None
     sample_weights: Column | None = None
     lack: str = ""  # Why a file that might have had targets has none.
+    held_out_columns: Sequence[Column] = ()  # Those of `validation` that were opened with the rest.
 
     def columns(self) -> list[Column]:
         weights = [] if self.sample_weights is None else [self.sample_weights]
@@ -109,6 +111,7 @@ class Data:
         self._open: Callable[[Expected], Contents] = _nothing
         self._expected: Expected = None
         self._opened: Contents | None = None
+        self._stamps: Stamps = {}
 
     @classmethod
     def open(
@@ -192,8 +195,9 @@ class Data:
         return vars(self) | {"_opened": None}
 
     def _contents(self) -> Contents:
-        if self._opened is None or _is_stale(self._opened):
+        if self._opened is None or not _stamps(self._opened).items() <= self._stamps.items():
             self._opened = self._open_all()
+            self._stamps = _stamps(self._opened)
         return self._opened
 
     def _open_all(self) -> Contents:
@@ -229,11 +233,16 @@ def validation_of(data: Data) -> Data | None:
     return request_of(data).validation or contents_of(data).validation
 
 
+def held_out_part(data: Data, settings: Settings) -> Data | None:
+    """Under a split, the samples that validate come from the data itself."""
+    return None if settings.validation_split else validation_of(data)
+
+
 def asked_as(data: Data, first: Data) -> Data:
     """With the scaling, names and tokenizer of `first`, where it has none of its own."""
     own, given = data._request._asdict(), first._request._asdict()
     other = copy(data)
-    other._opened = contents_of(data)
+    other._opened, other._stamps = contents_of(data), data._stamps
     lent = (name for name in own if own[name] is None and name != "validation")
     other._request = data._request._replace(**{name: given[name] for name in lent})
     return other
@@ -271,10 +280,12 @@ def _scaling(mean: Numbers, std: Numbers, input_range: str | None) -> tuple[Numb
     return INPUT_RANGES[input_range]
 
 
-def _is_stale(contents: Contents) -> bool:
-    held_out = contents.validation and contents.validation._opened
-    columns = contents.columns() + (held_out.columns() if held_out else [])
-    return any(column.is_stale() for column in columns)
+def _stamps(contents: Contents) -> Stamps:
+    """Of the files that hold a whole column. Asking for a file of each sample would take long."""
+    columns = *contents.columns(), *contents.held_out_columns
+    paths = (column.paths[0] for column in columns if len(column.paths) == 1)
+    found = {path: path.stat() for path in paths if path.is_file()}
+    return {path: (s.st_ino, s.st_size, s.st_mtime_ns) for path, s in found.items()}
 
 
 def _nothing(expected: Expected) -> Contents:
@@ -365,5 +376,9 @@ def _open_path(path: Path | list[Path], hints: Hints, expected: Expected) -> Con
     if held_out:
         expect(held_out, expected)
     return Contents(
-        [Entry(None, x)], [Entry(None, own) for own in y], held_out, lack="" if y else lack
+        [Entry(None, x)],
+        [Entry(None, own) for own in y],
+        held_out,
+        lack="" if y else lack,
+        held_out_columns=() if isinstance(rest, Path) else rest or (),
     )

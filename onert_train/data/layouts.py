@@ -13,16 +13,18 @@ from ..errors import DataError
 from .arrays import Opener, list_archive, list_folder, open_array
 from .boxes.layout import open_boxes, open_coco
 from .columns import Column, GivenNames, reading
-from .corpus import read_corpus
+from .corpus import read_corpora
 from .folders import (
     MASK_FOLDER,
     MEDIA,
     PICTURES,
     SOUNDS,
     Tree,
+    by_part,
     composed,
     ending_in,
     files_in,
+    held_out_of,
     require_read_formats,
     subfolders,
 )
@@ -59,8 +61,8 @@ def open_path(path: Path, hints: Hints) -> Layout:
     if not path.exists():
         raise DataError(f"cannot read {path}: no such file or folder")
     suffix, is_named = path.suffix.lower(), hints[:2] != (None, None)
-    if hints.expected == "language" and (corpus := _corpus(path, hints)):
-        return Layout([corpus])
+    if hints.expected == "language" and (corpora := _corpora(path, hints)):
+        return Layout(corpora[:1], corpora[1:])
     if path.is_dir():
         if is_named:
             flag = "--label-column" if hints.text_column is None else "--text-column"
@@ -76,22 +78,22 @@ def open_path(path: Path, hints: Hints) -> Layout:
         kind = "picture" if suffix in PICTURES else "sound"
         return open_files([path], None)._replace(lack=f"{path} is a single {kind}; {_TAKEN}")
     if suffix in (".yaml", ".yml"):
-        return _from_folder(path.parent, "boxes")
+        return _from_folder(path.parent, "boxes", path)
     if suffix == ".npy":
         lack = f"{path} is a single array; give it with --input, and its labels with --target"
         return Layout([open_array(path)], lack=lack)
     return _from_arrays(path, _arrays_in_file(path))
 
 
-def _corpus(path: Path, hints: Hints) -> Column | None:
+def _corpora(path: Path, hints: Hints) -> Sequence[Column]:
     """Unless it holds numbers, which may be token ids."""
     if path.suffix.lower() in (".npz", ".npy") or (path.is_dir() and list_folder(path, _PARTS)):
-        return None
+        return ()
     if path.suffix.lower() in TABLE_SUFFIXES and hints.text_column is None:
         with suppress(DataError):
             read_table(path, hints.label_column)
-            return None
-    return read_corpus(path, hints.text_column, hints.label_column)
+            return ()
+    return read_corpora(path, hints.text_column, hints.label_column)
 
 
 def _from_table(path: Path, hints: Hints) -> Layout:
@@ -128,23 +130,27 @@ def _media(
     return column(origin, [path for files in kept for path in files]), list(map(len, kept))
 
 
-def _from_folder(path: Path, expected: Expected) -> Layout:
+def _from_folder(path: Path, expected: Expected, index: Path | None = None) -> Layout:
     if arrays := list_folder(path, _PARTS):
         return _from_arrays(path, arrays)
     if expected == "texts":
         raise DataError(f"{path} is a folder, but texts must be in one CSV or JSONL file")
-    folders = {folder.name.casefold(): folder for folder in subfolders(path)}
-    if readers := _annotation_readers(folders, expected):
-        tree = Tree(path)
+    folders = subfolders(path)
+    if readers := _annotation_readers([folder.name.casefold() for folder in folders], expected):
+        tree = Tree(path, index)
         for read in readers:
-            if parts := read(tree):
+            if pairs := read(tree):
                 require_read_formats(tree.files, PICTURES)
-                return Layout(parts[0], next(iter(parts[1:]), None))
-    held_out = next((folders[name] for name in _HELD_OUT if name in folders), None)
-    if "train" in folders and subfolders(folders["train"]):
-        return Layout(_by_class(folders["train"], expected), held_out)
-    if "train" in folders and held_out and folders.keys() <= set(_PARTS):
-        return _from_folder(folders["train"], expected)._replace(held_out=held_out)
+                return Layout(pairs[0], next(iter(pairs[1:]), None))
+    parts = by_part(folders, lambda folder: [folder.name])
+    held_out = next(iter(held_out_of(parts)), None)
+    match parts.get("train"):
+        case [training] if subfolders(training):
+            return Layout(_by_class(training, expected), held_out)
+        case [training] if held_out and None not in parts:
+            return _from_folder(training, expected)._replace(held_out=held_out)
+        case [first, second, *_] if subfolders(first) and subfolders(second):
+            raise DataError(f"both {first} and {second} look like the training part; give one")
     if folders:
         return Layout(_by_class(path, expected))
     lack = f"{path} has neither x.npy and y.npy nor a subfolder of pictures or sounds per class"

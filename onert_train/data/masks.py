@@ -14,7 +14,7 @@ from ..kernels.arrays import Array, Shape
 from . import pictures
 from .cells import read_lines
 from .columns import Column, FilesColumn
-from .folders import DRAWN_FOLDER, MASK_FOLDER, Partners, Tree
+from .folders import DRAWN_FOLDER, MASK_FOLDER, Partners, Tree, in_order
 from .mask_values import VOID, WHITE, Census, are_indices, grey, number_of, value_name
 from .source import Feed, Pick
 
@@ -29,7 +29,7 @@ def open_masks(tree: Tree) -> list[Sequence[Column]]:
     photos = [path for path in tree.pictures if not tree.is_within(DRAWN_FOLDER, path)]
     if not (is_apart := bool(masks and photos)):
         masks = [path for path in tree.pictures if path.stem.casefold().endswith("_mask")]
-        photos = sorted(set(tree.pictures).difference(masks))
+        photos = sorted(set(tree.pictures).difference(masks), key=in_order)
     partners = Partners(tree, photos)
     owners = {m: partners.of(m) or partners.of(m, _SUFFIX.sub("", m.stem)) for m in masks}
     if not any(owners.values()) and not is_apart:

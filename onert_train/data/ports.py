@@ -9,7 +9,7 @@ import numpy as np
 from ..compiler.bindings import Bindings, Timing
 from ..errors import DataError
 from ..graph.decoder import Decoder
-from ..graph.ir import Graph, Tensor
+from ..graph.ir import Graph, Tensor, bearers
 from ..kernels.arrays import Array, Shape
 
 
@@ -77,9 +77,7 @@ def assign(known: Mapping[int, Sequence[str]], names: Sequence[str | None], side
     for position, name in enumerate(names):
         if name is None:
             continue
-        found = [i for i in known if name in known[i]]
-        found = found or [i for i in known if name.casefold() in map(str.casefold, known[i])]
-        if len(found) != 1:
+        if len(found := bearers(name, known)) != 1:
             raise DataError(f"the model has no single {side} '{name}'; its {side}s are {listing}")
         if found[0] in taken.values():
             raise DataError(f"the {side} '{name}' is given twice")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import WriteError
+from ..files import writing
 from ..kernels.arrays import Array, Shape
 from .columns import MOST_IN_MEMORY, ArrayColumn, Column
 from .stored import FileColumn
@@ -30,7 +30,8 @@ class Store:
         most_in_memory: int | None = None,
     ) -> None:
         size = math.prod(shape) * dtype.itemsize
-        self._array = np.zeros(shape, dtype) if size <= (most_in_memory or MOST_IN_MEMORY) else None
+        most = MOST_IN_MEMORY if most_in_memory is None else most_in_memory
+        self._array = np.zeros(shape, dtype) if size <= most else None
         if self._array is not None:
             self.column = ArrayColumn(self._array, origin)
             return
@@ -42,7 +43,5 @@ class Store:
         if self._array is not None:
             self._array[first_row : first_row + len(rows)] = rows
             return
-        try:
+        with writing(f"to {tempfile.gettempdir()}"):
             self._stored.write(first_row, rows)
-        except OSError as error:
-            raise WriteError(f"cannot write to {tempfile.gettempdir()}: {error.strerror}") from None

@@ -8,7 +8,6 @@ import math
 import os
 import threading
 import weakref
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -42,6 +41,11 @@ class FileColumn(Column):
         # Two readers at once would hand the interpreter lock over at every row.
         self._turn = threading.Lock()
         weakref.finalize(self, os.close, self._descriptor)
+
+    @property
+    def is_small(self) -> bool:
+        """Or its rows are as narrow as labels, and so take no more than their numbers do."""
+        return self._row_bytes <= _NARROW or self._row_bytes * len(self) <= MOST_IN_MEMORY
 
     def read(self, rows: Array) -> Array:
         samples = np.empty((len(rows), *self.shape[1:]), self._stored_type)
@@ -90,41 +94,33 @@ class FileColumn(Column):
         return array
 
 
-class WatchedColumn(Column):
-    """A file of the user's, which must not change while it is in use."""
+class _WatchedColumn(Column):
+    """A file of the user's, which must not change while its rows are read from it."""
 
-    def __init__(self, path: Path, stored: FileColumn, rows: Column) -> None:
-        """`rows` gives the samples: it is `stored`, or a copy."""
-        self._stored, self._opened_as, self.paths = stored, stored.status(), [path]
+    def __init__(self, stored: FileColumn) -> None:
+        self._stored, self._opened_as = stored, stored.status()
         self.origin, self.shape, self.dtype = stored.origin, stored.shape, stored.dtype
-        self._rows = rows
-        self.resident_bytes = self._rows.resident_bytes
-
-    def is_stale(self) -> bool:
-        return self._stored.status() != self._opened_as
 
     def read(self, rows: Array) -> Array:
-        samples = self._rows.read(rows)
+        samples = self._stored.read(rows)
         self._require_fresh()
         return samples
 
     def take_into(self, rows: Array, fetched: Fetched | None, out: Array) -> None:
-        self._rows.take_into(rows, fetched, out)
+        self._stored.take_into(rows, fetched, out)
         self._require_fresh()
 
     def whole(self) -> Array:
-        return self._rows.whole()
+        return self._stored.whole()
 
     def _require_fresh(self) -> None:
-        if self.is_stale():
+        if self._stored.status() != self._opened_as:
             raise _changed(self.origin)
 
 
-def in_memory_if_small(stored: FileColumn) -> Column:
-    """Or if its rows are as narrow as labels, and so take no more than their numbers do."""
-    row_bytes = math.prod(stored.shape[1:]) * stored.dtype.itemsize
-    is_small = row_bytes <= _NARROW or row_bytes * len(stored) <= MOST_IN_MEMORY
-    return ArrayColumn(stored.whole(), stored.origin) if is_small else stored
+def as_column(stored: FileColumn) -> Column:
+    """A small array is copied. The rows of a large one are read when they are needed."""
+    return ArrayColumn(stored.whole(), stored.origin) if stored.is_small else _WatchedColumn(stored)
 
 
 def _changed(origin: str) -> DataError:

@@ -99,7 +99,9 @@ def text_rows(path: Path, most: int | None = None, delimiter: str = "") -> list[
 
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     with reading(path), open_text(path) as file:
-        delimiter = delimiter or max("\t,;|", key=evenness)
+        if not delimiter:  # A table of one column has none, and is quoted as if it had commas.
+            best = max("\t,;|", key=evenness)
+            delimiter = best if evenness(best) >= 0.5 else ","
         # Tab-separated texts are mostly written bare, and may then begin with a quote.
         is_bare = delimiter == "\t" and any(line.count('"') % 2 for line in file) and _is_even(path)
         file.seek(0)

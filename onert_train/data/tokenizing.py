@@ -60,7 +60,7 @@ def read_tokenizer(path: Path) -> Tokenizer:
 def tokenizer_of(content: bytes, origin: str) -> Tokenizer:
     try:
         if origin.lower().endswith(".txt"):
-            words = content.decode().splitlines()
+            words = _lines(content)
             return _word_pieces(words, not any(map(re.compile("[A-Z][a-z]").match, words)), True)
         if content.lstrip().startswith(b"{"):
             return _of_library(json.loads(content))
@@ -77,13 +77,18 @@ def tokenizer_in(vocabulary: Vocabulary) -> Tokenizer:
         if vocabulary.kind == "sentencepiece":
             pieces = _sentence_pieces(vocabulary.content)
             return pieces._replace(encode=lambda texts: pieces.encode([t.lower() for t in texts]))
-        lines = vocabulary.content.decode(errors="replace").removesuffix("\n").split("\n")
+        lines = _lines(vocabulary.content)
         if vocabulary.kind == "bert":
-            return _word_pieces([line.rstrip("\r") for line in lines], True, False)
+            return _word_pieces(lines, True, False)
         pairs = (line.split() for line in lines if line.strip())
         return _words({pair[0]: int(pair[-1]) for pair in pairs}, vocabulary.pattern)
     except (ValueError, RuntimeError, KeyError, re.error) as error:
         raise ModelError(f"the tokenizer in the model's metadata is damaged ({error})") from None
+
+
+def _lines(content: bytes) -> list[str]:
+    """Split as bytes, since Unicode's further line breaks are tokens in some vocabularies."""
+    return [line.decode("utf-8-sig", "replace") for line in content.splitlines()]
 
 
 def _of_library(definition: Mapping[str, Any]) -> Tokenizer:

@@ -1,1 +1,1 @@
-"""Private. Pure functions from a model to a changed model, and which of its constants train."""
+"""Private. From a model to a changed model or its file, and which of its constants train."""

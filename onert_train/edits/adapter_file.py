@@ -32,9 +32,7 @@ def require_only_adapters(trainable: Trainable) -> None:
 
 
 def save_adapter(state: ModelState, path: PathLike) -> None:
-    filed, tensors = state.file.graph.tensors, state.graph.tensors
-    changed = {i for i, tensor in enumerate(tensors) if i >= len(filed) or tensor is not filed[i]}
-    adapters = state.adapters
+    changed, adapters = set(state.changed_tensors()), state.adapters
     if not adapters or changed - adapters.keys() or state.masters:
         raise WriteError(
             f"cannot write {path}: "

@@ -46,6 +46,12 @@ def find_detector(state: ModelState) -> Detector | None:
     return _with_operator(state) or _with_metadata(state) or _yolo(state)
 
 
+def own_operators(graph: Graph, detector: Detector) -> tuple[list[int], list[int]]:
+    """Those that are its heads, and those that decode their results and must not train."""
+    heads = last_layers(graph, detector, [detector.boxes, detector.scores])
+    return [op.index for op in heads], [op.index for op in detector.decoding]
+
+
 def last_layers(graph: Graph, detector: Detector, tensors: Sequence[int]) -> list[Operation]:
     """The operators with weights that these tensors follow from through none other."""
 

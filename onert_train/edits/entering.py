@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..compiler.survey import survey
 from ..errors import ModelError, SettingsError
-from ..graph.ir import Entry, Graph, State, show
+from ..graph.ir import Entry, Graph, State, bearers, show
 from ..state import ModelState
 
 
@@ -62,9 +62,7 @@ def seen_as(state: ModelState, view: View) -> ModelState:
 
 def _entry_named(state: ModelState, signature: str) -> Entry:
     entries, names = state.graph.entries, signatures_of(state.graph)
-    found = [entry for entry in entries if signature in entry.names] or [
-        entry for entry in entries if signature.casefold() in map(str.casefold, entry.names)
-    ]
+    found = [entries[i] for i in bearers(signature, dict(enumerate(e.names for e in entries)))]
     if len(found) != 1:
         own = f"its signatures are {', '.join(map(repr, names))}" if names else "it has none"
         raise SettingsError(f"--signature: {state.name} has no signature '{signature}'; {own}")
@@ -91,10 +89,7 @@ def _fed_back(graph: Graph, pair: str) -> State:
 
 
 def _named(graph: Graph, indices: Sequence[int], name: str, side: str) -> int:
-    found = [i for i in indices if name in graph.names(i)] or [
-        i for i in indices if name.casefold() in map(str.casefold, graph.names(i))
-    ]
-    if len(set(found)) != 1:
+    if len(found := bearers(name, {index: graph.names(index) for index in indices})) != 1:
         own = ", ".join(f"'{graph.names(i)[0]}' {show(graph.tensors[i].shape)}" for i in indices)
         raise SettingsError(
             f"--state INPUT=OUTPUT: the model has no single {side} '{name}'; its {side}s are {own}"

@@ -13,8 +13,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ..errors import WriteError
-from ..files import mapped_temporary
+from ..files import mapped_temporary, writing
 from ..graph.ir import Graph, Quantization, Tensor
 from ..graph.ops.adapters import Factors
 from ..graph.packing import stored_bits
@@ -49,10 +48,8 @@ def merge(state: ModelState, factors: Mapping[int, Factors]) -> dict[int, Merged
             found[index] = Merged(replace(tensor, data=None), whole)
             state.release_file()
 
-    try:
+    with writing(f"to {gettempdir()}"):
         mapping = mapped_temporary(write)
-    except OSError as error:
-        raise WriteError(f"cannot write to {gettempdir()}: {error.strerror}") from None
     return {
         index: Merged(replace(tensor, data=np.ndarray(shape, dtype, mapping, at)), whole)
         for (index, (tensor, whole)), (shape, dtype, at) in zip(found.items(), places, strict=True)

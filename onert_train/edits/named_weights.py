@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from ..errors import DataError
 from ..graph.ir import Graph, Tensor, show
 from ..graph.storage import real_values
-from ..kernels.arrays import Array
+from ..kernels.arrays import Array, Shape
 from ..state import ModelState
 from .editor import split_merged
 from .parameters import Census, Parameter, take_census
@@ -70,16 +70,21 @@ def with_weights(state: ModelState, weights: Mapping[str, ArrayLike]) -> ModelSt
     return replace(state, graph=graph, masters={**state.masters, **masters})
 
 
-def _fitting(name: str, given: ArrayLike, tensor: Tensor) -> Array:
+def as_weights(name: str, given: ArrayLike, shape: Shape, limits: str = "float32") -> Array:
     values = np.asarray(given)
-    if values.dtype.kind not in "fiub" or values.shape != tensor.shape:
+    if values.dtype.kind not in "fiub" or values.shape != shape:
         raise DataError(
-            f"the weights '{name}' are numbers of shape {show(tensor.shape)}, not {values.dtype} "
+            f"the weights '{name}' are numbers of shape {show(shape)}, not {values.dtype} "
             f"{show(values.shape)}"
         )
-    float_type = tensor.dtype if tensor.dtype == np.float16 else np.dtype(np.float32)
-    if not (np.abs(values.astype(np.float64)) <= np.finfo(float_type).max).all():
-        raise DataError(f"the weights '{name}' hold values that are not finite in {float_type}")
+    if not (np.abs(values.astype(np.float64)) <= np.finfo(limits).max).all():
+        raise DataError(f"the weights '{name}' hold values that are not finite in {limits}")
+    return values.astype(np.float32)
+
+
+def _fitting(name: str, given: ArrayLike, tensor: Tensor) -> Array:
+    limits = "float16" if tensor.dtype == np.float16 else "float32"
+    values = as_weights(name, given, tensor.shape, limits)
     if tensor.positions is not None and np.delete(values, tensor.positions).any():
         raise DataError(f"the weights '{name}' are sparse, and cannot hold values at other places")
-    return values.astype(np.float32)
+    return values

@@ -14,6 +14,12 @@ OMITTED = -1
 """Stands for an optional input that an operation does not have."""
 
 
+def bearers(name: str, known: Mapping[int, Sequence[str]]) -> list[int]:
+    """Those that have this name or else, as users type it, have it in another letter case."""
+    exact = [key for key, names in known.items() if name in names]
+    return exact or [k for k, names in known.items() if name.casefold() in map(str.casefold, names)]
+
+
 def show(shape: Iterable[object]) -> str:
     return f"[{','.join(map(str, shape))}]"
 

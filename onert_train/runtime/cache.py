@@ -13,7 +13,8 @@ from ..data.inputs import ArrayFeed
 from ..kernels.arrays import Array
 
 _FLOPS_PER_BYTE = 8  # Reading a byte back costs about as much.
-_MOST_STORES = 200  # Each may keep a file open, and unrolled time has some for every step.
+# Unrolled time has some for every step. Each may keep a file open, and macOS allows 256 of those.
+_MOST_STORES = 100
 
 
 def _row_bytes(front: Program) -> int:
@@ -40,7 +41,11 @@ class FrontCache:
         compute: Callable[[Array], Sequence[Array]],
     ) -> None:
         """Rows are computed in fixed runs of `unit`, so that no result depends on the order."""
-        self._stores = [spill.Store((count, size), dtype) for size, dtype in forms]
+        is_small = count * sum(size * dtype.itemsize for size, dtype in forms) <= MOST_IN_MEMORY
+        self._stores = [
+            spill.Store((count, size), dtype, most_in_memory=MOST_IN_MEMORY * is_small)
+            for size, dtype in forms
+        ]
         columns = [store.column for store in self._stores]
         self.feeds = [ArrayFeed(column, column.shape[1:], column.dtype) for column in columns]
         self._count, self._unit, self._compute = count, unit, compute

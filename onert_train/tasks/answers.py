@@ -21,6 +21,7 @@ from ..kernels.arrays import Array, Shape
 from ..state import ModelState
 from .detect.job import decoder_of
 from .endings import Ending, find_ending, probabilities
+from .naming import unfitting_labels
 from .reconstruct import errors_of, require_whole_samples
 from .segment import pixels_of
 
@@ -61,6 +62,12 @@ def _name(labels: Sequence[str], index: int) -> str:
     return labels[index] if index < len(labels) else str(index)
 
 
+def _require_fitting(labels: Sequence[str], count: int) -> None:
+    """A single score may also have the names of both its sides."""
+    if labels and len(labels) not in (count, max(count, 2)):
+        raise unfitting_labels(labels, [count])
+
+
 def of_detector(
     state: ModelState,
     detector: Detector,
@@ -71,10 +78,9 @@ def of_detector(
 ) -> Reader:
     """Its boxes and scores are the program's last outputs."""
     squash = find_ending(program.producers(), program.outputs[-1]).squash
-    decoder, labels = (
-        decoder_of(state, detector, feed.shape, squash),
-        labels or state.labels(detector.named),
-    )
+    _require_fitting(labels, detector.classes)
+    decoder = decoder_of(state, detector, feed.shape, squash)
+    labels = labels or state.labels(detector.named)
 
     def read(outputs: Sequence[Array], row: int) -> list[Answer]:
         found = decoder.detections(
@@ -113,7 +119,8 @@ def of_classes(
 ) -> Reader | None:
     """For the first output, if it has names or ends as classes do."""
     port, ending = ports.outputs[0], find_ending(program.producers(), program.outputs[0])
-    labels, picture = labels or state.labels(port.index), ports.inputs[0].sample_shape
+    given, picture = labels, ports.inputs[0].sample_shape
+    labels = given or state.labels(port.index)
     are_indices = (
         decision_at(state.graph, port.index) is Decision.LARGEST and not port.tensor.is_real
     )
@@ -121,10 +128,12 @@ def of_classes(
     if task == "regress" or not (is_known or ending.squash):
         return None
     if len(squeezed(port.sample_shape)) <= 1 and not port.is_stacked:
+        _require_fitting(() if are_indices else given, math.prod(port.sample_shape))
         return Reader("classify", lambda y, row: _best(y[0].ravel(), ending, labels, are_indices))
     found = pixels_of(port.sample_shape, ending.classes, picture)
     if not found or not (is_known or (found[1].size == 1 and picture != port.sample_shape)):
         return None
+    _require_fitting(() if are_indices else given, found[1].size)
     threshold = None if are_indices else 0.5 * bool(ending.squash)
     return Reader("segment", lambda y, row: _areas(y[0], *found, threshold, labels))
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ..compiler.program import Node, outputs_of
+from ..compiler.program import Node, outputs_of, site_of
 from ..data.targets import Classes
 from ..graph.ops import RULES, rule_of
 from ..graph.ops.activations import Formula
@@ -16,7 +16,6 @@ from ..graph.ops.base import Decision, Op
 from ..graph.ops.joining import Concatenation
 from ..graph.ops.logic import Cast
 from ..graph.ops.reductions import Ranking
-from ..graph.ops.site import Site
 from ..graph.ops.slicing import Slice, StridedSlice
 from ..graph.ops.views import View
 from ..graph.value import Value
@@ -92,7 +91,7 @@ def _comparison(
         if ending.squash and other.is_constant and value.shape == found.answer.shape:
             logits, nodes = ending.logits_for("logistic", value)
             return _mapped(found._replace(scores=logits, nodes=nodes), sign, 0)
-    margin = _node(RULES["SUB"].build(Site("", [high, low], {}, [])), [high, low])
+    margin = _node(RULES["SUB"].build(site_of(high, low)), [high, low])
     return found._replace(scores=margin.outputs[0], nodes=[margin])
 
 
@@ -108,8 +107,8 @@ def _over_time(producers: Mapping[Value, Node], stack: Node) -> Decided | None:
     )
     for values in [step.scores for step in found], [step.answer for step in found]:
         shape = (*values[0].shape[:axis], 1, *values[0].shape[axis:])
-        views = [_node(View(Site("", [value], {}, []), shape), [value]) for value in values]
+        views = [_node(View(site_of(value), shape), [value]) for value in values]
         rows = [view.outputs[0] for view in views]
-        nodes += [*views, _node(Concatenation(Site("", rows, {"axis": axis}, [])), rows)]
+        nodes += [*views, _node(Concatenation(site_of(*rows, axis=axis)), rows)]
         joined += nodes[-1].outputs
     return found[0]._replace(scores=joined[0], answer=joined[1], nodes=nodes)

@@ -6,14 +6,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ..compiler.program import Node, outputs_of
+from ..compiler.program import Node, outputs_of, site_of
 from ..data.targets import Classes
 from ..graph.ops.activations import Clamp, Formula, Softmax, Unary
 from ..graph.ops.joining import Concatenation
 from ..graph.ops.pooling import AveragePool2D
 from ..graph.ops.reductions import Mean
 from ..graph.ops.resizing import Resize
-from ..graph.ops.site import Site
 from ..graph.ops.slicing import Selection, Transpose
 from ..graph.ops.views import View
 from ..graph.value import Value
@@ -49,7 +48,7 @@ class Ending(NamedTuple):
 
 
 def applied(formula: Formula, value: Value) -> Node:
-    op = Unary(Site("logits", [value], {}, []), formula)
+    op = Unary(site_of(value), formula)
     return Node(op, [value], outputs_of(op, [value]), "logits")
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from ..circle.memo import InputScaling
 from ..data import inputs, synthetic
-from ..data.columns import Column, Notify
+from ..data.columns import Column, Notify, silent
 from ..data.given import Data, contents_of, request_of
 from ..data.images import ImageColumn
 from ..data.inputs import ArrayFeed, ImageFeed, Numbers, Scaling
@@ -39,10 +39,10 @@ class Feeding:
     headers: Mapping[int, Sequence[str]] = field(default_factory=dict)  # For inputs from tables.
     standing: Mapping[int, Feed] = field(default_factory=dict)  # Given once, for all samples.
 
-    def feeds(self, data: Data, notify: Notify = lambda text: None) -> dict[Field, Feed]:
+    def feeds(self, data: Data, notify: Notify = silent) -> dict[Field, Feed]:
         return self.feeds_of(self.columns(data), data, notify)
 
-    def columns(self, data: Data, notify: Notify = lambda text: None) -> dict[int, Column]:
+    def columns(self, data: Data, notify: Notify = silent) -> dict[int, Column]:
         entries = contents_of(data).inputs
         if len(entries) == 1 and isinstance(entries[0].column, TextColumn):
             return self.texts.columns(entries[0].column, notify)

@@ -1,6 +1,8 @@
 """What a job chooses where the user has left the epochs, the batch and the augmentation open."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ..data.columns import Notify
@@ -25,14 +27,17 @@ def usual_settings(
             if task.is_synthetic
             else _by_habit(task, source, flops, has_new_head, settings, notify)
         )
-    chosen = {name: value for name, value in chosen.items() if value != getattr(settings, name)}
+    return {name: value for name, value in chosen.items() if value != getattr(settings, name)}
+
+
+def adopted(chosen: Mapping[str, Any], settings: Settings, notify: Notify) -> Settings:
     if chosen:
         flags = (
             flag(name) if value is True else f"{flag(name)} {value}"
             for name, value in chosen.items()
         )
         notify(f"Chosen for this job: {' '.join(flags)}")
-    return chosen
+    return replace(settings, **chosen)
 
 
 def _by_habit(

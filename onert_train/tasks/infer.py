@@ -18,7 +18,7 @@ from .detect import job as detect
 from .expecting import read_for
 from .inputs import infer_inputs
 from .language import job as language
-from .naming import unfitting_labels
+from .naming import unfitting_labels, with_added_classes
 from .objective import Found, Job, Objective, Output, Recognise, Situation
 from .outputs import describe_outputs, learning_places
 from .task import Task, source_of, target_columns
@@ -123,7 +123,7 @@ def _from_targets(
         output._replace(loss=chosen.get(output.port.index, losses.get(OTHER_OUTPUTS)))
         for output in describe_outputs(state, ports.outputs, program, columns)
     ]
-    labels = _with_added_classes(labels_of(data), state)
+    labels = with_added_classes(labels_of(data), state)
     others = {key: columns[key] for key in further}
     situation = Situation(
         settings, notify, synthetic_samples, others, labels, state, feeds, list(columns.values())
@@ -145,12 +145,6 @@ def _from_targets(
     if synthetic_samples:
         notify(f"No data was given: this is a smoke run on {synthetic_samples} synthetic samples.")
     return task, source
-
-
-def _with_added_classes(labels: list[str], state: ModelState) -> list[str]:
-    """The user's names need not go on to the classes that `--add-classes` has appended."""
-    own = (list(names) for names in state.class_names.values() if labels)
-    return next((names for names in own if names[: len(labels)] == labels), labels)
 
 
 def _further_targets(known: Mapping[int, Sequence[str]], data: Data) -> dict[int, Sequence[str]]:

@@ -25,9 +25,7 @@ class Loss:
     title: str  # In listings and profiles.
     squash: Squash | None = None  # What it applies itself, so that it reads the outputs' logits.
     is_selective = False  # Whether some targets may not count.
-    is_plain_entropy = (
-        False  # Over a softmax along the last axis, with no smoothing or class weights.
-    )
+    is_plain_entropy = False  # Over a softmax along the last axis, unsmoothed and unweighted.
 
     def squash_at(self, position: int) -> Squash | None:
         """For that one of its outputs."""

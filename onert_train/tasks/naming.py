@@ -7,6 +7,7 @@ from ..circle.description import has_names, placeholders
 from ..data.columns import Column, Notify
 from ..data.names import Index, class_names, numbers_in
 from ..errors import DataError
+from ..state import ModelState
 
 _MOST_LISTED = 20
 
@@ -22,6 +23,12 @@ def unfitting_labels(labels: Sequence[str], counts: Iterable[int]) -> DataError:
         f"--labels has {len(labels)} names ({listing(labels)}), but the model has {has} classes. "
         "Give one name a line, or --num-classes auto for a new head"
     )
+
+
+def with_added_classes(labels: list[str], state: ModelState) -> list[str]:
+    """The user's names need not go on to the classes that `--add-classes` has appended."""
+    own = (list(names) for names in state.class_names.values() if labels)
+    return next((names for names in own if names[: len(labels)] == labels), labels)
 
 
 def classes_needed(found: Sequence[str]) -> int:

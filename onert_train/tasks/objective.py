@@ -96,7 +96,7 @@ class Objective:
         """What finds its mistakes."""
         return [Losses()]
 
-    def teaching(self, source: Source, notify: Notify) -> Source:
+    def learnable(self, source: Source, notify: Notify) -> Source:
         """The samples that it should train on."""
         return source
 

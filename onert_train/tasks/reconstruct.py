@@ -96,7 +96,7 @@ class Reconstruction(Regression):
     def reviews(self) -> Sequence[Review]:
         return [_Largest(_Auc(bool(self.loss.squash)))]
 
-    def teaching(self, source: Source, notify: Notify) -> Source:
+    def learnable(self, source: Source, notify: Notify) -> Source:
         is_anomaly = source.feeds[_LABELS].read(Pick(source.rows)) > 0
         if is_anomaly.all():
             raise DataError("all training samples are labelled as anomalies; 0 marks a normal one")

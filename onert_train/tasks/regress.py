@@ -14,6 +14,7 @@ from ..data.targets import Classes, last_axis, target_feed
 from ..errors import SettingsError
 from ..kernels.arrays import Array
 from ..settings import TaskName
+from .endings import probabilities
 from .labels import Labelling, mean_per_sample
 from .losses import LOSSES, BuiltInLoss, squash_of
 from .metrics import Metric, Remark, Review
@@ -43,8 +44,15 @@ class _FurthestOff(Review):
 
     width = 2
 
+    def __init__(self, loss: BuiltInLoss) -> None:
+        self._loss = loss
+
     def measure(self, outputs: Sequence[Array], targets: Sequence[Array], out: Array) -> None:
-        t, y = (array.reshape(len(out), -1) for array in (targets[0], outputs[0]))
+        labelling, squash = self._loss.labelling, self._loss.squash
+        t, y = (labelling.classes.view(array) for array in (targets[0], outputs[0]))
+        y = probabilities(y, squash, axis=2) if squash else y
+        y = y if (counted := labelling.counted(t)) is None else np.where(counted, y, t)
+        t, y = t.reshape(len(out), -1), y.reshape(len(out), -1)
         worst = np.arange(len(out)), abs(y - t).argmax(axis=1)
         out[:, 0], out[:, 1] = t[worst], y[worst]
 
@@ -56,16 +64,17 @@ class _FurthestOff(Review):
 class Regression(Objective):
     job: ClassVar[TaskName] = "regress"
 
+    loss: BuiltInLoss
     vectors: Classes
 
     def feed(self, field: Field, column: Column) -> Feed:
         return target_feed(as_numbers(column, ()), self.ports[0], self.vectors)
 
     def reviews(self) -> Sequence[Review]:
-        return [_FurthestOff()]
+        return [_FurthestOff(self.loss)]
 
     def baseline(self, source: Source) -> float | None:
-        if self.loss.is_selective:
+        if self.loss.is_selective or self.loss.squash:
             return None
         targets = source.feeds[self.fields[0]].read(Pick(source.rows))
         means = np.broadcast_to(targets.mean(axis=0), targets.shape)

@@ -158,7 +158,7 @@ class Scoring:
                 self._tables(sums)[i][positions] = rows[:, term.kept]
 
     def weighted_losses(self, sums: Array) -> list[float]:
-        """The one place where sums are divided, after threads and ranks have added theirs."""
+        """Sums are divided only after threads and ranks have added theirs."""
         return [
             weight * sums.item(place.start) / (sums.item(place.start + 1) or math.inf)
             for weight, place in zip(self.loss_weights, self._places, strict=True)

@@ -155,8 +155,8 @@ class Task:
             notify(f"{left_out:,} of {len(source):,} samples count for no loss and are left out.")
         return source.subset(counts)
 
-    def teaching(self, source: Source, notify: Notify) -> Source:
-        return self.objectives[0].teaching(source, notify)
+    def learnable(self, source: Source, notify: Notify) -> Source:
+        return self.objectives[0].learnable(source, notify)
 
     def scoring(self, top_k: int | None = None, **more: bool) -> Scoring:
         return Scoring(self.ports, self.objectives, top_k, **more)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..data.columns import silent
 from ..data.source import Source
 from ..errors import ModelError, SettingsError
 from ..kernels.arrays import Array
@@ -53,7 +54,10 @@ def _pinned(source: Source, count: int) -> Source:
 
 def check_gradients(problem: Problem, settings: Settings) -> list[Comparison]:
     """In float64 and without rounding. Large models are checked in groups of tensors."""
-    trainable, flops = problem.trainable, problem.flops()
+    task, trainable, flops = problem.task, problem.trainable, problem.flops()
+    problem = replace(
+        problem, training=task.learnable(task.counting(problem.training, silent), silent)
+    )
     trainable = trainable._replace(ranks={i: trainable.ranks[i] for i in trainable.late})
     plain = replace(
         settings, label_smoothing=0, class_weights=None, reduction="mean", step_scale=None

@@ -10,7 +10,7 @@ from typing import Self
 
 from ..data.columns import Notify
 from ..errors import CheckpointError, DivergedError, Error, SettingsError
-from ..files import check_writable, claiming, make_folder
+from ..files import check_writable, claiming, discard, make_folder
 from ..kernels.arrays import Array
 from ..settings import Settings
 from .checkpoint_file import CheckpointFile, DamagedError, read_checkpoint, write_checkpoint
@@ -65,7 +65,7 @@ class Checkpoints:
     def _find(self) -> CheckpointFile | None:
         check_writable(self._folder / "checkpoint-0.otc")
         for leftover in self._folder.glob(".checkpoint-*.partial"):
-            leftover.unlink()
+            discard(leftover)
         problems = []
         for number, path in self._numbered():
             self._number = max(self._number, number)
@@ -179,6 +179,6 @@ class Checkpoints:
         )
         for _, old in self._numbered():
             if old not in (path, self._previous):
-                old.unlink()
+                discard(old)
         self._previous, self._saved_at = path, time.monotonic()
         self._seconds_to_save = self._saved_at - started

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..data.given import Data, asked_as, validation_of
+from ..data.columns import silent
+from ..data.given import Data, asked_as, held_out_part
 from ..data.source import Source
 from ..errors import DataError, DivergedError, SettingsError
 from ..runtime.executable import Executable
@@ -67,10 +68,10 @@ def compare_with_teacher(run: Run, data: Data, start: Start) -> None:
     teacher = problem.teacher
     if not (teacher and before) or teacher.is_self or problem.task.judging is problem.task:
         return
-    held_out = None if settings.validation_split else validation_of(data)
+    held_out = held_out_part(data, settings)
     part, cluster = asked_as(held_out or data, data), get_cluster(settings.distributed)
     try:
-        task, source = infer_task(teacher.state, part, settings, lambda text: None)
+        task, source = infer_task(teacher.state, part, settings, silent)
     except (DataError, SettingsError):
         return
     executable = Executable(

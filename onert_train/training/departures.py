@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..data.columns import Notify
+from ..data.columns import Notify, silent
 from ..data.given import Data
 from ..edits.twins import Layer, twin_layers
 from ..errors import ModelError
@@ -58,7 +58,7 @@ def departures(
     source = source_of(feeds, data).drawn(_SAMPLES, settings.seed)
     twin_source = replace(source, feeds=shared_feeds(state, teacher, feeds))
     twin_places = [twin.output for _, twin in pairs]
-    twin_ports = infer_inputs(teacher.state, twin_places, data, lambda text: None, drawn)[1]
+    twin_ports = infer_inputs(teacher.state, twin_places, data, silent, drawn)[1]
     allowance = allowance_for(replace(settings, batch_size=_AT_ONCE), Cluster())
     ours = Executable(state.graph, ports, source, allowance)
     theirs = Executable(teacher.state.graph, twin_ports, twin_source, allowance)

@@ -3,17 +3,20 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ..data.columns import Notify
+from ..data.columns import Notify, silent
 from ..data.given import Data, files_of
 from ..files import require_apart
 from ..kernels.backend import load_backend
 from ..settings import Settings
 from ..state import ModelState
 from ..tasks.figures import Evaluation
+from ..tasks.habits import adopted
 from .checkpoints import Checkpoints
+from .cluster import get_cluster
 from .comparison import compare_with_teacher, measure_start, verdict
 from .conclusion import conclude
 from .epochs import EpochEnded, Stepped, epochs
+from .evaluation import allowance_for
 from .guard import Guard
 from .imprinting import imprint, lacks_old_classes
 from .learner import Learner, Visits
@@ -68,16 +71,17 @@ def fit(
     publish: Publish,
 ) -> History:
     notify, reporter = observer.on_note, Reporter(observer, settings)
+    share = allowance_for(settings, get_cluster(settings.distributed))
+    settings = replace(settings, threads=share.threads)  # A teacher must keep to it too.
     if settings.quantize:
         require_quantizable(state, data, settings)
-        if settings.num_classes or settings.add_classes or (state.new_head and not state.masters):
-            state = _with_head_trained(state, data, settings, observer, hooks, publish)
-            settings = replace(settings, teacher=None, num_classes=None, add_classes=False)
+        if settings.num_classes or settings.add_classes or state.has_untrained_head:
+            state, settings = _with_head_trained(state, data, settings, observer, hooks, publish)
         problem, settings = pose_quantized(state, data, settings, notify)
     else:
         problem = pose(state, data, settings, notify)
+    settings = adopted(problem.chosen, settings, notify if settings.epochs else silent)
     problem = hooks.split(problem, data, settings, notify)
-    settings = replace(settings, **problem.chosen)
     require_apart(filter(None, [settings.log]), files_of(data))
     vet(problem, settings, notify, hooks.may_idle)
     imprints = settings.epochs > 0 and lacks_old_classes(problem)
@@ -115,8 +119,11 @@ def _with_head_trained(
     observer: Observer,
     hooks: Hooks,
     publish: Publish,
-) -> ModelState:
-    """A run in float comes first, since a new head has nothing to teach yet."""
+) -> tuple[ModelState, Settings]:
+    """A run in float comes first, since a new head has nothing to teach yet.
+
+    If that only imprints, the data lacks the old classes, and training would forget those.
+    """
     latest: list[Learner | ModelState] = [state]
 
     def keep(result: Learner | ModelState) -> None:
@@ -127,9 +134,10 @@ def _with_head_trained(
     observer.on_note("The model first learns its new classes in float.")
     log = settings.log and Path(settings.log).with_stem(f"{Path(settings.log).stem}.float")
     in_float = replace(settings, quantize=None, checkpoint_dir=folder, log=log)
-    fit(state, data, in_float, observer, hooks, keep)
+    history = fit(state, data, in_float, observer, hooks, keep)
     publish(trained := latest[0].export() if isinstance(latest[0], Learner) else latest[0])
-    return trained
+    left = replace(settings, teacher=None, num_classes=None, add_classes=False)
+    return trained, left if history.info.settings.epochs else replace(left, epochs=0)
 
 
 def _visits(settings: Settings) -> Visits:

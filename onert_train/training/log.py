@@ -41,7 +41,7 @@ class Log:
         if not self._path:
             return
         try:
-            with self._path.open("a") as file:
+            with self._path.open("a", newline="\n") as file:
                 print(json.dumps({"format": FORMAT, "event": event, **figures}), file=file)
         except OSError as error:  # The run is worth more than its log.
             self._notify(

@@ -8,6 +8,7 @@ import numpy as np
 from ..compiler.passes import Passes
 from ..compiler.schedule import build_schedule
 from ..compiler.survey import Survey, survey
+from ..data.columns import silent
 from ..data.given import Data
 from ..edits.parameters import Parameter, take_census
 from ..edits.trainable import Trainable, make_trainable
@@ -53,7 +54,7 @@ class Overview:
 def make_overview(state: ModelState, data: Data, settings: Settings) -> Overview:
     outputs, problem, obstacle = state.outputs(settings.loss_at), None, None
     try:
-        problem = pose(state, data, replace(settings, batch_size=2), lambda text: None)
+        problem = pose(state, data, replace(settings, batch_size=2), silent)
     except (ModelError, DataError) as error:
         obstacle = str(error)
     trainable = (

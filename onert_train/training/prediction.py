@@ -1,11 +1,14 @@
 """Forward passes over data without targets: the outputs, and what they say."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
+from ..data.boxes.column import BoxColumn
 from ..data.columns import Column, FilesColumn
-from ..data.given import Data, labels_of
+from ..data.given import Data, contents_of, first_target, held_out_part, labels_of, request_of
+from ..data.masks import MaskColumn
 from ..data.source import Pick, Source
 from ..edits.detectors import find_detector
 from ..errors import SettingsError
@@ -22,6 +25,7 @@ from ..tasks.language import job as language
 from ..tasks.language.form import form_of
 from ..tasks.language.reading import Reader
 from ..tasks.language.samples import token_ids
+from ..tasks.naming import with_added_classes
 from ..tasks.objective import means
 from ..tasks.reconstruct import mirror_of_input
 from ..tasks.task import source_of
@@ -50,7 +54,7 @@ def predict(
     detector = None if settings.loss_at else find_detector(state)
     wanted = [*outputs, *([detector.boxes, detector.scores] if detector else [])]
     _, ports, program, feeds = infer_inputs(state, wanted, data, observer.on_note)
-    source, labels = source_of(feeds, data), labels_of(data)
+    source, labels = source_of(feeds, data), with_added_classes(labels_of(data), state)
     source.inspect(observer.on_note)
     source = source.subset(np.array(answers.spread(len(source), most))) if most else source
     # A model may have no input but those that decide shapes.
@@ -83,6 +87,23 @@ def predict(
         observer.on_progress("Predicting", done := done + len(pick.rows), len(source))
     results.samples, results.answers, results.job = samples, said, reader.job if reader else None
     return results
+
+
+def sample_pictures(
+    state: ModelState, data: Data, settings: Settings, most: int
+) -> Predictions | None:
+    """The model's boxes or masks for a few pictures, held out if any are."""
+    if not isinstance(first_target(data), BoxColumn | MaskColumn):
+        return None
+    own, part = request_of(data), held_out_part(data, settings) or data
+    pictures, truths = contents_of(part).inputs[0].column, first_target(part)
+    shown = Data(pictures, input_mean=own.mean, input_std=own.std, labels=own.labels)
+    found = predict(state, shown, settings, Observer(), most=most)
+    if isinstance(truths, BoxColumn):
+        rows = (pictures.paths.index(Path(sample)) for sample in found.samples)
+        true = (answers.true_answers(truths, row, pictures.paths[row]) for row in rows)
+        found.answers = [[*a, *b] for a, b in zip(found.answers, true, strict=True)]
+    return found
 
 
 def _names(column: Column, rows: Array) -> list[str]:

@@ -9,7 +9,8 @@ import numpy as np
 from ..data.columns import Notify
 from ..data.given import Data, request_of, validation_of
 from ..data.source import Source, split_positions
-from ..edits.export import caveats, serialized
+from ..edits.caveats import caveats
+from ..edits.export import serialized
 from ..edits.reach import reached_from, without_gradient
 from ..edits.selection import Choice
 from ..edits.trainable import Trainable, make_trainable, require_parameters, with_late_merging
@@ -97,7 +98,7 @@ def split(problem: Problem, data: Data, settings: Settings, notify: Notify) -> P
     source = task.counting(problem.training, notify)
     if not settings.validation_split:
         held_out = task.judging.counting(task.judging.bind(given), notify) if given else None
-        return replace(problem, training=task.teaching(source, notify), validation=held_out)
+        return replace(problem, training=task.learnable(source, notify), validation=held_out)
     if request_of(data).validation:
         raise SettingsError("--validation-data and --validation-split exclude each other")
     if given:
@@ -109,7 +110,7 @@ def split(problem: Problem, data: Data, settings: Settings, notify: Notify) -> P
             why = "" if settings.shuffle else ", which without shuffling is cut from the end"
             shown = ", ".join(map(str, missing[:10]))
             notify(f"Warning: the {side} part of the split{why} misses the classes {shown}.")
-    training = task.teaching(source.subset(kept), notify)
+    training = task.learnable(source.subset(kept), notify)
     return replace(problem, training=training, validation=source.subset(held))
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..compiler.gauges import EXTENT
-from ..data.columns import Notify
+from ..data.columns import Notify, silent
 from ..data.given import Data
 from ..edits.conversion import Extents, as_read_in_float, converted, require_convertible
 from ..edits.entering import entered
@@ -62,7 +62,7 @@ def pose_quantized(
                 "back. A small network can lose much. The data needs no labels."
             )
         settings = replace(settings, epochs=0, teacher=None)
-        return pose(small, data, settings, lambda text: None), settings
+        return pose(small, data, settings, silent), settings
     given = None if settings.teacher == ITSELF else open_teacher(original, settings)
     teacher = Teacher(original) if not given or given.is_self else given
     problem = pose(small, data, settings, notify, teacher)
@@ -72,7 +72,7 @@ def pose_quantized(
 def _extents(state: ModelState, data: Data, settings: Settings) -> Extents:
     read_for(state, data, settings)
     graph, cluster = state.graph, get_cluster(settings.distributed)
-    _, ports, _, feeds = infer_inputs(state, graph.outputs, data, lambda text: None)
+    _, ports, _, feeds = infer_inputs(state, graph.outputs, data, silent)
     source = source_of(feeds, data).in_parts().drawn(_SAMPLES, settings.seed + 4)
     executable = Executable(graph, ports, source, allowance_for(settings, cluster))
     gauges = {index: EXTENT for index, tensor in enumerate(graph.tensors) if tensor.is_real}

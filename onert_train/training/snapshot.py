@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterator
 
 from ..edits.requantize import Grids
-from ..errors import WriteError
+from ..files import writing
 from ..kernels.arrays import Array
 
 
@@ -15,14 +15,10 @@ class Snapshot:
         # Small copies stay in memory, where a read-only system has room for them too.
         self._file = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115 - closed with this object
         weakref.finalize(self, self._file.close)
-        try:
+        with writing(f"a copy of the weights to {tempfile.gettempdir()}"):
             if flat.nbytes > 1 << 20:
                 self._file.rollover()
             self._file.write(flat.data)
-        except OSError as error:
-            raise WriteError(
-                f"cannot keep a copy of the weights in {tempfile.gettempdir()}: {error}"
-            ) from None
 
     def restore(self, flat: Array) -> None:
         self._file.seek(0)

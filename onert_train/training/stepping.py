@@ -1,37 +1,28 @@
 """Updates on batches that the caller brings, one at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 
-import numpy as np
 from numpy.typing import ArrayLike
 
+from ..data.columns import silent
 from ..data.given import Data
+from ..edits.named_weights import as_weights
 from ..errors import DataError, SettingsError
-from ..graph.ir import show
 from ..kernels.arrays import Array
 from ..settings import Settings, flag, require_number
 from ..state import ModelState
+from ..tasks.habits import adopted
 from .learner import Learner
 from .problem import pose, vet
 from .results import Observer
 
-_OF_WHOLE_RUNS = (
-    *(
-        "validation_split",
-        "flip",
-        "crop",
-        "augment",
-        "head_learning_rate",
-        "early_stop",
-        "keep_best",
-    ),
-    *("checkpoint_dir", "checkpoint_every", "log", "profile", "quantize"),
-)
+_OF_WHOLE_RUNS = ["validation_split", "flip", "crop", "augment", "head_learning_rate", "early_stop"]
+_OF_WHOLE_RUNS += ["keep_best", "checkpoint_dir", "checkpoint_every", "log", "profile", "quantize"]
 _OF_THE_CALLERS_LOOP = ("epochs", "batch_size", "shuffle")
 
 
-def _given(settings: Settings, names: tuple[str, ...]) -> list[str]:
+def _given(settings: Settings, names: Sequence[str]) -> list[str]:
     defaults = {field.name: field.default for field in fields(Settings)}
     return [name for name in names if getattr(settings, name) != defaults[name]]
 
@@ -60,6 +51,9 @@ class Steps:
         self._task, source = problem.task, problem.training
         if self._task.is_synthetic:
             raise DataError("a step needs inputs and targets")
+        unused = (*_OF_WHOLE_RUNS, *_OF_THE_CALLERS_LOOP, "schedule", "warmup")
+        chosen = {name: value for name, value in problem.chosen.items() if name not in unused}
+        settings = adopted(chosen, settings, observer.on_note)
         vet(problem, settings, observer.on_note, may_idle=False)
         self._learner = Learner(problem, replace(settings, batch_size=len(source)), "streamed")
         self._first = {first: source}
@@ -68,7 +62,7 @@ class Steps:
     def take(self, data: Data, rate: float | None) -> float:
         require_number("learning_rate", rate, lambda value: value >= 0, "0 or more")
         source, learner = self._first.pop(data, None) or self._task.bind(data), self._learner
-        recipe = learner.recipe
+        source, recipe = self._task.learnable(source, silent), learner.recipe
         rate = recipe.rate_at(learner.updates, 0) if rate is None else rate
         return learner.loss(learner.step(source, source.rows, rate))
 
@@ -78,13 +72,10 @@ class Steps:
 
     def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
         with self._learner.named() as views:
-            given = {name: np.asarray(values, np.float32) for name, values in weights.items()}
-            for name, values in given.items():
-                if name not in views:
-                    raise DataError(
-                        f"'{name}' does not train here; `Stepper.weights` has the names"
-                    )
-                if values.shape != views[name].shape or not np.isfinite(values).all():
-                    raise DataError(f"'{name}' needs finite values as {show(views[name].shape)}")
+            for name in (name for name in weights if name not in views):
+                raise DataError(f"'{name}' does not train here; `Stepper.weights` has the names")
+            given = {
+                name: as_weights(name, own, views[name].shape) for name, own in weights.items()
+            }
             for name, values in given.items():
                 views[name][...] = values

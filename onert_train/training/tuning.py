@@ -56,7 +56,10 @@ def begin_as_chosen(run: Run, probe: Probe) -> Progress:
     learner, given, head = run.learner, run.settings, None
     total = steps_per_epoch(run.problem.training, given) * given.epochs
     recipe, knowledge = _outline(run, total), probe.knowledge(learner)
-    rate_for, is_new = partial(_rate, run, probe, recipe, total), _has_new_head(run)
+    rate_for, is_new = (
+        partial(_rate, run, probe, recipe, total),
+        run.problem.state.has_untrained_head,
+    )
     epochs, samples = _head_epochs(run, probe, knowledge), run.problem.labelled_samples
     care = _care_of_skill(samples, total, knowledge)
     rate = 0.0 if epochs and is_new else rate_for(knowledge) * care
@@ -107,11 +110,6 @@ def _outline(run: Run, total: int) -> Recipe:
     )
 
 
-def _has_new_head(run: Run) -> bool:
-    state = run.problem.state
-    return bool(state.new_head and not state.masters)
-
-
 def _head_epochs(run: Run, probe: Probe, knowledge: float) -> int:
     """A head that knows nothing would send the body gradients that undo what that knows."""
     problem, given = run.problem, run.settings
@@ -123,7 +121,9 @@ def _head_epochs(run: Run, probe: Probe, knowledge: float) -> int:
         knowledge < _IGNORANT or (knowledge < _KNOWING and probe.is_overconfident(run.learner))
     )
     is_lost = is_lost and not problem.task.recovers
-    is_needed = _has_new_head(run) or (has_body and is_lost and steps <= _LONGEST_HEAD_EPOCH)
+    is_needed = run.problem.state.has_untrained_head or (
+        has_body and is_lost and steps <= _LONGEST_HEAD_EPOCH
+    )
     return min(_MOST_HEAD_EPOCHS, math.ceil(_HEAD_STEPS / steps)) * bool(
         is_needed and has_free_head(trainable)
     )

@@ -14,7 +14,8 @@ _POLL_SECONDS = 0.1
 
 def _kilobytes() -> dict[str, int]:
     """Only Linux has a PSS."""
-    used = psutil.Process().memory_full_info()
+    process = psutil.Process()
+    used = process.memory_full_info() if psutil.LINUX else process.memory_info()
     sizes = {"RSS": used.rss, "HWM": peak_memory(), "PSS": getattr(used, "pss", 0)}
     return {title: size // 1024 for title, size in sizes.items()}
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..data.columns import Column, reading
-from ..data.stored import FileColumn, WatchedColumn, in_memory_if_small
+from ..data.stored import FileColumn, as_column
 from ..errors import DataError
 from ..graph.ir import show
 from ..state import ModelState
@@ -29,4 +29,6 @@ def read_raw(path: Path, state: ModelState, indices: Sequence[int]) -> list[Colu
             FileColumn(file, start, (count, *shape), dtype, str(path))
             for start, (shape, dtype) in zip(starts, forms, strict=True)
         ]
-    return [WatchedColumn(path, column, in_memory_if_small(column)) for column in stored]
+    for column in (columns := list(map(as_column, stored))):
+        column.paths = [path]
+    return columns

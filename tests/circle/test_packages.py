@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from onert_train import Data, ModelError, WriteError, load
-from tests.support import assert_close, blobs, mlp, require
+from tests.support import assert_close, blobs, mlp, needs_posix, require
 
 
 def contents(**manifest):
@@ -66,9 +66,13 @@ def test_a_manifest_may_not_leave_the_package(tmp_path, name, key, path):
         load(write(tmp_path / name, contents(**{key: [path]})))
 
 
-def test_neither_may_a_zip_entry_or_a_link(tmp_path):
+def test_neither_may_a_zip_entry(tmp_path):
     with pytest.raises(ModelError, match="leaves the package"):
         load(write(tmp_path / "pkg.zip", contents() | {"../outside": b""}))
+
+
+@needs_posix
+def test_nor_may_a_link(tmp_path):
     (write(tmp_path / "pkg", contents()) / "link").symlink_to(tmp_path / "pkg.zip")
     with pytest.raises(ModelError, match="leaves the package"):
         load(tmp_path / "pkg")

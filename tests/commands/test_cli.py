@@ -11,7 +11,6 @@ import pytest
 
 import onert_train
 from onert_train import GraphBuilder, load
-from onert_train.kernels.backend import load_backend
 from tests.support import (
     COMMAND,
     SHARED,
@@ -371,11 +370,10 @@ def test_a_terminal_of_80_columns_has_names_and_a_fine_curve(cli, project, monke
     assert sum("\u2800" < letter <= "\u28ff" for letter in out) >= 60 and "***" not in out
 
 
-def test_a_run_without_the_c_loops_says_why_once(cli, project, monkeypatch):
-    monkeypatch.setitem(sys.modules, "onert_train.kernels._native", None)
-    load_backend.cache_clear()
-    try:
-        assert cli("m.tflite", "--data", "d.npz").out.count("was not built") == 1
-        assert "was not built" not in cli("m.tflite", "--backend", "numpy").out
-    finally:
-        load_backend.cache_clear()
+def test_a_run_without_the_c_loops_says_why_once(project):
+    script = (
+        "import sys; sys.modules['onert_train.kernels._native'] = None; import onert_train.__main__"
+    )
+    for options, count in ([], 1), (["--backend", "numpy"], 0):
+        command = [sys.executable, "-c", script, "m.tflite", "--data", "d.npz", *options]
+        assert subprocess.check_output(command, cwd=project).count(b"was not built") == count

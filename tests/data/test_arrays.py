@@ -168,3 +168,15 @@ def test_memory_grows_neither_with_the_data_nor_with_the_steps(saved):
         return result
 
     assert peak(4000, 1) < peak(400, 1) + 200_000  # The data itself grows by 29 MB.
+
+
+@pytest.mark.parametrize("name", ["d.npz", "d.csv"])
+def test_data_follows_a_file_that_is_replaced(tmp_path, name):
+    data = Data.open(tmp_path / name)
+    for count in 60, 30:
+        np.savez(tmp_path / "new.npz", x=X[:count], y=Y[:count])
+        np.savetxt(
+            tmp_path / "new.csv", np.c_[X, Y][:count], header="a b c d e f label", comments=""
+        )
+        (tmp_path / name).with_stem("new").replace(tmp_path / name)
+        assert mlp().evaluate(data).samples == count

@@ -118,9 +118,12 @@ def test_a_damaged_picture_or_an_empty_class_is_named(photos):
         cnn().fit(Data.open(photos))
 
 
-def test_train_and_test_folders_are_not_classes(photos, tmp_path_factory):
+@pytest.mark.parametrize(
+    "parts", ["train test", "Training Testing", "train_set validation", "seg_train seg_test"]
+)
+def test_train_and_test_folders_are_not_classes(photos, tmp_path_factory, parts):
     folder, notes = tmp_path_factory.mktemp("split"), Recorder()
-    for part in "train", "test":
+    for part in parts.split():
         shutil.copytree(photos, folder / part)
     info = cnn().fit(Data.open(folder), Settings(epochs=0), notes).info
     assert (info.samples, info.validation_samples) == (24, 24)

@@ -13,7 +13,7 @@ from onert_train import Data, GraphBuilder, Observer, Settings
 from onert_train.data import columns
 from onert_train.data.given import contents_of
 from onert_train.training import checkpoints
-from tests.support import COMMAND, Recorder, blobs, cnn, dense, mlp, normal, require
+from tests.support import COMMAND, Recorder, blobs, cnn, dense, mlp, needs_linux, normal, require
 
 
 def held_or_refused(folder, budget, *arguments):
@@ -39,6 +39,7 @@ def held_or_refused(folder, budget, *arguments):
 
 
 @pytest.mark.parametrize(("suffix", "most"), [("png", 300), ("jpg", 200)])
+@needs_linux
 def test_a_budget_counts_the_decoding_of_large_pictures(tmp_path, suffix, most):
     cnn(classes=2).save(tmp_path / "m.tflite")
     require("PIL.Image").new("RGB", (8000, 6000)).save(large := tmp_path / f"1.{suffix}")
@@ -49,6 +50,7 @@ def test_a_budget_counts_the_decoding_of_large_pictures(tmp_path, suffix, most):
     assert held_or_refused(tmp_path, 200, "--data", "photos") <= most
 
 
+@needs_linux
 def test_a_budget_counts_the_rows(tmp_path):
     mlp().save(tmp_path / "m.tflite")
     np.savez(tmp_path / "d.npz", x=np.zeros((2_000_000, 6), np.uint8), y=np.arange(2_000_000) % 3)
@@ -56,6 +58,7 @@ def test_a_budget_counts_the_rows(tmp_path):
     assert held_or_refused(tmp_path, 80, *options) < 200
 
 
+@needs_linux
 def test_a_budget_counts_the_classes(tmp_path):
     b = GraphBuilder()
     b.build(b.op("SOFTMAX", dense(b, b.input((1, 16)), 100_000))).save(tmp_path / "m.tflite")
@@ -63,6 +66,7 @@ def test_a_budget_counts_the_classes(tmp_path):
     assert held_or_refused(tmp_path, 150, "--data", "d.npz") == 150
 
 
+@needs_linux
 def test_a_batch_reads_its_own_bytes_of_a_large_file_and_no_more(tmp_path, monkeypatch):
     x, rows, sizes = normal(300_000, 8), np.array([299_999, 7, 150_000]), []
     np.savez(tmp_path / "d.npz", x=x, y=x[:, 0])

@@ -11,7 +11,7 @@ import pytest
 from onert_train import Data, DataError, GraphBuilder, Settings
 from onert_train.data.tables import read_table
 from tests.faults.material import FIVE, blob_model, flower_model, write_folders
-from tests.support import Recorder, blobs, cnn, require
+from tests.support import Recorder, blobs, cnn, needs_linux, require
 
 ROWS = [[0.5, 2.25, -1.0, 1], [1.5, 0.75, 3.0, 0], [2.5, 0.25, 1.0, 1], [0.25, 4.0, 1.5, 0]]
 
@@ -211,6 +211,7 @@ def test_a_rotated_jpeg_with_a_mistyped_tag(tmp_path):
     assert pixels[:, :14].max() < 9 and pixels[:, 18:].min() > 246
 
 
+@needs_linux
 def test_a_class_folder_whose_name_is_not_utf_8(cli, tmp_path):
     cnn().save("m.tflite")
     write_folders(

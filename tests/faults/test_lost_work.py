@@ -19,7 +19,7 @@ from onert_train.console.run_view import RunView
 from onert_train.data import stored
 from onert_train.files import staging
 from tests.faults.material import FIVE, write_folders
-from tests.support import COMMAND, Recorder, blobs, changed, cnn, constants, mlp
+from tests.support import COMMAND, Recorder, blobs, changed, cnn, constants, mlp, needs_posix
 
 TRAIN = ["m.tflite", "--data", "d.npz", "--learning-rate", "0.01"]
 ARRAYS = ["m.tflite", "--input", "x.npy", "--target", "y.npy"]
@@ -105,6 +105,7 @@ def test_a_run_whose_output_goes_to_a_full_disk_still_writes_its_model(project):
 
 
 @pytest.mark.parametrize("is_ignored", [False, True])
+@needs_posix
 def test_a_hang_up_saves_the_weights_unless_under_nohup(project, is_ignored):
     command = [*COMMAND, *TRAIN, "-o", "out.tflite", "--log", "log", "--epochs", "300"]
     process = subprocess.Popen(
@@ -131,15 +132,14 @@ def test_any_failure_in_a_run_saves_the_weights(cli, project, monkeypatch, error
     assert changed(constants(mlp()), load("out.last-good.tflite"))
 
 
-@pytest.mark.parametrize("most_in_memory", [0, 1 << 20])
 @pytest.mark.parametrize("rows", [5, 60])
-def test_an_array_that_is_saved_again_ends_the_run(cli, project, monkeypatch, rows, most_in_memory):
+def test_an_array_that_is_saved_again_ends_the_run(cli, project, monkeypatch, rows):
     def save_again(self, step, loss):
         if step == 3:
             np.save("x.npy", np.zeros((rows, 6), np.float32))
 
     os.utime("x.npy", (0, 0))
-    monkeypatch.setattr(stored, "MOST_IN_MEMORY", most_in_memory)
+    monkeypatch.setattr(stored, "MOST_IN_MEMORY", 0)
     monkeypatch.setattr(RunView, "on_step", save_again)
     error = cli(*ARRAYS, "--learning-rate", 0.01, "-o", "out.tflite", status=1).err
     assert "x.npy was changed" in error and "after 3 steps are in out.last-good.tflite" in error
@@ -217,6 +217,7 @@ def test_what_a_killed_write_has_left_is_cleared(tmp_path, name):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("rows", [1, 16])
+@needs_posix
 def test_a_used_stepper_works_in_a_forked_child(rows):
     x, y = blobs(rows, (96, 96, 3))
     stepper, context = cnn(96).stepper(Settings(threads=2)), multiprocessing.get_context("fork")

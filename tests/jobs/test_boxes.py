@@ -206,7 +206,9 @@ def test_yolos_yaml_states_the_split(tmp_path):
         tmp_path / "all/data.yaml",
         "train: /home/x/images/day1\nval: [../images/day2]\nnames: [blue, red]",
     )
-    assert len(boxes_of(contents_of(opened(tmp_path / "all/data.yaml")).validation)) == 2
+    write(tmp_path / "all/another.yaml", "train: images/day2\nval: images/day1\nnames: [cat, dog]")
+    for name, count in ("", 2), ("data.yaml", 2), ("another.yaml", 3):
+        assert len(boxes_of(contents_of(opened(tmp_path / "all" / name)).validation)) == count
 
 
 def test_vocs_masks_do_not_hide_its_boxes(tmp_path):

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -37,7 +38,13 @@ def test_a_detectors_boxes_are_printed_written_and_drawn(cli, tmp_path):
         json.loads((tmp_path / "r.json").read_text())["after"]["outputs"][0]["classes"][1]["name"]
         == "red"
     )
-    predict = "predict", "mine.tflite", "d/JPEGImages/v00.png", "d/JPEGImages", "--min-score"
+    predict = (
+        "predict",
+        "mine.tflite",
+        str(Path("d/JPEGImages/v00.png")),
+        "d/JPEGImages",
+        "--min-score",
+    )
     assert "nothing found" in cli(*predict, 1).out and "Bottom" in cli(*predict, 0).out
     for name in "p.csv", "p.json", "p.npz":
         cli(*predict, 0, "-o", name, "--plot", "p.svg")

@@ -156,3 +156,15 @@ def test_a_label_that_is_also_a_usual_column_name_is_a_label(tmp_path):
     assert len(contents_of(Data.open(path, text_column=0, label_column=1)).inputs[0].column) == 4
     path = write(tmp_path / "b.csv", "a,b,label\n1,2,comment\n3,4,query")
     assert contents_of(Data.open(path)).inputs[0].column.shape == (2, 2)
+
+
+def test_a_vocabulary_may_have_unicodes_line_breaks_as_tokens(folder):
+    words = [*WORDS[:5], "\u2028", "\x85", *WORDS[7:]]
+    (folder / "odd.txt").write_bytes("\r\n".join(words).encode("utf-8-sig"))
+    ids, *_ = fed(reader(), Data(["is good!"], [0], tokenizer=folder / "odd.txt"))
+    assert ids[0, 2:5].tolist() == FIRST[4:7]
+
+
+def test_a_single_column_may_hold_semicolons(tmp_path):
+    data = Data.open(write(tmp_path / "a.csv", "text\none; two\nthree\nfour\n"), text_column="text")
+    assert contents_of(data).inputs[0].column.texts == ["one; two", "three", "four"]

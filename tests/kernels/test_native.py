@@ -575,6 +575,8 @@ def test_threads_that_end_and_forked_children_do_not_hang():
         with ThreadPoolExecutor(1) as pool:
             pool.submit(product).result()
     product()
+    if "fork" not in multiprocessing.get_all_start_methods():
+        return
     child = multiprocessing.get_context("fork").Process(target=product)
     child.start()
     child.join(60)

@@ -232,3 +232,11 @@ def test_targets_that_are_not_shifted_are_refused(path):
     ids = np.arange(12).reshape(2, 6)
     with pytest.raises(DataError, match="must be the token that follows"):
         load(path).fit(Data(ids, np.where(ids % 6 < 2, -100, ids)))
+
+
+def test_a_folders_held_out_files_do_not_train(path, tmp_path):
+    (tmp_path / "d").mkdir()
+    for name, count in ("train-00001", 3), ("valid", 2), ("test", 1):
+        write_chats(tmp_path / f"d/{name}.jsonl", [{"prompt": ASKED, "completion": "blue"}] * count)
+    info = load(path).fit(Data.open(tmp_path / "d"), Settings(epochs=0)).info
+    assert (info.samples, info.validation_samples) == (3, 2)

@@ -14,7 +14,7 @@ from onert_train import CheckpointError, Data, DivergedError, Settings, load
 from onert_train.training.checkpoint_file import read_checkpoint
 from tests.circle.test_untrusted import damaged
 from tests.graph import test_quantized
-from tests.support import COMMAND, Recorder, assert_close, blobs, cnn, mlp
+from tests.support import COMMAND, IS_POSIX, Recorder, assert_close, blobs, cnn, mlp, needs_posix
 
 X, Y = blobs()
 IMAGES = blobs(40, (12, 12, 3))
@@ -172,7 +172,9 @@ def test_killed_at_twenty_moments_a_run_writes_the_same_bytes(project):
     subprocess.run([*command, "-o", "alone.tflite"], cwd=project, check=True, capture_output=True)
     command += ["-o", "killed.tflite", "--checkpoint-dir", "saved", "--checkpoint-every", "0.005"]
     rng, stopped = np.random.default_rng(0), 0
-    for number in [signal.SIGKILL, signal.SIGINT, signal.SIGKILL, signal.SIGTERM] * 5:
+    # On Windows, a process can only be killed from outside, and SIGTERM does that.
+    kill = getattr(signal, "SIGKILL", signal.SIGTERM)
+    for number in [kill, signal.SIGINT, kill, signal.SIGTERM] * 5 if IS_POSIX else [kill] * 20:
         with subprocess.Popen(
             command, cwd=project, stdout=subprocess.PIPE, stderr=subprocess.PIPE
         ) as process:
@@ -180,12 +182,13 @@ def test_killed_at_twenty_moments_a_run_writes_the_same_bytes(project):
             time.sleep(rng.uniform(0, 0.05))
             process.send_signal(number)
             assert b"Traceback" not in process.communicate()[1]
-        stopped += process.returncode == (-9 if number == signal.SIGKILL else 130)
+        stopped += process.returncode == (130 if number != kill else -9 if IS_POSIX else 1)
     assert stopped >= 10
     subprocess.run(command[:-2], cwd=project, check=True, capture_output=True)
     assert (project / "killed.tflite").read_bytes() == (project / "alone.tflite").read_bytes()
 
 
+@needs_posix
 def test_ctrl_c_without_a_checkpoint_folder_keeps_the_weights(project):
     command = [
         *COMMAND,

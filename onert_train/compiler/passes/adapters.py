@@ -9,8 +9,8 @@ from ...graph.ops.linear import Dense, TimesFilters, TimesMatrix
 from ...graph.ops.views import View
 from ...graph.value import Value
 from ...kernels.finish import Finish
-from ..program import Node
-from .rewriting import Context, new_node, site_of, standing_for, viewed
+from ..program import Node, site_of
+from .rewriting import Context, new_node, standing_for, viewed
 
 
 def split_adapter(node: Node, context: Context) -> Sequence[Node] | None:

@@ -18,8 +18,8 @@ from ...graph.ops.site import Site
 from ...graph.ops.slicing import Transpose
 from ...graph.value import Value, constant
 from ...kernels.arrays import Shape
-from ..program import Node
-from .rewriting import Context, named, new_node, scalar, site_of, standing_for
+from ..program import Node, is_sum, site_of
+from .rewriting import Context, named, new_node, scalar, standing_for
 
 _SWALLOWING = -1e30  # No score added to this changes it.
 
@@ -115,7 +115,7 @@ def scaled_by(node: Node) -> tuple[Value, float] | None:
 def _masked(node: Node, scores: _Scores, context: Context) -> tuple[Value, Value] | None:
     """The scores from before this node, and what it adds to them."""
     size = node.outputs[0].size
-    if isinstance(node.op, Binary) and node.op.function is np.add:
+    if is_sum(node):
         for value, mask in node.present_inputs, node.present_inputs[::-1]:
             if value.size == size and mask not in context.learning and _has_product(value, context):
                 source = context.producer(mask)

@@ -18,8 +18,8 @@ from ...graph.ops.normalization import RowNorm
 from ...graph.ops.reductions import Mean, Reduction, Sum
 from ...graph.ops.views import View
 from ...graph.value import Value
-from ..program import Node
-from .rewriting import Context, is_row, named, new_node, scalar, site_of, standing_for
+from ..program import Node, site_of
+from .rewriting import Context, is_row, named, new_node, scalar, standing_for
 
 _MOST_NODES, _MOST_TERMS = 24, 6
 _NARROWEST = 16  # Row by row, a shorter scale would be slower than a plain product.

@@ -9,7 +9,6 @@ from itertools import takewhile
 import numpy as np
 
 from ...graph.ops.activations import Bounds, Clamp
-from ...graph.ops.arithmetic import Binary
 from ...graph.ops.convolution import Conv2D, DepthwiseConv2D, GroupedConv2D
 from ...graph.ops.joining import Pad
 from ...graph.ops.linear import CodeSteps, Dense, Layer, TimesMatrix
@@ -19,7 +18,7 @@ from ...graph.ops.views import View
 from ...graph.value import Value, constant
 from ...kernels import winograd
 from ...kernels.window import taps
-from ..program import Node
+from ..program import Node, is_sum
 from .rewriting import Context, standing_for
 
 _LARGEST_CODE = 255
@@ -48,8 +47,8 @@ def fold_pad(node: Node, context: Context) -> Sequence[Node] | None:
 
 def fuse_into_layer(node: Node, context: Context) -> Sequence[Node] | None:
     """Applies a following sum or clamp while the layer's result is still in registers."""
-    is_sum = isinstance(node.op, Binary) and node.op.function is np.add
-    for slot, value in enumerate(node.inputs if is_sum or isinstance(node.op, Clamp) else ()):
+    adds = is_sum(node)
+    for slot, value in enumerate(node.inputs if adds or isinstance(node.op, Clamp) else ()):
         layer = context.behind_views(value)
         if not layer or not isinstance(layer.op, Layer) or layer.op.bounds != Bounds():
             continue

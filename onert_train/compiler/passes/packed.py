@@ -8,17 +8,14 @@ from ...graph.ops.decoding import Decode, DecodingLookup, PackedDense
 from ...graph.ops.linear import FullyConnected, TimesMatrix
 from ...graph.ops.lookup import Lookup
 from ...graph.ops.next_tokens import Projection
-from ...graph.ops.views import View
 from ...graph.storage import as_packed
 from ...graph.value import Value
-from ..program import Node
+from ..program import Node, origin_of
 from .rewriting import Context
 
 
 def _decoded_from(value: Value | None, context: Context) -> Tensor | None:
-    node = context.producer(value)
-    while node and isinstance(node.op, View):
-        node = context.producer(node.operand())
+    node = None if value is None else origin_of(value, context.producers)
     return node.op.tensor if node and isinstance(node.op, Decode) else None
 
 

@@ -7,11 +7,10 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from ...graph.ops.base import Op
-from ...graph.ops.site import Site
 from ...graph.ops.views import View
 from ...graph.value import Value
 from ...kernels.arrays import Shape
-from ..program import Node, Program, outputs_of, trained_dependents
+from ..program import Node, Program, outputs_of, site_of, trained_dependents
 
 _Found = TypeVar("_Found")
 
@@ -71,10 +70,6 @@ def rewritten(program: Program, rewrite: Rewrite) -> Program:
             nodes.append(node)
             context.producers.update(dict.fromkeys(node.outputs, node))
     return replace(program, nodes=nodes).pruned() if has_changed else program
-
-
-def site_of(*inputs: Value | None, **options: object) -> Site:
-    return Site("a pass", inputs, options, [])
 
 
 def new_node(op: Op, inputs: Sequence[Value | None], like: Node) -> Node:

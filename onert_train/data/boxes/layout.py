@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..columns import Column
-from ..folders import Tree
+from ..folders import Tree, held_out_of
 from ..images import ImageColumn
 from .coco import coco_files, read_coco
 from .column import Annotations, BoxColumn
@@ -20,7 +20,7 @@ def open_boxes(tree: Tree) -> list[Sequence[Column]]:
         return [_columns(pictures, given) for pictures in (training, *labelled)]
     files = coco_files(tree)
     if first := files.get("train") or files.get(None):
-        return open_coco(tree, first, files.get("val") or files.get("test") or ())
+        return open_coco(tree, first, held_out_of(files))
     return open_coco(tree, [path for own in files.values() for path in own])
 
 

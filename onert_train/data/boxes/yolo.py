@@ -59,7 +59,9 @@ def _parts(tree: Tree, settings: Mapping[str, Any], partners: Partners) -> Parts
 def _settings(tree: Tree) -> dict[str, Any]:
     """Those of the YAML file, with `names` as a list."""
     own = {path.name.casefold() for path in ending_in((".yaml", ".yml"), tree.files)}
-    for path in tree.named({"data.yaml", "dataset.yaml", *own}):
+    usual = tree.named({"data.yaml", "dataset.yaml"})
+    found = sorted([*usual, *tree.named(own)], key=lambda path: tree.root not in path.parents)
+    for path in [tree.index] if tree.index else found:
         yaml = import_extra("yaml", "images", "Reading YOLO's YAML file")
         try:
             content = yaml.load(read_text(path), yaml.BaseLoader)  # A class `no` stays a word.

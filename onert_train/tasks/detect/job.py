@@ -13,7 +13,7 @@ from ...data.images import ImageColumn, image_layout
 from ...data.names import as_numbers, class_names
 from ...data.source import Feed, Field
 from ...edits import changes
-from ...edits.detectors import Detector, find_detector, last_layers
+from ...edits.detectors import Detector, find_detector, own_operators
 from ...errors import DataError, SettingsError
 from ...kernels.arrays import Shape
 from ...settings import Settings, TaskName, flag
@@ -75,7 +75,7 @@ def _claim(state: ModelState, data: Data, settings: Settings) -> Sequence[int]:
             "YOLOv8 with one output of boxes and classes"
         )
     for name in ("loss", "loss_at", "ignore_label", "add_classes", "state"):
-        if getattr(settings, name) not in (None, (), False):
+        if getattr(settings, name) != getattr(Settings(), name):
             raise SettingsError(f"{flag(name)} does not go with boxes as targets")
     return [detector.boxes, detector.scores]
 
@@ -95,7 +95,7 @@ def _with_classes(state: ModelState, data: Data, settings: Settings, notify: Not
     if not detector.post_process or column.most <= room or room >= _MOST_DETECTIONS:
         return state
     problem = f"A picture has {column.most} objects, but the model gives at most {room}"
-    if not state.new_head or state.masters:
+    if not state.has_untrained_head:
         notify(f"Warning: {problem[0].lower()}{problem[1:]}; a new head would raise that.")
         return state
     room = min(_MOST_DETECTIONS, 10 * math.ceil(1.5 * column.most / 10))
@@ -126,6 +126,7 @@ def _recognise(outputs: Sequence[Output], situation: Situation) -> Sequence[Foun
     assert detector is not None and isinstance(column, BoxColumn)
     situation.notify(f"The model is {detector.form}, and the boxes are in {column.form}'s form.")
     decoder = decoder_of(state, detector, picture.shape, outputs[1].ending.squash)
+    heads, fixed = own_operators(state.graph, detector)
     objective = Detection(
         name="detections",
         ports=[output.port for output in outputs],
@@ -133,10 +134,8 @@ def _recognise(outputs: Sequence[Output], situation: Situation) -> Sequence[Foun
         loss=DetectionLoss(decoder),
         evaluation_metrics=[precision := AveragePrecision(decoder)],
         class_names=tuple(_names(column, detector, situation)),
-        heads=[
-            op.index for op in last_layers(state.graph, detector, [detector.boxes, detector.scores])
-        ],
-        fixed=[operation.index for operation in detector.decoding],
+        heads=heads,
+        fixed=fixed,
         precision=precision,
         named=detector.named,
     )

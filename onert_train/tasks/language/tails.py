@@ -8,8 +8,8 @@ import numpy as np
 
 from ...compiler.passes.attention import scaled_by
 from ...compiler.passes.rewriting import is_row
-from ...compiler.program import Node, Program, outputs_of, trained_dependents
-from ...compiler.side_by_side import is_sum, is_tanh, squeeze_of
+from ...compiler.program import Node, Program, is_sum, outputs_of, trained_dependents
+from ...compiler.side_by_side import is_tanh, squeeze_of
 from ...data.ports import Ports
 from ...data.sequences import Sequences, sequences_in
 from ...data.source import Feed, Field, Pick, Source

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...circle.description import has_names
-from ...data.columns import Notify
+from ...data.columns import Notify, silent
 from ...data.given import Data
 from ...data.ports import Ports, assign
 from ...data.source import Feed, Field, Pick, Source
-from ...edits.detectors import find_detector, last_layers
+from ...edits.detectors import find_detector, own_operators
 from ...edits.twins import layers_of
 from ...errors import DataError, SettingsError
 from ...graph.structure import upstream_of
@@ -190,7 +190,7 @@ def taught(
         places, offered = [features_of(state)], [features_of(other)]
     shares = is_twin and scale_alike(state, teacher)
     own = _own_side(state, places, judge, with_labels, data, notify)
-    theirs = _teachers_side(other, offered, own, data, (lambda text: None) if shares else notify)
+    theirs = _teachers_side(other, offered, own, data, silent if shares else notify)
     pairs = _pairs(own, theirs, notify)
     imitations = {_imitation(state, p, judge, len(pairs), settings, notify): p for p in pairs}
 
@@ -259,9 +259,7 @@ def _imitation(
     plain = replace(settings, loss=None) if judge else settings
     loss = loss_for(pair, plain, (own.squash, own.labelling.classes) if own else None, notify)
     has_answers = loss.squash or len(pair.own.labels) == loss.labelling.classes.size > 1
-    heads = (
-        last_layers(state.graph, detector, [detector.boxes, detector.scores]) if detector else []
-    )
+    heads, fixed = own_operators(state.graph, detector) if detector else ([], [])
     return Objective(
         name=f"{TEACHER}: {port.name}" if count > 1 else TEACHER,
         ports=[port],
@@ -269,8 +267,8 @@ def _imitation(
         loss=loss,
         metrics=[Agreement(loss)] if has_answers and not detector else [],
         evaluation_metrics=[] if has_answers else measures_of(loss),
-        heads=[operation.index for operation in heads],
-        fixed=[operation.index for operation in detector.decoding] if detector else (),
+        heads=heads,
+        fixed=fixed,
         decisions={port.index: pair.own.decided.tensors} if pair.own.decided else {},
     )
 

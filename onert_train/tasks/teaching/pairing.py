@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...circle.description import has_names
-from ...data.columns import Notify
+from ...data.columns import Notify, silent
 from ...data.given import Data
 from ...data.ports import squeezed
 from ...data.targets import Classes, last_axis
@@ -31,7 +31,7 @@ def places_in(state: ModelState, loss_at: Sequence[str]) -> list[int]:
     """The tensors that say all that the model knows, and have a gradient."""
     if not loss_at and (detector := find_detector(state)):
         return [detector.scores, detector.boxes]
-    places, graph = learning_places(state, loss_at, Data(()), True, lambda text: None), state.graph
+    places, graph = learning_places(state, loss_at, Data(()), True, silent), state.graph
     return [i for i in places if graph.tensors[i].is_real or decision_at(graph, i)] or places
 
 

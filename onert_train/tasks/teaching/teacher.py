@@ -11,7 +11,7 @@ import numpy as np
 from ...circle.description import has_names
 from ...circle.memo import InputScaling
 from ...data.columns import Notify
-from ...data.given import Data, asked_as, contents_of, request_of, validation_of
+from ...data.given import Data, asked_as, contents_of, held_out_part, request_of
 from ...data.images import ImageColumn
 from ...data.source import Feed, Field
 from ...edits import changes
@@ -60,7 +60,7 @@ def labelled_part(data: Data, settings: Settings) -> Data | None:
     has_labels = contents_of(data).targets or settings.task == "reconstruct"
     if has_labels and weight_of(LABELS, settings):
         return data
-    held_out = None if settings.validation_split else validation_of(data)
+    held_out = held_out_part(data, settings)
     return asked_as(held_out, data) if held_out and contents_of(held_out).targets else None
 
 
