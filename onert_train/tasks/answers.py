@@ -10,19 +10,23 @@ import numpy as np
 
 from ..compiler.program import Program
 from ..data.boxes.column import BoxColumn
+from ..data.columns import FilesColumn
 from ..data.pictures import Frame
 from ..data.ports import Ports, squeezed
 from ..data.source import Feed, Pick
 from ..data.targets import Classes
-from ..edits.detectors import Detector
+from ..edits.detectors import Detector, find_detector
 from ..edits.reach import decision_at
+from ..errors import SettingsError
 from ..graph.ops.base import Decision
 from ..kernels.arrays import Array, Shape
+from ..settings import Settings
 from ..state import ModelState
 from .detect.job import decoder_of
+from .detect.precision import LEAST_SCORE
 from .endings import Ending, find_ending, probabilities
 from .naming import unfitting_labels
-from .reconstruct import errors_of, require_whole_samples
+from .reconstruct import errors_of, mirror_of_input, require_whole_samples
 from .segment import pixels_of
 
 _BEST = 3
@@ -68,7 +72,43 @@ def _require_fitting(labels: Sequence[str], count: int) -> None:
         raise unfitting_labels(labels, [count])
 
 
-def of_detector(
+def _detector(state: ModelState, settings: Settings) -> Detector | None:
+    return None if settings.loss_at else find_detector(state)
+
+
+def tensors_for(state: ModelState, settings: Settings) -> list[int]:
+    """The outputs, and then what else the answers are read from."""
+    detector = _detector(state, settings)
+    return [
+        *state.outputs(settings.loss_at),
+        *([detector.boxes, detector.scores] if detector else []),
+    ]
+
+
+def reader_for(
+    state: ModelState,
+    ports: Ports,
+    program: Program,
+    feed: Feed,
+    labels: Sequence[str],
+    settings: Settings,
+    min_score: float | None,
+) -> Reader | None:
+    """Plain arrays get answers only if the user has named a job."""
+    if detector := _detector(state, settings):
+        least = LEAST_SCORE if min_score is None else min_score
+        return _of_detector(state, detector, program, feed, labels, least)
+    if settings.task == "reconstruct":
+        outputs = state.outputs(settings.loss_at)
+        if (mirror := mirror_of_input(state, outputs)) is None:
+            raise SettingsError("--task reconstruct needs an output like the input")
+        return _of_reconstruction(outputs.index(mirror), feed)
+    if settings.task or feed.column.texts or isinstance(feed.column, FilesColumn):
+        return _of_classes(state, ports, program, labels, settings.task)
+    return None
+
+
+def _of_detector(
     state: ModelState,
     detector: Detector,
     program: Program,
@@ -104,7 +144,7 @@ def true_answers(column: BoxColumn, row: int, picture: Path) -> list[Answer]:
     return [Answer(name, None, tuple(box)) for name, box in zip(names, boxes.tolist(), strict=True)]
 
 
-def of_reconstruction(position: int, feed: Feed) -> Reader:
+def _of_reconstruction(position: int, feed: Feed) -> Reader:
     require_whole_samples(feed)
 
     def read(outputs: Sequence[Array], row: int) -> list[Answer]:
@@ -114,7 +154,7 @@ def of_reconstruction(position: int, feed: Feed) -> Reader:
     return Reader("reconstruct", read)
 
 
-def of_classes(
+def _of_classes(
     state: ModelState, ports: Ports, program: Program, labels: Sequence[str], task: str | None
 ) -> Reader | None:
     """For the first output, if it has names or ends as classes do."""

@@ -10,15 +10,12 @@ from ..data.columns import Column, FilesColumn
 from ..data.given import Data, contents_of, first_target, held_out_part, labels_of, request_of
 from ..data.masks import MaskColumn
 from ..data.source import Pick, Source
-from ..edits.detectors import find_detector
-from ..errors import SettingsError
 from ..kernels.arrays import Array
 from ..runtime.executable import Executable
 from ..settings import Settings
 from ..state import ModelState
 from ..tasks import answers
 from ..tasks.answers import Predictions
-from ..tasks.detect.precision import LEAST_SCORE
 from ..tasks.expecting import read_for
 from ..tasks.inputs import infer_inputs
 from ..tasks.language import job as language
@@ -27,7 +24,6 @@ from ..tasks.language.reading import Reader
 from ..tasks.language.samples import token_ids
 from ..tasks.naming import with_added_classes
 from ..tasks.objective import means
-from ..tasks.reconstruct import mirror_of_input
 from ..tasks.task import source_of
 from .cluster import Cluster
 from .evaluation import allowance_for
@@ -51,24 +47,17 @@ def predict(
     if language.claims(state, data, settings):
         return _logits(state, data, settings)
     outputs = state.outputs(settings.loss_at)
-    detector = None if settings.loss_at else find_detector(state)
-    wanted = [*outputs, *([detector.boxes, detector.scores] if detector else [])]
-    _, ports, program, feeds = infer_inputs(state, wanted, data, observer.on_note)
+    _, ports, program, feeds = infer_inputs(
+        state, answers.tensors_for(state, settings), data, observer.on_note
+    )
     source, labels = source_of(feeds, data), with_added_classes(labels_of(data), state)
     source.inspect(observer.on_note)
     source = source.subset(np.array(answers.spread(len(source), most))) if most else source
     # A model may have no input but those that decide shapes.
     feed = max(source.inputs, key=lambda own: bool(own.column.texts), default=None)
     samples, reader = _names(feed.column, source.rows) if feed else [], None
-    if detector and feed:
-        least = LEAST_SCORE if min_score is None else min_score
-        reader = answers.of_detector(state, detector, program, feed, labels, least)
-    elif settings.task == "reconstruct" and feed:
-        if (mirror := mirror_of_input(state, outputs)) is None:
-            raise SettingsError("--task reconstruct needs an output like the input")
-        reader = answers.of_reconstruction(outputs.index(mirror), feed)
-    elif samples or (settings.task and feed):
-        reader = answers.of_classes(state, ports, program, labels, settings.task)
+    if feed:
+        reader = answers.reader_for(state, ports, program, feed, labels, settings, min_score)
 
     executable = Executable(state.graph, ports, source, allowance_for(settings, Cluster()))
     kept, done, said = ports.outputs[: len(outputs)], 0, list[list[answers.Answer]]()
