@@ -19,7 +19,7 @@ from tests.deployed.subgraphs import cell, streaming, two_signatures
 from tests.jobs import models
 from tests.jobs.material import review_files, sound_folder
 from tests.language.models import write_bundle, write_chats
-from tests.support import ROOT, blobs, cnn, dense, mlp, normal, require
+from tests.support import ROOT, blobs, cnn, dense, mlp, needs_posix, normal, require
 
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")])
 ENVIRONMENT = os.environ | {
@@ -117,6 +117,7 @@ def test_a_page_with_code_runs_some_or_has_a_reason(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if programs(page)], ids=page_name)
+@needs_posix
 def test_the_commands_and_code_run(page, folder):
     for program in programs(page):
         if "fashion" in program[-1] and not FASHION_MNIST.is_dir():

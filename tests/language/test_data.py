@@ -87,8 +87,8 @@ def test_a_template_that_writes_the_start_token_does_not_double_it(tmp_path):
 
 
 def test_plain_text_is_packed_and_each_token_counts_once(path, tmp_path):
-    (tmp_path / "1.txt").write_text("a b c d\ne")
-    (tmp_path / "2.txt").write_text("f é a")
+    (tmp_path / "1.txt").write_text("a b c d\ne", encoding="utf-8")
+    (tmp_path / "2.txt").write_text("f é a", encoding="utf-8")
     expected = ["<s> a [b] [c] [d]", "<s> d [e] [<end>] [f]", "<s> f [é] [a] [<end>]"]
     assert learned(path, tmp_path, sequence_length=4) == expected
 
