@@ -4,6 +4,7 @@ Commands are imported when they run, so that `--help` does not wait for NumPy.
 """
 
 import difflib
+import gc
 import importlib
 import io
 import os
@@ -79,7 +80,11 @@ def _command(name: str, target: str, help: str, params: list[click.Parameter]) -
     def callback(**options: Any) -> None:
         module, function = target.split(":")
         given = {key: value for key, value in options.items() if value is not None and value != ()}
-        getattr(importlib.import_module(f".commands.{module}", __package__), function)(given)
+        action = getattr(importlib.import_module(f".commands.{module}", __package__), function)
+        if not gc.isenabled():
+            gc.freeze()
+            gc.enable()
+        action(given)
 
     epilog = _EXAMPLES if name == "train" else None
     command = GroupedCommand(
@@ -182,6 +187,7 @@ def _joined_cluster() -> Any:
 
 
 def main() -> None:
+    gc.disable()  # Until the command is imported. Searching modules for garbage takes 0.1 s.
     warnings.filterwarnings("ignore", module="PIL")  # Of odd tags and large sizes, which we handle.
     # Apple's Accelerate reads this once. threadpoolctl cannot keep it from crowding the workers.
     os.environ.setdefault("VECLIB_MAXIMUM_THREADS", "1")

@@ -1,5 +1,6 @@
 """A run's figures by epoch, and its loss drawn in Braille cells."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -13,7 +14,7 @@ from .screen import Screen, number
 
 _HEIGHT, _WIDTH = 8, 60
 _DOTS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])  # Their bits in a Braille cell.
-_BLANK = 0x2800
+_BLANK, _WIDE_SPAN = 0x2800, 20
 _LINES = {"training": ("loss", "cyan", "*"), "validation": ("validation loss", "magenta", "o")}
 
 
@@ -53,8 +54,14 @@ def show_loss_curve(screen: Screen, history: History) -> None:
     parts, first = curves(history)["loss"], int(not history.before)
     every = [value for values in parts.values() for value in values.values()]
     low, high, width = min(every), max(every), max(10, min(_WIDTH, screen.console.width - 14))
-    epochs = np.linspace(first, last, 2 * width)
-    cells = {part: _cells(values, epochs, low, high) for part, values in parts.items()}
+    # A start far above the rest would press that flat.
+    is_log = 0 < _WIDE_SPAN * low < high
+    scale = math.log if is_log else float
+    epochs, bounds = np.linspace(first, last, 2 * width), (scale(low), scale(high))
+    cells = {
+        part: _cells({epoch: scale(loss) for epoch, loss in values.items()}, epochs, *bounds)
+        for part, values in parts.items()
+    }
     console = screen.console
     # Without colours, only letters tell two lines apart.
     is_plain = console.options.ascii_only or not console.is_terminal
@@ -67,7 +74,9 @@ def show_loss_curve(screen: Screen, history: History) -> None:
 
     screen.line()
     for row in range(_HEIGHT):
-        tick = number({0: high, _HEIGHT - 1: low}.get(row))
+        tick = {0: number(high), _HEIGHT // 2: "log" * is_log, _HEIGHT - 1: number(low)}.get(
+            row, ""
+        )
         by_column = (
             {p: own[row, n] for p, own in cells.items() if own[row, n]} for n in range(width)
         )
