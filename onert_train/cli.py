@@ -40,7 +40,7 @@ Shell completion (for zsh or fish, replace bash):
 """
 
 
-_ALIASES = {"evaluate": "eval"}
+_ALIASES = {"evaluate": "eval", "help": "--help"}
 _FIRST = ("data", "output", "num_classes", "epochs", "validation_split", "input_range", "quantize")
 
 
@@ -50,8 +50,10 @@ class _TrainByDefault(click.Group):
         if first in (*self.commands, "-h", "--help", "--version"):
             return super().parse_args(ctx, [first, *args[1:]] if args else [])
         if first.isalpha() and not Path(first).exists():
-            for name in difflib.get_close_matches(first, self.commands, 1, 0.7):
-                ctx.fail(f"No such command or file '{first}'. Did you mean '{name}'?")
+            close = difflib.get_close_matches(first, self.commands, 1, 0.7)
+            listed = f"The commands are {', '.join(self.commands)}; a model alone is trained."
+            hint = f"Did you mean '{close[0]}'?" if close else listed
+            ctx.fail(f"No such command or file '{first}'. {hint}")
         return super().parse_args(ctx, ["train", *args])
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -60,7 +62,7 @@ class _TrainByDefault(click.Group):
             records = (options[name].get_help_record(ctx) for name in _FIRST)
             formatter.write_dl(list(filter(None, records)), col_max=24)
         formatter.write_paragraph()
-        formatter.write_text("All options, and upstream's: onert-train train --help")
+        formatter.write_text("All options: onert-train train --help")
         self.format_commands(ctx, formatter)
 
 
@@ -115,7 +117,10 @@ _COMPARING = [p for p in o.DATA if p.name not in ("inputs", "targets", "labels")
 _PREDICTING = [*(p for p in o.DATA if p.name != "targets"), *o.PREDICTIONS, *o.BATCHING, *o.MACHINE]
 
 _command(
-    "train", "train:run", "Train; without data, as a smoke run.", [o.OPTIONAL_MODEL, *_TRAINING]
+    "train",
+    "train:run",
+    "Train. Without data, only test that it can.",
+    [o.OPTIONAL_MODEL, *_TRAINING],
 )
 _command("dump", "inspect:dump", "List the graph.", [o.MODEL, *o.DUMP, *_PLANNING])
 _command(

@@ -1,6 +1,7 @@
 """The errors that the library raises on purpose. Each message names the cause."""
 
 import importlib
+import sys
 from types import ModuleType
 
 
@@ -39,5 +40,5 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     except (ImportError, RuntimeError) as error:
         raise SettingsError(
             f"{purpose} needs the '{extra}' extra ({error}). "
-            f'In the onert-train source folder, run: pip install ".[{extra}]"'
+            f'Run: {sys.executable} -m pip install "onert-train[{extra}]"'
         ) from None

@@ -13,6 +13,14 @@ class GroupedOption(click.Option):
 
 
 class GroupedCommand(click.Command):
+    allow_extra_args = True  # To refuse them with a hint.
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if (extra := super().parse_args(ctx, args)) and not ctx.resilient_parsing:
+            hint = "; data goes behind --data" * any(p.name == "data" for p in self.params)
+            ctx.fail(f"Got unexpected extra argument ({' '.join(extra)}){hint}")
+        return extra
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         groups: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)
         others: list[tuple[str, str]] = []

@@ -8,14 +8,19 @@ import numpy as np
 from rich.text import Text
 
 from ..kernels.arrays import Array
-from ..tasks.figures import headline
-from ..training.results import History
+from ..tasks.figures import Evaluation, headline
+from ..training.results import History, RunInfo
 from .screen import Screen, number
 
 _HEIGHT, _WIDTH = 8, 60
 _DOTS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])  # Their bits in a Braille cell.
 _BLANK, _WIDE_SPAN = 0x2800, 20
 _LINES = {"training": ("loss", "cyan", "*"), "validation": ("validation loss", "magenta", "o")}
+
+
+def start_is_comparable(before: Evaluation, info: RunInfo) -> bool:
+    """Labels alone measure the start, but a teacher's loss counts in the epochs."""
+    return bool(info.validation_samples) or len(info.losses) <= len(before.outputs)
 
 
 def curves(history: History) -> dict[str, dict[str, dict[int, float]]]:
@@ -32,6 +37,8 @@ def curves(history: History) -> dict[str, dict[str, dict[int, float]]]:
     for part, epoch, loss, figure in sorted(rows, key=lambda row: row[0]):
         for title, value in filter(None, [("loss", loss), figure]):
             found[title].setdefault(part, {})[epoch] = value
+    if before and history.epochs and not start_is_comparable(before, history.info):
+        del found["loss"][first][0]
     return dict(found)
 
 
@@ -51,7 +58,8 @@ def _cells(values: Mapping[int, float], epochs: Array, low: float, high: float) 
 def show_loss_curve(screen: Screen, history: History) -> None:
     if (last := len(history.epochs)) < 2:
         return
-    parts, first = curves(history)["loss"], int(not history.before)
+    parts = curves(history)["loss"]
+    first = min(map(min, parts.values()))
     every = [value for values in parts.values() for value in values.values()]
     low, high, width = min(every), max(every), max(10, min(_WIDTH, screen.console.width - 14))
     # A start far above the rest would press that flat.

@@ -56,7 +56,8 @@ def _named_table(screen: Screen, headers: Sequence[str], rows: Sequence[Sequence
         (Text.assemble(inert(f"{first} {second}"), "\n  ", (inert(str(name)), "dim")), *rest)
         for first, second, *rest, name in rows
     )
-    screen.table([f"{headers[0]}, {headers[1].lower()} and name", *headers[2:-1]], stacked)
+    title = f"{headers[0]}, {headers[1].lower()} and name"
+    screen.table([title, *headers[2:-1]], stacked, first_width=_LONGEST_NAME + len("  ..."))
 
 
 def show_constants(screen: Screen, overview: Overview, only_special: bool = False) -> None:

@@ -9,6 +9,7 @@ from ..settings import by_output
 from ..tasks.figures import TITLES, Evaluation, headline
 from ..tasks.teaching.teacher import TEACHER
 from ..training.results import Epoch, Observer, RunInfo
+from .curves import start_is_comparable
 from .figures import capital
 from .screen import Screen, counted, number, percent
 
@@ -97,6 +98,7 @@ class RunView(ProgressView):
 
     def on_start(self, info: RunInfo) -> None:
         settings, self._validates, self._headers = info.settings, bool(info.validation_samples), ()
+        self._info = info
         if settings.quantize and not settings.epochs:
             return
         self._imitates = list(info.losses) == [TEACHER]
@@ -157,7 +159,8 @@ class RunView(ProgressView):
     def show_start(self, before: Evaluation | None, head: Epoch | None) -> None:
         if before:
             figure = _column(before.accuracy, before.metrics)
-            self._row("start", {"Val " * self._validates: (before.loss, figure)}, "")
+            loss = before.loss if start_is_comparable(before, self._info) else None
+            self._row("start", {"Val " * self._validates: (loss, figure)}, "")
             self._outputs(before.losses, None)
         if head:
             self._epoch("head", head)

@@ -110,7 +110,9 @@ class Screen:
             box=rule, show_header=show_header, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
         )
 
-    def table(self, headers: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
+    def table(
+        self, headers: Sequence[str], rows: Iterable[Sequence[Cell]], first_width: int | None = None
+    ) -> None:
         """A header that starts with > has its column at the right. Empty columns are left out."""
         cells = [[Text(inert(c)) if isinstance(c, str) else c for c in row] for row in rows]
         shown = [i for i in range(len(headers)) if any(row[i].plain for row in cells)]
@@ -118,7 +120,9 @@ class Screen:
         for i in shown:
             side: Literal["left", "right"] = "right" if headers[i].startswith(">") else "left"
             title = Text(inert(headers[i].removeprefix(">")))
-            table.add_column(title, justify=side, overflow="fold", no_wrap=side == "right")
+            width = None if i else first_width
+            is_whole = side == "right"
+            table.add_column(title, justify=side, overflow="fold", no_wrap=is_whole, width=width)
         for row in cells:
             table.add_row(*(row[i] for i in shown))
         if cells:

@@ -1,5 +1,6 @@
 """Fits columns to a model's inputs. Nothing is scaled unless it was asked for or is announced."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -140,6 +141,9 @@ def require_shape(column: Column, port: Port, side: str) -> None:
     elif column.names:
         shown = ", ".join(column.names[:8]) + ", ..." * (len(column.names) > 8)
         hint = f". All columns but the labels count as features: {shown}"
+    is_table = isinstance(column, ArrayColumn) and column.lines is not None
+    if is_table and column.shape[1:] == (math.prod(port.sample_shape) + 1,):
+        hint += ". If one column holds the labels, give --label-column"
     raise DataError(
         f"{column.origin} has the shape {show(column.shape)}, but the {side} '{port.name}' is "
         f"{show(port.shape)} and needs {show(('N', *port.sample_shape))}{hint}"

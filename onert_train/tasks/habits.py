@@ -13,6 +13,7 @@ from .task import Task
 
 _OF_SOUNDS = Habit(samples=3000, augments=True)
 _MOST_EPOCHS, _PASSES = 100, 3  # A step costs three forward passes.
+_STEPS_TO_RECOVER = 60  # What rounding has lost, however few the samples.
 _MOST_FLOPS = 5e13  # Under ten minutes on two cores.
 
 
@@ -27,6 +28,10 @@ def usual_settings(
             if task.is_synthetic
             else _by_habit(task, source, flops, has_new_head, settings, notify)
         )
+    if task.recovers and isinstance(settings.epochs, Usual):
+        steps = math.ceil(len(source) / chosen.get("batch_size", settings.batch_size))
+        fewest = math.ceil(_STEPS_TO_RECOVER / steps)
+        chosen["epochs"] = max(chosen.get("epochs", settings.epochs), fewest)
     return {name: value for name, value in chosen.items() if value != getattr(settings, name)}
 
 

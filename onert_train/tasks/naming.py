@@ -99,11 +99,10 @@ def _require_certainty(
         )
     if len(places) < len(found) < len(names):
         strangers = listing(f"'{name}'" for name in found if name not in places)
-        own = f" ({listing(names)})" if has_names(names) else ""
+        own = f" ({listing(names)})" if has_names(names) and len(names) <= _MOST_LISTED else ""
         raise DataError(
             f"{column.origin} has {len(found)} of the model's {len(names)} classes{own}, and "
-            f"nothing says which is {strangers}. Name all of them in order with --labels FILE, or "
-            "append the data's to the old ones with --add-classes"
-            + ", or replace them with --num-classes auto"
-            * (len(found) > 1)
+            f"nothing says which is {strangers}. Give "
+            + "--num-classes auto for a new head, " * (len(found) > 1)
+            + "--add-classes to keep the old ones too, or --labels FILE with all names in order"
         )

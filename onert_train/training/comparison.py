@@ -26,7 +26,7 @@ _FEWEST, _MOST, _SHARE = 128, 2048, 1 / 8
 _FREE_FLOPS = 2e9  # So much takes no time that anyone notices.
 _NOISE_IN_ACCURACY, _NOISE_IN_LOSS = 0.02, 0.01
 _MOST_VALUES, _FEWEST_FOR_A_MEAN, _CLEARLY = 1 << 18, 16, 1.5
-_TOO_FEW_TO_TELL = 100
+_TOO_FEW_TO_TELL, _LEAST_AGREEMENT = 100, 0.9
 # A short measurement is finished before a request to stop is answered, so that the first step can
 # leave a checkpoint.
 _PATIENCE = 2048
@@ -62,18 +62,18 @@ def measure_start(run: Run) -> Start:
     return Start(samples, figures)
 
 
-def compare_with_teacher(run: Run, data: Data, start: Start) -> None:
+def compare_with_teacher(run: Run, data: Data, start: Start) -> Evaluation | None:
     """Where labels judge, they judge the teacher too. One of another form is passed over."""
     problem, settings, before = run.problem, for_labels(run.settings), start.figures
     teacher = problem.teacher
     if not (teacher and before) or teacher.is_self or problem.task.judging is problem.task:
-        return
+        return None
     held_out = held_out_part(data, settings)
     part, cluster = asked_as(held_out or data, data), get_cluster(settings.distributed)
     try:
         task, source = infer_task(teacher.state, part, settings, silent)
     except (DataError, SettingsError):
-        return
+        return None
     executable = Executable(
         teacher.state.graph, task.ports, source, allowance_for(settings, cluster)
     )
@@ -88,6 +88,24 @@ def compare_with_teacher(run: Run, data: Data, start: Start) -> None:
         run.notify(
             "Warning: the teacher is worse than the model. Check its classes and input range."
         )
+    return theirs
+
+
+def shortfall(problem: Problem, after: Evaluation | None, twin: Evaluation | None) -> str | None:
+    """A warning, if a small file stays clearly behind its twin, which "before" does not show."""
+    if not (after and problem.task.recovers):
+        return None
+    theirs, ours = (each and headline(each.accuracy, each.metrics) for each in (twin, after))
+    if theirs and ours and theirs[1] - ours[1] > _NOISE_IN_ACCURACY:
+        words = f"has {ours[0]} {ours[1]:.1%}, and its float twin {theirs[1]:.1%}"
+    elif (agreement := (after.metrics or {}).get("agreement", 1)) < _LEAST_AGREEMENT:
+        words = f"gives its float twin's answer for only {agreement:.1%} of the samples"
+    else:
+        return None
+    return (
+        f"Warning: the written model {words}. Give more samples or --epochs, or keep more bits "
+        "with --quantize int8-weights or float16."
+    )
 
 
 def is_worse(after: Evaluation, before: Evaluation) -> bool:

@@ -13,7 +13,7 @@ from ..tasks.figures import Evaluation
 from ..tasks.habits import adopted
 from .checkpoints import Checkpoints
 from .cluster import get_cluster
-from .comparison import compare_with_teacher, measure_start, verdict
+from .comparison import compare_with_teacher, measure_start, shortfall, verdict
 from .conclusion import conclude
 from .epochs import EpochEnded, Stepped, epochs
 from .evaluation import allowance_for
@@ -96,7 +96,7 @@ def fit(
         if excuse := load_backend(settings.backend).excuse:
             notify(f"This run is on NumPy alone, at half the speed or less: {excuse}.")
         start = measure_start(run)
-        compare_with_teacher(run, data, start)
+        teachers = compare_with_teacher(run, data, start)
         ranging = Ranging(problem, learner, settings.seed)
         if settings.quantize:
             publish(problem.state)
@@ -107,7 +107,7 @@ def fit(
         _train(run, progress, guard, ranging, hooks)
 
     hooks.on_ended(history := conclude(run, info, progress, start))
-    if words := verdict(run, history):
+    for words in filter(None, [verdict(run, history), shortfall(problem, history.after, teachers)]):
         notify(words)
     return history
 

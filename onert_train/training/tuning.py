@@ -61,9 +61,10 @@ def begin_as_chosen(run: Run, probe: Probe) -> Progress:
         run.problem.state.has_untrained_head,
     )
     epochs, samples = _head_epochs(run, probe, knowledge), run.problem.labelled_samples
-    care = _care_of_skill(samples, total, knowledge)
+    recovers = run.problem.task.recovers  # Then the twin keeps it from forgetting.
+    care = _care_of_skill(math.inf if recovers else samples, total, knowledge)
     rate = 0.0 if epochs and is_new else rate_for(knowledge) * care
-    rate *= _FOR_A_TWIN if run.problem.task.recovers and not is_new else 1
+    rate *= _FOR_A_TWIN if recovers and not is_new else 1
     if care < _VERY_CAREFUL and not epochs:
         run.notify(
             "With so few samples or steps the rate is kept low, so that the model does not forget "
@@ -151,7 +152,7 @@ def _rate(run: Run, probe: Probe, recipe: Recipe, total: int, knowledge: float) 
     return factor * turning if turning else recipe.learning_rate / 10
 
 
-def _care_of_skill(samples: int, total: int, knowledge: float) -> float:
+def _care_of_skill(samples: float, total: int, knowledge: float) -> float:
     """A short run has no time to make up for a bold start."""
     few = _FEW_FOR_SKILL * float(np.interp(knowledge, _SKILLED, (0, 1)))
     return total / max(total, few) / (1 + (few / samples) ** 3)
