@@ -197,7 +197,7 @@ def main() -> None:
     # Apple's Accelerate reads this once. threadpoolctl cannot keep it from crowding the workers.
     os.environ.setdefault("VECLIB_MAXIMUM_THREADS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    for stream in sys.stdin, sys.stdout:
+    for stream in sys.stdin, sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             # On Windows, a pipe would have the code page of the locale.
             is_local = sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ

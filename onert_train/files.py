@@ -174,7 +174,10 @@ def check_writable(path: PathLike, size: int = 0) -> None:
         if not target.parent.is_dir():
             raise OSError(f"there is no folder {Path(path).parent}")
         if sys.platform == "win32" and target.is_file():
-            target.replace(target)  # It fails while a program has the file open or mapped.
+            try:
+                target.replace(target)
+            except PermissionError:
+                raise OSError("another program has it open") from None
         with staging(target):
             free = shutil.disk_usage(target.parent).free
         if free < size:

@@ -18,7 +18,7 @@ from .edits import adapter_file, changes, export, pickling
 from .edits.entering import View, entered, seen_as, signatures_of, view_of
 from .edits.named_weights import named_weights, with_weights
 from .edits.trainable import require_parameters
-from .errors import Error, ModelError, SettingsError, WriteError
+from .errors import DataError, Error, ModelError, SettingsError, WriteError
 from .files import PathLike
 from .kernels.arrays import Array, Shape
 from .settings import Settings
@@ -316,10 +316,16 @@ class Stepper:
         self._count = 0
 
     def step(
-        self, inputs: Sources, targets: Sources, *, learning_rate: float | None = None
+        self, inputs: Sources | Data, targets: Sources = (), *, learning_rate: float | None = None
     ) -> float:
-        """Trains on these samples as one batch. Returns their mean loss from before the update."""
-        data, model = Data(inputs, targets), self._model
+        """Trains on these samples as one batch. Returns their mean loss from before the update.
+
+        As a `Data`, the first batch also states the class names and the scaling of all.
+        """
+        data = inputs if isinstance(inputs, Data) else Data(inputs, targets)
+        model = self._model
+        if data is inputs and not (isinstance(targets, tuple) and not targets):
+            raise DataError("a Data has its own targets; write step(Data(x, y)) or step(x, y)")
         if self._steps is None:
             self._steps = Steps(
                 model._entered(self._settings), data, self._settings, self._observer

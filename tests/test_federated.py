@@ -9,25 +9,27 @@ import sys
 import numpy as np
 import pytest
 
-from onert_train import DataError, Settings, SettingsError, load
+from onert_train import Data, DataError, Settings, SettingsError, load
 from tests.support import ROOT, assert_close, blobs, mlp, require
 
 X, Y = blobs()
+DATA = {"labels": ["c", "a", "b"], "input_mean": 0.5, "input_std": 2}
+SGD = {"loss": "cce", "optimizer": "sgd", "learning_rate": 0.5, "lora_rank": 2}
 
 
-def test_a_round_of_one_full_step_is_that_step_on_the_joined_data(tmp_path):
+def run_rounds(tmp_path, other_model):
+    """Returns the exit statuses of the server and the clients."""
     require("flwr")
-    settings = {"loss": "cce", "optimizer": "sgd", "learning_rate": 0.5, "lora_rank": 2}
-    recipe = {"classes": ["c", "a", "b"], "steps": 1, "batch_size": None, "settings": settings}
+    recipe = {"data": DATA, "steps": 1, "batch_size": None, "settings": SGD}
     (tmp_path / "recipe.json").write_text(json.dumps(recipe))
-    mlp().save(tmp_path / "m.tflite")
-    for name, rows in ("one", Y == 0), ("other", Y > 0):  # Unequal, and each lacks classes.
-        np.savez(tmp_path / f"{name}.npz", x=X[rows], y=np.array(recipe["classes"])[Y[rows]])
+    for name, rows, model in ("one", Y == 0, mlp()), ("other", Y > 0, other_model):
+        model.save(tmp_path / f"{name}.tflite")
+        np.savez(tmp_path / f"{name}.npz", x=X[rows], y=np.array(DATA["labels"])[Y[rows]])
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     programs = [["server.py", "recipe.json", "--rounds=2", f"--address={address}"]]
     programs += [
-        ["client.py", "m.tflite", f"{name}.npz", f"{name}.tflite", f"--server={address}"]
+        ["client.py", f"{name}.tflite", f"{name}.npz", f"{name}.tflite", f"--server={address}"]
         for name in ("one", "other")
     ]
     environment = os.environ | {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_HOME": str(tmp_path)}
@@ -40,13 +42,28 @@ def test_a_round_of_one_full_step_is_that_step_on_the_joined_data(tmp_path):
         for script, *arguments in programs
     ]
     try:
-        assert [process.wait(120) for process in running] == [0, 0, 0]
+        return [
+            server := running[0].wait(120),
+            *(own.wait(120) for own in running[1:] if not server),
+        ]
     finally:
         for process in running:
             process.kill()
-    stepper = (joined := mlp()).stepper(Settings(**settings))
+
+
+def test_clients_with_different_files_end_the_rounds(tmp_path, capfd):
+    (other := mlp()).fit(Data(X, Y), Settings(epochs=1))
+    assert run_rounds(tmp_path, other) == [1]
+    assert "different files" in capfd.readouterr().err
+
+
+def test_a_round_of_one_full_step_is_that_step_on_the_joined_data(tmp_path):
+    """The clients' data is unequal, and each lacks classes."""
+    assert run_rounds(tmp_path, mlp()) == [0, 0, 0]
+    assert list(load(tmp_path / "one.tflite").labels) == DATA["labels"]
+    stepper = (joined := mlp()).stepper(Settings(**SGD))
     for _ in range(2):
-        stepper.step(X, Y)
+        stepper.step((X - 0.5) / 2, Y)
     changes = [
         {
             name: own - mlp().weights()[name]
@@ -79,3 +96,8 @@ def test_a_stepper_gives_and_takes_only_what_trains(choice, shapes):
         with pytest.raises(DataError):
             second.set_weights(wrong)
     assert other.to_bytes() == one.to_bytes()
+
+
+def test_a_step_takes_targets_from_one_place():
+    with pytest.raises(DataError, match="its own targets"):
+        mlp().stepper().step(Data(X, Y), Y)

@@ -1,6 +1,8 @@
 """A Flower server that averages what its clients have learned. It needs no model and no data."""
 
 import argparse
+import os
+import sys
 from pathlib import Path
 
 from flwr.common import ndarrays_to_parameters
@@ -19,7 +21,22 @@ def config(number):
     return {"recipe": given.recipe.read_text(), "round": number}
 
 
-strategy = FedAvg(
+def stop(reason):
+    print(f"The rounds end: {reason}.", file=sys.stderr, flush=True)
+    os._exit(1)  # Flower's threads would wait for the clients forever.
+
+
+class CheckedAverage(FedAvg):
+    def aggregate_fit(self, server_round, results, failures):
+        if failures:
+            stop(f"{len(failures)} of the clients failed; their own output says why")
+        origins = {client.cid: result.metrics["origin"][:12] for client, result in results}
+        if len(set(origins.values())) > 1:
+            stop(f"the clients started from different files, by their SHA-256: {origins}")
+        return super().aggregate_fit(server_round, results, failures)
+
+
+strategy = CheckedAverage(
     min_fit_clients=given.clients,
     min_evaluate_clients=given.clients,
     min_available_clients=given.clients,

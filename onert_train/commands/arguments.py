@@ -124,7 +124,8 @@ def loose_samples(state: ModelState, options: Options) -> Data:
 
 
 def _matching(name: str) -> list[str]:
-    return [name] if Path(name).exists() else sorted(glob.glob(name)) or [name]  # noqa: PTH207
+    pattern = name.replace("[", "[[]")  # There, brackets are letters like any other.
+    return [name] if Path(name).exists() else sorted(glob.glob(pattern)) or [name]  # noqa: PTH207
 
 
 def require_data(options: Options) -> None:

@@ -1,6 +1,8 @@
 """The files that a training run writes."""
 
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -80,35 +82,47 @@ class Outputs:
             write_file(self._paths["export_checkpoint"], serialize_checkpoint(self._run[1]))
 
     def write(self, history: History) -> None:
-        paths, state = self._paths, state_of(self._model)
-        assert self._run is not None
-        try:
+        paths = self._paths
+        with self._rescuing():
             self._keep_the_better_source(history)
-            if "output" in paths:
-                self._model.save(paths["output"])
-            if "save_adapter" in paths:
-                self._model.save_adapter(paths["save_adapter"])
-        except WriteError:
-            self.rescue("unsaved", Path.cwd())
-            raise
-        if "export_circle" in paths:
-            write_file(paths["export_circle"], export_circle(state))
-        if "export_circleplus" in paths:
-            chunks = export_circle_plus(state, self._run[0].trainable, history.info)
-            write_file(paths["export_circleplus"], chunks)
-        self.export_checkpoint()
-        if "report" in paths:
-            extra = {name: self._options.get(name) for name in _REPORTED + _REPORTED_EDITS}
-            write_run_report(Path(paths["report"]), history, {"model": state.name, **extra})
-        if "plot" in paths:
-            settings = replace(history.info.settings, loss_at=())
-            shown = sample_pictures(state, self._data, settings, gallery.MOST)
-            write_plot(Path(paths["plot"]), history, history.final, shown)
-        for path in paths.values():
+        for name, path in paths.items():
+            with self._rescuing() if name in (*_MODELS, "save_adapter") else nullcontext():
+                self._write(name, path, history)
             self._screen.line(f"Wrote {path}", "green")
         if not paths.keys() & {*_MODELS, "save_adapter"}:
             self._screen.line("No model was written; give -o FILE to keep it.")
         self._show_answers(history)
+
+    @contextmanager
+    def _rescuing(self) -> Iterator[None]:
+        try:
+            yield
+        except WriteError:
+            self.rescue("unsaved", Path.cwd())
+            raise
+
+    def _write(self, option: str, path: str, history: History) -> None:
+        """The log has been written as the run went."""
+        assert self._run is not None
+        state, info = state_of(self._model), history.info
+        match option:
+            case "output":
+                self._model.save(path)
+            case "save_adapter":
+                self._model.save_adapter(path)
+            case "export_circle":
+                write_file(path, export_circle(state))
+            case "export_circleplus":
+                write_file(path, export_circle_plus(state, self._run[0].trainable, info))
+            case "export_checkpoint":
+                self.export_checkpoint()
+            case "report":
+                extra = {name: self._options.get(name) for name in _REPORTED + _REPORTED_EDITS}
+                write_run_report(Path(path), history, {"model": state.name, **extra})
+            case "plot":
+                settings = replace(info.settings, loss_at=())
+                shown = sample_pictures(state, self._data, settings, gallery.MOST)
+                write_plot(Path(path), history, history.final, shown)
 
     def _show_answers(self, history: History) -> None:
         assert self._run is not None

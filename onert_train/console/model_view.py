@@ -101,10 +101,11 @@ def show_summary(screen: Screen, overview: Overview) -> None:
         facts.insert(1, ("Signatures", ", ".join(names)))
     if info and overview.problem:
         batch, settings = overview.problem.task.batch, info.settings
+        unit = "token" if overview.problem.task.ports.decoder else "sample"
         memory = (
             f"{megabytes(info.planned_bytes)} planned at batch {settings.batch_size} with "
-            f"{settings.optimizer}: {counted(info.workers, 'arena')} of "
-            f"{megabytes(overview.arena_bytes)} for {counted(info.micro_batch, 'sample')} at a time"
+            f"{settings.optimizer}: {counted(info.workers, 'worker')} with "
+            f"{megabytes(overview.arena_bytes)} for {counted(info.micro_batch, unit)} at a time"
         )
         saved = f"{overview.shared_bytes // batch:,} bytes saved per sample"
         facts += [("Loss", ", ".join(info.losses.values())), ("Memory", memory)]

@@ -117,6 +117,8 @@ class _Table:
             found.add(int(wanted) % self.width)
         if len(found) == 1:
             return found.pop()
+        if any("\N{REPLACEMENT CHARACTER}" in name for name in self.header):
+            raise DataError(f"{self.path} has a header that is not UTF-8; save it as that")
         known = f", named {', '.join(self.header)}" if self.header else " and no header"
         raise DataError(
             f"{self.path} has no single column '{wanted}': it has columns 0 to {self.width - 1}"

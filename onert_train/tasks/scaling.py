@@ -126,7 +126,11 @@ def for_arrays(
 
     may_be_scaled = (column.dtype.kind == "f" or is_coded) and column.shape and len(column)
     has_samples = squeezed(column.shape[1:]) == squeezed(port.sample_shape)
-    if may_be_scaled and has_samples and surprise(plain) < surprise(scaling):
+    # Blank samples, such as a camera's first frame, say nothing of their range.
+    can_tell = (
+        may_be_scaled and has_samples and np.ptp(look_at(ArrayFeed(column, port.sample_shape)))
+    )
+    if can_tell and surprise(plain) < surprise(scaling):
         notify(f"{column.origin} looks scaled already, and goes in as it is.")
         return None
     if scaling.mean.any() or (scaling.std != 1).any():

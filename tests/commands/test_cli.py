@@ -171,7 +171,7 @@ def test_a_missing_extra_says_how_to_install_it(cli, project, monkeypatch, modul
     Path("photos/a").mkdir(parents=True)
     Path("photos/a/1.png").touch()
     monkeypatch.setitem(sys.modules, module, None)
-    assert f'pip install ".[{extra}]"' in cli("m.tflite", *options, status=1).err
+    assert f'pip install "onert-train[{extra}]"' in cli("m.tflite", *options, status=1).err
 
 
 def with_unsupported_tail():

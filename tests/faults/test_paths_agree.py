@@ -81,3 +81,10 @@ def test_the_front_caches_stores_share_their_memory():
     size = spill.MOST_IN_MEMORY // 4 // 100
     cache = FrontCache([(size, np.dtype(np.float32))] * 5, 100, 1, list)
     assert not sum(feed.column.resident_bytes for feed in cache.feeds)
+
+
+def test_a_blank_first_batch_does_not_decide_the_scaling():
+    (model := mlp()).fit(Data(50 * X + 128, Y, input_range="0..1"), Settings(epochs=1))
+    expected, stepper = model.evaluate(Data(50 * X + 128, Y)).loss, model.stepper()
+    stepper.step(0 * X[:1], Y[:1], learning_rate=0)
+    assert stepper.step(50 * X + 128, Y) == pytest.approx(expected, 1e-5)

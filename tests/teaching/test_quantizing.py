@@ -3,6 +3,7 @@
 import io
 import zipfile
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from onert_train.edits.twins import layers_of
 from onert_train.graph.ranges import quantized_bounds
 from onert_train.graph.storage import holding, real_values
 from onert_train.training import ranging
+from onert_train.training.comparison import shortfall
 from tests.deployed.subgraphs import composed, recurrent, two_signatures
 from tests.faults.number_types import converted, from_graph, graph_of, grid
 from tests.language import models as language
@@ -292,3 +294,25 @@ def test_a_sound_model_s_spectrum_stays_in_float():
     after = run_litert(model.to_bytes(), [x], accelerated=True)[0][:, 0]
     assert (agreement := np.mean(after.argmax(1) == before.argmax(1))) >= 0.7
     assert history.after.metrics["agreement"] == pytest.approx(agreement, abs=0.16)
+
+
+@pytest.mark.parametrize(
+    ("ours", "twins", "words"),
+    [
+        ({"accuracy": 0.63}, {"accuracy": 1.0}, "accuracy 63.0%, and its float twin 100.0%"),
+        ({"accuracy": 0.99}, {"accuracy": 1.0}, None),
+        ({"metrics": {"agreement": 0.63}}, None, "for only 63.0%"),
+    ],
+)
+def test_a_file_that_stays_behind_its_twin_is_announced(ours, twins, words):
+    after, twin = (
+        o and SimpleNamespace(**{"accuracy": None, "metrics": None} | o) for o in (ours, twins)
+    )
+    said = shortfall(SimpleNamespace(task=SimpleNamespace(recovers=True)), after, twin)
+    assert words in said if words else said is None
+
+
+def test_few_samples_get_enough_steps_to_catch_up():
+    require("litert_quantizer")
+    history = mlp((6, 64, 64, 3)).fit(Data(*blobs(20)), Settings(quantize="int8"))
+    assert len(history.epochs) == 60
