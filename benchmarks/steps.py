@@ -29,7 +29,7 @@ VARIANTS = {
     "native": {"engine": "native"},
     "numpy": {"engine": "numpy"},
     "native, 1 thread": {"engine": "native", "threads": 1},
-    "native, 135MB budget": {"engine": "native", "budget": 135 << 20},
+    "native, 140MB budget": {"engine": "native", "budget": 140 << 20},
     "native, 400MB budget": {"engine": "native", "budget": 400 << 20},
     **{peer: {"engine": peer} for peer in PEERS},
 }
@@ -51,7 +51,7 @@ class Case(NamedTuple):
 
 CASES = {
     "mobilenetv2": Case(
-        "mobilenetv2", 8, 2, ("native, 1 thread", "native, 135MB budget", *EVERYONE)
+        "mobilenetv2", 8, 2, ("native, 1 thread", "native, 140MB budget", *EVERYONE)
     ),
     "mobilenetv2-batch1": Case("mobilenetv2", 1, 4, ("native, 1 thread", *EVERYONE), rounds=2),
     "mobilenetv2-batch64": Case("mobilenetv2", 64, 1, OURS, rounds=1),
