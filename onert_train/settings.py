@@ -185,6 +185,11 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def off_default(settings: Settings, names: Sequence[str]) -> list[str]:
+    """Those of these settings that differ from their defaults."""
+    return [name for name in names if getattr(settings, name) != getattr(Settings, name)]
+
+
 def as_plain(settings: Settings) -> dict[str, Any]:
     """The fields as JSON can hold them."""
 

@@ -15,7 +15,7 @@ from ..data.pictures import Frame
 from ..data.ports import Ports, squeezed
 from ..data.source import Feed, Pick
 from ..data.targets import Classes
-from ..edits.detectors import Detector, find_detector
+from ..edits.detectors import Detector
 from ..edits.reach import decision_at
 from ..errors import SettingsError
 from ..graph.ops.base import Decision
@@ -72,21 +72,9 @@ def _require_fitting(labels: Sequence[str], count: int) -> None:
         raise unfitting_labels(labels, [count])
 
 
-def _detector(state: ModelState, settings: Settings) -> Detector | None:
-    return None if settings.loss_at else find_detector(state)
-
-
-def tensors_for(state: ModelState, settings: Settings) -> list[int]:
-    """The outputs, and then what else the answers are read from."""
-    detector = _detector(state, settings)
-    return [
-        *state.outputs(settings.loss_at),
-        *([detector.boxes, detector.scores] if detector else []),
-    ]
-
-
 def reader_for(
     state: ModelState,
+    detector: Detector | None,
     ports: Ports,
     program: Program,
     feed: Feed,
@@ -95,7 +83,7 @@ def reader_for(
     min_score: float | None,
 ) -> Reader | None:
     """Plain arrays get answers only if the user has named a job."""
-    if detector := _detector(state, settings):
+    if detector:
         least = LEAST_SCORE if min_score is None else min_score
         return _of_detector(state, detector, program, feed, labels, least)
     if settings.task == "reconstruct":

@@ -10,6 +10,7 @@ from ..data.columns import Column, FilesColumn
 from ..data.given import Data, contents_of, first_target, held_out_part, labels_of, request_of
 from ..data.masks import MaskColumn
 from ..data.source import Pick, Source
+from ..edits.detectors import find_detector
 from ..kernels.arrays import Array
 from ..runtime.executable import Executable
 from ..settings import Settings
@@ -47,9 +48,9 @@ def predict(
     if language.claims(state, data, settings):
         return _logits(state, data, settings)
     outputs = state.outputs(settings.loss_at)
-    _, ports, program, feeds = infer_inputs(
-        state, answers.tensors_for(state, settings), data, observer.on_note
-    )
+    detector = None if settings.loss_at else find_detector(state)
+    wanted = [*outputs, *([detector.boxes, detector.scores] if detector else [])]
+    _, ports, program, feeds = infer_inputs(state, wanted, data, observer.on_note)
     source, labels = source_of(feeds, data), with_added_classes(labels_of(data), state)
     source.inspect(observer.on_note)
     source = source.subset(np.array(answers.spread(len(source), most))) if most else source
@@ -57,7 +58,9 @@ def predict(
     feed = max(source.inputs, key=lambda own: bool(own.column.texts), default=None)
     samples, reader = _names(feed.column, source.rows) if feed else [], None
     if feed:
-        reader = answers.reader_for(state, ports, program, feed, labels, settings, min_score)
+        reader = answers.reader_for(
+            state, detector, ports, program, feed, labels, settings, min_score
+        )
 
     executable = Executable(state.graph, ports, source, allowance_for(settings, Cluster()))
     kept, done, said = ports.outputs[: len(outputs)], 0, list[list[answers.Answer]]()

@@ -1,7 +1,7 @@
 """Updates on batches that the caller brings, one at a time."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from collections.abc import Mapping
+from dataclasses import replace
 
 from numpy.typing import ArrayLike
 
@@ -10,7 +10,7 @@ from ..data.given import Data
 from ..edits.named_weights import as_weights
 from ..errors import DataError, SettingsError
 from ..kernels.arrays import Array
-from ..settings import Settings, flag, require_number
+from ..settings import Settings, flag, off_default, require_number
 from ..state import ModelState
 from ..tasks.habits import adopted
 from .learner import Learner
@@ -22,11 +22,6 @@ _OF_WHOLE_RUNS += ["keep_best", "checkpoint_dir", "checkpoint_every", "log", "pr
 _OF_THE_CALLERS_LOOP = ("epochs", "batch_size", "shuffle")
 
 
-def _given(settings: Settings, names: Sequence[str]) -> list[str]:
-    defaults = {field.name: field.default for field in fields(Settings)}
-    return [name for name in names if getattr(settings, name) != defaults[name]]
-
-
 def vet_for_steps(settings: Settings, observer: Observer) -> None:
     if settings.schedule not in (None, "constant") or settings.head_first:
         raise SettingsError("single steps have no schedule or stages; give `step` each rate")
@@ -34,10 +29,10 @@ def vet_for_steps(settings: Settings, observer: Observer) -> None:
         raise SettingsError("a stepper sees too few samples to count classes; give their number")
     if settings.class_weights == "balanced":
         observer.on_note("Warning: a stepper balances the classes by its first batch alone.")
-    if unused := _given(settings, _OF_WHOLE_RUNS):
+    if unused := off_default(settings, _OF_WHOLE_RUNS):
         names = ", ".join(f"{name} ({flag(name)})" for name in unused)
         raise SettingsError(f"a stepper would ignore {names}; use `fit`, or leave that out")
-    if described := _given(settings, _OF_THE_CALLERS_LOOP):
+    if described := off_default(settings, _OF_THE_CALLERS_LOOP):
         observer.on_note(f"With a stepper, your own loop decides {' and '.join(described)}.")
 
 

@@ -16,7 +16,7 @@ from ...edits import changes
 from ...edits.detectors import Detector, find_detector, own_operators
 from ...errors import DataError, SettingsError
 from ...kernels.arrays import Shape
-from ...settings import Settings, TaskName, flag
+from ...settings import Settings, TaskName, flag, off_default
 from ...state import ModelState
 from ..endings import Squash
 from ..metrics import Review
@@ -74,9 +74,8 @@ def _claim(state: ModelState, data: Data, settings: Settings) -> Sequence[int]:
             "with its post-processing operator, one with MediaPipe's anchors in its metadata, or a "
             "YOLOv8 with one output of boxes and classes"
         )
-    for name in ("loss", "loss_at", "ignore_label", "add_classes", "state"):
-        if getattr(settings, name) != getattr(Settings(), name):
-            raise SettingsError(f"{flag(name)} does not go with boxes as targets")
+    if unfit := off_default(settings, ("loss", "loss_at", "ignore_label", "add_classes", "state")):
+        raise SettingsError(f"{flag(unfit[0])} does not go with boxes as targets")
     return [detector.boxes, detector.scores]
 
 
