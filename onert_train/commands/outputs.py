@@ -28,7 +28,8 @@ from .arguments import DATA_OPTIONS, Options, side_files
 from .language import show_before_and_after
 
 _MODELS = ("output", "export_circle", "export_circleplus")
-_FILES = (*_MODELS, "save_adapter", "export_checkpoint", "report", "plot", "log")
+_WITH_WEIGHTS = (*_MODELS, "save_adapter")
+_FILES = (*_WITH_WEIGHTS, "export_checkpoint", "report", "plot", "log")
 _REPORTED = (
     "data",
     "inputs",
@@ -86,10 +87,10 @@ class Outputs:
         with self._rescuing():
             self._keep_the_better_source(history)
         for name, path in paths.items():
-            with self._rescuing() if name in (*_MODELS, "save_adapter") else nullcontext():
+            with self._rescuing() if name in _WITH_WEIGHTS else nullcontext():
                 self._write(name, path, history)
             self._screen.line(f"Wrote {path}", "green")
-        if not paths.keys() & {*_MODELS, "save_adapter"}:
+        if paths.keys().isdisjoint(_WITH_WEIGHTS):
             self._screen.line("No model was written; give -o FILE to keep it.")
         self._show_answers(history)
 

@@ -56,10 +56,8 @@ def begin_as_chosen(run: Run, probe: Probe) -> Progress:
     learner, given, head = run.learner, run.settings, None
     total = steps_per_epoch(run.problem.training, given) * given.epochs
     recipe, knowledge = _outline(run, total), probe.knowledge(learner)
-    rate_for, is_new = (
-        partial(_rate, run, probe, recipe, total),
-        run.problem.state.has_untrained_head,
-    )
+    rate_for = partial(_rate, run, probe, recipe, total)
+    is_new = run.problem.state.has_untrained_head
     epochs, samples = _head_epochs(run, probe, knowledge), run.problem.labelled_samples
     recovers = run.problem.task.recovers  # Then the twin keeps it from forgetting.
     care = _care_of_skill(math.inf if recovers else samples, total, knowledge)
