@@ -15,19 +15,25 @@ STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 class BuildWithZig(build_ext):
-    """The loops use the vector types of gcc and clang, which Microsoft's compiler lacks."""
+    """Builds the extension on Windows with the clang in the `ziglang` wheel.
+
+    The kernels use the vector types of gcc and clang, which Microsoft's compiler lacks.
+    """
 
     def build_extension(self, ext):
-        (output := Path(self.get_ext_fullpath(ext.name))).parent.mkdir(parents=True, exist_ok=True)
+        output = Path(self.get_ext_fullpath(ext.name))
+        output.parent.mkdir(parents=True, exist_ok=True)
         machine = "aarch64" if sysconfig.get_platform() == "win-arm64" else "x86_64"
         library = "python3" if STABLE_ABI else "python{}{}t".format(*sys.version_info)
         command = [sys.executable, "-m", "ziglang", "cc", f"--target={machine}-windows-gnu"]
         command += ["-shared", "-s", "-DMS_WIN64", f"-I{sysconfig.get_path('include')}"]
         command += [f"-D{name}={value}" for name, value in ext.define_macros]
-        command += ["-DPy_GIL_DISABLED=1"] * (not STABLE_ABI) + ext.extra_compile_args + ext.sources
+        if not STABLE_ABI:
+            command.append("-DPy_GIL_DISABLED=1")
+        command += ext.extra_compile_args + ext.sources
         command += [Path(sys.base_prefix, "libs", f"{library}.lib"), "-o", output]
         if subprocess.run(command, check=False).returncode:
-            raise CompileError("ziglang could not compile the loops")
+            raise CompileError("ziglang could not compile the C kernels")
 
 
 setup(
@@ -49,7 +55,7 @@ setup(
             ],
             extra_link_args=["-pthread"],
             optional=True,
-            define_macros=[("Py_LIMITED_API", "0x030B0000")] * STABLE_ABI,
+            define_macros=[("Py_LIMITED_API", "0x030B0000")] if STABLE_ABI else [],
             py_limited_api=STABLE_ABI,
         )
     ],

@@ -1,1 +1,5 @@
-"""Measurements. Run them from the repository's root, as `python -m benchmarks.steps`."""
+"""Speed and accuracy benchmarks, whose results are in docs/performance.md.
+
+Run one from the repository's root, for example `python -m benchmarks.steps`. Most read models and
+datasets from a folder `shared` beside the checkout.
+"""

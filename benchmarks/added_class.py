@@ -1,50 +1,65 @@
-"""What `--add-classes` keeps and learns when it gets only the new class's pictures.
+"""Accuracy on the old and the new class after `--add-classes` with only the new class's images.
 
-MobileNetV1 0.25 is tuned on the first five classes of Fashion-MNIST. Each other class is then added
-to it from 40 pictures, and the model as written is measured on held-out ones.
+MobileNetV1 0.25 is fine-tuned on the first five classes of Fashion-MNIST. Each other class is then
+added to it from 40 images, and the exported model is evaluated on held-out images.
 """
 
 import argparse
-from pathlib import Path
+from collections.abc import Iterable
 
 import numpy as np
 
-from examples.mobilenetv2.prepare_data import CLASSES, SOURCE, as_input, read_part
+from examples.mobilenetv2.prepare_data import (
+    CLASSES,
+    DATASET_FOLDER,
+    MEAN,
+    STD,
+    read_split,
+    standardize,
+)
 from onert_train import Data, Observer, Settings, load
 
-from .models import ROOT
+from .common import add_shared_option
 
-OLD = 5
+NUM_OLD_CLASSES = 5
 
 
-class Warnings(Observer):
-    count = 0
+class WarningWatcher(Observer):
+    """Notices the warning that the new class looks like the old ones."""
+
+    has_warned = False
 
     def on_note(self, text: str) -> None:
-        self.count += "do not stand out" in text
+        if "do not stand out" in text:
+            self.has_warned = True
 
 
-def samples(part: str, classes: list[int], count: int) -> Data:
-    images, labels = read_part(SOURCE, part, 5000)
-    rows = np.flatnonzero(np.isin(labels, classes))[:count]
-    return Data((as_input(images[rows], 224) * 90 + 73) / 127.5 - 1, np.minimum(labels[rows], OLD))
+def load_samples(split: str, classes: Iterable[int], count: int) -> Data:
+    """Return images of these classes, scaled to -1..1. Any new class gets the next free index."""
+    images, labels = read_split(DATASET_FOLDER, split, 5000)
+    rows = np.flatnonzero(np.isin(labels, list(classes)))[:count]
+    pixels = standardize(images[rows], 224) * STD + MEAN
+    return Data(pixels / 127.5 - 1, np.minimum(labels[rows], NUM_OLD_CLASSES))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shared", type=Path, default=ROOT.parent / "shared", help="the models")
-    model = load(next(parser.parse_args().shared.glob("models/*/mobilenet_v1_0.25*")))
-    model.fit(samples("train", [*range(OLD)], 500), Settings(num_classes=OLD, epochs=3))
-    old = samples("t10k", [*range(OLD)], 500)
-    print(f"Before: {model.evaluate(old).accuracy:.1%}\n")
+    add_shared_option(parser)
+    base = load(next(parser.parse_args().shared.glob("models/*/mobilenet_v1_0.25*")))
+    old_classes = range(NUM_OLD_CLASSES)
+    settings = Settings(num_classes=NUM_OLD_CLASSES, epochs=3)
+    base.fit(load_samples("train", old_classes, 500), settings)
+    old_test = load_samples("t10k", old_classes, 500)
+    print(f"Before: {base.evaluate(old_test).accuracy:.1%}\n")
     print("| Added | Old classes | New class | Warned |\n|---|--:|--:|---|")
-    for new in range(OLD, len(CLASSES)):
-        longer, warnings = model.copy(), Warnings()
-        longer.fit(samples("train", [new], 40), Settings(add_classes=True), warnings)
-        kept, learned = (longer.evaluate(d).accuracy for d in (old, samples("t10k", [new], 200)))
-        print(
-            f"| {CLASSES[new]} | {kept:.1%} | {learned:.1%} | {'yes' if warnings.count else 'no'} |"
-        )
+    for new_class in range(NUM_OLD_CLASSES, len(CLASSES)):
+        model = base.copy()
+        watcher = WarningWatcher()
+        model.fit(load_samples("train", [new_class], 40), Settings(add_classes=True), watcher)
+        old_accuracy = model.evaluate(old_test).accuracy
+        new_accuracy = model.evaluate(load_samples("t10k", [new_class], 200)).accuracy
+        warned = "yes" if watcher.has_warned else "no"
+        print(f"| {CLASSES[new_class]} | {old_accuracy:.1%} | {new_accuracy:.1%} | {warned} |")
 
 
 if __name__ == "__main__":

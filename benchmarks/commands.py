@@ -1,85 +1,64 @@
-"""Whole commands: start-up time, the frozen front's cache, and two MPI ranks."""
+"""Times of whole commands: start-up, training a head on cached features, and two MPI ranks."""
 
 import argparse
 import json
 import statistics
-import subprocess
 import sysconfig
 import tempfile
-import time
 from pathlib import Path
 
-from .models import ROOT, find_model, run_example
+from .common import add_models_option, run_example, time_command
+from .models import find_model
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 COMMAND = SCRIPTS / "onert-train"
 
 
-def seconds(*command: object) -> float:
-    started = time.perf_counter()
-    subprocess.run(list(map(str, command)), check=True, capture_output=True)
-    return time.perf_counter() - started
+def measure_step_times(folder: Path, *command: object) -> list[float]:
+    """Run a training command and return each epoch's milliseconds per step."""
+    report = folder / "report.json"
+    time_command(*command, "--learning-rate", 1e-4, "--report", report)
+    return [epoch["ms_per_step"] for epoch in json.loads(report.read_text())["epochs"]]
 
 
-def step_times(folder: Path, *command: object) -> list[float]:
-    seconds(*command, "--learning-rate", 1e-4, "--report", folder / "report.json")
-    return [
-        epoch["ms_per_step"] for epoch in json.loads((folder / "report.json").read_text())["epochs"]
-    ]
+def print_startup_times(models: Path) -> None:
+    runs = {
+        "--help": ["--help"],
+        "smoke run": [models / "converted/keras_mlp.tflite", "--epochs", 1],
+    }
+    for title, arguments in runs.items():
+        seconds = statistics.median(time_command(COMMAND, *arguments) for _ in range(7))
+        print(f"{title}: {seconds:.2f} s")
+
+
+def print_feature_cache_times(models: Path, folder: Path) -> None:
+    """Compare the first epoch, which runs the frozen backbone, with those that read its cache."""
+    run_example("mobilenetv2/prepare_data.py", folder, "--pictures", "--train", 1000, "--test", 10)
+    flags = ["--data", folder / "train", "--num-classes", 10, "--train-last", 1, "--epochs", 4]
+    for model in sorted(models.glob("public/mobilenet_*.tflite")):
+        first, *later = measure_step_times(folder, COMMAND, model, *flags)
+        cached = statistics.median(later)
+        print(f"head of {model.stem}: {first:.1f} ms a step at first, then {cached:.2f}")
+
+
+def print_mpi_times(models: Path, folder: Path) -> None:
+    model = find_model("mobilenetv2", models, folder)
+    command = [COMMAND, model, "--batch-size", 8, "--epochs", 6, "--threads", 1]
+    runs = {"1 rank": command, "2 ranks": [SCRIPTS / "mpiexec", "-n", 2, *command, "--distributed"]}
+    for title, run in runs.items():
+        _warmup, *times = measure_step_times(folder, *run)
+        median = statistics.median(times)
+        print(f"MobileNetV2, batch 8, {title} of one thread: {median:.0f} ms a step")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--models",
-        type=Path,
-        default=ROOT.parent / "shared/models",
-        help="the folder of converted/ and public/",
-    )
+    add_models_option(parser)
     models = parser.parse_args().models
-    for title, *arguments in (
-        ("--help", "--help"),
-        ("smoke run", models / "converted/keras_mlp.tflite", "--epochs", 1),
-    ):
-        print(f"{title}: {statistics.median(seconds(COMMAND, *arguments) for _ in range(7)):.2f} s")
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        run_example(
-            "mobilenetv2/prepare_data.py", folder, "--pictures", "--train", 1000, "--test", 10
-        )
-        for model in sorted(models.glob("public/mobilenet_*.tflite")):
-            options = (
-                "--data",
-                folder / "train",
-                "--num-classes",
-                10,
-                "--train-last",
-                1,
-                "--epochs",
-                4,
-            )
-            first, *later = step_times(folder, COMMAND, model, *options)
-            print(
-                f"head of {model.stem}: {first:.1f} ms a step at first, then "
-                f"{statistics.median(later):.2f}"
-            )
-
-        run = (
-            COMMAND,
-            find_model("mobilenetv2", models, folder),
-            "--batch-size",
-            8,
-            "--epochs",
-            6,
-            "--threads",
-            1,
-        )
-        launches = {"1 rank": run, "2 ranks": (SCRIPTS / "mpiexec", "-n", 2, *run, "--distributed")}
-        for title, command in launches.items():
-            print(
-                f"MobileNetV2, batch 8, {title} of one thread: "
-                f"{statistics.median(step_times(folder, *command)[1:]):.0f} ms a step"
-            )
+    print_startup_times(models)
+    with tempfile.TemporaryDirectory() as folder:
+        print_feature_cache_times(models, Path(folder))
+        print_mpi_times(models, Path(folder))
 
 
 if __name__ == "__main__":

@@ -1,103 +1,114 @@
-"""Held-out accuracy of the default recipe against a sweep of fixed rates, on many kinds of model.
+"""Held-out accuracy of the automatic recipe, against a sweep of fixed learning rates.
 
-The defaults run with three seeds, and all else with one. Each figure is that of the model as
-written. The trials' share is the time of all probes and of the guard, over the run's.
+The automatic recipe runs with three seeds, and everything else with one. Each accuracy is that of
+the exported model. "Overhead" is the share of the run's time that goes into choosing the learning
+rate and checking for divergence.
 """
 
 import argparse
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 from onert_train import DivergedError, Settings
-from onert_train.training.guard import Guard
-from onert_train.training.learner import Learner
-from onert_train.training.probe import Probe
+from onert_train.training import comparison
+from onert_train.training.auto_recipe.lr_finder import LRFinder
+from onert_train.training.auto_recipe.rollback import DivergenceRollback
 
-from .models import ROOT
-from .pairs import HELD_OUT, PAIRS, Maker, Pair
+from .common import add_shared_option
+from .workloads import HELD_OUT_WORKLOADS, WORKLOAD_TITLES, Workload, WorkloadBuilder
 
-RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
-HEAD_RATES = (1e-3, 1e-2)
+LEARNING_RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
+HEAD_LEARNING_RATES = (1e-3, 1e-2)
 SEEDS = (0, 1, 2)
-TRIALS = (
-    (Probe, "__init__"),
-    (Probe, "knowledge"),
-    (Probe, "turning_rate"),
-    (Guard, "check_if_due"),
-    (Learner, "check_range"),
+OVERHEAD_METHODS = (
+    (LRFinder, LRFinder.__init__),
+    (LRFinder, LRFinder.measure_skill),
+    (LRFinder, LRFinder.find_max_stable_lr),
+    (DivergenceRollback, DivergenceRollback.on_step_end),
+    (comparison, comparison.check_input_range),
 )
 
 
 class Stopwatch:
+    """Adds up the time spent in the functions that it wraps."""
+
     seconds = 0.0
 
-    def around(self, function):
-        def timed(*arguments):
-            started = time.perf_counter()
+    def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*arguments: Any, **keywords: Any) -> Any:
+            start = time.perf_counter()
             try:
-                return function(*arguments)
+                return function(*arguments, **keywords)
             finally:
-                self.seconds += time.perf_counter() - started
+                self.seconds += time.perf_counter() - start
 
         return timed
 
 
-def accuracy(pair: Pair, **options) -> float:
-    model = pair.model.copy()
+def measure_accuracy(workload: Workload, **options: Any) -> float:
+    """Train a copy of the model and return its test accuracy, or 0 if the run diverges."""
+    model = workload.model.copy()
+    options.setdefault("epochs", workload.epochs)
     try:
-        model.fit(
-            pair.training, Settings(**{"epochs": pair.epochs, **options}, num_classes=pair.classes)
-        )
+        model.fit(workload.training, Settings(num_classes=workload.num_classes, **options))
     except DivergedError:
         return 0.0
-    return model.evaluate(pair.test).accuracy
+    return model.evaluate(workload.test).accuracy
 
 
-def by_default(pair: Pair, seed: int) -> tuple[float, float, Settings]:
-    """The accuracy, the trials' share of the time, and what they chose."""
-    model, watch = pair.model.copy(), Stopwatch()
+def measure_auto_recipe(workload: Workload, seed: int) -> tuple[float, float]:
+    """Return the test accuracy with the automatic recipe, and the overhead's share of the time."""
+    model = workload.model.copy()
+    settings = Settings(epochs=workload.epochs, seed=seed, num_classes=workload.num_classes)
+    stopwatch = Stopwatch()
     with ExitStack() as patches:
-        for owner, name in TRIALS:
-            patches.enter_context(patch.object(owner, name, watch.around(getattr(owner, name))))
-        started = time.perf_counter()
-        history = model.fit(
-            pair.training, Settings(epochs=pair.epochs, seed=seed, num_classes=pair.classes)
-        )
-        share = watch.seconds / (time.perf_counter() - started)
-    return model.evaluate(pair.test).accuracy, share, history.info.settings
+        for owner, method in OVERHEAD_METHODS:
+            patches.enter_context(patch.object(owner, method.__name__, stopwatch.wrap(method)))
+        start = time.perf_counter()
+        model.fit(workload.training, settings)
+        overhead = stopwatch.seconds / (time.perf_counter() - start)
+    return model.evaluate(workload.test).accuracy, overhead
 
 
-def row(title: str, pair: Pair) -> str:
-    start = accuracy(pair, epochs=0)
-    head = max(accuracy(pair, train_last=1, learning_rate=rate) for rate in HEAD_RATES)
-    best, rate = max((accuracy(pair, learning_rate=rate), rate) for rate in RATES)
-    scores, shares, _ = zip(*(by_default(pair, seed) for seed in SEEDS), strict=True)
-    return (
-        f"| {title} | {start:.1%} | {head:.1%} | {best:.1%} at {rate:g} | "
-        f"{min(scores):.1%} to {max(scores):.1%} | {max(shares):.0%} |"
+def measure_table_row(title: str, workload: Workload) -> str:
+    untrained = measure_accuracy(workload, epochs=0)
+    head_only = max(
+        measure_accuracy(workload, train_last=1, learning_rate=lr) for lr in HEAD_LEARNING_RATES
     )
+    best, best_lr = max((measure_accuracy(workload, learning_rate=lr), lr) for lr in LEARNING_RATES)
+    accuracies, overheads = zip(*(measure_auto_recipe(workload, s) for s in SEEDS), strict=True)
+    return (
+        f"| {title} | {untrained:.1%} | {head_only:.1%} | {best:.1%} at {best_lr:g} | "
+        f"{min(accuracies):.1%} to {max(accuracies):.1%} | {max(overheads):.0%} |"
+    )
+
+
+def print_table(heading: str, names: list[str], shared: Path) -> None:
+    if not names:
+        return
+    print(f"\n| {heading} | Start | Head only | Best fixed rate | Defaults | Overhead |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            workload = getattr(WorkloadBuilder(shared, Path(folder)), name)()
+            print(measure_table_row(WORKLOAD_TITLES[name], workload), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pairs", nargs="*", help=f"of {', '.join(PAIRS)}; all by default")
-    parser.add_argument(
-        "--shared", type=Path, default=ROOT.parent / "shared", help="models and data"
-    )
+    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOAD_TITLES)} (all)")
+    add_shared_option(parser)
     arguments = parser.parse_args()
-    for is_held_out in False, True:
-        names = [name for name in arguments.pairs or PAIRS if (name in HELD_OUT) == is_held_out]
-        title = "Kept out of the tuning" if is_held_out else "Model and data"
-        if names:
-            print(f"\n| {title} | Start | Head only | Best fixed rate | Defaults | Trials |")
-            print("|---|--:|--:|--:|--:|--:|")
-        for name in names:
-            with tempfile.TemporaryDirectory() as folder:
-                pair = PAIRS[name](Maker(arguments.shared, Path(folder)))
-                print(row(PAIRS[name].__doc__, pair), flush=True)
+    names = arguments.workloads or list(WORKLOAD_TITLES)
+    tuned_on = [name for name in names if name not in HELD_OUT_WORKLOADS]
+    held_out = [name for name in names if name in HELD_OUT_WORKLOADS]
+    print_table("Model and data", tuned_on, arguments.shared)
+    print_table("Kept out of the tuning", held_out, arguments.shared)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,9 @@
-"""Each job as one command with the default recipe, judged on held-out data in a real runtime."""
+"""Each task trained by one command with the defaults, then evaluated in LiteRT or onert."""
 
 import argparse
 import json
 import shutil
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,107 +11,119 @@ from PIL import Image
 
 from onert_train import load
 
-from . import judges
-from .models import ROOT, run_example
+from . import reference_metrics
+from .common import add_shared_option, run_example, time_training
 
-SSD, YOLO = "ssd_mobilenet_v1_coco_uint8.tflite", "openmv_yolov8n_192.tflite"
+SSD = "ssd_mobilenet_v1_coco_uint8.tflite"
+YOLO = "openmv_yolov8n_192.tflite"
+DEEPLAB = "deeplabv3_float.tflite"
+CELL_GREYS = [0, 128, 255]  # Each class's grey level in the masks of white blood cells.
+CASES = ("blood", "tubes_ssd", "tubes_yolo", "cells", "selfie", "sounds", "intents")
 
 
-class Bench:
-    def __init__(self, shared: Path, folder: Path, flags: list[str]) -> None:
-        self.models, self.data = shared / "models/public", shared / "data"
-        self.folder, self.flags = folder, flags
+class TaskBenchmarks:
+    """Has a method for each name in CASES, which trains a model and returns its table cells."""
+
+    def __init__(self, shared: Path, folder: Path, extra_flags: list[str]) -> None:
+        self.models = shared / "models/public"
+        self.data = shared / "data"
+        self.folder = folder
+        self.extra_flags = extra_flags
 
     def train(self, name: str, model: Path, data: Path, *flags: object) -> tuple[Path, str]:
-        """The written file, and the run's time and own figures."""
-        output, report = self.folder / f"{name}{model.suffix}", self.folder / f"{name}.json"
-        command = [model, "--data", data, "--num-classes", "auto", "-o", output, "--report", report]
-        command += ["--plot", self.folder / f"{name}.png", *flags, *self.flags]
-        started = time.perf_counter()
-        with (self.folder / f"{name}.log").open("w") as log:
-            subprocess.run(
-                [sys.executable, "-m", "onert_train", *map(str, command)], stdout=log, check=True
-            )
-        minutes, after = (
-            (time.perf_counter() - started) / 60,
-            json.loads(report.read_text())["after"],
-        )
-        figures = after.get("metrics") or {"accuracy": after["accuracy"]}
-        return output, f"{minutes:.1f} | {', '.join(f'{k} {v:.3f}' for k, v in figures.items())}"
+        """Return the trained file, and table cells with the run's minutes and reported metrics."""
+        output = self.folder / f"{name}{model.suffix}"
+        report = self.folder / f"{name}.json"
+        plot = self.folder / f"{name}.png"
+        flags = "--num-classes", "auto", "--report", report, "--plot", plot, *flags
+        minutes = time_training(model, data, output, *flags, *self.extra_flags) / 60
+        after = json.loads(report.read_text())["after"]
+        metrics = after.get("metrics") or {"accuracy": after["accuracy"]}
+        summary = ", ".join(f"{key} {value:.3f}" for key, value in metrics.items())
+        return output, f"{minutes:.1f} | {summary}"
+
+    def write_cell_masks(self, name: str, map_grey: Callable[[int], int] = int) -> Path:
+        """Copy the white blood cell dataset, with every fifth image held out."""
+        source = self.data / "white_cells_masks"
+        root = self.folder / name
+        for index, path in enumerate(sorted((source / "images").iterdir())):
+            split = root / ("val" if index % 5 == 0 else "train")
+            for subfolder in "images", "masks":
+                (split / subfolder).mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, split / "images" / path.name)
+            mask = Image.open(source / f"masks/{path.stem}.png")
+            mask.point(map_grey).save(split / f"masks/{path.stem}.png")
+        return root
 
     def blood(self) -> str:
         root = self.data / "blood_cells_voc"
-        model, run = self.train("blood", self.models / SSD, root)
-        truths = {
-            part: judges.voc_truths(root, part, load(model).labels) for part in ("val", "test")
-        }
-        scores = {part: judges.detector_scores(model, truths[part]) for part in truths}
-        return f"{run} | " + "; ".join(f"{p}: {a:.3f}, {b:.3f}" for p, (a, b) in scores.items())
+        model, reported = self.train("blood", self.models / SSD, root)
+        results = []
+        for split in "val", "test":
+            images = reference_metrics.read_voc(root, split, load(model).labels)
+            ap50, mean_ap = reference_metrics.evaluate_detector(model, images)
+            results.append(f"{split}: {ap50:.3f}, {mean_ap:.3f}")
+        return f"{reported} | {'; '.join(results)}"
 
-    def _tubes(self, name: str, file: str) -> str:
-        model, run = self.train(name, self.models / file, root := self.data / "glue_tubes_yolo")
-        ap50, mean = judges.detector_scores(model, judges.yolo_truths(root, "val"))
-        return f"{run} | {ap50:.3f}, {mean:.3f}"
+    def _detect_tubes(self, name: str, model_name: str) -> str:
+        root = self.data / "glue_tubes_yolo"
+        model, reported = self.train(name, self.models / model_name, root)
+        ap50, mean_ap = reference_metrics.evaluate_detector(
+            model, reference_metrics.read_yolo(root, "val")
+        )
+        return f"{reported} | {ap50:.3f}, {mean_ap:.3f}"
 
     def tubes_ssd(self) -> str:
-        return self._tubes("tubes_ssd", SSD)
+        return self._detect_tubes("tubes_ssd", SSD)
 
     def tubes_yolo(self) -> str:
-        return self._tubes("tubes_yolo", YOLO)
-
-    def cells_folder(self, name: str, recolour: Callable[[int], int]) -> Path:
-        """Every fifth picture is held out."""
-        source, root = self.data / "white_cells_masks", self.folder / name
-        for i, path in enumerate(sorted((source / "images").iterdir())):
-            part = root / ("train" if i % 5 else "val")
-            for kind in "images", "masks":
-                (part / kind).mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, part / "images" / path.name)
-            mask = Image.open(source / f"masks/{path.stem}.png")
-            mask.point(recolour).save(part / f"masks/{path.stem}.png")
-        return root
+        return self._detect_tubes("tubes_yolo", YOLO)
 
     def cells(self) -> str:
-        root = self.cells_folder("cells", lambda grey: grey)
-        model, run = self.train("cells", self.models / "deeplabv3_float.tflite", root)
-        return f"{run} | {judges.mean_iou(model, root / 'val', [0, 128, 255], 127.5, 127.5):.3f}"
+        root = self.write_cell_masks("cells")
+        model, reported = self.train("cells", self.models / DEEPLAB, root)
+        iou = reference_metrics.mean_iou(model, root / "val", CELL_GREYS, mean=127.5, std=127.5)
+        return f"{reported} | {iou:.3f}"
 
     def selfie(self) -> str:
-        root = self.cells_folder("whole_cells", lambda grey: 255 * (grey > 63))
-        file = self.models / "selfie_segmentation_landscape.tflite"
-        model, run = self.train("selfie", file, root, "--input-range", "0..1")
-        return f"{run} | {judges.mean_iou(model, root / 'val', [0, 255], 0, 255):.3f}"
+        root = self.write_cell_masks("whole_cells", lambda grey: 255 if grey > 63 else 0)
+        source = self.models / "selfie_segmentation_landscape.tflite"
+        model, reported = self.train("selfie", source, root, "--input-range", "0..1")
+        iou = reference_metrics.mean_iou(model, root / "val", [0, 255], mean=0, std=255)
+        return f"{reported} | {iou:.3f}"
 
     def sounds(self) -> str:
-        model, run = self.train(
-            "sounds", self.models / "yamnet.tflite", root := self.data / "esc10"
-        )
-        return f"{run} | {judges.sound_accuracy(model, root / 'val', load(model).labels):.3f}"
+        root = self.data / "esc10"
+        model, reported = self.train("sounds", self.models / "yamnet.tflite", root)
+        accuracy = reference_metrics.audio_accuracy(model, root / "val", load(model).labels)
+        return f"{reported} | {accuracy:.3f}"
 
     def intents(self) -> str:
-        file, tokenizer = self.folder / "minilm.circle", self.folder / "tokenizer.json"
-        if not file.exists():
-            run_example("minilm/export_model.py", file)
+        source = self.folder / "minilm.circle"
+        tokenizer = self.folder / "tokenizer.json"
+        if not source.exists():
+            run_example("minilm/export_model.py", source)
         root = self.data / "banking77"
-        model, run = self.train("intents", file, root / "train.csv", "--tokenizer", tokenizer)
-        accuracy = judges.text_accuracy(model, root / "test.csv", tokenizer, load(model).labels)
-        return f"{run} | {accuracy:.3f}"
-
-
-JOBS = ("blood", "tubes_ssd", "tubes_yolo", "cells", "selfie", "sounds", "intents")
+        model, reported = self.train(
+            "intents", source, root / "train.csv", "--tokenizer", tokenizer
+        )
+        accuracy = reference_metrics.text_accuracy(
+            model, root / "test.csv", tokenizer, load(model).labels
+        )
+        return f"{reported} | {accuracy:.3f}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the runs.")
-    parser.add_argument("--only", nargs="+", choices=JOBS, default=JOBS)
-    parser.add_argument("--shared", type=Path, default=ROOT.parent / "shared", help="the files")
+    parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
+    add_shared_option(parser)
     parser.add_argument("--keep", type=Path, help="a folder for the models, logs and plots")
     arguments, flags = parser.parse_known_args()
-    print("| Job | Minutes | As printed | In the runtime |\n|---|--:|---|---|")
+    print("| Case | Minutes | As reported | In the runtime |\n|---|--:|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(arguments.shared, arguments.keep or Path(folder), flags)
-        for job in arguments.only:
-            print(f"| {job} | {getattr(bench, job)()} |", flush=True)
+        benchmarks = TaskBenchmarks(arguments.shared, arguments.keep or Path(folder), flags)
+        for case in arguments.only:
+            print(f"| {case} | {getattr(benchmarks, case)()} |", flush=True)
 
 
 if __name__ == "__main__":

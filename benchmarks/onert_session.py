@@ -1,11 +1,11 @@
-"""Training with the real onert wheel. The tests use it as a judge too."""
+"""Training in ONE's own runtime, onert: a baseline for benchmarks and a reference for tests."""
 
 import numpy as np
 from onert.native import libnnfw_api_pybind as nnfw
 
 
 class OnertSession:
-    """Settings that are not given stay as the file's circle+ metadata has them."""
+    """A training session. Without `batch_size`, all settings come from the circle+ metadata."""
 
     def __init__(
         self,
@@ -20,7 +20,8 @@ class OnertSession:
         self.session = nnfw.experimental.nnfw_session(str(path), "train")
         self.info = self.session.train_get_traininfo()
         if batch_size is not None:
-            self.info.batch_size, self.info.learning_rate = batch_size, learning_rate
+            self.info.batch_size = batch_size
+            self.info.learning_rate = learning_rate
             self.info.opt = getattr(nnfw.optimizer, optimizer.upper())
             names = {"cce": "CATEGORICAL_CROSSENTROPY", "mse": "MEAN_SQUARED_ERROR"}
             self.info.loss_info.loss = getattr(nnfw.loss, names[loss])
@@ -30,6 +31,7 @@ class OnertSession:
         self.session.train_prepare()
 
     def step(self, x, target) -> float:
+        """Train on one batch, and return the loss."""
         x, target = (np.array(array, np.float32, order="C") for array in (x, target))
         self.session.train_set_input(0, x)
         self.session.train_set_expected(0, target)

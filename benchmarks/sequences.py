@@ -1,6 +1,6 @@
-"""Keras's recurrent layers as loops and unrolled, and DTLN trained through time and on frames.
+"""Sequence models: step times of Keras's RNN layers, and the gain of training through time.
 
-It needs TensorFlow to convert the layers, and the `audio` extra to read the sounds.
+It needs TensorFlow to convert the layers, and the `audio` extra to read the clips.
 """
 
 import argparse
@@ -10,80 +10,97 @@ import numpy as np
 
 from onert_train import Data, Model, Settings, load
 
-from .models import ROOT
+from .common import add_shared_option
 
-STEPS, FEATURES, UNITS = 50, 16, 64
-FRAME, HOP, FRAMES = 512, 128, 40
-STATE = "input_3=Identity_1"
+TIME_STEPS = 50
+FEATURES = 16
+UNITS = 64
+
+# DTLN is a streaming noise suppressor, which gives a mask for each frame's spectrum.
+FRAME_LENGTH = 512
+HOP_LENGTH = 128
+NUM_BINS = FRAME_LENGTH // 2 + 1
+FRAMES_PER_CLIP = 40
+DTLN_STATE = "input_3=Identity_1"
 
 
-def converted(kind: str, unroll: bool) -> Model:
+def convert_rnn(kind: str, unroll: bool) -> Model:
+    """Return a Keras classifier with one recurrent layer, converted to TFLite."""
     import tensorflow as tf
 
     layers = tf.keras.layers
-    layer = (layers.GRU if kind == "GRU" else layers.LSTM)(UNITS, unroll=unroll)
-    layer = layers.Bidirectional(layer) if kind == "Bidirectional" else layer
-    start = layers.Input((STEPS, FEATURES), batch_size=1)
-    model = tf.keras.Sequential([start, layer, layers.Dense(4, "softmax")])
+    layer_type = layers.GRU if kind == "GRU" else layers.LSTM
+    layer = layer_type(UNITS, unroll=unroll)
+    if kind == "Bidirectional":
+        layer = layers.Bidirectional(layer)
+    inputs = layers.Input((TIME_STEPS, FEATURES), batch_size=1)
+    model = tf.keras.Sequential([inputs, layer, layers.Dense(4, "softmax")])
     return load(tf.lite.TFLiteConverter.from_keras_model(model).convert())
 
 
-def loops() -> None:
+def print_rnn_step_times() -> None:
+    """Compare layers that were converted to a WHILE loop with unrolled ones."""
     rng = np.random.default_rng(0)
-    data = Data(rng.normal(size=(512, STEPS, FEATURES)), rng.integers(0, 4, 512))
+    data = Data(rng.normal(size=(512, TIME_STEPS, FEATURES)), rng.integers(0, 4, 512))
+
+    def time_step(model: Model) -> float:
+        history = model.fit(data, Settings(epochs=8, learning_rate=1e-3))
+        return float(np.median([epoch.ms_per_step for epoch in history.epochs]))
+
     print("| Layer | As a loop, ms a step | Unrolled |\n|---|--:|--:|")
     for kind in "GRU", "LSTM", "Bidirectional":
-        twins = [converted(kind, unroll) for unroll in (False, True)]
-        runs = [twin.fit(data, Settings(epochs=8, learning_rate=1e-3)) for twin in twins]
-        times = [np.median([epoch.ms_per_step for epoch in run.epochs]) for run in runs]
-        print(f"| {kind} | {times[0]:.1f} | {times[1]:.1f} |")
+        looped = convert_rnn(kind, unroll=False)
+        unrolled = convert_rnn(kind, unroll=True)
+        print(f"| {kind} | {time_step(looped):.1f} | {time_step(unrolled):.1f} |")
 
 
-def spectra(folder: Path, classes: list[str]) -> np.ndarray:
-    """The loudest stretch of each clip, at one level."""
+def read_spectrograms(folder: Path, classes: list[str]) -> np.ndarray:
+    """Return the complex spectrogram of each clip's loudest part, all scaled to one loudness."""
     import soundfile
 
-    found = []
+    spectrograms = []
     for path in sorted(path for name in classes for path in (folder / name).iterdir()):
-        frames = np.lib.stride_tricks.sliding_window_view(soundfile.read(path)[0], FRAME)[::HOP]
-        first = np.convolve(frames.var(axis=1), np.ones(FRAMES), "valid").argmax()
-        stretch = frames[first : first + FRAMES]
-        found.append(np.fft.rfft(stretch * 0.05 / stretch.std()))
-    return np.array(found)
+        audio, _ = soundfile.read(path)
+        frames = np.lib.stride_tricks.sliding_window_view(audio, FRAME_LENGTH)[::HOP_LENGTH]
+        start = np.convolve(frames.var(axis=1), np.ones(FRAMES_PER_CLIP), "valid").argmax()
+        loudest = frames[start : start + FRAMES_PER_CLIP]
+        spectrograms.append(np.fft.rfft(loudest * 0.05 / loudest.std()))
+    return np.array(spectrograms)
 
 
-def mixtures(folder: Path, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The magnitudes of animals in noise, and the masks that would give the animals back."""
+def mix_with_noise(folder: Path, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the magnitudes of calls and cries in noise, and the ratio masks that remove it."""
     rng = np.random.default_rng(0)
-    wanted = rng.choice(spectra(folder, ["dog_bark", "rooster", "baby_cry"]), count)
-    noise = rng.choice(spectra(folder, ["rain", "helicopter", "sea_waves"]), count)
-    return abs(wanted + noise), abs(wanted) / (abs(wanted) + abs(noise))
+    signal = rng.choice(read_spectrograms(folder, ["dog_bark", "rooster", "baby_cry"]), count)
+    noise = rng.choice(read_spectrograms(folder, ["rain", "helicopter", "sea_waves"]), count)
+    return abs(signal + noise), abs(signal) / (abs(signal) + abs(noise))
 
 
-def dtln(shared: Path) -> None:
-    start = load(shared / "models/public/dtln_model_1.tflite")
-    x, y = mixtures(shared / "data/esc10/train", 512)
-    held_out, timed = (
-        Data(*mixtures(shared / "data/esc10/val", 128)),
-        Settings(state=STATE, loss="mse"),
-    )
+def print_dtln_errors(shared: Path) -> None:
+    """Compare training on single frames with backpropagation through time."""
+    published = load(shared / "models/public/dtln_model_1.tflite")
+    x, y = mix_with_noise(shared / "data/esc10/train", 512)
+    test = Data(*mix_with_noise(shared / "data/esc10/val", 128))
+    streaming = Settings(state=DTLN_STATE, loss="mse")
     print("\n| DTLN | Held-out error of its masks |\n|---|--:|")
-    print(f"| As published | {start.evaluate(held_out, timed).loss:.4f} |")
-    for title, data, batch in (
-        ("Trained on single frames", Data(x.reshape(-1, 257), y.reshape(-1, 257)), 16 * FRAMES),
+    print(f"| As published | {published.evaluate(test, streaming).loss:.4f} |")
+    frames = Data(x.reshape(-1, NUM_BINS), y.reshape(-1, NUM_BINS))
+    for title, data, batch_size in (
+        ("Trained on single frames", frames, 16 * FRAMES_PER_CLIP),
         ("Trained through time", Data(x, y), 16),
     ):
-        model = start.copy()
-        model.fit(data, Settings(state=STATE, loss="mse", batch_size=batch, learning_rate=1e-3))
-        print(f"| {title} | {model.evaluate(held_out, timed).loss:.4f} |")
+        model = published.copy()
+        settings = Settings(state=DTLN_STATE, loss="mse", batch_size=batch_size, learning_rate=1e-3)
+        model.fit(data, settings)
+        print(f"| {title} | {model.evaluate(test, streaming).loss:.4f} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shared", type=Path, default=ROOT.parent / "shared", help="the files")
+    add_shared_option(parser)
     shared = parser.parse_args().shared
-    loops()
-    dtln(shared)
+    print_rnn_step_times()
+    print_dtln_errors(shared)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""Time and peak memory of a training step: onert-train, onert, PyTorch and TensorFlow.
+"""Time and peak memory of a training step in onert-train, onert, PyTorch and TensorFlow.
 
-Every engine trains the same file on the same data in a process of its own. The engines take turns
-for several rounds, and each figure is the median of the rounds.
+Every engine trains the same file on the same data, in its own process. The engines take turns for
+several rounds, and each result is the median of the rounds.
 """
 
 import argparse
@@ -17,146 +17,184 @@ from typing import NamedTuple
 import numpy as np
 
 import onert_train
-from onert_train.machine import usable_cores
-from onert_train.model import state_of
-from onert_train.tasks.language.form import form_of, is_language_model
+from onert_train.analysis.model_info import ModelInfo
+from onert_train.machine import count_usable_cores
+from onert_train.tasks.causal_lm.signature import find_language_signature
+from tests.support import state_of
 
-from .models import ROOT, VOCABULARY, find_model
-from .smollm2 import TOKENS
+from .common import ROOT, add_models_option
+from .models import VOCABULARY_SIZE, find_model
+from .smollm2 import SEQUENCE_LENGTH
+from .time_engine import BACKENDS, Job
 
-PEERS = ("onert", "pytorch", "tensorflow")
-VARIANTS = {
-    "native": {"engine": "native"},
-    "numpy": {"engine": "numpy"},
+BASELINES = ("onert", "pytorch", "tensorflow")
+ENGINES = (*BACKENDS, *BASELINES)
+VARIANTS = {  # A table row's title, and the fields of `Job` that it sets.
+    **{engine: {"engine": engine} for engine in ENGINES},
     "native, 1 thread": {"engine": "native", "threads": 1},
-    "native, 140MB budget": {"engine": "native", "budget": 140 << 20},
-    "native, 400MB budget": {"engine": "native", "budget": 400 << 20},
-    **{peer: {"engine": peer} for peer in PEERS},
+    "native, 140MB budget": {"engine": "native", "memory_budget": 140 << 20},
+    "native, 400MB budget": {"engine": "native", "memory_budget": 400 << 20},
 }
-OURS = ("native", "numpy")
-EVERYONE = (*OURS, *PEERS)
+MAX_BASELINE_SLOWDOWN = 1.5  # A baseline this much slower than the fastest gets no more rounds.
+BERT_VOCABULARY_SIZE = 30522
 
 
 class Case(NamedTuple):
+    """A model to time, and how to train it."""
+
     model: str
-    batch: int
-    batches: int
-    variants: tuple[str, ...] = EVERYONE
+    batch_size: int
+    num_batches: int
+    variants: tuple[str, ...] = ENGINES
     optimizer: str = "adam"
-    rate: float = 1e-4
+    learning_rate: float = 1e-4
     rounds: int = 3
-    vocabulary: int = VOCABULARY
-    rank: int | None = None  # Of LoRA.
+    vocabulary_size: int = VOCABULARY_SIZE
+    lora_rank: int | None = None
 
 
+MINILM = Case("minilm", 16, 8, (*BACKENDS, "pytorch"), vocabulary_size=BERT_VOCABULARY_SIZE)
 CASES = {
     "mobilenetv2": Case(
-        "mobilenetv2", 8, 2, ("native, 1 thread", "native, 140MB budget", *EVERYONE)
+        "mobilenetv2", 8, 2, ("native, 1 thread", "native, 140MB budget", *ENGINES)
     ),
-    "mobilenetv2-batch1": Case("mobilenetv2", 1, 4, ("native, 1 thread", *EVERYONE), rounds=2),
-    "mobilenetv2-batch64": Case("mobilenetv2", 64, 1, OURS, rounds=1),
+    "mobilenetv2-batch1": Case("mobilenetv2", 1, 4, ("native, 1 thread", *ENGINES), rounds=2),
+    "mobilenetv2-batch64": Case("mobilenetv2", 64, 1, BACKENDS, rounds=1),
     "inceptionv3": Case("inceptionv3", 4, 2, rounds=2),
     "inceptionv3-sgd": Case("inceptionv3", 4, 1, ("native", "pytorch"), "sgd", 1e-3, rounds=1),
-    "mobilenetv2-uint8": Case("mobilenet_v2_1.0_224_quant.tflite", 8, 2, OURS, rounds=2),
+    "mobilenetv2-uint8": Case("mobilenet_v2_1.0_224_quant.tflite", 8, 2, BACKENDS, rounds=2),
     "resnet18": Case("resnet18", 8, 2),
     "keras_cnn_flatten": Case("keras_cnn_flatten.tflite", 32, 50, rounds=5),
     "keras_mlp": Case("keras_mlp.tflite", 32, 50, rounds=5),
     "transformer": Case("transformer", 32, 10, rounds=2),
-    "minilm": Case("minilm", 16, 8, (*OURS, "pytorch"), vocabulary=30522),
-    "minilm-lora": Case("minilm", 16, 8, (*OURS, "pytorch"), vocabulary=30522, rank=8),
-    "smollm2-int8": Case("smollm2_int8", 4, 2, ("native, 400MB budget", *OURS, "pytorch"), rank=8),
-    "smollm2-int4": Case("smollm2_int4", 4, 2, ("native", "pytorch"), rounds=1, rank=8),
-    "distilgpt2": Case("distilgpt2", 4, 2, ("native", "pytorch"), rounds=2, rank=8),
+    "minilm": MINILM,
+    "minilm-lora": MINILM._replace(lora_rank=8),
+    "smollm2-int8": Case(
+        "smollm2_int8", 4, 2, ("native, 400MB budget", *BACKENDS, "pytorch"), lora_rank=8
+    ),
+    "smollm2-int4": Case("smollm2_int4", 4, 2, ("native", "pytorch"), rounds=1, lora_rank=8),
+    "distilgpt2": Case("distilgpt2", 4, 2, ("native", "pytorch"), rounds=2, lora_rank=8),
 }
 
 
-def sgemm_peak() -> float:
-    """GFLOP/s of BLAS on all cores, at its best."""
-    a, best = np.ones((2048, 2048), np.float32), np.inf
+def measure_sgemm_peak() -> float:
+    """Return the best GFLOP/s of a float32 matrix product in BLAS, on all cores."""
+    size = 2048
+    matrix = np.ones((size, size), np.float32)
+    best = np.inf
     for _ in range(8):
-        started = time.perf_counter()
-        a @ a
-        best = min(best, time.perf_counter() - started)
-    return 2 * 2048**3 / best / 1e9
+        start = time.perf_counter()
+        matrix @ matrix
+        best = min(best, time.perf_counter() - start)
+    return 2 * size**3 / best / 1e9
 
 
-def measure(job: dict) -> dict | None:
-    command = [sys.executable, "-m", "benchmarks.one_engine", json.dumps(job)]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
-    if done.returncode:
-        reason = (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1]
-        print(f"  {job['engine']} did not run: {reason[:150]}", file=sys.stderr)
+def measure(job: Job) -> dict | None:
+    """Run a job in a new process. Return its results, or None if the engine cannot run it."""
+    command = [sys.executable, "-m", "benchmarks.time_engine", json.dumps(job._asdict())]
+    process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    if process.returncode:
+        reason = (process.stderr.strip().splitlines() or [f"status {process.returncode}"])[-1]
+        print(f"  {job.engine} did not run: {reason[:150]}", file=sys.stderr)
         return None
-    return json.loads(done.stdout.splitlines()[-1])
+    return json.loads(process.stdout.splitlines()[-1])
 
 
-def make_job(case: Case, model: Path, folder: Path, seconds: float) -> tuple[dict, float]:
-    """The job for `one_engine`, and the step's GFLOP."""
+def make_job(case: Case, model: Path, folder: Path, seconds: float) -> tuple[Job, float]:
+    """Write random data into `folder`. Return the job, and the GFLOP of one step."""
     state = state_of(onert_train.load(model))
-    graph, rng, count = state.graph, np.random.default_rng(0), case.batch * case.batches
-    source, classes = graph.tensors[graph.inputs[0]], graph.tensors[graph.outputs[0]].shape[-1]
-    shape = (count, *source.shape[1:])
-    if source.dtype.kind == "f":
+    graph = state.graph
+    input_tensor = graph.tensors[graph.inputs[0]]
+    num_classes = graph.tensors[graph.outputs[0]].shape[-1]
+    num_samples = case.batch_size * case.num_batches
+    shape = (num_samples, *input_tensor.shape[1:])
+    rng = np.random.default_rng(0)
+    if input_tensor.dtype.kind == "f":
         x = rng.standard_normal(shape)
-    else:
-        x = rng.integers(256 if source.is_real else case.vocabulary, size=shape)
-    x, y, runs = x.astype(source.dtype), rng.integers(classes, size=count), 1
-    if is_language := is_language_model(state):
-        x, y = rng.integers(form_of(state).vocabulary, size=(2, count, TOKENS))
-        runs = TOKENS if state.decoder() else 1
+    else:  # Quantized pixels, or token ids.
+        x = rng.integers(256 if input_tensor.is_real else case.vocabulary_size, size=shape)
+    x = x.astype(input_tensor.dtype)
+    y = rng.integers(num_classes, size=num_samples)
+    task = None
+    calls_per_sample = 1
+    if ModelInfo(state).is_language_model:
+        task = "language"
+        x, y = rng.integers(
+            find_language_signature(ModelInfo(state)).vocab_size,
+            size=(2, num_samples, SEQUENCE_LENGTH),
+        )
+        if state.decoder():  # The graph computes one token.
+            calls_per_sample = SEQUENCE_LENGTH
     np.save(folder / "x.npy", x)
     np.save(folder / "y.npy", y)
-    # Each product is done three times, but LoRA needs no gradient for the weights, and the first
-    # layer none for its input.
-    flops = sum(
-        n * runs * (2 if case.rank or graph.inputs[0] in op.inputs else 3)
-        for op, n in state.survey.flops.items()
+
+    # Training does each product three times: forward, and for the gradients of the input and the
+    # weights. LoRA needs no gradient of the weights, and the first layer none of its input.
+    sample_flops = 0
+    for operation, forward_flops in state.report.flops.items():
+        num_products = 2 if case.lora_rank or graph.inputs[0] in operation.inputs else 3
+        sample_flops += forward_flops * calls_per_sample * num_products
+    job = Job(
+        model=str(model),
+        inputs=str(folder / "x.npy"),
+        targets=str(folder / "y.npy"),
+        num_classes=num_classes,
+        task=task,
+        batch_size=case.batch_size,
+        optimizer=case.optimizer,
+        learning_rate=case.learning_rate,
+        lora_rank=case.lora_rank,
+        threads=count_usable_cores(),
+        seconds=seconds,
     )
-    job = {
-        "model": str(model),
-        "x": str(folder / "x.npy"),
-        "y": str(folder / "y.npy"),
-        "classes": classes,
-        "task": "language" if is_language else None,
-    }
-    job |= {"batch": case.batch, "optimizer": case.optimizer, "rate": case.rate, "rank": case.rank}
-    return job | {"threads": usable_cores(), "seconds": seconds}, flops * case.batch / 1e9
+    return job, sample_flops * case.batch_size / 1e9
 
 
-def is_in_the_race(name: str, results: dict[str, list]) -> bool:
-    """Turns even out the machine's moods, which matters only for those that are compared."""
-    if not results[name]:
+def needs_another_round(variant: str, results: dict[str, list]) -> bool:
+    """Return whether to measure a variant again.
+
+    Rounds average out the machine's noise, which only matters for results that are close.
+    """
+    if not results[variant]:
         return True
-    if not all(results[name]) or name == "numpy":
+    if None in results[variant] or variant == "numpy":
         return False
-    best = {n: min(r["ms"] for r in runs) for n, runs in results.items() if runs and all(runs)}
-    return name not in PEERS or best[name] < 1.5 * min(best[n] for n in best if n in PEERS)
-
-
-def run_case(job: dict, variants: list[str], rounds: int) -> dict[str, dict]:
-    results = {name: [] for name in variants}
-    for _ in range(rounds):
-        for name in [name for name in variants if is_in_the_race(name, results)]:
-            results[name].append(measure(job | VARIANTS[name]))
-    return {
-        name: runs[0] | {key: statistics.median(r[key] for r in runs) for key in ("ms", "peak_mb")}
+    if variant not in BASELINES:
+        return True
+    best_ms = {
+        name: min(run["ms"] for run in runs)
         for name, runs in results.items()
-        if all(runs)
+        if name in BASELINES and runs and None not in runs
     }
+    return best_ms[variant] < MAX_BASELINE_SLOWDOWN * min(best_ms.values())
 
 
-def print_table(results: dict[str, dict], gflop: float, peak: float) -> None:
-    fastest = min((results[peer]["ms"] for peer in PEERS if peer in results), default=None)
+def run_case(job: Job, variants: list[str], rounds: int) -> dict[str, dict]:
+    """Return the results of each variant that ran, with the median time and peak memory."""
+    results = {variant: [] for variant in variants}
+    for _ in range(rounds):
+        for variant in [name for name in variants if needs_another_round(name, results)]:
+            results[variant].append(measure(job._replace(**VARIANTS[variant])))
+    summaries = {}
+    for variant, runs in results.items():
+        if None not in runs:
+            medians = {key: statistics.median(r[key] for r in runs) for key in ("ms", "peak_mb")}
+            summaries[variant] = runs[0] | medians
+    return summaries
+
+
+def print_table(results: dict[str, dict], step_gflop: float, sgemm_peak: float) -> None:
+    baseline_ms = min((results[name]["ms"] for name in BASELINES if name in results), default=None)
     print(
-        "| Engine | ms a step | Speed against the fastest peer | Share of sgemm peak | Peak MB | "
-        "Planned MB | First losses |"
+        "| Engine | ms a step | Speed against the fastest baseline | Share of sgemm peak | "
+        "Peak MB | Planned MB | First losses |"
     )
     print("|---|--:|--:|--:|--:|--:|---|")
     for name, result in results.items():
-        speed = f"{fastest / result['ms']:.2f}x" if fastest else ""
+        speed = f"{baseline_ms / result['ms']:.2f}x" if baseline_ms else ""
         planned = f"{result['planned_mb']:.0f}" if "planned_mb" in result else ""
         losses = " ".join(f"{loss:.4f}" for loss in result["losses"])
-        share = gflop / (result["ms"] / 1000) / peak
+        share = step_gflop / (result["ms"] / 1000) / sgemm_peak
         print(
             f"| {name} | {result['ms']:.4g} | {speed} | {share:.0%} | {result['peak_mb']:.0f} | "
             f"{planned} | {losses} |",
@@ -167,33 +205,26 @@ def print_table(results: dict[str, dict], gflop: float, peak: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)}; by default all")
-    parser.add_argument("--engines", nargs="+", default=EVERYONE, choices=EVERYONE)
-    parser.add_argument("--rounds", type=int, help="instead of each case's own number")
+    parser.add_argument("--engines", nargs="+", default=ENGINES, choices=ENGINES)
+    parser.add_argument("--rounds", type=int, help="overrides each case's number of rounds")
     parser.add_argument("--seconds", type=float, default=2, help="timed per engine and round")
-    parser.add_argument(
-        "--models",
-        type=Path,
-        default=ROOT.parent / "shared/models",
-        help="the folder of converted/ and public/",
-    )
-    parser.add_argument("--keep", type=Path, help="a folder in which built models stay")
-    arguments, peak = parser.parse_args(), sgemm_peak()
-    print(f"{usable_cores()} cores, sgemm peak {peak:.0f} GFLOP/s")
+    add_models_option(parser)
+    parser.add_argument("--keep", type=Path, help="a folder in which to keep the built models")
+    arguments = parser.parse_args()
+    sgemm_peak = measure_sgemm_peak()
+    print(f"{count_usable_cores()} cores, sgemm peak {sgemm_peak:.0f} GFLOP/s")
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.cases or CASES:
             case = CASES[name]
-            if not (
-                model := find_model(case.model, arguments.models, arguments.keep or Path(folder))
-            ):
+            model = find_model(case.model, arguments.models, arguments.keep or Path(folder))
+            if not model:
                 print(f"\n{name}: skipped, since {arguments.models} lacks the file")
                 continue
             job, gflop = make_job(case, model, Path(folder), arguments.seconds)
-            print(
-                f"\n{name}: batch {case.batch}, {case.optimizer}, {gflop:.3g} GFLOP a step\n",
-                flush=True,
-            )
+            title = f"{name}: batch {case.batch_size}, {case.optimizer}, {gflop:.3g} GFLOP a step"
+            print(f"\n{title}\n", flush=True)
             variants = [v for v in case.variants if VARIANTS[v]["engine"] in arguments.engines]
-            print_table(run_case(job, variants, arguments.rounds or case.rounds), gflop, peak)
+            print_table(run_case(job, variants, arguments.rounds or case.rounds), gflop, sgemm_peak)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""Layers for the example networks, with a start that lets them train without BatchNorm.
+"""Layers for the example networks, initialized so that they train without BatchNorm.
 
-Each layer is run on a few samples as it is added, and scaled so that its output has the wanted
-variance. Otherwise the signal would vanish or explode over fifty layers.
+Each layer is run on a few samples as it is added, and its weights are scaled so that its output has
+a chosen variance. Otherwise the signal would vanish or explode over fifty layers. This follows LSUV
+(Mishkin and Matas, 2016, "All you need is a good init").
 """
 
 import argparse
@@ -12,7 +13,7 @@ import numpy as np
 
 from onert_train import GraphBuilder
 
-_SAMPLE_PIXELS = 64 * 32 * 32
+_SAMPLE_PIXELS = 64 * 32 * 32  # Decides how many samples the initialization runs on.
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,10 @@ class Feature:
         return int(self.samples.shape[-1])
 
 
-def run_alone(
+def run_operator(
     kind: str, features: list[Feature], constants: list[Any], **options: Any
 ) -> np.ndarray:
+    """Return one operator's output on the samples of `features`."""
     builder = GraphBuilder()
     inputs = [builder.input((1, *feature.samples.shape[1:])) for feature in features]
     model = builder.build(builder.op(kind, *inputs, *constants, **options))
@@ -37,10 +39,12 @@ def run_alone(
 
 
 class Network:
+    """Builds an image classifier layer by layer, starting from `input`."""
+
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.builder = GraphBuilder()
         self.rng = np.random.default_rng(arguments.seed)
-        self._shared: dict[str, int] = {}
+        self._constants: dict[str, int] = {}
         shape = (arguments.size, arguments.size, 3)
         count = max(2, _SAMPLE_PIXELS // arguments.size**2)
         if arguments.samples:
@@ -52,13 +56,13 @@ class Network:
     def op(
         self, kind: str, *features: Feature, constant: list[Any] | None = None, **options: Any
     ) -> Feature:
-        """An operator without weights. Equal constants are one tensor, as converters write them."""
+        """Add an operator without weights. Equal constants share a tensor, as after a converter."""
         inputs = [feature.tensor for feature in features]
         if constant is not None:
-            if str(constant) not in self._shared:
-                self._shared[str(constant)] = self.builder.constant(constant)
-            inputs.append(self._shared[str(constant)])
-        samples = run_alone(kind, list(features), [constant] if constant else [], **options)
+            if str(constant) not in self._constants:
+                self._constants[str(constant)] = self.builder.constant(constant)
+            inputs.append(self._constants[str(constant)])
+        samples = run_operator(kind, list(features), [constant] if constant else [], **options)
         return Feature(self.builder.op(kind, *inputs, **options), samples)
 
     def layer(
@@ -70,9 +74,10 @@ class Network:
         variance: float = 1.0,
         **options: Any,
     ) -> Feature:
+        """Add a layer with weights of this shape, and this variance before its activation."""
         weights = self.rng.standard_normal(shape, np.float32)
         bias = np.zeros(shape[-1] if kind == "DEPTHWISE_CONV_2D" else shape[0], np.float32)
-        samples = run_alone(kind, [x], [weights, bias], **options)
+        samples = run_operator(kind, [x], [weights, bias], **options)
         factor = np.float32(variance**0.5 / samples.std())
         low, high = {"NONE": (-np.inf, np.inf), "RELU": (0, np.inf), "RELU6": (0, 6)}[activation]
         tensor = self.builder.op(
@@ -81,11 +86,12 @@ class Network:
         return Feature(tensor, (samples * factor).clip(low, high))
 
     def save_classifier(self, x: Feature, arguments: argparse.Namespace) -> None:
+        """Add global average pooling and a softmax head, and write the model."""
         x = self.op("MEAN", x, constant=[1, 2])
         x = self.layer("FULLY_CONNECTED", x, (arguments.classes, x.channels), variance=0.1)
         output = self.builder.op("SOFTMAX", x.tensor, name="probabilities")
-        kind = "tflite" if arguments.output.endswith(".tflite") else "circle"
-        self.builder.build(output, format=kind).save(arguments.output)
+        file_format = "tflite" if arguments.output.endswith(".tflite") else "circle"
+        self.builder.build(output, format=file_format).save(arguments.output)
 
 
 def parse_arguments(description: str | None, size: int) -> argparse.Namespace:
@@ -94,7 +100,7 @@ def parse_arguments(description: str | None, size: int) -> argparse.Namespace:
     parser.add_argument("--size", type=int, default=size, help="height and width of the input")
     parser.add_argument("--classes", type=int, default=1000)
     parser.add_argument(
-        "--samples", help="an .npy file of inputs to scale the layers on; else noise"
+        "--samples", help="an .npy file of inputs for the initialization (random noise)"
     )
     parser.add_argument("--seed", type=int, default=0)
     return parser.parse_args()

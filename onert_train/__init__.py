@@ -1,5 +1,9 @@
 """Train the circle or TFLite file that you deploy.
 
+    model = onert_train.load("model.tflite")
+    model.fit("photos/", onert_train.Settings(num_classes="auto"), onert_train.ProgressBar())
+    model.save("trained.tflite")
+
 The names in `__all__` are the public API. Every submodule, and every name with a leading
 underscore, is private and may change in any release.
 """
@@ -19,14 +23,14 @@ from .errors import (
 
 if TYPE_CHECKING:
     from .builder import GraphBuilder
-    from .console.notebook import ProgressBar
-    from .data.given import Data
+    from .console.progress_bar import ProgressBar
+    from .data.user_data import Data
     from .model import Model, Stepper, TensorInfo, load
     from .settings import Settings
-    from .tasks.figures import Evaluation
+    from .tasks.metrics.results import Evaluation
     from .training.results import Epoch, History, Observer, RunInfo
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CheckpointError",
     "Data",
@@ -50,23 +54,29 @@ __all__ = [
     "load",
 ]
 
-# Imported on first use, so that `onert-train --help` does not wait for NumPy.
-_HOMES = (
-    ".settings",
-    ".training.results",
-    ".data.given",
-    ".model",
-    ".builder",
-    ".console.notebook",
-)
+# These names are imported on first use, so that `onert-train --help` does not wait for NumPy.
+_MODULE_BY_NAME = {
+    "Data": ".data.user_data",
+    "Epoch": ".training.results",
+    "Evaluation": ".tasks.metrics.results",
+    "GraphBuilder": ".builder",
+    "History": ".training.results",
+    "Model": ".model",
+    "Observer": ".training.results",
+    "ProgressBar": ".console.progress_bar",
+    "RunInfo": ".training.results",
+    "Settings": ".settings",
+    "Stepper": ".model",
+    "TensorInfo": ".model",
+    "load": ".model",
+}
 
 
 def __getattr__(name: str) -> object:
-    for home in _HOMES if name in __all__ else ():
-        module = importlib.import_module(home, __name__)
-        if hasattr(module, name):
-            return getattr(module, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    """Import a public name from the module that defines it."""
+    if name not in _MODULE_BY_NAME:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULE_BY_NAME[name], __name__), name)
 
 
 def __dir__() -> list[str]:

@@ -1,3 +1,5 @@
+"""Runs the command line for `python -m onert_train`."""
+
 from .cli import main
 
 main()

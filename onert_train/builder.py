@@ -1,4 +1,4 @@
-"""Builds small models from scratch, for examples and tests."""
+"""`GraphBuilder`, which builds small models from scratch for examples and tests."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from .circle import schema
-from .circle.options import require_known, with_required_options
-from .circle.writer import new_model
+from .circle.options import add_default_options, check_option_names
+from .circle.writer import write_new_model
 from .errors import ModelError
 from .graph.ir import OMITTED, Graph, Operation, Tensor
-from .graph.ops import RULES, known_rule, label
-from .graph.ops.base import Spec
+from .graph.ops import OP_DEFS, find_op_def, op_label
+from .graph.ops.base import TensorSpec
 from .graph.ops.site import Site
 from .graph.storage import real_values
 from .graph.value import Value, constant
@@ -21,9 +21,20 @@ from .kernels.arrays import Array, Shape
 from .model import Model
 from .state import ModelState
 
+# A tensor's index, the values of a new constant, or None for an omitted optional input.
+OperatorInput = int | Array | list[Any] | None
+
 
 class GraphBuilder:
-    """Tensors are their indices, numbered in the order in which they are made."""
+    """Builds a model one operator at a time. A tensor is its index, in the order of creation.
+
+    For example, a linear classifier:
+
+        builder = GraphBuilder()
+        x = builder.input((1, 4))
+        logits = builder.op("FULLY_CONNECTED", x, np.zeros((3, 4)), np.zeros(3))
+        model = builder.build(builder.op("SOFTMAX", logits))
+    """
 
     def __init__(self) -> None:
         self._tensors: list[Tensor] = []
@@ -31,15 +42,19 @@ class GraphBuilder:
         self._inputs: list[int] = []
 
     def _add(self, tensor: Tensor) -> int:
-        self._tensors.append(replace(tensor, name=tensor.name or f"t{len(self._tensors)}"))
-        return len(self._tensors) - 1
+        """Add a tensor, with a default name if it has none, and return its index."""
+        index = len(self._tensors)
+        self._tensors.append(replace(tensor, name=tensor.name or f"t{index}"))
+        return index
 
     def input(self, shape: Sequence[int], dtype: DTypeLike = np.float32, name: str = "") -> int:
-        self._inputs.append(self._add(Tensor(name, tuple(shape), np.dtype(dtype))))
-        return self._inputs[-1]
+        """Add a model input and return it. `shape` includes the batch dimension."""
+        index = self._add(Tensor(name, tuple(shape), np.dtype(dtype)))
+        self._inputs.append(index)
+        return index
 
     def constant(self, values: ArrayLike, dtype: DTypeLike | None = None, name: str = "") -> int:
-        """Without a type, floats become float32 and Python's integers int32."""
+        """Add a constant and return it. By default float64 becomes float32, Python ints int32."""
         data = np.array(values, dtype)
         if dtype is None and data.dtype == np.float64:
             data = data.astype(np.float32)
@@ -48,21 +63,23 @@ class GraphBuilder:
         return self._add(Tensor(name, data.shape, data.dtype, data))
 
     def shape(self, tensor: int) -> Shape:
+        """Return the shape of a tensor."""
         return self._tensors[tensor].shape
 
     def op(
         self,
         kind: str,
-        *inputs: int | Array | list[Any] | None,
+        *inputs: OperatorInput,
         name: str = "",
         dtype: DTypeLike | None = None,
         shape: Sequence[int] | None = None,
         **options: Any,
     ) -> int:
-        """Adds an operator, such as CONV_2D, and returns its output.
+        """Add an operator, such as "CONV_2D", and return its output.
 
-        An input is a tensor, an array or list for a new constant, or None if it is left out.
-        `dtype` is for operators that change the type, `shape` where it cannot be inferred.
+        An input is a tensor, an array or list for a new constant, or None to omit it. `name`,
+        `dtype` and `shape` describe the output: give `dtype` for an operator that changes the type,
+        and `shape` where it cannot be inferred. Other keywords are the operator's options.
         """
         return self.multi_op(kind, 1, *inputs, name=name, dtype=dtype, shape=shape, **options)[0]
 
@@ -70,54 +87,63 @@ class GraphBuilder:
         self,
         kind: str,
         outputs: int,
-        *inputs: int | Array | list[Any] | None,
+        *inputs: OperatorInput,
         name: str = "",
         dtype: DTypeLike | None = None,
         shape: Sequence[int] | None = None,
         **options: Any,
     ) -> list[int]:
-        """As `op`, for an operator with several outputs."""
-        if kind in RULES and RULES[kind].is_custom:
-            kind, options = "CUSTOM", {**options, "code": kind}
+        """Add an operator with `outputs` outputs and return them. The rest is as in `op`."""
+        if kind in OP_DEFS and OP_DEFS[kind].is_custom:
+            options = {**options, "code": kind}
+            kind = "CUSTOM"
         elif kind != "CUSTOM":
-            require_known(kind, options)
-        indices = tuple(
-            OMITTED if x is None else x if isinstance(x, int) else self.constant(x) for x in inputs
-        )
-        operation = Operation(
-            len(self._operations), kind, indices, (), with_required_options(kind, options)
-        )
+            check_option_names(kind, options)
+        input_indices = tuple(self._resolve_input(value) for value in inputs)
+        options = add_default_options(kind, options)
+        operation = Operation(len(self._operations), kind, input_indices, (), options)
         if shape is None:
-            specs = self._infer(operation, [np.dtype(dtype or np.int32)] * outputs)
+            specs = self._infer_outputs(operation, [np.dtype(dtype or np.int32)] * outputs)
         else:
-            specs = [Spec(tuple(shape), np.dtype(np.float32))] * outputs
-        made = [
+            specs = [TensorSpec(tuple(shape), np.dtype(np.float32))] * outputs
+        output_indices = [
             self._add(Tensor(name, spec.shape, np.dtype(dtype or spec.dtype)))
             for spec in specs[:outputs]
         ]
-        self._operations.append(replace(operation, outputs=tuple(made)))
-        return made
+        self._operations.append(replace(operation, outputs=tuple(output_indices)))
+        return output_indices
 
-    def _infer(self, operation: Operation, types: Sequence[np.dtype[Any]]) -> Sequence[Spec]:
-        if not (rule := known_rule(operation)):
+    def _resolve_input(self, value: OperatorInput) -> int:
+        """Return the tensor index for an operator's input, adding a constant if it is an array."""
+        if value is None:
+            return OMITTED
+        return value if isinstance(value, int) else self.constant(value)
+
+    def _infer_outputs(
+        self, operation: Operation, declared_dtypes: Sequence[np.dtype[Any]]
+    ) -> Sequence[TensorSpec]:
+        """Return each output's shape and dtype. Operators such as CAST use `declared_dtypes`."""
+        rule = find_op_def(operation)
+        if not rule:
             raise ModelError(f"the output shape of {operation.kind} is not known; give `shape`")
-        values = [
-            None if index == OMITTED else _value(self._tensors[index]) for index in operation.inputs
+        inputs = [
+            None if index == OMITTED else _to_value(self._tensors[index])
+            for index in operation.inputs
         ]
-        return rule.build(Site(label(operation), values, operation.options, types)).outputs
+        return rule.build(
+            Site(op_label(operation), inputs, operation.options, declared_dtypes)
+        ).outputs
 
     def build(self, *outputs: int, format: Literal["circle", "tflite"] = "circle") -> Model:
-        data = memoryview(self._serialize(outputs, format))
-        return Model(ModelState.read("the built model", data))
-
-    def _serialize(self, outputs: Sequence[int], format: str) -> bytes:
-        graph = Graph(
-            tuple(self._tensors), tuple(self._operations), tuple(self._inputs), tuple(outputs)
-        )
-        return b"".join(new_model(graph, schema.TFLITE if format == "tflite" else schema.CIRCLE))
+        """Return the model that has the given tensors as its outputs."""
+        graph = Graph(tuple(self._tensors), tuple(self._operations), tuple(self._inputs), outputs)
+        identifier = schema.TFLITE if format == "tflite" else schema.CIRCLE
+        data = b"".join(write_new_model(graph, identifier))
+        return Model(ModelState.read("the built model", memoryview(data)))
 
 
-def _value(tensor: Tensor) -> Value:
+def _to_value(tensor: Tensor) -> Value:
+    """Return a tensor in the form that shape inference takes, with quantized types as float32."""
     if tensor.data is not None or tensor.variable:
         return constant(real_values(tensor))
     return Value(tensor.shape, np.dtype(np.float32) if tensor.is_real else tensor.dtype)

@@ -1,6 +1,6 @@
-"""Private. The command line: parse, call the command, turn errors into exit codes.
+"""The `onert-train` command: parses the arguments, runs a subcommand and sets the exit status.
 
-Commands are imported when they run, so that `--help` does not wait for NumPy.
+A subcommand's module is imported only when it runs, so that `--help` does not wait for NumPy.
 """
 
 import difflib
@@ -13,14 +13,17 @@ import sys
 import time
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from . import __version__
-from .commands import options as o
+from .commands import options
 from .commands.parsing import GroupedCommand
 from .errors import Error
+
+if TYPE_CHECKING:
+    from .training.distributed import Cluster
 
 _EXAMPLES = """\b
 Examples:
@@ -39,126 +42,118 @@ Shell completion (for zsh or fish, replace bash):
   eval "$(_ONERT_TRAIN_COMPLETE=bash_source onert-train)"
 """
 
-
 _ALIASES = {"evaluate": "eval", "help": "--help"}
-_FIRST = ("data", "output", "num_classes", "epochs", "validation_split", "input_range", "quantize")
+# The training options that the top-level `--help` shows.
+_COMMON_OPTIONS = (
+    "data",
+    "output",
+    "num_classes",
+    "epochs",
+    "validation_split",
+    "input_range",
+    "quantize",
+)
+_EXIT_FAILURE = 1
+_EXIT_INTERRUPTED = 130
 
 
-class _TrainByDefault(click.Group):
+class _TrainByDefaultGroup(click.Group):
+    """A command group that runs `train` if the first argument names no subcommand."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        first = _ALIASES.get(args[0], args[0]) if args else "--help"
+        if not args:
+            return super().parse_args(ctx, [])
+        first = _ALIASES.get(args[0], args[0])
         if first in (*self.commands, "-h", "--help", "--version"):
-            return super().parse_args(ctx, [first, *args[1:]] if args else [])
+            return super().parse_args(ctx, [first, *args[1:]])
         if first.isalpha() and not Path(first).exists():
-            close = difflib.get_close_matches(first, self.commands, 1, 0.7)
-            listed = f"The commands are {', '.join(self.commands)}; a model alone is trained."
-            hint = f"Did you mean '{close[0]}'?" if close else listed
-            ctx.fail(f"No such command or file '{first}'. {hint}")
+            ctx.fail(f"No such command or file '{first}'. {self._suggest_command(first)}")
         return super().parse_args(ctx, ["train", *args])
 
+    def _suggest_command(self, word: str) -> str:
+        if matches := difflib.get_close_matches(word, self.commands, n=1, cutoff=0.7):
+            return f"Did you mean '{matches[0]}'?"
+        return f"The commands are {', '.join(self.commands)}; a model alone is trained."
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        options = {option.name: option for option in self.commands["train"].params}
-        with formatter.section("What most runs need"):
-            records = (options[name].get_help_record(ctx) for name in _FIRST)
-            formatter.write_dl(list(filter(None, records)), col_max=24)
+        parameters = {parameter.name: parameter for parameter in self.commands["train"].params}
+        records = [parameters[name].get_help_record(ctx) for name in _COMMON_OPTIONS]
+        with formatter.section("Common training options"):
+            formatter.write_dl([record for record in records if record], col_max=24)
         formatter.write_paragraph()
         formatter.write_text("All options: onert-train train --help")
         self.format_commands(ctx, formatter)
 
 
-cli = _TrainByDefault(
+cli = _TrainByDefaultGroup(
     "onert-train",
-    help="Train the circle or TFLite file that you deploy. Without a command it trains.",
+    help="Train the circle or TFLite file that you deploy. The default command is train.",
     epilog=_EXAMPLES,
     subcommand_metavar="[COMMAND] MODEL [OPTIONS]",
     options_metavar="",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-_with_version = click.version_option(__version__, message="onert-train %(version)s")
-_with_version(cli)
+_add_version_option = click.version_option(__version__, message="onert-train %(version)s")
+_add_version_option(cli)
 
 
-def _command(name: str, target: str, help: str, params: list[click.Parameter]) -> None:
-    def callback(**options: Any) -> None:
-        module, function = target.split(":")
-        given = {key: value for key, value in options.items() if value is not None and value != ()}
-        action = getattr(importlib.import_module(f".commands.{module}", __package__), function)
-        if not gc.isenabled():
+def _add_command(
+    name: str, module: str, params: list[click.Parameter], help: str, epilog: str | None = None
+) -> None:
+    """Register a subcommand that calls `run_<name>` in `commands/<module>.py`.
+
+    That function receives a dictionary with only the options that the user set.
+    """
+
+    def callback(**values: Any) -> None:
+        implementation = importlib.import_module(f".commands.{module}", __package__)
+        if not gc.isenabled():  # `main` has turned it off for the imports.
             gc.freeze()
             gc.enable()
-        action(given)
+        run_command = getattr(implementation, f"run_{name}")
+        run_command({key: value for key, value in values.items() if value not in (None, ())})
 
-    epilog = _EXAMPLES if name == "train" else None
-    command = GroupedCommand(
-        name,
-        callback=callback,
-        params=[*params, *o.ENTRY * (name not in ("generate", "merge"))],
-        help=help,
-        epilog=epilog,
-    )
-    cli.add_command(_with_version(command))
+    command = GroupedCommand(name, callback=callback, params=params, help=help, epilog=epilog)
+    cli.add_command(_add_version_option(command))
 
 
-_TRAINING = [*o.DATA, *o.WEIGHTING, *o.VALIDATION, *o.SAVING, *o.RESULTS, *o.TRAINING, *o.SELECTION]
-_TRAINING += [
-    *o.CLASSES,
-    *o.TEACHING,
-    *o.QUANTIZING,
-    *o.OPTIMIZER,
-    *o.LOSS,
-    *o.LOSS_IN_TRAINING,
-    *o.MACHINE,
-    *o.SCALING,
-    *o.UPSTREAM,
-]
-_PLANNING = [*o.SELECTION, *o.PLANNING, *o.LOSS, *o.SHAPE_INPUTS, *o.MACHINE]
-_EVALUATING = [*o.DATA, *o.WEIGHTING, *o.LOSS, *o.TOP_K, *o.RESULTS, *o.BATCHING, *o.MACHINE]
-_COMPARING = [p for p in o.DATA if p.name not in ("inputs", "targets", "labels")]
-_PREDICTING = [*(p for p in o.DATA if p.name != "targets"), *o.PREDICTIONS, *o.BATCHING, *o.MACHINE]
-
-_command(
+_add_command(
     "train",
-    "train:run",
-    "Train. Without data, only test that it can.",
-    [o.OPTIONAL_MODEL, *_TRAINING],
+    "train",
+    options.TRAIN_PARAMETERS,
+    "Train a model or, without data, only test that it can train.",
+    _EXAMPLES,
 )
-_command("dump", "inspect:dump", "List the graph.", [o.MODEL, *o.DUMP, *_PLANNING])
-_command(
+_add_command("dump", "inspect", options.DUMP_PARAMETERS, "List the model's graph.")
+_add_command(
     "check",
-    "inspect:check",
-    "Say what trains, and check the gradients. With --teacher, compare two twins.",
-    [o.MODEL, *_PLANNING, *o.TEACHING, *_COMPARING],
+    "inspect",
+    options.CHECK_PARAMETERS,
+    "Show what can be trained, and verify the gradients.\n\n"
+    "With --teacher, compare a quantized model with its float model, layer by layer.",
 )
-_command(
-    "eval",
-    "infer:evaluate",
-    "Measure loss and metrics on data.",
-    [o.MODEL, *_EVALUATING, *o.ADAPTING, *o.TEACHING],
-)
-_command(
+_add_command("eval", "evaluate", options.EVAL_PARAMETERS, "Measure the loss and metrics on data.")
+_add_command(
     "predict",
-    "infer:predict",
-    "Say what the model finds in pictures, sounds or texts.",
-    [o.MODEL, o.SAMPLES, *_PREDICTING],
+    "predict",
+    options.PREDICT_PARAMETERS,
+    "Run the model on new images, audio, texts or arrays.",
 )
-_command(
-    "generate",
-    "language:generate",
-    "Let a language model answer.",
-    [o.MODEL, *o.GENERATING, *o.ADAPTING, *o.MACHINE],
+_add_command(
+    "generate", "generate", options.GENERATE_PARAMETERS, "Generate text with a language model."
 )
-_command(
+_add_command(
     "merge",
-    "language:merge",
-    "Put a saved adapter into its language model.",
-    [o.MODEL, o.ADAPTER, *o.MERGED],
+    "generate",
+    options.MERGE_PARAMETERS,
+    "Merge a saved LoRA adapter into its language model.",
 )
 
 
 def run(arguments: list[str] | None = None) -> int:
-    """Returns the exit status."""
+    """Run a command line, by default that of `sys.argv`, and return the exit status."""
     try:
-        # On Windows, click would take the pattern in --train 'block*' for one of files.
+        # On Windows, click would expand the operator pattern in --train 'block*' to file names.
         status = cli.main(
             arguments, "onert-train", standalone_mode=False, windows_expand_args=False
         )
@@ -167,47 +162,66 @@ def run(arguments: list[str] | None = None) -> int:
         error.show()
         return error.exit_code
     except (click.Abort, KeyboardInterrupt):
-        return _fail("Interrupted.", 130)
+        _print_to_stderr("Interrupted.")
+        return _EXIT_INTERRUPTED
     except (Error, OSError) as error:
-        return _fail(f"Error: {error}", 1)
+        _report_error(str(error))
     except MemoryError:
-        return _fail("Error: out of memory. Try --memory-budget, or train fewer layers.", 1)
+        _report_error("out of memory. Try --memory-budget, or train fewer layers.")
+    return _EXIT_FAILURE
 
 
-def _fail(message: str, status: int) -> int:
-    from .console.screen import inert
-
-    # Ranks often fail alike; a moment's wait lets the first speak for all.
-    if status == 1 and (cluster := _joined_cluster()) and cluster.rank:
+def _report_error(cause: str) -> None:
+    message = f"Error: {cause}"
+    cluster = _get_active_cluster()
+    if cluster and cluster.rank > 0:
+        # MPI ranks often fail alike. Waiting lets rank 0 report the error once and end the others.
         time.sleep(1)
         message = f"Rank {cluster.rank}: {message}"
-    click.echo("\n".join(map(inert, message.split("\n"))), err=True)
-    return status
+    _print_to_stderr(message)
 
 
-def _joined_cluster() -> Any:
+def _print_to_stderr(message: str) -> None:
+    from .console.screen import escape_controls
+
+    click.echo("\n".join(map(escape_controls, message.split("\n"))), err=True)
+
+
+def _get_active_cluster() -> "Cluster | None":
+    """Return the MPI cluster if this process has joined one. This never starts MPI."""
     if "mpi4py.MPI" not in sys.modules:
         return None
-    return importlib.import_module(".training.cluster", __package__).get_cluster(True)
+    from .training.distributed import get_cluster
+
+    return get_cluster(True)
+
+
+def _configure_streams() -> None:
+    """Make sure that no text fails to encode on the standard streams."""
+    # On Windows, a pipe would use the locale's code page.
+    force_utf8 = sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ
+    for stream in sys.stdin, sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8" if force_utf8 else None, errors="backslashreplace")
 
 
 def main() -> None:
-    gc.disable()  # Until the command is imported. Searching modules for garbage takes 0.1 s.
-    warnings.filterwarnings("ignore", module="PIL")  # Of odd tags and large sizes, which we handle.
-    # Apple's Accelerate reads this once. threadpoolctl cannot keep it from crowding the workers.
+    """Set up the process, run the command line and exit. This is the console script."""
+    # Garbage collection during the imports takes 0.1 s, so it is off until they are done.
+    gc.disable()
+    # Pillow warns about odd tags and very large images, both of which the image reader handles.
+    warnings.filterwarnings("ignore", module="PIL")
+    # Apple's Accelerate reads this once, and threadpoolctl cannot limit its threads later. They
+    # would compete with the worker threads.
     os.environ.setdefault("VECLIB_MAXIMUM_THREADS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    for stream in sys.stdin, sys.stdout, sys.stderr:
-        if isinstance(stream, io.TextIOWrapper):
-            # On Windows, a pipe would have the code page of the locale.
-            is_local = sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ
-            stream.reconfigure(encoding="utf-8" if is_local else None, errors="backslashreplace")
-    status = 1
+    _configure_streams()
     try:
         status = run()
-    except Exception as error:  # A bug of ours. It must still end the other ranks.
+    except Exception as error:  # A bug. It must still end the other MPI ranks.
         sys.excepthook(type(error), error, error.__traceback__)
-    if status and (cluster := _joined_cluster()):
-        time.sleep(0.3)  # mpiexec drops what it has not passed on by then.
+        status = _EXIT_FAILURE
+    if status and (cluster := _get_active_cluster()):
+        time.sleep(0.3)  # mpiexec drops any output that it has not forwarded before the abort.
         cluster.abort(status)
     sys.exit(status)

@@ -1,4 +1,4 @@
-"""The errors that the library raises on purpose. Each message names the cause."""
+"""The library's exception types. Each message names the cause, in words for the user."""
 
 import importlib
 import sys
@@ -6,15 +6,15 @@ from types import ModuleType
 
 
 class Error(Exception):
-    """Base of every error below."""
+    """The base class of all errors that onert-train raises on purpose."""
 
 
 class ModelError(Error):
-    """The model file is missing, damaged or holds something that cannot run."""
+    """The model file is missing or damaged, or contains something that cannot run."""
 
 
 class DataError(Error):
-    """The data is missing, damaged or does not fit the model."""
+    """The data is missing or damaged, or does not fit the model."""
 
 
 class SettingsError(Error):
@@ -26,7 +26,7 @@ class CheckpointError(Error):
 
 
 class WriteError(Error):
-    """A file cannot be written. What stood at its path is unchanged."""
+    """A file cannot be written. Any existing file at its path is unchanged."""
 
 
 class DivergedError(Error):
@@ -34,7 +34,10 @@ class DivergedError(Error):
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    """Imports an optional package, or says how to install it."""
+    """Import an optional dependency, or raise an error that says which pip extra installs it.
+
+    `purpose` is the feature that needs it, such as "--plot".
+    """
     try:
         return importlib.import_module(module)
     except (ImportError, RuntimeError) as error:

@@ -1,4 +1,8 @@
-"""Atomic writing: a file is either as it was or complete, whatever happens in between."""
+"""Safe file output: atomic writes, locks, and checks that a path can be written.
+
+Output goes to a temporary file that is then renamed, so after a crash a file is either unchanged or
+complete.
+"""
 
 import glob
 import mmap
@@ -16,11 +20,16 @@ from typing import BinaryIO
 from .errors import WriteError
 
 PathLike = str | os.PathLike[str]
-_IGNORING_CASE = ("win32", "darwin")  # On their usual file systems.
+
+_CASE_INSENSITIVE_PLATFORMS = ("win32", "darwin")  # With their usual file systems.
+_MAX_NAME_CHARS = 100  # Of a name within its temporary name, which must not get too long.
+_RANDOM_CHARS = 8
+_RENAME_RETRY_SECONDS = (0.1, 0.3, 1, 0)  # The pause after each failed attempt.
 
 
 @contextmanager
-def writing(path: PathLike) -> Iterator[None]:
+def wrap_write_errors(path: PathLike) -> Iterator[None]:
+    """Turn an `OSError` in the block into a `WriteError` that names `path`."""
     try:
         yield
     except OSError as error:
@@ -28,117 +37,123 @@ def writing(path: PathLike) -> Iterator[None]:
 
 
 def _is_stream(path: Path) -> bool:
-    """A pipe or device, such as /dev/stdout, which must not be replaced."""
+    """Return whether `path` is a pipe or device (say /dev/stdout), which must not be replaced."""
     return path.exists() and not path.is_file() and not path.is_dir()
 
 
 @contextmanager
-def claiming(path: Path) -> Iterator[bool | None]:
-    """Locks a file or folder if nobody else has, and says so. None where there are no locks.
+def try_lock(path: Path) -> Iterator[bool | None]:
+    """Try to lock an existing file or folder for the duration of the block, without waiting.
 
-    The system unlocks it if the process dies.
+    Yields True if it is now locked, False if someone else holds the lock, and None if it cannot be
+    locked, as on some network file systems. The system releases the lock if the process dies.
     """
+    # `filelock.FileLock` would leave a lock file beside the output, so a descriptor is locked.
+    from filelock import lock_descriptor
+
     with ExitStack() as stack:
-        claimed = None
+        is_locked = None
         with suppress(OSError):
-            descriptor = _opened_for_locking(path)
-            stack.callback(os.close, descriptor)
-            try:
-                _lock(descriptor)
-                claimed = True
-            except (BlockingIOError, PermissionError):
-                claimed = False
-        yield claimed
+            descriptor = _open_for_locking(path)
+            stack.callback(os.close, descriptor)  # Closing releases the lock.
+            is_locked = lock_descriptor(descriptor, blocking=False)
+        yield is_locked
 
 
-if sys.platform == "win32":
-    import msvcrt
-
-    def _opened_for_locking(path: Path) -> int:
-        """A file beside it, since Windows opens no folder and renames nothing that is open."""
+def _open_for_locking(path: Path) -> int:
+    """Return the file descriptor that carries the lock on `path`."""
+    if sys.platform == "win32":
+        # Windows cannot open a folder or rename an open file, so a file beside it is locked.
+        # With O_TEMPORARY the system deletes that file on close, even after a crash.
         return os.open(f"{path}.lock", os.O_CREAT | os.O_RDWR | os.O_TEMPORARY)
-
-    def _lock(descriptor: int) -> None:
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-
-else:
-    import fcntl
-
-    def _opened_for_locking(path: Path) -> int:
-        return os.open(path, os.O_RDONLY)
-
-    def _lock(descriptor: int) -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    return os.open(path, os.O_RDONLY)
 
 
 @contextmanager
-def staging(path: Path, make: Callable[[Path], object] = Path.touch) -> Iterator[Path]:
-    """A file or folder beside `path`, to be filled and renamed. It clears what killed runs left."""
-    prefix = f".{path.name[:100]}."
-    for left in path.parent.glob(f"{glob.escape(prefix)}{'?' * 8}.partial"):
-        with claiming(left) as is_abandoned:
+def temporary_beside(path: Path, create: Callable[[Path], object] = Path.touch) -> Iterator[Path]:
+    """Yield a locked temporary path beside `path`, for the caller to fill and rename.
+
+    `create` makes the file or folder. It is deleted after the block unless it was renamed. Unlocked
+    temporaries of the same path, which killed processes left behind, are deleted first.
+    """
+    prefix = f".{path.name[:_MAX_NAME_CHARS]}."
+    for leftover in path.parent.glob(f"{glob.escape(prefix)}{'?' * _RANDOM_CHARS}.partial"):
+        with try_lock(leftover) as is_abandoned:
             if is_abandoned:
-                discard(left)
+                try_delete(leftover)
     while True:
-        make(partial := path.with_name(f"{prefix}{uuid.uuid4().hex[:8]}.partial"))
+        temporary = path.with_name(f"{prefix}{uuid.uuid4().hex[:_RANDOM_CHARS]}.partial")
+        create(temporary)
         try:
-            with claiming(partial) as is_ours:
-                # Until it is locked, another writer of that path takes it for abandoned.
-                if is_ours is not False and partial.exists():
-                    yield partial
+            with try_lock(temporary) as is_locked:
+                # Until it is locked, another writer may delete it as a leftover; then try again.
+                if is_locked is not False and temporary.exists():
+                    yield temporary
                     return
         finally:
-            discard(partial)
+            try_delete(temporary)
 
 
-def discard(path: Path) -> None:
-    """If it can. Windows deletes nothing that a backup or a virus scanner has open."""
+def try_delete(path: Path) -> None:
+    """Delete a file or folder if possible. Windows refuses while, say, a scanner has it open."""
     with suppress(OSError):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
 
-def _target(path: PathLike) -> Path:
+def _resolve_target(path: PathLike) -> Path:
+    """Return `path` with symbolic links resolved. Raise `OSError` if it is a read-only file."""
     target = Path(os.path.realpath(path))
-    # Renaming would get past the mode, and `os.access` lets root write anything.
+    # A rename would ignore the file's mode, and `os.access` lets root write anything.
     if target.is_file() and not target.stat().st_mode & 0o222:
         raise OSError("it is read-only")
     return target
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """Writes beside the file and renames at the end, once the data is on the disk."""
-    with writing(path):
+def open_atomic(path: PathLike) -> Iterator[BinaryIO]:
+    """Open a file that atomically replaces `path` once the block ends and the data is on disk.
+
+    If the block raises, `path` is unchanged. A pipe or device is written to directly.
+    """
+    with wrap_write_errors(path):
         if _is_stream(Path(path)):
             with Path(path).open("wb") as stream:
                 yield stream
             return
-        with staging(target := _target(path)) as partial:
-            with partial.open("wb") as file:
+        target = _resolve_target(path)
+        with temporary_beside(target) as temporary:
+            with temporary.open("wb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
             if target.is_file():
-                shutil.copymode(target, partial)
-            _rename(partial, target)
+                shutil.copymode(target, temporary)
+            _rename_with_retries(temporary, target)
         _sync_folder(target.parent)
 
 
-def _rename(finished: Path, target: Path) -> None:
-    """Windows refuses while another program has either file open, as scanners do for a moment."""
-    for pause in 0.1, 0.3, 1, 0:
+def _rename_with_retries(temporary: Path, target: Path) -> None:
+    """Rename `temporary` to `target`; if all attempts fail, keep it under another name and raise.
+
+    Windows refuses while another program has either file open, as virus scanners briefly do.
+    """
+    for pause in _RENAME_RETRY_SECONDS:
         try:
-            finished.replace(target)
+            temporary.replace(target)
             return
         except PermissionError as error:
             reason = error.strerror
             time.sleep(pause)
-    kept = finished.rename(target.with_stem(f"{target.stem}.{uuid.uuid4().hex[:4]}"))
-    raise OSError(f"{reason}. Is it open in another program? The new file is {kept}")
+    fallback = temporary.rename(target.with_stem(f"{target.stem}.{uuid.uuid4().hex[:4]}"))
+    raise OSError(f"{reason}. Is it open in another program? The new file is {fallback}")
 
 
 def _sync_folder(folder: Path) -> None:
-    with suppress(OSError):  # Not every system can; the rename is atomic all the same.
+    """Flush a rename in `folder` to disk. Not every system can; it is atomic all the same."""
+    with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -147,12 +162,16 @@ def _sync_folder(folder: Path) -> None:
 
 
 def write_file(path: PathLike, chunks: Iterable[bytes | bytearray | memoryview]) -> None:
-    with replacing(path) as file:
+    """Write the concatenation of `chunks` to `path` atomically."""
+    with open_atomic(path) as file:
         file.writelines(chunks)
 
 
-def mapped_temporary(write: Callable[[BinaryIO], object]) -> mmap.mmap:
-    """A file without a name, whose pages need not stay in memory."""
+def map_temporary_file(write: Callable[[BinaryIO], object]) -> mmap.mmap:
+    """Return a read-only memory map of an anonymous temporary file that `write` fills.
+
+    Unlike bytes on the heap, its pages need not stay in memory.
+    """
     with tempfile.TemporaryFile() as file:
         write(file)
         file.flush()
@@ -160,54 +179,64 @@ def mapped_temporary(write: Callable[[BinaryIO], object]) -> mmap.mmap:
 
 
 def make_folder(path: PathLike) -> None:
-    with writing(path):
+    """Create a folder and its parents, unless they exist."""
+    with wrap_write_errors(path):
         Path(path).mkdir(parents=True, exist_ok=True)
 
 
 def check_writable(path: PathLike, size: int = 0) -> None:
-    """Fails now, rather than after hours, if `size` bytes could not be written there."""
-    with writing(path):
+    """Raise `WriteError` now, not after hours of training, if `size` bytes cannot be written."""
+    with wrap_write_errors(path):
         if _is_stream(Path(path)):
             return
-        if (target := _target(path)).is_dir():
+        target = _resolve_target(path)
+        if target.is_dir():
             raise OSError("it is a folder")
         if not target.parent.is_dir():
             raise OSError(f"there is no folder {Path(path).parent}")
         if sys.platform == "win32" and target.is_file():
             try:
-                target.replace(target)
+                target.replace(target)  # Changes nothing, but fails if the file is open.
             except PermissionError:
                 raise OSError("another program has it open") from None
-        with staging(target):
+        with temporary_beside(target):  # Shows that a file can be created there.
             free = shutil.disk_usage(target.parent).free
         if free < size:
             raise OSError(f"it needs {size:,} bytes, and the disk has {free:,}")
 
 
-def require_apart(written: Iterable[PathLike], read: Iterable[PathLike]) -> None:
-    """Refuses to write a file that is also read, by any of its names."""
+def _identify_file(path: PathLike) -> tuple[int, int] | None:
+    """Return the device and inode of a regular file, which all links to it share, or None."""
+    if not Path(path).is_file():
+        return None
+    status = Path(path).stat()
+    return status.st_dev, status.st_ino
 
-    def identity(path: PathLike) -> tuple[int, int] | None:
-        status = Path(path).stat() if Path(path).is_file() else None
-        return status and (status.st_dev, status.st_ino)
 
-    existing = {key: path for path in written if (key := identity(path))}
-    for source in read if existing else ():
-        if (key := identity(source)) in existing:
+def check_inputs_not_overwritten(outputs: Iterable[PathLike], inputs: Iterable[PathLike]) -> None:
+    """Raise `WriteError` if one of `outputs` is the same file as one of `inputs`, by any name."""
+    outputs_by_id = {file_id: path for path in outputs if (file_id := _identify_file(path))}
+    if not outputs_by_id:  # Then the inputs, which may be many, need not be looked at.
+        return
+    for path in inputs:
+        file_id = _identify_file(path)
+        if file_id in outputs_by_id:
             raise WriteError(
-                f"cannot write {os.fspath(existing[key])}: the run reads that file, which would "
-                "be lost"
+                f"cannot write {os.fspath(outputs_by_id[file_id])}: the run reads that file, "
+                "which would be lost"
             )
 
 
-def require_distinct(written: Iterable[tuple[str, PathLike]]) -> None:
-    """Each path comes with the option that names it."""
-    options: dict[str, str] = {}
-    for option, path in written:
-        real = os.path.realpath(path)
-        if (real := real.casefold() if sys.platform in _IGNORING_CASE else real) in options:
+def check_outputs_distinct(outputs: Iterable[tuple[str, PathLike]]) -> None:
+    """Raise `WriteError` if two outputs, given as (option name, path), have the same path."""
+    option_by_path: dict[str, str] = {}
+    for option, path in outputs:
+        real_path = os.path.realpath(path)
+        if sys.platform in _CASE_INSENSITIVE_PLATFORMS:
+            real_path = real_path.casefold()
+        if real_path in option_by_path:
             raise WriteError(
-                f"{options[real]} and {option} have the same path, {os.fspath(path)}, so one of "
-                "the files would be lost"
+                f"{option_by_path[real_path]} and {option} have the same path, {os.fspath(path)}, "
+                "so one of the files would be lost"
             )
-        options[real] = option
+        option_by_path[real_path] = option

@@ -1,4 +1,4 @@
-"""What this process may use of the machine."""
+"""The CPU cores and memory available to this process, and ways to measure and release memory."""
 
 import ctypes
 import gc
@@ -8,55 +8,69 @@ import os
 import sys
 from pathlib import Path
 
-import psutil
-
 MB = 1 << 20
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
-def _cgroup_settings(controller: str, *names: str) -> list[list[str]]:
-    """The words in these files, for the process's group and each one above it."""
+def _read_cgroup_files(controller: str, *file_names: str) -> list[list[str]]:
+    """Return the words in the given files, for each of this process's cgroups and their parents.
+
+    A cgroup that lacks one of the files is skipped. Without cgroups the result is empty.
+    """
     try:
         lines = _MEMBERSHIP.read_text().splitlines()
     except OSError:
         return []
-    found = []
-    for _, controllers, path in (line.split(":", 2) for line in lines):
+    words_by_group = []
+    for line in lines:
+        _, controllers, path = line.split(":", 2)  # In cgroup v2, `controllers` is empty.
         if controllers and controller not in controllers.split(","):
             continue
         group = Path(path.lstrip("/"))
         for folder in (group, *group.parents):
-            files = [_CGROUPS / controllers / folder / name for name in names]
+            files = [_CGROUPS / controllers / folder / name for name in file_names]
             try:
-                found.append([word for file in files for word in file.read_text().split()])
+                words_by_group.append([word for file in files for word in file.read_text().split()])
             except OSError:
                 continue
-    return found
+    return words_by_group
 
 
-def usable_cores() -> int:
-    """The cores of the affinity mask, capped by a container's quota."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    quotas = _cgroup_settings("cpu", "cpu.max")
-    quotas += _cgroup_settings("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+def count_usable_cores() -> int:
+    """Return the number of cores in the affinity mask, capped by a container's CPU quota."""
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
+    else:
+        cores = os.cpu_count() or 1
+    quotas = _read_cgroup_files("cpu", "cpu.max")  # cgroup v2.
+    quotas += _read_cgroup_files("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")  # cgroup v1.
+    # No limit is written as "max" or "-1".
     limits = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit()]
     return max(1, min([cores, *limits]))
 
 
-def usable_memory() -> float:
-    """Bytes of physical memory, capped by a container's limit."""
-    limits = _cgroup_settings("memory", "memory.max")
-    limits += _cgroup_settings("memory", "memory.limit_in_bytes")
-    sizes = [float(words[0]) for words in limits if words and words[0].isdigit()]
-    return min([*sizes, psutil.virtual_memory().total])
+def get_usable_memory() -> float:
+    """Return the bytes of physical memory, capped by a container's limit."""
+    settings = _read_cgroup_files("memory", "memory.max")  # cgroup v2.
+    settings += _read_cgroup_files("memory", "memory.limit_in_bytes")  # cgroup v1.
+    limits = [float(words[0]) for words in settings if words and words[0].isdigit()]
+    return min([*limits, _get_physical_memory()])
 
 
-def peak_memory() -> int:
-    """The most bytes that this process has held at once."""
+def _get_physical_memory() -> int:
     if sys.platform == "win32":
+        import psutil  # Only here, since it adds over a megabyte to a run's memory.
+
+        return psutil.virtual_memory().total
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def read_peak_memory() -> int:
+    """Return the peak resident memory of this process, in bytes."""
+    if sys.platform == "win32":
+        import psutil
+
         return psutil.Process().memory_info().peak_wset
     if sys.platform == "linux":  # There `getrusage` starts from the size of the parent process.
         status = Path("/proc/self/status").read_text()
@@ -66,23 +80,29 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def release_pages(mapping: object, *span: int) -> None:
-    """Takes a mapped file's pages out of this process's memory; they return when read again.
+def release_pages(mapping: object, *byte_range: int) -> None:
+    """Drop a memory-mapped file's pages from resident memory. They are reloaded on the next read.
 
-    `span` is a start and a length in bytes.
+    `byte_range` is an optional start and length. Nothing happens if `mapping` is not an mmap.
     """
     if isinstance(mapping, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-        mapping.madvise(mmap.MADV_DONTNEED, *span)
+        mapping.madvise(mmap.MADV_DONTNEED, *byte_range)
 
 
-def return_free_memory() -> None:
-    """After a stage: glibc keeps freed blocks of several megabytes, and they count as used."""
+def trim_heap() -> None:
+    """Collect garbage and return freed heap memory to the system, for use between stages of a run.
+
+    glibc otherwise keeps freed blocks of several megabytes, and they count as resident.
+    """
     gc.collect()
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    if sys.platform == "linux" and (malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        malloc_trim(0)
 
 
-def megabytes(size: float) -> str:
+def format_size(size: float) -> str:
+    """Format a number of bytes as, for example, "512 KB", "1.5 MB" or "1,200 MB"."""
     if size < MB:
         return f"{math.ceil(size / 1024)} KB"
-    return f"{size / MB:.1f} MB" if size < 10 * MB else f"{math.ceil(size / MB):,} MB"
+    if size < 10 * MB:
+        return f"{size / MB:.1f} MB"
+    return f"{math.ceil(size / MB):,} MB"

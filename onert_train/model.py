@@ -1,107 +1,124 @@
-"""`load`, `Model` and `Stepper`: the library as its users see it."""
+"""`load`, `Model` and `Stepper`: the main entry points of the Python API."""
 
 import io
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, overload
+from typing import Any, BinaryIO, Literal, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .calls import arguments, as_inputs
-from .data.columns import silent
-from .data.given import Data, Sources
-from .edits import adapter_file, changes, export, pickling
-from .edits.entering import View, entered, seen_as, signatures_of, view_of
-from .edits.named_weights import named_weights, with_weights
-from .edits.trainable import require_parameters
-from .errors import DataError, Error, ModelError, SettingsError, WriteError
+from .analysis.signatures import list_signatures
+from .analysis.weight_names import get_named_weights
+from .call_arguments import normalize_arguments, to_prediction_data
+from .data.user_data import Data, Sources
+from .diagnostics.gradient_check import check_gradients, require_agreement
+from .errors import DataError, ModelError, SettingsError, WriteError
 from .files import PathLike
+from .inference.evaluate import evaluate
+from .inference.predict import predict
 from .kernels.arrays import Array, Shape
+from .messages import Notifier
 from .settings import Settings
 from .state import ModelState
-from .tasks.answers import Predictions
-from .tasks.figures import Evaluation
-from .tasks.language.generating import Prompt, Sampling, Speaker
-from .training import evaluation, prediction
-from .training.check import check_gradients, require_agreement
-from .training.fit import Hooks, fit
-from .training.learner import Learner
-from .training.problem import pose
+from .tasks.base import TaskContext
+from .tasks.generation import Prompt, Sampling, TextGenerator
+from .tasks.metrics.results import Evaluation
+from .tasks.prediction import Predictions
+from .tasks.selection import make_context, make_generator
+from .training.live_model import LiveModel
 from .training.results import History, Observer
-from .training.stepping import Steps, vet_for_steps
+from .training.setup import prepare_run
+from .training.stepping import BatchTrainer, validate_step_settings
+from .transforms import changes, export, pickling
+from .transforms.entry_point import get_entry_point
+from .transforms.lora import adapter_file
+from .transforms.set_weights import with_weights
+from .transforms.trainable import require_parameters
 
 
 def load(path: PathLike | bytes | bytearray | memoryview | BinaryIO) -> "Model":
-    """Reads and validates a circle file, a TFLite file, an nnpackage or a LiteRT-LM bundle.
+    """Read and validate a circle file, a TFLite file, an nnpackage or a LiteRT-LM bundle.
 
-    It takes a path, the file's bytes or an open binary file. None is needed afterwards.
+    `path` may also be the file's bytes or an open binary file. The model does not need the file
+    or the buffer afterwards.
     """
     source: Path | bytes
     if isinstance(path, str | os.PathLike):
-        name, source = os.fspath(path), Path(path)
+        name = os.fspath(path)
+        source = Path(path)
     else:
         name = str(getattr(path, "name", "the model"))
         if isinstance(path, io.TextIOBase):
             raise ModelError(f"{name} is open as text; open it with 'rb'")
         source = bytes(path if isinstance(path, bytes | bytearray | memoryview) else path.read())
         if not source:
-            raise ModelError(f"{name}: there is nothing to read; an open file may stand at its end")
+            raise ModelError(f"{name}: there is nothing to read; an open file may be at its end")
     return Model(ModelState.open(name, source))
 
 
 @dataclass(frozen=True, kw_only=True)
 class TensorInfo:
-    """An input or output as the file declares it. `real = scale * (stored - zero_point)`."""
+    """A model input or output, as the file declares it.
+
+    A quantized tensor's values stand for `scale * (stored value - zero_point)`.
+    """
 
     name: str
     shape: Shape
-    signature: Shape  # The shape with -1 where a size is open.
+    signature: Shape  # The shape with -1 for dynamic dimensions.
     dtype: np.dtype[Any]
     quantization: tuple[float, int] | None  # The scale and the zero point.
-    labels: Sequence[str] = ()
+    labels: Sequence[str] = ()  # An output's class names.
+
+
+class _IdleGenerator(NamedTuple):
+    """A compiled text generator that the next call of `generate` may reuse."""
+
+    key: tuple[int, Path | None, Settings]  # The model's version, the tokenizer and the settings.
+    generator: TextGenerator
 
 
 class Model:
-    """A model file in memory. Get one from `load` or `GraphBuilder.build`."""
+    """A model that can be trained, evaluated, run and saved.
+
+    Get one from `load` or `GraphBuilder.build`. Methods change it in memory only: no model file
+    is written until `save`. Wherever a method takes `data`, a path stands for `Data.open(path)`.
+    """
 
     def __init__(self, _state: ModelState) -> None:
         if not isinstance(_state, ModelState):
             raise ModelError("a Model comes from onert_train.load(path)")
-        self._become(_state)
-
-    def _become(self, state: ModelState | Callable[[], ModelState], author: object = None) -> None:
-        """A function is called when the model is next read, so that a step costs no copy."""
-        self._latest, self._author = state, author
-        self._speakers: dict[object, Speaker] = {}  # The last one, while it is not speaking.
-
-    @property
-    def _state(self) -> ModelState:
-        if not isinstance(self._latest, ModelState):
-            self._latest = self._latest()
-        return self._latest
+        self._live = LiveModel(_state)
+        self._idle_generator: _IdleGenerator | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return pickling.as_plain(self._state)
+        return pickling.state_to_dict(self._live.state)
 
-    def __setstate__(self, plain: dict[str, Any]) -> None:
-        self._become(pickling.from_plain(plain))
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        self._live = LiveModel(pickling.state_from_dict(pickled))
+        self._idle_generator = None
 
     def copy(self) -> "Model":
-        """A model of its own. It costs nothing until one of the two changes."""
-        return Model(self._state)
+        """Return an independent copy. The two models share memory until one of them changes."""
+        return Model(self._live.state)
 
     @property
     def inputs(self) -> list[TensorInfo]:
-        return [_describe(self._state, index) for index in self._state.graph.inputs]
+        """The name, shape, type and quantization of each input."""
+        state = self._live.state
+        return [_describe_tensor(state, index) for index in state.graph.inputs]
 
     @property
     def outputs(self) -> list[TensorInfo]:
-        state = self._state
-        return [replace(_describe(state, i), labels=state.labels(i)) for i in state.graph.outputs]
+        """The name, shape, type, quantization and class names of each output."""
+        state = self._live.state
+        return [
+            replace(_describe_tensor(state, index), labels=state.labels(index))
+            for index in state.graph.outputs
+        ]
 
     @property
     def labels(self) -> list[str]:
@@ -110,27 +127,27 @@ class Model:
 
     @property
     def signatures(self) -> list[str]:
-        """The names that `Settings.signature` can take."""
-        return signatures_of(self._state.graph)
-
-    def _entered(self, settings: Settings) -> ModelState:
-        return entered(self._state, settings.signature, tuple(settings.state))
+        """The names of the model's entry points, which `Settings.signature` accepts."""
+        return list_signatures(self._live.state.graph)
 
     def weights(self) -> dict[str, Array]:
-        """Copies of all parameters, in float32 and by unique name."""
-        return named_weights(self._state)
+        """Return float32 copies of all parameters, each under a unique name."""
+        return get_named_weights(self._live.state)
 
     def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
-        """Replaces these of the parameters. If one does not fit, none changes."""
-        self._become(with_weights(self._state, weights))
+        """Replace some or all of `weights()`. If any array does not fit, nothing changes."""
+        self._live.update(with_weights(self._live.state, weights))
 
     def replace_head(self, classes: int, *, seed: int = 0, loss_at: str | None = None) -> None:
-        """Gives the model a fresh last layer with that many outputs."""
-        self._become(changes.with_new_head(self._state, loss_at, classes, seed))
+        """Replace the last layer with a newly initialized one that has `classes` outputs.
+
+        `loss_at` names the tensor to treat as the model's output, as `--loss-at` does.
+        """
+        self._live.update(changes.with_new_head(self._live.state, loss_at, classes, seed))
 
     def dequantize(self) -> None:
-        """Makes this a plain float32 model."""
-        self._become(changes.dequantized(self._state))
+        """Convert a quantized or float16 model to float32, in place."""
+        self._live.update(changes.dequantize_model(self._live.state))
 
     def fit(
         self,
@@ -138,14 +155,20 @@ class Model:
         settings: Settings | None = None,
         observer: Observer | None = None,
     ) -> History:
-        """Trains, with a fresh optimizer. Without data it is a smoke run on synthetic samples."""
-        return fit_model(self, *arguments("fit", data, settings, observer), Hooks())
+        """Train the model in place, with a new optimizer state, and return the run's history.
+
+        Nothing is printed unless `observer` is a `ProgressBar`. Without `data`, this is a smoke
+        run on synthetic samples, which only tests that the model can train.
+        """
+        self._idle_generator = None  # Free its memory for training.
+        return self._live.fit(*normalize_arguments("fit", data, settings, observer))
 
     def stepper(
         self, settings: Settings | None = None, observer: Observer | None = None
     ) -> "Stepper":
-        """For a training loop of your own. The observer gets its notes and steps."""
-        return Stepper(self, *arguments("stepper", None, settings, observer)[1:])
+        """Return a `Stepper` for a custom training loop. `observer` gets its messages and steps."""
+        _, settings, observer = normalize_arguments("stepper", None, settings, observer)
+        return Stepper(self._live, settings, observer)
 
     def evaluate(
         self,
@@ -156,11 +179,14 @@ class Model:
         top_k: int = 5,
         mistakes: bool = False,
     ) -> Evaluation:
-        """Loss and metrics of the model as `save` would write it, and on request its mistakes."""
-        data, settings, observer = arguments("evaluate", data, settings, observer)
-        return next(
-            evaluation.evaluate(self._entered(settings), data, settings, observer, top_k, mistakes)
-        )
+        """Return the loss and metrics of the model as `save` would write it.
+
+        `top_k` is the K of the top-k accuracy. With `mistakes`, the result also lists the samples
+        that the model gets wrong. A validation set inside `data` is not evaluated.
+        """
+        data, settings, observer = normalize_arguments("evaluate", data, settings, observer)
+        context = self._make_context(data, settings, observer)
+        return next(evaluate(context, observer, top_k, mistakes))
 
     def predict(
         self,
@@ -170,13 +196,19 @@ class Model:
         *,
         min_score: float | None = None,
     ) -> Predictions:
-        """One array per output, with the samples on axis 0. Quantized outputs are real values.
+        """Run the model, and return a list with one array per output and the samples on axis 0.
 
-        The list also has the `samples` and `answers`, where a detector's reach `min_score` (0.3).
+        `data` may also be arrays, texts, or paths of images, audio files and folders. Quantized
+        outputs are dequantized. The list has two more attributes: `samples`, the file name or
+        text of each sample, and `answers`, its predicted classes, boxes or masks. Boxes that
+        score below `min_score` (default 0.3) are omitted.
         """
-        data = as_inputs(data)
-        data, settings, observer = arguments("predict", data, settings, observer)
-        return prediction.predict(self._entered(settings), data, settings, observer, min_score)
+        data = to_prediction_data(data)
+        data, settings, observer = normalize_arguments("predict", data, settings, observer)
+        return predict(self._make_context(data, settings, observer), observer, min_score)
+
+    def _make_context(self, data: Data, settings: Settings, observer: Observer) -> TaskContext:
+        return make_context(self._live.enter(settings), data, settings, Notifier(observer.on_note))
 
     @overload
     def generate(
@@ -202,158 +234,141 @@ class Model:
         tokenizer: PathLike | None = None,
         settings: Settings | None = None,
     ) -> str | Iterator[str]:
-        """A language model's answer to a text or a list of messages, or with `stream` its pieces.
+        """Return a language model's answer to a text or to a list of chat messages.
 
-        It is greedy unless `temperature`, `top_k` or `top_p` is given. A `raw` text is continued
-        as it is, without the chat template.
+        Decoding is greedy unless `temperature`, `top_k` or `top_p` is set. With `stream`, the
+        result is an iterator over pieces of the answer. With `raw`, the prompt is continued as
+        plain text, without the chat template. `tokenizer` is for a model that includes none.
         """
-        sampling, settings = (
-            Sampling(max_tokens, temperature, top_k, top_p, seed),
-            settings or Settings(),
-        )
-        file, idle = Path(tokenizer) if tokenizer else None, self._speakers
-        speaker = idle.pop((file, settings), None) or Speaker(
-            self._entered(settings), file, settings
-        )
-        answer = speaker.answer(prompt, sampling, raw)
+        sampling = Sampling(max_tokens, temperature, top_k, top_p, seed)
+        settings = settings or Settings()
+        tokenizer_path = Path(tokenizer) if tokenizer else None
+        key = self._live.version, tokenizer_path, settings
+        # Compiling takes a while, so the last generator is reused unless it is still streaming.
+        idle = self._idle_generator
+        self._idle_generator = None
+        if idle and idle.key == key:
+            generator = idle.generator
+        else:
+            generator = make_generator(self._live.enter(settings), tokenizer_path, settings)
+        answer = generator.generate(prompt, sampling, raw)
 
-        def pieces() -> Iterator[str]:
+        def yield_pieces() -> Iterator[str]:
             yield from answer
-            idle.clear()
-            idle[file, settings] = speaker
+            self._idle_generator = _IdleGenerator(key, generator)
 
-        return pieces() if stream else "".join(pieces())
+        return yield_pieces() if stream else "".join(yield_pieces())
 
     def save_adapter(self, path: PathLike) -> None:
-        """Writes what LoRA has taught a language model since it was loaded, as safetensors."""
-        adapter_file.save_adapter(self._state, path)
+        """Write the LoRA adapter trained since the language model was loaded, as safetensors."""
+        adapter_file.save_adapter(self._live.state, path)
 
     def apply_adapter(self, path: PathLike) -> None:
-        """Merges an adapter into the model that it was trained on. Any other is refused."""
-        self._become(adapter_file.with_adapter(self._state, path))
+        """Merge a saved LoRA adapter. It is refused if it was trained on another base model."""
+        self._live.update(adapter_file.with_adapter(self._live.state, path))
 
     def check(self, data: Data | PathLike | None = None, settings: Settings | None = None) -> float:
-        """Compares the gradient, through the loss, with finite differences on two samples.
+        """Compare the gradients of the loss with finite differences, on two samples.
 
-        Returns the largest relative error, and raises an `Error` if that is above 1e-4.
+        Return the largest relative error, or raise an `Error` if it is above 1e-4.
         """
-        data, settings, _ = arguments("check", data, settings, None)
-        state = self._entered(settings)
-        problem = pose(state, data, settings, silent)
-        require_parameters(problem.trainable, state.name, settings.train_bias_only)
-        return require_agreement(problem, check_gradients(problem, settings))
+        data, settings, observer = normalize_arguments("check", data, settings, None)
+        setup = prepare_run(self._make_context(data, settings, observer))
+        require_parameters(setup.trainable, setup.state.name, settings.train_bias_only)
+        return require_agreement(setup, check_gradients(setup, settings))
 
     def to_bytes(self) -> bytes:
-        """The model file, as `save` writes it. Of an nnpackage, that is its model alone."""
-        return b"".join(export.as_read(self._state))
+        """Return the file that `save` writes. For an nnpackage, return only its model file."""
+        return b"".join(export.serialize_with_bundle(self._live.state))
 
     def save(self, path: PathLike) -> None:
-        """Writes the model atomically, in the format and types that it was read in.
+        """Write the model atomically, in the file format and tensor types that it was read in.
 
-        A path that ends in `.zip` or a slash gets an nnpackage, and one in `.tflite` a bundle's
-        model alone.
+        A path that ends in `.zip` or a slash is written as an nnpackage. For a LiteRT-LM bundle,
+        a path that ends in `.tflite` gets only the model, without the rest of the bundle.
         """
         if not isinstance(path, str | os.PathLike):
             raise WriteError("save takes a path; for an open file, write `to_bytes()` to it")
-        export.save(self._state, path)
+        export.save(self._live.state, path)
 
 
-def _describe(state: ModelState, index: int) -> TensorInfo:
-    tensor, shape = state.graph.tensors[index], state.survey.shapes[index]
-    grid = tensor.quantization
+def _describe_tensor(state: ModelState, index: int) -> TensorInfo:
+    tensor = state.graph.tensors[index]
+    shape = state.report.shapes[index]
+    scale_and_zero_point = None
+    if quantization := tensor.quantization:
+        scale_and_zero_point = float(quantization.scale[0]), int(quantization.zero_point[0])
     return TensorInfo(
         name=state.graph.names(index)[0],
         shape=shape,
         signature=tensor.signature or shape,
         dtype=tensor.dtype,
-        quantization=(float(grid.scale[0]), int(grid.zero_point[0])) if grid else None,
+        quantization=scale_and_zero_point,
     )
 
 
-def state_of(model: Model) -> ModelState:
-    """For the command line's listings, and for upstream's formats."""
-    return model._state
-
-
-def fit_model(
-    model: Model, data: Data, settings: Settings, observer: Observer, hooks: Hooks
-) -> History:
-    """While it runs, the model follows the learner. However it ends, the model lets go of it."""
-    file = model._state.file
-    learned, home = list[Learner](), view_of(model._state)
-
-    def publish(result: Learner | ModelState) -> None:
-        nonlocal home
-        if isinstance(result, ModelState) and result.file is not file:  # It has been converted.
-            home = view_of(entered(result, None, ()))
-        learned[:] = [result] if isinstance(result, Learner) else []
-        model._become(
-            _later(result.export, home) if isinstance(result, Learner) else seen_as(result, home)
-        )
-
-    try:
-        return fit(model._entered(settings), data, settings, observer, hooks, publish)
-    finally:
-        for learner in learned:
-            # What stays if the data can no longer be read.
-            model._become(_later(learner.uncalibrated(), home))
-            with suppress(Error):
-                model._become(seen_as(learner.export(shared=True), home))
-
-
-def _later(state: Callable[[], ModelState], home: View) -> Callable[[], ModelState]:
-    """A run's signature and states do not become the model's own."""
-    return lambda: seen_as(state(), home)
-
-
 class Stepper:
-    """One update per call, with the optimizer's state carried from call to call."""
+    """Trains a model one batch at a time, and keeps the optimizer state between batches.
 
-    def __init__(self, model: Model, settings: Settings, observer: Observer) -> None:
-        vet_for_steps(settings, observer)
-        self._model, self._settings, self._observer = model, settings, observer
-        self._steps: Steps | None = None
-        self._count = 0
+    Get one from `Model.stepper`. Each step updates that model in place.
+    """
+
+    def __init__(self, _model: LiveModel, settings: Settings, observer: Observer) -> None:
+        self._notifier = Notifier(observer.on_note)
+        validate_step_settings(settings, self._notifier)
+        self._model = _model
+        self._settings = settings
+        self._observer = observer
+        self._trainer: BatchTrainer | None = None
+        self._step_count = 0
 
     def step(
         self, inputs: Sources | Data, targets: Sources = (), *, learning_rate: float | None = None
     ) -> float:
-        """Trains on these samples as one batch. Returns their mean loss from before the update.
+        """Train on these samples as one batch, and return their mean loss from before the update.
 
-        As a `Data`, the first batch also states the class names and the scaling of all.
+        If the first batch is a `Data`, its class names and input scaling hold for all batches.
         """
-        data = inputs if isinstance(inputs, Data) else Data(inputs, targets)
-        model = self._model
-        if data is inputs and not (isinstance(targets, tuple) and not targets):
+        if not isinstance(inputs, Data):
+            batch = Data(inputs, targets)
+        elif isinstance(targets, tuple) and not targets:
+            batch = inputs
+        else:
             raise DataError("a Data has its own targets; write step(Data(x, y)) or step(x, y)")
-        if self._steps is None:
-            self._steps = Steps(
-                model._entered(self._settings), data, self._settings, self._observer
-            )
-            self._latest = _later(self._steps.latest, view_of(model._state))
-            model._author = self._latest
-        loss = self._own_steps().take(data, learning_rate)
-        model._become(self._latest, self._latest)
-        self._count += 1
-        self._observer.on_step(self._count, loss)
+        if self._trainer is None:
+            state = self._model.enter(self._settings)
+            self._trainer = BatchTrainer(state, batch, self._settings, self._notifier)
+            self._entry_point = get_entry_point(self._model.state)
+            self._model_version = self._model.version
+        trainer = self._require_trainer()
+        loss = trainer.step(batch, learning_rate)
+        self._update_model(trainer)
+        self._step_count += 1
+        self._observer.on_step(self._step_count, loss)
         return loss
 
-    def _own_steps(self) -> Steps:
-        if self._steps is None:
+    def weights(self) -> dict[str, Array]:
+        """Return copies of the trainable weights. A LoRA adapter is NAME.up and NAME.down."""
+        return self._require_trainer().copy_weights()
+
+    def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
+        """Replace some or all of `weights()`, and keep the optimizer state."""
+        trainer = self._require_trainer()
+        trainer.set_weights(weights)
+        self._update_model(trainer)
+
+    def _require_trainer(self) -> BatchTrainer:
+        """Return the trainer, unless no step has created it or its weights are out of date."""
+        if self._trainer is None:
             raise SettingsError(
-                "the first step decides what trains; take one, at the rate 0 if need be"
+                "the first step decides what trains; call step(), with learning_rate=0 if needed"
             )
-        if self._model._author is not self._latest:
+        if self._model.version != self._model_version:
             raise SettingsError(
                 "the model has been changed since this stepper's last step; make a new one"
             )
-        return self._steps
+        return self._trainer
 
-    def weights(self) -> dict[str, Array]:
-        """Copies of just what trains. A low-rank adapter is NAME.up and NAME.down."""
-        return self._own_steps().weights()
-
-    def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
-        """Replaces these of `weights()`. The optimizer's state stays."""
-        self._own_steps().set_weights(weights)
-        self._model._become(self._latest, self._latest)
+    def _update_model(self, trainer: BatchTrainer) -> None:
+        self._model.update_lazily(trainer.export, self._entry_point)
+        self._model_version = self._model.version

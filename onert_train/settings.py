@@ -1,25 +1,26 @@
-"""How to train. Imports nothing heavy, so that `--help` can read it."""
+"""`Settings`: the options of a run. It imports nothing heavy, so that `--help` can read it."""
 
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, NoReturn, get_args
 
 from .errors import SettingsError
 
 OptimizerName = Literal["sgd", "adam", "adamw"]
 LossName = Literal["cce", "bce", "mse", "mae", "huber", "focal", "dice", "kl", "cosine"]
+# A custom loss maps (outputs, targets) to (each sample's loss, the gradient for each output).
 LossFunction = Callable[[list[Any], list[Any]], tuple[Any, Sequence[Any]]]
 LossChoice = LossName | LossFunction
+ClassWeights = Sequence[float] | Mapping[int, float] | Literal["balanced"] | None
 Reduction = Literal["mean", "sum"]
 ScheduleName = Literal["constant", "cosine", "linear"]
 StepScale = Literal["none", "rms"]
 BackendName = Literal["auto", "numpy", "native"]
-TaskName = Literal["classify", "regress", "reconstruct", "segment", "detect", "language"]
-Quantizing = Literal["int8", "int8-weights", "float16"]
+QuantizeMode = Literal["int8", "int8-weights", "float16"]
 InputRange = Literal["0..1", "-1..1", "0..255", "imagenet"]
 
 INPUT_RANGES: Mapping[str, tuple[Sequence[float], Sequence[float]]] = {
@@ -28,114 +29,153 @@ INPUT_RANGES: Mapping[str, tuple[Sequence[float], Sequence[float]]] = {
     "0..255": ([0], [1]),
     "imagenet": ([123.675, 116.28, 103.53], [58.395, 57.12, 57.375]),
 }
-"""The mean and deviation that take pixels from 0..255 to each."""
+"""The mean and standard deviation that scale pixels from 0..255 to each named range."""
 
 OTHER_OUTPUTS = "*"
-"""Among losses by output: all outputs that are not named."""
+"""In a setting that is keyed by output name, the key for all outputs that are not named."""
 
-ITSELF = "self"
-"""As the teacher: the model with the weights that it starts from."""
+SELF_TEACHER = "self"
+"""The value of `teacher` for self-distillation from the model's starting weights."""
 
-
-class Usual(int):
-    """A default that a job may replace with one of its own."""
+DEFAULT_EPOCHS = 5
+DEFAULT_BATCH_SIZE = 32
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Each field is the command-line option of the same name; docs/cli.md explains them."""
+    """The immutable options of a run, such as `Settings(epochs=3, learning_rate=1e-3)`.
 
-    task: TaskName | None = None
-    epochs: int = Usual(5)
-    batch_size: int = Usual(32)
+    A field that is left at None is chosen by the run, or its feature is off. Most fields match
+    the command-line option of the same name; docs/reference/python-api.md lists the exceptions.
+    An invalid value raises a `SettingsError`.
+    """
+
+    # The training loop and the data.
+    task: str | None = None  # None infers it from the model and the data.
+    epochs: int | None = None
+    batch_size: int | None = None
     seed: int = 0
     shuffle: bool = True
-    validation_split: float = 0.0
-    flip: bool = False
-    crop: bool = False
-    augment: bool | None = None
+    validation_split: float = 0.0  # The fraction of the data to hold out.
+    flip: bool = False  # Random horizontal flips of images.
+    crop: bool = False  # Random crops of images.
+    augment: bool | None = None  # All image or audio augmentation. None is the task's default.
 
+    # The optimizer.
     optimizer: OptimizerName = "adam"
-    learning_rate: float | None = None
-    momentum: float = 0.0
-    beta1: float = 0.9
+    learning_rate: float | None = None  # None also lets the run choose the schedule and warmup.
+    momentum: float = 0.0  # For SGD.
+    beta1: float = 0.9  # Adam's three constants.
     beta2: float = 0.999
     epsilon: float = 1e-7
-    weight_decay: float | None = None
-    clip_norm: float | None = None
-    schedule: ScheduleName | None = None
-    warmup: int | None = None
-    step_scale: StepScale | None = None
-    head_first: int | None = None
-    head_learning_rate: float | None = None
+    weight_decay: float | None = None  # Decoupled, as in AdamW.
+    clip_norm: float | None = None  # The maximum global gradient norm.
+    schedule: ScheduleName | None = None  # How the learning rate decays.
+    warmup: int | None = None  # In steps.
+    step_scale: StepScale | None = None  # "rms" scales a filter's update by its weights' RMS.
+    head_first: int | None = None  # Epochs in which only the head trains, before the others.
+    head_learning_rate: float | None = None  # For those epochs.
 
+    # The loss. `loss` and `loss_weight` may be dictionaries by output name.
     loss: LossChoice | Mapping[str, LossChoice] | Sequence[str] | None = field(
         default=None, hash=False
     )
     loss_weight: Mapping[str, float] | Sequence[str] | None = field(default=None, hash=False)
-    ignore_label: int | None = None
-    reduction: Reduction = "mean"
+    ignore_label: int | None = None  # A label to exclude from losses and metrics.
+    reduction: Reduction = "mean"  # Over the samples of a batch.
     label_smoothing: float = 0.0
-    class_weights: Sequence[float] | Mapping[int, float] | Literal["balanced"] | None = None
-    loss_at: Sequence[str] = ()
-    signature: str | None = None
-    state: Sequence[str] | Mapping[str, str] = ()
+    class_weights: ClassWeights = None
+    loss_at: Sequence[str] = ()  # Tensors to use in place of the model's outputs.
 
-    num_classes: int | Literal["auto"] | None = None
-    add_classes: bool = False
-    train: Sequence[str] = ()
-    freeze: Sequence[str] = ()
-    train_last: int | None = None
+    # How the model is called.
+    signature: str | None = None  # The entry point, if the model has several.
+    state: Sequence[str] | Mapping[str, str] = ()  # Recurrent states, as {input: output}.
+
+    # What to train.
+    num_classes: int | Literal["auto"] | None = None  # Replaces the head.
+    add_classes: bool = False  # Appends the data's new classes to the model's.
+    train: Sequence[str] = ()  # Operators to train, such as "7", "3-12" or "block_1*".
+    freeze: Sequence[str] = ()  # Operators not to train.
+    train_last: int | None = None  # Trains only this many of the last layers with weights.
     train_bias_only: bool = False
-    add_bias: bool = False
-    lora_rank: int | None = None
+    add_bias: bool = False  # Adds a bias to layers that have none.
+    lora_rank: int | None = None  # 0 turns LoRA off. None is 8 for a language model, else 0.
 
-    teacher: str | os.PathLike[str] | None = None
-    quantize: Quantizing | None = None
+    # Distillation and quantization-aware training.
+    teacher: str | os.PathLike[str] | None = None  # A model's path, or "self".
+    quantize: QuantizeMode | None = None
 
-    early_stop: int | None = None
-    keep_best: bool = False
+    # Stopping, checkpoints and logging.
+    early_stop: int | None = None  # The patience, in epochs.
+    keep_best: bool = False  # Ends with the weights that had the lowest loss.
     checkpoint_dir: str | None = None
-    checkpoint_every: float = 300.0
-    log: str | os.PathLike[str] | None = None
+    checkpoint_every: float = 300.0  # In seconds.
+    log: str | os.PathLike[str] | None = None  # A JSON Lines file.
 
-    threads: int | None = None
+    # Speed and memory.
+    threads: int | None = None  # None uses all available cores.
     backend: BackendName = "auto"
-    memory_budget: int | None = None
-    profile: bool = False
-    distributed: bool = False
+    memory_budget: int | None = None  # In bytes.
+    profile: bool = False  # Times each operator.
+    distributed: bool = False  # Splits each batch among MPI ranks.
 
     def __post_init__(self) -> None:
+        self._normalize_name_lists()
+        self._check_names()
+        self._normalize_numbers()
+        self._set("class_weights", _normalize_class_weights(self.class_weights))
+        self._set("loss", _normalize_losses(self.loss))
+        self._set("loss_weight", _normalize_loss_weights(self.loss_weight))
+        self._check_classes()
+        self._check_combinations()
+
+    def _set(self, name: str, value: object) -> None:
+        """Assign a field during construction, although the dataclass is frozen."""
+        object.__setattr__(self, name, value)
+
+    def _normalize_name_lists(self) -> None:
+        """Store each field that lists names as a tuple of strings."""
         if isinstance(self.state, Mapping):
-            object.__setattr__(self, "state", [f"{a}={b}" for a, b in self.state.items()])
-        # A bare string would be read letter by letter.
+            self._set("state", [f"{input_}={output}" for input_, output in self.state.items()])
         for name in ("loss_at", "train", "freeze", "state"):
-            given = getattr(self, name)
-            object.__setattr__(self, name, (given,) if isinstance(given, str) else tuple(given))
+            value = getattr(self, name)
+            # `tuple` would split a bare string into letters.
+            self._set(name, (value,) if isinstance(value, str) else tuple(value))
+
+    def _check_names(self) -> None:
+        """Check the fields whose values are names, paths or fixed choices."""
         for pair in self.state:
             if not isinstance(pair, str) or not all(pair.partition("=")):
-                _refuse("state", pair, "INPUT=OUTPUT, with the names of those")
-        if not isinstance(self.signature, str | None):
-            _refuse("signature", repr(self.signature), "a name")
+                _reject("state", pair, "INPUT=OUTPUT, with an input's and an output's name")
+        for name in ("task", "signature"):
+            if not isinstance(getattr(self, name), str | None):
+                _reject(name, repr(getattr(self, name)), "a name")
         if not isinstance(self.teacher, str | os.PathLike | None):
-            _refuse("teacher", type(self.teacher).__name__, f"a model's path, or '{ITSELF}'")
-        for name, allowed in _CHOICES.items():
-            if getattr(self, name) not in (*allowed, getattr(Settings, name)):
-                _refuse(name, getattr(self, name), f"one of {', '.join(allowed)}")
-        for names, holds, wanted in _RANGES:
-            for name in names:
-                require_number(name, getattr(self, name), holds, wanted)
-        for name in (name for name in _WHOLE if isinstance(getattr(self, name), float)):
-            object.__setattr__(self, name, int(getattr(self, name)))
-        object.__setattr__(self, "class_weights", _class_weights(self.class_weights))
-        object.__setattr__(self, "loss", _losses(self.loss))
-        object.__setattr__(self, "loss_weight", _loss_weights(self.loss_weight))
+            _reject("teacher", type(self.teacher).__name__, f"a model's path, or '{SELF_TEACHER}'")
+        for name, choices in _CHOICES.items():
+            value = getattr(self, name)
+            if value not in (*choices, _get_default(name)):
+                _reject(name, value, f"one of {', '.join(choices)}")
+
+    def _normalize_numbers(self) -> None:
+        """Check the ranges of numeric fields, and store a count such as 8.0 as an integer."""
+        for rule in _NUMBER_RULES:
+            for name in rule.names:
+                require_number(name, getattr(self, name), rule.is_valid, rule.expected)
+        for name in _INTEGER_FIELDS:
+            value = getattr(self, name)
+            if isinstance(value, float):
+                self._set(name, int(value))
+
+    def _check_classes(self) -> None:
         label = self.ignore_label
         if label is not None and not (isinstance(label, Integral) and abs(int(label)) < 2**63):
-            _refuse("ignore_label", repr(label), "a whole number")
+            _reject("ignore_label", repr(label), "a whole number")
         count = self.num_classes
         if count not in (None, "auto") and not (isinstance(count, Integral) and int(count) >= 1):
-            _refuse("num_classes", count, "1 or more, or auto")
+            _reject("num_classes", count, "1 or more, or auto")
+
+    def _check_combinations(self) -> None:
         if self.num_classes and self.add_classes:
             raise SettingsError("--num-classes and --add-classes exclude each other")
         if self.momentum and self.optimizer != "sgd":
@@ -144,120 +184,157 @@ class Settings:
             raise SettingsError("--lora-rank and --train-bias-only exclude each other")
 
 
+class _NumberRule(NamedTuple):
+    """A condition that some numeric fields must meet."""
+
+    expected: str  # The condition in words, for the error message.
+    is_valid: Callable[[float], bool]
+    names: Sequence[str]
+
+
 _CHOICES = {
-    "task": get_args(TaskName),
     "optimizer": get_args(OptimizerName),
     "reduction": get_args(Reduction),
     "schedule": get_args(ScheduleName),
     "step_scale": get_args(StepScale),
     "backend": get_args(BackendName),
-    "quantize": get_args(Quantizing),
+    "quantize": get_args(QuantizeMode),
 }
-_WHOLE = ("seed", "lora_rank", "train_last", "batch_size", "threads")
-_RANGES: Sequence[tuple[Sequence[str], Callable[[float], bool], str]] = (
-    (
-        ("epochs", "seed", "warmup", "head_first", "train_last", "lora_rank"),
-        lambda v: v >= 0,
+_INTEGER_FIELDS = ("seed", "lora_rank", "train_last", "batch_size", "threads")
+_NUMBER_RULES = (
+    _NumberRule(
         "0 or more",
+        lambda value: value >= 0,
+        ("epochs", "seed", "warmup", "head_first", "train_last", "lora_rank"),
     ),
-    (("learning_rate", "weight_decay", "checkpoint_every"), lambda v: v >= 0, "0 or more"),
-    (("batch_size", "early_stop", "threads"), lambda v: v >= 1, "1 or more"),
-    (_WHOLE, lambda v: v == int(v), "a whole number"),
-    (("epsilon", "clip_norm", "memory_budget", "head_learning_rate"), lambda v: v > 0, "above 0"),
-    (
-        ("validation_split", "momentum", "beta1", "beta2", "label_smoothing"),
-        lambda v: 0 <= v < 1,
+    _NumberRule(
+        "0 or more", lambda value: value >= 0, ("learning_rate", "weight_decay", "checkpoint_every")
+    ),
+    _NumberRule("1 or more", lambda value: value >= 1, ("batch_size", "early_stop", "threads")),
+    _NumberRule("a whole number", lambda value: value == int(value), _INTEGER_FIELDS),
+    _NumberRule(
+        "above 0",
+        lambda value: value > 0,
+        ("epsilon", "clip_norm", "memory_budget", "head_learning_rate"),
+    ),
+    _NumberRule(
         "at least 0 and below 1",
+        lambda value: 0 <= value < 1,
+        ("validation_split", "momentum", "beta1", "beta2", "label_smoothing"),
     ),
 )
 
 
-def require_number(name: str, value: Any, holds: Callable[[float], bool], wanted: str) -> None:
-    """None passes."""
+def require_number(name: str, value: Any, is_valid: Callable[[float], bool], expected: str) -> None:
+    """Raise a `SettingsError` unless the setting's value is None, or a finite and valid number."""
     try:
-        if value is not None and not (math.isfinite(value) and holds(value)):
-            _refuse(name, value, wanted)
+        if value is not None and not (math.isfinite(value) and is_valid(value)):
+            _reject(name, value, expected)
     except TypeError:
-        _refuse(name, repr(value), "a number")
+        _reject(name, repr(value), "a number")
 
 
-def flag(name: str) -> str:
+def flag_for(name: str) -> str:
+    """Return a setting's command-line flag, such as `--batch-size` for `batch_size`."""
     return "--" + name.replace("_", "-")
 
 
-def off_default(settings: Settings, names: Sequence[str]) -> list[str]:
-    """Those of these settings that differ from their defaults."""
-    return [name for name in names if getattr(settings, name) != getattr(Settings, name)]
+def _get_default(name: str) -> object:
+    return getattr(Settings, name)
 
 
-def as_plain(settings: Settings) -> dict[str, Any]:
-    """The fields as JSON can hold them."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: plain(item) for key, item in value.items()}
-        if isinstance(value, tuple):
-            return list(map(plain, value))
-        if isinstance(value, os.PathLike):
-            return os.fspath(value)
-        if callable(value):
-            return function_name(value)
-        return value.item() if hasattr(value, "item") else value  # NumPy's scalars.
-
-    return {name: plain(value) for name, value in vars(settings).items()}
+def list_non_default(settings: Settings, names: Sequence[str]) -> list[str]:
+    """Return the field names among `names` whose values differ from their defaults."""
+    return [name for name in names if getattr(settings, name) != _get_default(name)]
 
 
-def function_name(function: Callable[..., object]) -> str:
-    function = getattr(function, "func", function)  # Behind `functools.partial`.
+def settings_to_dict(settings: Settings) -> dict[str, Any]:
+    """Return the fields by name, as values that JSON can hold."""
+    return {item.name: _to_json_value(getattr(settings, item.name)) for item in fields(settings)}
+
+
+def _to_json_value(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _to_json_value(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return [_to_json_value(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if callable(value):
+        return get_function_name(value)
+    return value.item() if hasattr(value, "item") else value  # NumPy scalars have `item`.
+
+
+def get_function_name(function: Callable[..., object]) -> str:
+    """Return the name that reports show for a custom loss, such as "my_loss()"."""
+    function = getattr(function, "func", function)  # Unwrap a `functools.partial`.
     return f"{getattr(function, '__name__', type(function).__name__)}()"
 
 
-def by_output(given: Any, name: str = "loss") -> dict[str, Any]:
-    """From a dictionary, or from the command line's `[OUTPUT=]VALUE`."""
-    if given is None or isinstance(given, Mapping):
-        for output in (key for key in given or () if not isinstance(key, str)):
-            _refuse(name, repr(output), "keyed by the names of outputs")
-        return dict(given or {})
-    found: dict[str, Any] = {}
-    for item in given if isinstance(given, list | tuple) else [given]:
-        output, _, value = item.rpartition("=") if isinstance(item, str) else ("", "", item)
-        if (earlier := found.setdefault(output or OTHER_OUTPUTS, value)) != value:
+def split_by_output(setting: Any, name: str = "loss") -> dict[str, Any]:
+    """Return the value of `loss` or `loss_weight` as a dictionary by output name.
+
+    `setting` is a dictionary, or one or more values in the command line's form `[OUTPUT=]VALUE`.
+    A value that names no output gets the key `OTHER_OUTPUTS`. `name` is for error messages.
+    """
+    if setting is None:
+        return {}
+    if isinstance(setting, Mapping):
+        for output in setting:
+            if not isinstance(output, str):
+                _reject(name, repr(output), "keyed by the names of outputs")
+        return dict(setting)
+
+    by_output: dict[str, Any] = {}
+    items = setting if isinstance(setting, list | tuple) else [setting]
+    for item in items:
+        output = ""
+        value = item
+        if isinstance(item, str):
+            output, _, value = item.rpartition("=")
+        first_value = by_output.setdefault(output or OTHER_OUTPUTS, value)
+        if first_value != value:
             raise SettingsError(
-                f"{flag(name)} is given as both {earlier} and {value}; with several outputs, "
-                f"write OUTPUT={value}"
+                f"{flag_for(name)} is given as both {first_value} and {value}; with several "
+                f"outputs, write OUTPUT={value}"
             )
-    return found
+    return by_output
 
 
-def _class_weights(given: Any) -> tuple[float, ...] | str | None:
-    if given is None or (isinstance(given, str) and given == "balanced"):
-        return given
+def _normalize_class_weights(value: Any) -> tuple[float, ...] | str | None:
+    """Return None, "balanced", or the weights of a list or a dictionary in class order."""
+    if value is None or (isinstance(value, str) and value == "balanced"):
+        return value
     with suppress(TypeError, KeyError):
-        weights = [given[i] for i in range(len(given))] if isinstance(given, Mapping) else [*given]
+        weights = [value[i] for i in range(len(value))] if isinstance(value, Mapping) else [*value]
         if all(0 <= weight < math.inf for weight in weights):
             return tuple(map(float, weights))
-    wanted = "'balanced', or a number of 0 or more for each class from 0"
-    raise SettingsError(f"--class-weights must be {wanted}, not {given}")
+    expected = "'balanced', or a number of 0 or more for each class from 0"
+    raise SettingsError(f"--class-weights must be {expected}, not {value}")
 
 
-def _losses(given: Any) -> LossChoice | dict[str, LossChoice] | None:
-    losses = by_output(given)
+def _normalize_losses(value: Any) -> LossChoice | dict[str, LossChoice] | None:
+    """Return a dictionary by output name if any output is named, or else the one loss or None."""
+    losses = split_by_output(value)
     for loss in losses.values():
         if not callable(loss) and loss not in get_args(LossName):
-            _refuse("loss", loss, f"one of {', '.join(get_args(LossName))}")
+            _reject("loss", loss, f"one of {', '.join(get_args(LossName))}")
     return losses if losses.keys() - {OTHER_OUTPUTS} else losses.get(OTHER_OUTPUTS)
 
 
-def _loss_weights(given: Any) -> dict[str, float] | None:
-    weights = by_output(given, "loss_weight")
-    for output, weight in weights.items():
-        with suppress(ValueError):
-            weights[output] = float(weight) if isinstance(weight, str | Real) else weight
-        is_number = isinstance(weights[output], float) and 0 <= weights[output] < math.inf
-        if output == OTHER_OUTPUTS or not is_number:
-            _refuse("loss_weight", weight, "OUTPUT=F, with a number of 0 or more")
+def _normalize_loss_weights(value: Any) -> dict[str, float] | None:
+    """Return the loss weights as floats by output name, or None if there are none."""
+    weights = {}
+    for output, weight in split_by_output(value, "loss_weight").items():
+        number = math.nan
+        if isinstance(weight, str | Real):
+            with suppress(ValueError):
+                number = float(weight)
+        if output == OTHER_OUTPUTS or not 0 <= number < math.inf:
+            _reject("loss_weight", weight, "OUTPUT=F, with a number of 0 or more")
+        weights[output] = number
     return weights or None
 
 
-def _refuse(name: str, value: object, wanted: str) -> None:
-    raise SettingsError(f"{flag(name)} must be {wanted}, not {value}")
+def _reject(name: str, value: object, expected: str) -> NoReturn:
+    raise SettingsError(f"{flag_for(name)} must be {expected}, not {value}")

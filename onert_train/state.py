@@ -1,4 +1,4 @@
-"""What a model is: its file, and all that has been changed in it since it was read."""
+"""Defines `ModelState`, the immutable value that holds a loaded model and all changes to it."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -10,176 +10,234 @@ from typing import NamedTuple
 import numpy as np
 
 from .circle.bundles import Bundle, is_bundle, read_bundle
-from .circle.description import Description, placeholders, read_description
-from .circle.memo import InputScaling, Memo, read_memo
+from .circle.dataset_metadata import DatasetMetadata, InputScaling, read_dataset_metadata
+from .circle.loading import load_model_bytes
+from .circle.metadata_reader import TFLiteMetadata, default_class_names, read_tflite_metadata
 from .circle.packages import Package
 from .circle.reader import ModelFile, read_model
-from .circle.source import read_source
-from .compiler.survey import Survey, survey
+from .compiler.graph_check import GraphReport, check_graph
 from .errors import ModelError, SettingsError
-from .graph.decoder import Decoder, find_decoder, has_caches
+from .graph.decoder import DecodeSignature, find_decode_signature, has_kv_cache
 from .graph.ir import Graph, Tensor
-from .graph.ops import label
-from .graph.ops.adapters import Factors
+from .graph.ops import op_label
+from .graph.ops.lora import LoRAFactors
 from .kernels.arrays import Array
 from .machine import release_pages
 
 
-class Merged(NamedTuple):
+class MergedWeights(NamedTuple):
+    """A weight tensor into which LoRA adapters have been merged."""
+
     tensor: Tensor
-    factors: Factors | None  # That lead there from the file's tensor, if any do.
+    # The adapter that turns the file's tensor into this one. None if more than adapters changed it.
+    factors: LoRAFactors | None
 
 
 @dataclass(frozen=True, eq=False)
 class ModelState:
-    """A plain value, without trainer or data. Edits and training each make a new one."""
+    """A model file, together with everything that has changed since it was read.
 
-    name: str  # For messages.
-    file: ModelFile
-    package: Package | None
-    graph: Graph  # With the weights and ranges as they would be written.
-    survey: Survey
-    masters: Mapping[int, Array] = field(default_factory=dict)  # Finer than the file stores them.
-    class_names: Mapping[int, Sequence[str]] = field(default_factory=dict)  # Where not the file's.
-    scalings: Mapping[int, InputScaling] = field(default_factory=dict)  # Likewise, by input.
-    colours: Mapping[int, Sequence[int]] = field(default_factory=dict)  # Of masks' classes, or -1.
-    new_head: frozenset[int] = frozenset()  # Its weights and bias.
-    edits: Mapping[str, object] = field(default_factory=dict)  # By the flag that makes them.
-    bundle: Bundle | None = None  # That the file is the main model of.
-    merged: Mapping[int, Merged] = field(default_factory=dict)  # Adapters, since it was read.
+    It holds no trainer and no data. Each transform and each training run returns a new state.
+    Integer keys and members of its collections are tensor indices.
+    """
+
+    name: str  # The model's name in messages.
+    file: ModelFile  # The file as it was read.
+    package: Package | None  # The package that contained the file, if any.
+    graph: Graph  # The current graph, with weights and ranges as they would be saved.
+    report: GraphReport  # The inferred shapes of `graph`, and its operators that cannot run.
+    # The float master weights of trained tensors, which the graph may store less precisely.
+    master_weights: Mapping[int, Array] = field(default_factory=dict)
+    # Class names by output and scaling by input, where they override those in the file.
+    class_names: Mapping[int, Sequence[str]] = field(default_factory=dict)
+    scalings: Mapping[int, InputScaling] = field(default_factory=dict)
+    # By output, the colour of each class in segmentation masks, or -1 for a class without one.
+    class_colours: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    new_head: frozenset[int] = frozenset()  # The weights and bias of a replaced or extended head.
+    # The options that have changed the graph, such as {"num_classes": 5}.
+    edits: Mapping[str, object] = field(default_factory=dict)
+    bundle: Bundle | None = None  # The LiteRT-LM bundle whose main model is `file`, if any.
+    # The tensors that LoRA adapters have been merged into since the file was read.
+    merged_weights: Mapping[int, MergedWeights] = field(default_factory=dict)
 
     @classmethod
     def read(cls, name: str, data: memoryview, package: Package | None = None) -> "ModelState":
+        """Parse the bytes of a model file or bundle, and check its graph."""
         bundle = read_bundle(data) if is_bundle(data) else None
-        file = read_model(bundle.content(bundle.main) if bundle else data)
-        state = cls(name, file, package, file.graph, survey(file.graph), bundle=bundle)
-        state.release_file()
+        file = read_model(bundle.get_section_bytes(bundle.main) if bundle else data)
+        state = cls(name, file, package, file.graph, check_graph(file.graph), bundle=bundle)
+        state.release_mapped_pages()
         return state
 
     @classmethod
     def open(cls, name: str, source: Path | bytes) -> "ModelState":
+        """Load a model file, package or bundle from a path or from bytes."""
         try:
-            package, data = read_source(source)
+            package, data = load_model_bytes(source)
             return cls.read(name, data, package)
         except ModelError as error:
             raise ModelError(f"{name}: {error}") from None
 
-    def edited(self, graph: Graph, **edit: object) -> "ModelState":
+    def with_graph(self, graph: Graph, **edit: object) -> "ModelState":
+        """Return a state with this graph and no master weights, and add `edit` to `edits`."""
         edits = {**self.edits, **edit}
-        return replace(self, graph=graph, survey=survey(graph), masters={}, edits=edits)
+        return replace(self, graph=graph, report=check_graph(graph), master_weights={}, edits=edits)
 
-    def release_file(self) -> None:
-        """Its pages need not stay in memory after a pass over them."""
-        merged = (own.tensor.data for own in self.merged.values())
-        bases = {id(data.base): data.base for data in merged if data is not None}
-        for mapping in self.file.data.obj, *bases.values():
-            release_pages(mapping)
+    def release_mapped_pages(self) -> None:
+        """Let the system drop the memory-mapped pages of the weights, after a pass over them.
+
+        The weights stay valid: the pages are read again when they are next needed.
+        """
+        release_pages(self.file.data.obj)
+        arrays = (merged.tensor.data for merged in self.merged_weights.values())
+        buffers = {id(array.base): array.base for array in arrays if array is not None}
+        for buffer in buffers.values():
+            release_pages(buffer)
 
     @property
-    def adapters(self) -> dict[int, Factors]:
-        """For the tensors that nothing else has changed since the file was read."""
-        tensors = self.graph.tensors
-        return {i: own for i, (last, own) in self.merged.items() if own and last is tensors[i]}
+    def adapters(self) -> dict[int, LoRAFactors]:
+        """The LoRA factors of each tensor that only adapters have changed since loading."""
+        return {
+            index: merged.factors
+            for index, merged in self.merged_weights.items()
+            if merged.factors and merged.tensor is self.graph.tensors[index]
+        }
 
     @cached_property
-    def description(self) -> Description:
+    def description(self) -> TFLiteMetadata:
+        """The file's standard metadata: tensor descriptions, label files and normalization."""
         try:
-            return read_description(self.file)
+            return read_tflite_metadata(self.file)
         finally:
-            self.release_file()
+            self.release_mapped_pages()
 
     @cached_property
-    def memo(self) -> Memo:
-        return read_memo(self.file)
+    def stored_metadata(self) -> DatasetMetadata:
+        """The class names, input scaling and mask colours that onert-train stored in the file."""
+        return read_dataset_metadata(self.file)
 
-    def decoder(self) -> Decoder | None:
-        """If it is entered where a language model takes one token."""
-        if not has_caches(self.graph):
+    def decoder(self) -> DecodeSignature | None:
+        """Return the structure of a language model's decode step, or None for any other model.
+
+        The active signature must be the one that takes a single token and the KV cache.
+        """
+        if not has_kv_cache(self.graph):
             return None
         try:
-            others = self.bundle.embedders() if self.bundle else {}
-            return find_decoder(self.graph, {n: _one_token(data) for n, data in others.items()})
+            embedder_files = self.bundle.get_embedding_models() if self.bundle else {}
+            embedders = {name: _read_token_embedder(data) for name, data in embedder_files.items()}
+            return find_decode_signature(self.graph, embedders)
         except ModelError as error:
             raise ModelError(f"{self.name}: {error}") from None
 
     def labels(self, output: int) -> list[str]:
-        own = self.class_names.get(output) or self.memo.labels.get(output)
-        return list(own or self.description.labels(output))
+        """Return the class names of an output, or an empty list if none are known."""
+        names = self.class_names.get(output) or self.stored_metadata.labels.get(output)
+        return list(names or self.description.get_class_names(output))
 
-    def scaling(self, index: int) -> InputScaling | None:
-        """What that input's data went through in training."""
-        return self.scalings.get(index) or self.memo.scalings.get(index)
+    def input_scaling(self, index: int) -> InputScaling | None:
+        """Return the scaling that was applied to this input's data in training, if it is known."""
+        return self.scalings.get(index) or self.stored_metadata.scalings.get(index)
 
     def mask_colours(self, output: int) -> Sequence[int]:
-        return self.colours.get(output, self.memo.colours.get(output, ()))
+        """Return the colour of each class in the segmentation masks for this output."""
+        return self.class_colours.get(output, self.stored_metadata.colours.get(output, ()))
 
-    def remembering(
+    def with_metadata(
         self,
         names: Mapping[int, Sequence[str]],
         scalings: Mapping[int, InputScaling],
         colours: Mapping[int, Sequence[int]],
     ) -> "ModelState":
-        known = {i: self.labels(i) or placeholders(len(own)) for i, own in names.items()}
-        names = {index: own for index, own in names.items() if list(own) != known[index]}
-        colours = {i: own for i, own in colours.items() if list(own) != list(self.mask_colours(i))}
-        if not (names or scalings or colours):
+        """Return a state that saves these class names, input scalings and mask colours in its file.
+
+        Names and colours that the model already has are ignored, as are placeholder names.
+        """
+        new_names = {
+            output: labels
+            for output, labels in names.items()
+            if list(labels) != (self.labels(output) or default_class_names(len(labels)))
+        }
+        new_colours = {
+            output: palette
+            for output, palette in colours.items()
+            if list(palette) != list(self.mask_colours(output))
+        }
+        if not (new_names or scalings or new_colours):
             return self
         return replace(
             self,
-            class_names={**self.class_names, **names},
+            class_names={**self.class_names, **new_names},
             scalings={**self.scalings, **scalings},
-            colours={**self.colours, **colours},
+            class_colours={**self.class_colours, **new_colours},
         )
 
     @property
     def has_untrained_head(self) -> bool:
-        return bool(self.new_head and not self.masters)
+        return bool(self.new_head and not self.master_weights)
 
     def changed_tensors(self) -> list[int]:
-        """Those that are no longer the file's."""
-        filed, tensors = self.file.graph.tensors, enumerate(self.graph.tensors)
-        return [i for i, tensor in tensors if i >= len(filed) or tensor is not filed[i]]
+        """Return the tensors that have been added or replaced since the file was read."""
+        originals = self.file.graph.tensors
+        return [
+            index
+            for index, tensor in enumerate(self.graph.tensors)
+            if index >= len(originals) or tensor is not originals[index]
+        ]
 
     def digest(self) -> str:
-        """Of all that decides what the model computes. An unchanged model's is its file's."""
+        """Return a SHA-256 hash of the file and the changed tensors, which identifies the model.
+
+        The digest of an unchanged model is the hash of its file.
+        """
         digest = hashlib.sha256(self.file.data)
         for index in self.changed_tensors():
-            grid = (tensor := self.graph.tensors[index]).quantization
-            arrays = tensor.data, self.masters.get(index), grid and grid.scale
+            tensor = self.graph.tensors[index]
+            scale = tensor.quantization.scale if tensor.quantization else None
             digest.update(f"{index} {tensor.dtype} {tensor.shape}".encode())
-            for array in (array for array in arrays if array is not None):
-                digest.update(np.ascontiguousarray(array).data)
-        self.release_file()
+            for array in tensor.data, self.master_weights.get(index), scale:
+                if array is not None:
+                    digest.update(np.ascontiguousarray(array).data)
+        self.release_mapped_pages()
         return digest.hexdigest()
 
-    def outputs(self, loss_at: Sequence[str]) -> list[int]:
-        """The tensors that losses can attach to: the model's outputs, or those named."""
-        found = []
-        for name in loss_at:
-            matches = [i for i in self.graph.producers if name in (*self.graph.names(i), str(i))]
-            matches = [i for i in matches if self.graph.runs(self.graph.producers[i])] or matches
-            if len(matches) != 1:
-                raise SettingsError(
-                    f"--loss-at: {self.name} computes no single tensor '{name}'; give its index or "
-                    "name as `onert-train dump --format table` shows it"
-                )
-            if not self.graph.runs(producer := self.graph.producers[matches[0]]):
-                raise SettingsError(f"--loss-at: '{name}' belongs to another --signature")
-            if producer.within is not None:
-                where = label(self.graph.operations[producer.within])
-                raise SettingsError(f"--loss-at: '{name}' has no single value, as it is in {where}")
-            found += matches
-        return list(dict.fromkeys(found or self.graph.outputs))
+    def find_loss_tensors(self, loss_at: Sequence[str]) -> list[int]:
+        """Return the tensors to attach losses to: those named in `loss_at`, or else the outputs."""
+        tensors = [self._find_loss_tensor(name) for name in loss_at]
+        return list(dict.fromkeys(tensors or self.graph.outputs))
 
     def require_runnable(self, outputs: Sequence[int]) -> None:
-        if problems := self.survey.blocking(self.graph, outputs):
-            count = f"{len(problems)} operator{'s' * (len(problems) > 1)}"
+        """Raise `ModelError` if computing `outputs` needs an operator that is not supported."""
+        if problems := self.report.list_unsupported(self.graph, outputs):
+            count = "1 operator" if len(problems) == 1 else f"{len(problems)} operators"
             raise ModelError("\n  ".join([f"{self.name} has {count} that cannot run:", *problems]))
 
+    def _find_loss_tensor(self, name: str) -> int:
+        """Return the active signature's activation with this name or index."""
+        graph = self.graph
+        matches = [index for index in graph.producers if name in (*graph.names(index), str(index))]
+        # Signatures may use the same names, so the active signature's tensors take precedence.
+        matches = [
+            index for index in matches if graph.entry_contains(graph.producers[index])
+        ] or matches
+        if len(matches) != 1:
+            raise SettingsError(
+                f"--loss-at: {self.name} computes no single tensor '{name}'; give its index or "
+                "name as `onert-train dump --format table` shows it"
+            )
+        producer = graph.producers[matches[0]]
+        if not graph.entry_contains(producer):
+            raise SettingsError(f"--loss-at: '{name}' belongs to another --signature")
+        if producer.within is not None:
+            parent = op_label(graph.operations[producer.within])
+            raise SettingsError(f"--loss-at: '{name}' has no single value, as it is in {parent}")
+        return matches[0]
 
-def _one_token(embedder: memoryview) -> Graph:
-    graph = read_model(embedder).graph
+
+def _read_token_embedder(data: memoryview) -> Graph:
+    """Read a bundle's embedder model, and select the signature that embeds a single token."""
+    graph = read_model(data).graph
     for entry in graph.entries:
         if [graph.tensors[i].size for i in entry.inputs] == [1] and len(entry.outputs) == 1:
-            return graph.entered(entry)
+            return graph.with_entry(entry)
     raise ModelError("its embedder has no signature for one token")

@@ -1,4 +1,4 @@
-"""Sets up, builds a small network, and trains it on handwritten digits."""
+"""Sets up .venv, builds a small network, and trains it on handwritten digits."""
 
 import sys
 

@@ -1,27 +1,28 @@
-"""Rewrites the table in docs/operators.md from the operators' rules."""
+"""Regenerates the table in docs/operators.md from the operator registry."""
 
 from pathlib import Path
 
-from onert_train.graph.ops import RULES
-from onert_train.graph.ops.control import COPY, STATE
+from onert_train.graph.ops import OP_DEFS
+from onert_train.graph.ops.control_flow import COPY, STATE
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/operators.md"
 HEADER = (
-    "| Operator | Listed as | Gradient | Inputs that decide shapes | Constants that may train "
+    "| Operator | Display name | Gradient | Static inputs | Trainable constants "
     "|\n|---|---|---|---|---|\n"
 )
 
 
 def current_page() -> str:
+    """Return the page with its prose unchanged and its table up to date."""
     rows = []
-    filed = {kind: rule for kind, rule in RULES.items() if kind not in (COPY, STATE)}
-    for kind, rule in sorted(filed.items(), key=lambda entry: (entry[1].is_custom, entry[0])):
-        roles = dict.fromkeys(role.value for _, role in sorted(rule.roles.items()))
+    file_ops = {kind: op_def for kind, op_def in OP_DEFS.items() if kind not in (COPY, STATE)}
+    for kind, op_def in sorted(file_ops.items(), key=lambda entry: (entry[1].is_custom, entry[0])):
+        roles = dict.fromkeys(role.value for _, role in sorted(op_def.roles.items()))
         cells = (
             f"`{kind}`",
-            "custom" if rule.is_custom else rule.name,
-            "yes" if rule.gradient else "no",
-            ", ".join(map(str, rule.static)),
+            "custom" if op_def.is_custom else op_def.name,
+            "yes" if op_def.gradient else "no",
+            ", ".join(map(str, op_def.static)),
             ", ".join(roles),
         )
         rows.append(f"| {' | '.join(cells)} |\n")

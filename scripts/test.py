@@ -1,4 +1,4 @@
-"""Sets up and runs the tests, on both backends. Arguments go to pytest."""
+"""Sets up .venv and runs the tests, on both backends. Arguments go to pytest."""
 
 import sys
 

@@ -7,7 +7,7 @@ import pytest
 
 from onert_train import cli as command_line
 from onert_train.kernels.backend import load_backend
-from tests.support import blobs, mlp, run_example
+from tests.support import SHARED, blobs, mlp, run_example
 
 
 def pytest_collection_finish():
@@ -59,3 +59,14 @@ def mobilenet(tmp_path_factory):
     path = tmp_path_factory.mktemp("example") / "mobilenetv2.circle"
     run_example("mobilenetv2/build_model.py", path)
     return path
+
+
+@pytest.fixture
+def shared_folder():
+    """Skip a test that needs the shared models if they are absent. In CI, fail it."""
+    if not SHARED.is_dir():
+        reason = f"{SHARED} does not exist"
+        if os.environ.get("CI"):
+            pytest.fail(f"{reason}; CI must have it", pytrace=False)
+        pytest.skip(reason)
+    return SHARED

@@ -1,4 +1,4 @@
-"""Small models, the independent judges, and ways into the engine."""
+"""Shared test helpers: small models and datasets, reference runtimes, and access to the trainer."""
 
 import importlib
 import os
@@ -15,16 +15,15 @@ import pytest
 from onert_train import Data, GraphBuilder, Observer, Settings
 from onert_train.compiler.passes import Passes
 from onert_train.graph.storage import real_values
-from onert_train.model import state_of
-from onert_train.training.learner import Learner
-from onert_train.training.problem import pose
+from onert_train.tasks.selection import make_context
+from onert_train.training.config import resolve_config
+from onert_train.training.setup import prepare_run
+from onert_train.training.trainer import Trainer
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 COMMAND = [sys.executable, "-m", "onert_train"]
-needs_shared = pytest.mark.skipif(
-    not SHARED.is_dir(), reason="no folder of shared models beside the checkout"
-)
+needs_shared = pytest.mark.usefixtures("shared_folder")
 IS_POSIX = os.name == "posix"
 needs_posix = pytest.mark.skipif(not IS_POSIX, reason="it needs POSIX")
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux")
@@ -36,7 +35,7 @@ ONERT_HAS_A_WHEEL = (
 
 
 def require(name, program=False):
-    """A module, or a program's path. Without it a test skips, except in CI, where it fails."""
+    """Return a module, or a program's path. If it is missing, skip the test, or in CI fail it."""
     __tracebackhide__ = True
     if program:
         if path := shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name):
@@ -53,34 +52,36 @@ def require(name, program=False):
 
 
 def shared_model(name):
+    """Return the path of the file with this stem in the shared models folder."""
     return next(SHARED.glob(f"models/*/{name}.*"))
 
 
 def normal(*shape, seed=None):
-    return (
-        np.random.default_rng(shape if seed is None else seed)
-        .standard_normal(shape)
-        .astype(np.float32)
-    )
+    """Return standard normal float32 values. Without a seed, the shape is the seed."""
+    rng = np.random.default_rng(shape if seed is None else seed)
+    return rng.standard_normal(shape).astype(np.float32)
 
 
 def dense(b, x, units, seed=0, **options):
+    """Add a dense layer with random weights to the builder `b`, and return its output."""
     width = b.shape(x)[-1]
-    weights, bias = normal(units, width, seed=seed) / width**0.5, normal(units, seed=seed + 100) / 4
+    weights = normal(units, width, seed=seed) / width**0.5
+    bias = normal(units, seed=seed + 100) / 4
     return b.op("FULLY_CONNECTED", x, weights, bias, **options)
 
 
-def mlp(sizes=(6, 8, 3), ending="SOFTMAX", format="tflite"):
+def mlp(sizes=(6, 8, 3), activation="SOFTMAX", format="tflite"):
+    """Return a ReLU network with these layer sizes, followed by this operator or by none."""
     b = GraphBuilder()
     x = b.input((1, sizes[0]), name="x")
     for i, units in enumerate(sizes[1:], start=1):
-        x = dense(
-            b, x, units, i, name=f"dense_{i}", activation="RELU" if i < len(sizes) - 1 else "NONE"
-        )
-    return b.build(b.op(ending, x, name="y") if ending else x, format=format)
+        is_hidden = i < len(sizes) - 1
+        x = dense(b, x, units, i, name=f"dense_{i}", activation="RELU" if is_hidden else "NONE")
+    return b.build(b.op(activation, x, name="y") if activation else x, format=format)
 
 
 def cnn(size=12, classes=3, format="tflite"):
+    """Return an image classifier with one depthwise-separable residual block."""
     b = GraphBuilder()
     x = b.input((1, size, size, 3), name="image")
     x = b.op("CONV_2D", x, normal(16, 3, 3, 3) / 5, normal(16) / 5, activation="RELU6")
@@ -100,72 +101,94 @@ def cnn(size=12, classes=3, format="tflite"):
 
 
 def blobs(count=60, shape=(6,), classes=3, seed=0):
-    """Samples around one centre per class; for images, the centre is a colour."""
+    """Return samples around one centre per class, and their labels. Image centres are colours."""
     labels = np.arange(count) % classes
     centres = normal(classes, *[1] * (len(shape) - 1), shape[-1], seed=99)
     return centres[labels] + normal(count, *shape, seed=seed) / 2, labels
 
 
+def state_of(model):
+    """Return the immutable state behind a public `Model`."""
+    return model._live.state
+
+
 def constants(model):
+    """Return dequantized copies of the model's constant tensors, by tensor index."""
     tensors = state_of(model).graph.tensors
     return {i: np.array(real_values(t)) for i, t in enumerate(tensors) if t.data is not None}
 
 
 def changed(before, model):
+    """Return the indices of the model's constants that are new or differ from `before`."""
     after = constants(model)
     return [i for i in after if i not in before or not np.array_equal(before[i], after[i])]
 
 
-def problem_of(model, x, y, **settings):
-    return pose(state_of(model), Data(x, y), Settings(**settings), lambda text: None)
+def setup_of(model, x, y, **settings):
+    """Return the `TrainingSetup` of a run on these arrays."""
+    return prepare_run(make_context(state_of(model), Data(x, y), Settings(**settings)))
 
 
-def make_learner(model, x, y, passes=None, float_type=np.float32, **settings):
-    problem, settings = problem_of(model, x, y, **settings), {"learning_rate": 0.1, **settings}
-    return Learner(problem, Settings(**settings), passes=passes or Passes(), float_type=float_type)
+def make_trainer(model, x, y, passes=None, float_type=np.float32, **settings):
+    """Return a `Trainer` for these arrays. Its learning rate is 0.1 unless one is given."""
+    setup = setup_of(model, x, y, **settings)
+    config = resolve_config(Settings(**{"learning_rate": 0.1, **settings}))
+    return Trainer(setup, config, passes=passes or Passes(), float_type=float_type)
 
 
-def by_tensor(learner, flat):
-    """Views of `flat` by tensor index. An adapted matrix has (index, "up") and (index, "down")."""
-    views = learner._weights.by_tensor(flat)
-    for i, adapter in learner._weights._adapters.items():
-        views[i, "up"], views[i, "down"] = adapter.factors(flat)
+def by_tensor(trainer, flat):
+    """Return views of `flat` by tensor index. LoRA factors are (index, "up"), (index, "down")."""
+    views = trainer.weights.split_by_tensor(flat)
+    for i, adapter in trainer.weights._adapter_layouts.items():
+        views[i, "up"], views[i, "down"] = adapter.get_factors(flat)
     return views
 
 
-def gradient_of(learner, rows=None):
-    """The gradients by tensor and the summed loss, with every arena full of NaN beforehand."""
-    source = learner._source
-    rows = source.rows if rows is None else np.array(rows)
-    learner._executable._engine.make_room(learner.plan)
-    for worker in learner._executable._engine._workers:
-        worker.bound(learner.plan, 1)
-        worker.memory.fill(0xFF)
-    gradient, sums = learner.gradient(source, rows)
-    result = by_tensor(learner, gradient.copy())
+def gradient_of(trainer, rows=None):
+    """Return the gradients by tensor index, and the sum of the samples' losses.
+
+    Every arena is filled with NaN first, so that a read of uninitialized memory shows.
+    """
+    sampler = trainer.setup.training
+    rows = sampler.rows if rows is None else np.array(rows)
+    trainer.executable._engine.reserve_prepacked_weights(trainer.plan)
+    for worker in trainer.executable._engine._workers:
+        worker.get_bound_plan(trainer.plan, 1)
+        worker.arena.fill(0xFF)
+    gradient, sums = trainer.compute_gradient(sampler, rows)
+    gradients = by_tensor(trainer, gradient.copy())
     gradient.fill(0)
-    return result, learner.loss(sums) * len(rows)
+    return gradients, trainer.scoring.get_total_loss(sums) * len(rows)
 
 
 class Recorder(Observer):
+    """Collects a run's notes, counts its training steps, and can request a stop at some count."""
+
     def __init__(self, stop_after=None):
-        self.notes, self.steps, self.stop_after = [], 0, stop_after
+        self.notes = []
+        self.steps = 0
+        self.stop_after = stop_after
 
     def on_note(self, text):
         self.notes.append(text)
 
     def on_progress(self, stage, done, total):
-        self.steps += stage == "Training"
+        if stage == "Training":
+            self.steps += 1
 
     def should_stop(self):
         return self.steps == self.stop_after
 
-    def said(self, words):
-        return any(words in note for note in self.notes)
+    def said(self, text):
+        """Return whether any note contains this text."""
+        return any(text in note for note in self.notes)
 
 
 def run_litert(content, inputs, accelerated=False):
-    """Real values in and out, a sample at a time, each from a fresh state."""
+    """Return LiteRT's outputs, with the samples on axis 0. `accelerated` allows XNNPACK.
+
+    Inputs and outputs are real values. Each sample runs alone, with the variables reset.
+    """
     litert = require("ai_edge_litert.interpreter")
     resolver = (
         litert.OpResolverType.AUTO
@@ -178,27 +201,26 @@ def run_litert(content, inputs, accelerated=False):
     for sample in zip(*inputs, strict=True):
         interpreter.reset_all_variables()
         for detail, values in zip(interpreter.get_input_details(), sample, strict=True):
-            (scale, zero_point), dtype = detail["quantization"], detail["dtype"]
+            scale, zero_point = detail["quantization"]
+            dtype = detail["dtype"]
             if scale:
-                values = np.rint(values / scale + zero_point).clip(
-                    np.iinfo(dtype).min, np.iinfo(dtype).max
-                )
+                limits = np.iinfo(dtype)
+                values = np.rint(values / scale + zero_point).clip(limits.min, limits.max)
             interpreter.set_tensor(
                 detail["index"], np.resize(values, detail["shape"]).astype(dtype)
             )
         interpreter.invoke()
         outputs = []
         for detail in interpreter.get_output_details():
-            values, (scale, zero_point) = (
-                interpreter.get_tensor(detail["index"]),
-                detail["quantization"],
-            )
+            values = interpreter.get_tensor(detail["index"])
+            scale, zero_point = detail["quantization"]
             outputs.append((values.astype(np.float32) - zero_point) * scale if scale else values)
         results.append(outputs)
     return [np.stack(output) for output in zip(*results, strict=True)]
 
 
 def run_onert(path, inputs):
+    """Return onert's outputs for float32 inputs, with the samples on axis 0."""
     session = require("onert").infer.session(str(path))
     samples = zip(*inputs, strict=True)
     results = [
@@ -208,30 +230,37 @@ def run_onert(path, inputs):
     return [np.stack(output) for output in zip(*results, strict=True)]
 
 
-def assert_close(ours, theirs, tolerance=1e-5, where="the value"):
-    """Equal shapes, and values within `tolerance` of the largest one, as rounding leaves sums.
+def assert_close(actual, expected, tolerance=1e-5, where="the value"):
+    """Assert equal shapes, and errors of at most `tolerance` times the largest expected value.
 
-    A dict, or a list or tuple of arrays, is judged a tensor at a time, each on its own scale.
+    That is how rounding errors of sums scale. In a dict, list or tuple of arrays, each array is
+    compared on its own scale.
     """
-    if isinstance(theirs, dict):
-        assert isinstance(ours, dict), f"{where} is no dict"
-        assert ours.keys() == theirs.keys(), f"{where} has {list(ours)}, not {list(theirs)}"
-        keys = list(theirs)
-    elif isinstance(theirs, list | tuple) and not all(map(np.isscalar, theirs)):
-        assert isinstance(ours, list | tuple), f"{where} is no list"
-        assert len(ours) == len(theirs), f"{where} has {len(ours)} tensors, not {len(theirs)}"
-        keys = range(len(theirs))
+    if isinstance(expected, dict):
+        assert isinstance(actual, dict), f"{where} is no dict"
+        assert actual.keys() == expected.keys(), f"{where} has {list(actual)}, not {list(expected)}"
+        keys = list(expected)
+    elif isinstance(expected, list | tuple) and not all(map(np.isscalar, expected)):
+        assert isinstance(actual, list | tuple), f"{where} is no list"
+        assert len(actual) == len(expected), (
+            f"{where} has {len(actual)} tensors, not {len(expected)}"
+        )
+        keys = range(len(expected))
     else:
-        ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
-        assert ours.shape == theirs.shape, f"{where} has shape {ours.shape}, not {theirs.shape}"
-        assert np.isfinite(ours).all() and np.isfinite(theirs).all(), f"{where} is not finite"
-        bound = tolerance * np.abs(theirs).max()
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=bound, err_msg=where)
+        actual = np.asarray(actual, np.float64)
+        expected = np.asarray(expected, np.float64)
+        assert actual.shape == expected.shape, (
+            f"{where} has shape {actual.shape}, not {expected.shape}"
+        )
+        assert np.isfinite(actual).all() and np.isfinite(expected).all(), f"{where} is not finite"
+        bound = tolerance * np.abs(expected).max()
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=bound, err_msg=where)
         return
     assert keys, f"{where} has no tensor to compare"
     for key in keys:
-        assert_close(ours[key], theirs[key], tolerance, f"{where}[{key!r}]")
+        assert_close(actual[key], expected[key], tolerance, f"{where}[{key!r}]")
 
 
 def run_example(script, *arguments):
+    """Run a script in examples/ in a new process."""
     subprocess.run([sys.executable, ROOT / "examples" / script, *map(str, arguments)], check=True)

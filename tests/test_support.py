@@ -1,4 +1,4 @@
-"""The helpers that other tests rely on to fail."""
+"""`assert_close` and `require` fail when they should, since other tests rely on that."""
 
 import sys
 
@@ -11,7 +11,7 @@ from tests.support import assert_close, normal, require
 LARGE, SMALL = 1e3 * normal(4, 3), 1e-4 * normal(3)
 
 
-def test_rounding_passes_in_every_container():
+def test_rounding_errors_pass_in_arrays_lists_and_dictionaries():
     large, small = LARGE * (1 + 1e-6), SMALL * (1 - 1e-6)
     assert_close(large, LARGE)
     assert_close([large, small], [LARGE, SMALL])
@@ -37,7 +37,7 @@ def test_a_wrong_sign_in_a_small_tensor_fails_beside_a_large_one(container):
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs"),
+    ("actual", "expected"),
     [
         ({0: LARGE}, {0: LARGE, 1: SMALL}),
         ({0: LARGE, 1: SMALL}, {0: LARGE}),
@@ -48,9 +48,9 @@ def test_a_wrong_sign_in_a_small_tensor_fails_beside_a_large_one(container):
         ([1.0, 2.0], [1.0, np.inf]),
     ],
 )
-def test_missing_tensors_and_numbers_that_are_not_finite_fail(ours, theirs):
+def test_missing_tensors_and_numbers_that_are_not_finite_fail(actual, expected):
     with pytest.raises(AssertionError):
-        assert_close(ours, theirs)
+        assert_close(actual, expected)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,9 @@ def test_missing_tensors_and_numbers_that_are_not_finite_fail(ours, theirs):
         ("onert", False, "true", False, pytest.skip),
     ],
 )
-def test_what_is_missing_fails_in_ci(monkeypatch, name, program, ci, has_wheel, outcome):
+def test_a_missing_dependency_skips_locally_and_fails_in_ci(
+    monkeypatch, name, program, ci, has_wheel, outcome
+):
     monkeypatch.setenv("CI", ci)
     monkeypatch.setitem(sys.modules, name, None)
     monkeypatch.setattr(support, "ONERT_HAS_A_WHEEL", has_wheel)

@@ -1,4 +1,4 @@
-"""A Flower server that averages what its clients have learned. It needs no model and no data."""
+"""A Flower server that averages its clients' weights (FedAvg). It needs no model and no data."""
 
 import argparse
 import os
@@ -14,36 +14,40 @@ parser.add_argument("recipe", type=Path)
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--clients", type=int, default=2)
 parser.add_argument("--address", default="127.0.0.1:8080")
-given = parser.parse_args()
+arguments = parser.parse_args()
 
 
-def config(number):
-    return {"recipe": given.recipe.read_text(), "round": number}
+def make_round_config(number):
+    return {"recipe": arguments.recipe.read_text(), "round": number}
 
 
 def stop(reason):
-    print(f"The rounds end: {reason}.", file=sys.stderr, flush=True)
+    print(f"Training stopped: {reason}.", file=sys.stderr, flush=True)
     os._exit(1)  # Flower's threads would wait for the clients forever.
 
 
-class CheckedAverage(FedAvg):
+class CheckedFedAvg(FedAvg):
+    """FedAvg that stops if a client fails, or if the clients started from different models."""
+
     def aggregate_fit(self, server_round, results, failures):
         if failures:
             stop(f"{len(failures)} of the clients failed; their own output says why")
-        origins = {client.cid: result.metrics["origin"][:12] for client, result in results}
-        if len(set(origins.values())) > 1:
-            stop(f"the clients started from different files, by their SHA-256: {origins}")
+        model_hashes = {client.cid: result.metrics["origin"][:12] for client, result in results}
+        if len(set(model_hashes.values())) > 1:
+            stop(f"the clients started from different files, by their SHA-256: {model_hashes}")
         return super().aggregate_fit(server_round, results, failures)
 
 
-strategy = CheckedAverage(
-    min_fit_clients=given.clients,
-    min_evaluate_clients=given.clients,
-    min_available_clients=given.clients,
-    on_fit_config_fn=config,
-    on_evaluate_config_fn=config,
+strategy = CheckedFedAvg(
+    min_fit_clients=arguments.clients,
+    min_evaluate_clients=arguments.clients,
+    min_available_clients=arguments.clients,
+    on_fit_config_fn=make_round_config,
+    on_evaluate_config_fn=make_round_config,
     accept_failures=False,
-    # All start from the same file and seed, so they have the same weights already.
+    # All clients start from the same file and seed, so their weights are already equal.
     initial_parameters=ndarrays_to_parameters([]),
 )
-start_server(server_address=given.address, config=ServerConfig(given.rounds), strategy=strategy)
+start_server(
+    server_address=arguments.address, config=ServerConfig(arguments.rounds), strategy=strategy
+)

@@ -1,4 +1,4 @@
-"""Writes an untrained MobileNetV2 (Sandler et al. 2018), in the form that converters give it."""
+"""Writes an untrained MobileNetV2 (Sandler et al. 2018), with BatchNorm folded as converters do."""
 
 import sys
 from pathlib import Path
@@ -24,7 +24,9 @@ def pointwise(
     return net.layer("CONV_2D", x, (channels, 1, 1, x.channels), activation, variance)
 
 
-def block(net: Network, x: Feature, expansion: int, channels: int, stride: int) -> Feature:
+def inverted_residual(
+    net: Network, x: Feature, expansion: int, channels: int, stride: int
+) -> Feature:
     y = pointwise(net, x, expansion * x.channels, "RELU6") if expansion > 1 else x
     if stride == 2:
         y = net.op("PAD", y, constant=[[0, 0], [0, 1], [0, 1], [0, 0]])
@@ -45,7 +47,7 @@ def main() -> None:
     x = net.layer("CONV_2D", net.input, (32, 3, 3, 3), "RELU6", stride_h=2, stride_w=2)
     for expansion, channels, count, stride in STAGES:
         for i in range(count):
-            x = block(net, x, expansion, channels, 1 if i else stride)
+            x = inverted_residual(net, x, expansion, channels, stride if i == 0 else 1)
     net.save_classifier(pointwise(net, x, 1280, "RELU6"), arguments)
 
 

@@ -1,4 +1,4 @@
-"""The options of the custom operators that we know: a flexbuffer, or the bytes of a C struct."""
+"""Encoding and decoding of custom operators' options: a FlexBuffer map, or a C struct of int32s."""
 
 import struct
 from collections.abc import Mapping
@@ -7,50 +7,63 @@ from typing import Any
 from flatbuffers import flexbuffers
 
 from ..errors import ModelError
-from ..graph.ops import RULES
+from ..graph.ops import OP_DEFS
 
-_MOST_BYTES = 1 << 16
-# The values of LiteRT's C enumerations.
-_NAMES = {
-    "padding": (None, "SAME", "VALID"),
-    "activation": ("NONE", "RELU", "RELU_N1_TO_1", "RELU6", "TANH"),
+_MAX_FLEXBUFFER_BYTES = 1 << 16
+_STRUCT_BYTES = (
+    40  # The size of the largest struct. MediaPipe reads them in place, so all pad to it.
+)
+# LiteRT's C enums, by option name.
+_ENUM_NAMES: dict[str, dict[int, str | None]] = {
+    "padding": {0: None, 1: "SAME", 2: "VALID"},
+    "activation": {0: "NONE", 1: "RELU", 2: "RELU_N1_TO_1", 3: "RELU6", 4: "TANH"},
 }
-_STRUCT_BYTES = 40  # MediaPipe reads the largest of them in place.
-_DAMAGE = (struct.error, AssertionError, LookupError, OverflowError, TypeError, ValueError)
+_ENUM_VALUES = {name: value for enum in _ENUM_NAMES.values() for value, name in enum.items()}
+# What decoding may raise on damaged bytes.
+_DECODE_ERRORS = (struct.error, AssertionError, LookupError, OverflowError, TypeError, ValueError)
 
 
-def read_custom_options(code: str, content: memoryview) -> dict[str, Any]:
-    """With the code. Only numbers are kept."""
-    rule, options = RULES.get(code), dict[str, Any]()
+def decode_custom_options(custom_code: str, content: memoryview) -> dict[str, Any]:
+    """Return a custom operator's scalar options, and its name under the key "code".
+
+    The options of an operator that is not registered in `OP_DEFS` are not decoded.
+    """
+    rule = OP_DEFS.get(custom_code)
+    options: dict[str, Any] = {}
     try:
         if rule and rule.struct:
-            numbers = struct.unpack_from(f"<{len(rule.struct)}i", content)
-            for name, number in zip(rule.struct, numbers, strict=True):
-                options[name] = dict(enumerate(_NAMES.get(name, ()))).get(number, number)
-        elif rule and rule.is_custom and 0 < len(content) <= _MOST_BYTES:
-            options = _numbers(flexbuffers.GetRoot(bytes(content)), len(content))
-    except _DAMAGE:
-        raise ModelError(f"the options of a {code} operator are damaged") from None
-    return options | {"code": code}
+            values = struct.unpack_from(f"<{len(rule.struct)}i", content)
+            for name, value in zip(rule.struct, values, strict=True):
+                options[name] = _ENUM_NAMES.get(name, {}).get(value, value)
+        elif rule and rule.is_custom and 0 < len(content) <= _MAX_FLEXBUFFER_BYTES:
+            options = _decode_flexbuffer(content)
+    except _DECODE_ERRORS:
+        raise ModelError(f"the options of a {custom_code} operator are damaged") from None
+    return options | {"code": custom_code}
 
 
-def _numbers(root: Any, size: int) -> dict[str, Any]:
-    if not root.IsMap:  # TensorFlow's own operators have a list.
+def _decode_flexbuffer(content: memoryview) -> dict[str, Any]:
+    """Return the numbers and booleans in a FlexBuffer map."""
+    root = flexbuffers.GetRoot(bytes(content))
+    if not root.IsMap:  # TensorFlow (Flex) operators store a list.
         return {}
-    entries, found = root.AsMap, {}
-    if len(entries) > size:
-        raise ValueError
+    entries = root.AsMap
+    if len(entries) > len(content):
+        raise ValueError("the map has more entries than bytes")
+    options = {}
     for position in range(len(entries)):
         value = entries[position]
         if value.IsBool or value.IsNumeric:
-            found[entries.Keys[position].AsKey] = value.Value
-    return found
+            options[entries.Keys[position].AsKey] = value.Value
+    return options
 
 
-def custom_options_bytes(options: Mapping[str, Any]) -> bytes:
-    given = {name: value for name, value in options.items() if name != "code"}
-    if not (rule := RULES.get(options.get("code", ""))) or not rule.struct:
-        return bytes(flexbuffers.Dumps(given))
-    codes = {key: i for names in _NAMES.values() for i, key in enumerate(names)}
-    numbers = [codes.get(value, value) for value in (given.get(name, 0) for name in rule.struct)]
+def encode_custom_options(options: Mapping[str, Any]) -> bytes:
+    """Return the bytes for options in the form that `decode_custom_options` returns."""
+    fields = {name: value for name, value in options.items() if name != "code"}
+    rule = OP_DEFS.get(options.get("code", ""))
+    if not rule or not rule.struct:
+        return bytes(flexbuffers.Dumps(fields))
+    values = [fields.get(name, 0) for name in rule.struct]
+    numbers = [_ENUM_VALUES.get(value, value) for value in values]
     return struct.pack(f"<{len(numbers)}i", *numbers).ljust(_STRUCT_BYTES, b"\0")

@@ -1,81 +1,140 @@
-"""The tables of TFLITE_METADATA, as far as reading and rewriting it need them."""
+"""The schema of TFLITE_METADATA, a flatbuffer that describes a model's inputs and outputs to apps.
 
-from collections.abc import Sequence
+It follows metadata_schema.fbs of TFLite Support. Only the fields and enum values in use have names.
+"""
+
 from enum import IntEnum
 
-from .schema import FLOATS, TEXT
-from .tree import Kind, Layout
+from .flatbuffer import TableSpec
+from .schema import BYTES, FLOATS, TEXT
 
-NAME, IDENTIFIER = "TFLITE_METADATA", b"M001"
-AXIS_LABELS, VALUE_LABELS, SCORE_CALIBRATION = 2, 3, 4  # Types of files.
-FEATURE, IMAGE, AUDIO = 1, 2, 4  # Types of content.
-NORMALIZATION, BERT, SENTENCE_PIECE, REGEX = 1, 4, 5, 6  # Types of process units.
-RGB, GRAYSCALE = 1, 2
+NAME = "TFLITE_METADATA"  # The name of the metadata entry in the model.
+IDENTIFIER = b"M001"
+CUSTOM_DATA_ALIGNMENT = 16
+
+# Types of associated files.
+AXIS_LABELS = 2  # Names the positions along an axis.
+VALUE_LABELS = 3  # Names the values in a tensor of class indices.
+SCORE_CALIBRATION = 4
+
+# Types of a tensor's content.
+FEATURE = 1
+IMAGE = 2
+BOUNDING_BOX = 3
+AUDIO = 4
+
+# Types of process units, which are steps of preprocessing or postprocessing.
+NORMALIZATION = 1
+BERT = 4
+SENTENCE_PIECE = 5
+REGEX = 6
+
+# Colour spaces.
+RGB = 1
+GRAYSCALE = 2
+
+# Slots in the tables that the unions hold.
+IMAGE_COLOR_SPACE = 0
+AUDIO_SAMPLE_RATE = 0
+NORMALIZATION_MEAN = 0
+NORMALIZATION_STD = 1
+TOKENIZER_FILES = 0  # For BERT and SentencePiece.
+REGEX_PATTERN = 0
+REGEX_FILES = 1
 
 
-class Model(IntEnum):
+class ModelMetadataField(IntEnum):
+    """The slots of the root table, ModelMetadata."""
+
     SUBGRAPHS = 3
     MIN_PARSER_VERSION = 7
 
 
-class Subgraph(IntEnum):
+class SubgraphMetadataField(IntEnum):
+    """The slots of a SubGraphMetadata table."""
+
     INPUTS = 2
     OUTPUTS = 3
     INPUT_UNITS = 5
+    CUSTOM_METADATA = 9
 
 
-class Tensor(IntEnum):
+class TensorMetadataField(IntEnum):
+    """The slots of a TensorMetadata table."""
+
     NAME = 0
     CONTENT = 3
     PROCESS_UNITS = 4
     FILES = 6
 
 
-class File(IntEnum):
+class FileField(IntEnum):
+    """The slots of an AssociatedFile table, which names a file in the appended zip."""
+
     NAME = 0
     TYPE = 2
 
 
-class Union(IntEnum):
-    """Both a content and a process unit begin with one."""
+class CustomField(IntEnum):
+    """The slots of a CustomMetadata table."""
+
+    NAME = 0
+    DATA = 1
+
+
+class UnionField(IntEnum):
+    """The slots of the union with which both Content and ProcessUnit tables begin."""
 
     TYPE = 0
     VALUE = 1
 
 
-def _in_order(kinds: Sequence[Kind]) -> dict[int, Kind]:
-    return dict(enumerate(kinds))
-
-
-_FILES = [Layout("AssociatedFile", 5, dict.fromkeys((0, 1, 3, 4), TEXT))]
-_PROPERTIES = {
-    FEATURE: Layout("FeatureProperties", 0),
-    IMAGE: Layout("ImageProperties", 2, {1: Layout("ImageSize", 2)}),
-    3: Layout("BoundingBoxProperties", 3, {0: "<u4"}),
-    AUDIO: Layout("AudioProperties", 2),
+_FILES = [TableSpec("AssociatedFile", 5, dict.fromkeys((0, 1, 3, 4), TEXT))]
+_CONTENT_PROPERTIES = {
+    FEATURE: TableSpec("FeatureProperties", 0),
+    IMAGE: TableSpec("ImageProperties", 2, {1: TableSpec("ImageSize", 2)}),
+    BOUNDING_BOX: TableSpec("BoundingBoxProperties", 3, {0: "<u4"}),
+    AUDIO: TableSpec("AudioProperties", 2),
 }
-_OPTIONS = {
-    NORMALIZATION: Layout("NormalizationOptions", 2, {0: FLOATS, 1: FLOATS}),
-    2: Layout("ScoreCalibrationOptions", 2),
-    3: Layout("ScoreThresholdingOptions", 1),
-    BERT: Layout("BertTokenizerOptions", 1, {0: _FILES}),
-    SENTENCE_PIECE: Layout("SentencePieceTokenizerOptions", 2, {0: _FILES, 1: _FILES}),
-    REGEX: Layout("RegexTokenizerOptions", 2, {0: TEXT, 1: _FILES}),
+_UNIT_OPTIONS = {
+    NORMALIZATION: TableSpec("NormalizationOptions", 2, {0: FLOATS, 1: FLOATS}),
+    2: TableSpec("ScoreCalibrationOptions", 2),
+    3: TableSpec("ScoreThresholdingOptions", 1),
+    BERT: TableSpec("BertTokenizerOptions", 1, {0: _FILES}),
+    SENTENCE_PIECE: TableSpec("SentencePieceTokenizerOptions", 2, {0: _FILES, 1: _FILES}),
+    REGEX: TableSpec("RegexTokenizerOptions", 2, {0: TEXT, 1: _FILES}),
 }
-_UNITS = [Layout("ProcessUnit", 2, {Union.VALUE: _OPTIONS.get})]
-_CONTENT = Layout("Content", 3, {Union.VALUE: _PROPERTIES.get, 2: Layout("ValueRange", 2)})
-_STATS = Layout("Stats", 2, {0: FLOATS, 1: FLOATS})
+_UNITS = [TableSpec("ProcessUnit", 2, {UnionField.VALUE: _UNIT_OPTIONS.get})]
+_CONTENT = TableSpec(
+    "Content", 3, {UnionField.VALUE: _CONTENT_PROPERTIES.get, 2: TableSpec("ValueRange", 2)}
+)
+_STATS = TableSpec("Stats", 2, {0: FLOATS, 1: FLOATS})
 _TENSORS = [
-    Layout("TensorMetadata", 7, _in_order([TEXT, TEXT, (TEXT,), _CONTENT, _UNITS, _STATS, _FILES]))
+    TableSpec(
+        "TensorMetadata",
+        7,
+        {0: TEXT, 1: TEXT, 2: (TEXT,), 3: _CONTENT, 4: _UNITS, 5: _STATS, 6: _FILES},
+    )
 ]
-_GROUPS = [Layout("TensorGroup", 2, {0: TEXT, 1: (TEXT,)})]
-_CUSTOM = [Layout("CustomMetadata", 2, {0: TEXT, 1: "u1"})]
-_SUBGRAPH = Layout(
+_GROUPS = [TableSpec("TensorGroup", 2, {0: TEXT, 1: (TEXT,)})]
+_SUBGRAPH = TableSpec(
     "SubGraphMetadata",
     10,
-    _in_order([TEXT, TEXT, _TENSORS, _TENSORS, _FILES, _UNITS, _UNITS, _GROUPS, _GROUPS, _CUSTOM]),
+    {
+        0: TEXT,
+        1: TEXT,
+        2: _TENSORS,
+        3: _TENSORS,
+        4: _FILES,
+        5: _UNITS,
+        6: _UNITS,
+        7: _GROUPS,
+        8: _GROUPS,
+        9: [TableSpec("CustomMetadata", 2, {0: TEXT, 1: BYTES})],
+    },
 )
-MODEL = Layout(
-    "ModelMetadata", 8, _in_order([TEXT, TEXT, TEXT, [_SUBGRAPH], TEXT, TEXT, _FILES, TEXT])
+ROOT_SPEC = TableSpec(
+    "ModelMetadata",
+    8,
+    {0: TEXT, 1: TEXT, 2: TEXT, 3: [_SUBGRAPH], 4: TEXT, 5: TEXT, 6: _FILES, 7: TEXT},
 )
-CUSTOM_ENTRIES, CUSTOM_DATA, CUSTOM_ALIGNMENT = 9, 1, 16

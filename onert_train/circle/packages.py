@@ -1,41 +1,46 @@
-"""nnpackages: a folder or zip with a manifest, the models and whatever else they need."""
+"""Reading and writing of nnpackages: ONE's folder or zip with a manifest, models and more."""
 
 import io
 import json
 import os
 import zipfile
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from ..errors import ModelError, WriteError
-from ..files import check_writable, make_folder, replacing, staging, write_file
-from .attachments import ZIP_ERRORS, zip_entry
+from ..files import check_writable, make_folder, open_atomic, temporary_beside, write_file
+from .attachments import ZIP_ERRORS, make_zip_entry
+from .flatbuffer import Chunk
 from .schema import TFLITE
-from .tree import Chunk
 
 _MANIFEST = "metadata/MANIFEST"
-_MOST_BYTES = 4 << 30
-_MOST_EXPANSION = 1000
+_ZIP_MAGIC = b"PK\x03\x04"
+# Limits against zip bombs.
+_MAX_UNPACKED_BYTES = 4 << 30
+_MAX_COMPRESSION_RATIO = 1000
 
 
 @dataclass(frozen=True)
 class Package:
-    model_name: str  # The first of the manifest's models, which is the one that trains.
-    other_files: dict[str, bytes]
+    """Everything in an nnpackage except the bytes of the model that is trained."""
+
+    model_name: str  # The path of the manifest's first model, which is the one that is trained.
+    other_files: dict[str, bytes]  # By path, including the manifest.
 
 
 def is_package(source: Path | bytes) -> bool:
+    """Return whether `source` is a folder or a zip, and so should be read as a package."""
     if isinstance(source, bytes):
-        return source.startswith(b"PK\x03\x04")
+        return source.startswith(_ZIP_MAGIC)
     if not source.is_file():
         return source.is_dir()
     with source.open("rb") as file:
-        return is_package(file.read(4))
+        return file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
 
 
-def _inside(name: object, what: str) -> str:
+def _validate_path(name: object, listed_in: str) -> str:
+    """Return `name` as a POSIX path. Raise `ModelError` unless it stays inside the package."""
     path = PurePosixPath(str(name).replace("\\", "/"))
     if (
         not isinstance(name, str)
@@ -43,11 +48,12 @@ def _inside(name: object, what: str) -> str:
         or ".." in path.parts
         or PureWindowsPath(name).drive
     ):
-        raise ModelError(f"{what} names the path '{name}', which leaves the package")
+        raise ModelError(f"{listed_in} names the path '{name}', which leaves the package")
     return path.as_posix()
 
 
-def _folder_files(folder: Path) -> dict[str, bytes]:
+def _read_folder(folder: Path) -> dict[str, bytes]:
+    """Return all files of a package folder, by relative path."""
     if not (folder / _MANIFEST).exists():
         raise ModelError(f"it is a folder, but no nnpackage: it has no {_MANIFEST}")
     files = {}
@@ -60,41 +66,44 @@ def _folder_files(folder: Path) -> dict[str, bytes]:
     return files
 
 
-def _zip_files(file: Path | io.BytesIO, packed: int) -> dict[str, bytes]:
+def _read_zip(file: Path | io.BytesIO, zip_size: int) -> dict[str, bytes]:
+    """Return all files of a zipped package, by path from the folder that has the manifest."""
     try:
         with zipfile.ZipFile(file) as archive:
-            entries = {_inside(entry.filename, "its zip"): entry for entry in archive.infolist()}
+            entries = {
+                _validate_path(entry.filename, "its zip"): entry for entry in archive.infolist()
+            }
             size = sum(entry.file_size for entry in entries.values())
-            if size > min(_MOST_BYTES, _MOST_EXPANSION * packed):
+            if size > min(_MAX_UNPACKED_BYTES, _MAX_COMPRESSION_RATIO * zip_size):
                 raise ModelError(
                     f"its zip would unpack to {size:,} bytes, which is beyond the limit"
                 )
             manifests = [name for name in entries if f"/{name}".endswith(f"/{_MANIFEST}")]
             if len(manifests) != 1:
                 raise ModelError(f"it is a zip, but no nnpackage: it needs one {_MANIFEST}")
-            top = manifests[0].removesuffix(_MANIFEST)
+            root = manifests[0].removesuffix(_MANIFEST)
             return {
-                name.removeprefix(top): archive.read(entry)
+                name.removeprefix(root): archive.read(entry)
                 for name, entry in entries.items()
-                if name.startswith(top) and not entry.is_dir()
+                if name.startswith(root) and not entry.is_dir()
             }
     except ZIP_ERRORS as error:
         raise ModelError(f"its zip is damaged ({error})") from None
 
 
 def read_package(source: Path | bytes) -> tuple[Package, memoryview]:
-    """The package, and the bytes of its first model."""
+    """Return the package in a folder, zip file or zip's bytes, and the bytes of its first model."""
     if isinstance(source, bytes):
-        files = _zip_files(io.BytesIO(source), len(source))
+        files = _read_zip(io.BytesIO(source), len(source))
+    elif source.is_dir():
+        files = _read_folder(source)
     else:
-        files = (
-            _folder_files(source) if source.is_dir() else _zip_files(source, source.stat().st_size)
-        )
+        files = _read_zip(source, source.stat().st_size)
     try:
         manifest = json.loads(files[_MANIFEST])
-        models = [_inside(name, _MANIFEST) for name in manifest["models"]]
+        models = [_validate_path(name, _MANIFEST) for name in manifest["models"]]
         for name in manifest.get("configs", ()):
-            _inside(name, _MANIFEST)
+            _validate_path(name, _MANIFEST)
     except (ValueError, KeyError, TypeError, RecursionError):
         raise ModelError(f"its {_MANIFEST} is not JSON with a list of models") from None
     if not models or models[0] not in files or models[0] == _MANIFEST:
@@ -103,15 +112,26 @@ def read_package(source: Path | bytes) -> tuple[Package, memoryview]:
     return Package(models[0], files), memoryview(content)
 
 
-def new_package(identifier: bytes) -> Package:
-    kind = "tflite" if identifier == TFLITE else "circle"
-    version = {"major-version": "1", "minor-version": "2", "patch-version": "0"}
-    manifest = {**version, "models": [f"model.{kind}"], "model-types": [kind]}
-    return Package(f"model.{kind}", {_MANIFEST: json.dumps(manifest, indent=2).encode()})
+def create_package(identifier: bytes) -> Package:
+    """Return a minimal package for one model with the given file identifier."""
+    model_type = "tflite" if identifier == TFLITE else "circle"
+    model_name = f"model.{model_type}"
+    manifest = {
+        "major-version": "1",
+        "minor-version": "2",
+        "patch-version": "0",
+        "models": [model_name],
+        "model-types": [model_type],
+    }
+    return Package(model_name, {_MANIFEST: json.dumps(manifest, indent=2).encode()})
 
 
-def wants_package(path: str, source: Package | None) -> bool:
-    """A zip or a folder; after a package, any name that is not a model file's."""
+def should_write_package(path: str, source: Package | None) -> bool:
+    """Return whether saving to `path` should write a package, and not a bare model file.
+
+    That is so for a .zip, a path with a trailing slash and an existing package. If the model came
+    from a package (`source`), it is so for every path that does not end in .circle or .tflite.
+    """
     suffix = Path(path).suffix.lower()
     if suffix == ".zip" or path.endswith(("/", os.sep)) or Path(path, _MANIFEST).exists():
         return True
@@ -119,6 +139,7 @@ def wants_package(path: str, source: Package | None) -> bool:
 
 
 def check_package_writable(path: Path, size: int) -> None:
+    """Raise `WriteError` unless a package of `size` bytes can be written to `path`."""
     if path.suffix.lower() == ".zip" or not path.exists():
         check_writable(path, size)
     elif not path.is_dir() or (any(path.iterdir()) and not (path / _MANIFEST).exists()):
@@ -128,23 +149,33 @@ def check_package_writable(path: Path, size: int) -> None:
 
 
 def write_package(path: Path, package: Package, model: Sequence[Chunk]) -> None:
+    """Write `package` with `model` in it: as a zip if `path` ends in .zip, or else as a folder."""
     check_package_writable(path, 0)
+    files = {package.model_name: model}
     # The manifest comes last, so that an existing folder never names a model that it lacks.
-    files = {package.model_name: model} | {
-        name: [package.other_files[name]]
-        for name in sorted(package.other_files, key=_MANIFEST.__eq__)
-    }
+    for name in sorted(package.other_files, key=lambda name: name == _MANIFEST):
+        files[name] = [package.other_files[name]]
     if path.suffix.lower() == ".zip":
-        with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-            for name, chunks in files.items():
-                entry = zip_entry(name)
-                entry.external_attr, entry.file_size = 0o644 << 16, sum(map(len, chunks))
-                with archive.open(entry, "w") as member:
-                    member.writelines(chunks)
-        return
-    with nullcontext(path) if path.exists() else staging(path, make_folder) as folder:
+        _write_zip(path, files)
+    elif path.exists():
+        _write_folder(path, files)
+    else:
+        with temporary_beside(path, make_folder) as temporary:
+            _write_folder(temporary, files)
+            temporary.rename(path)
+
+
+def _write_zip(path: Path, files: Mapping[str, Sequence[Chunk]]) -> None:
+    with open_atomic(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, chunks in files.items():
-            make_folder((folder / name).parent)
-            write_file(folder / name, chunks)
-        if folder != path:
-            folder.rename(path)
+            entry = make_zip_entry(name)
+            entry.external_attr = 0o644 << 16  # The Unix file mode.
+            entry.file_size = sum(map(len, chunks))  # `zipfile` chooses ZIP64 by this.
+            with archive.open(entry, "w") as member:
+                member.writelines(chunks)
+
+
+def _write_folder(folder: Path, files: Mapping[str, Sequence[Chunk]]) -> None:
+    for name, chunks in files.items():
+        make_folder((folder / name).parent)
+        write_file(folder / name, chunks)

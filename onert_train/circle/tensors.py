@@ -1,4 +1,7 @@
-"""Reads a tensor's table: its shape, type, quantization and data."""
+"""Reading and validation of a Tensor table: its shape, type, quantization and data.
+
+Errors from `read_tensor` begin with a verb; the caller puts the tensor's name in front of them.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,134 +10,193 @@ from dataclasses import replace
 import numpy as np
 
 from ..errors import ModelError
-from ..graph.ir import Quantization, Tensor, show
+from ..graph.bit_packing import BFLOAT16, SUB_BYTE_TYPES, integer_limits, stored_bits
+from ..graph.ir import Quantization, Tensor, format_shape
 from ..graph.limits import MAX_ELEMENTS, MAX_RANK
-from ..graph.packing import BFLOAT16, NARROW, code_limits, stored_bits
 from ..graph.storage import real_values
-from ..kernels.arrays import Array
+from ..kernels.arrays import Array, Shape
 from . import schema
-from .sparsity import sparse_positions
-from .tree import Table, Vector
+from .flatbuffer import Table, Vector
+from .schema import BlockwiseField, QuantizationField, TensorField
+from .sparsity import decode_sparse_positions
 
-# What is computed with in place of the types that NumPy lacks. A variant is a list of tensors.
-_STAND_INS = {name: narrow.dtype for name, narrow in NARROW.items()} | {
+# The dtype used in computation for each type that NumPy lacks. A variant is a list of tensors.
+_COMPUTE_DTYPES = {name: sub_byte.dtype for name, sub_byte in SUB_BYTE_TYPES.items()} | {
     BFLOAT16: np.float32,
     "variant": np.float32,
     "resource": np.int32,
 }
+_MAX_SCALE = 1e30
 
 
-def buffer_at(buffers: Sequence[Vector], index: int, owner: str) -> Array:
-    if index >= max(1, len(buffers)):
-        raise ModelError(f"{owner} refers to buffer {index}, but there are {len(buffers)}")
+def get_buffer(buffers: Sequence[Vector], index: int, referrer: str) -> Array:
+    """Return a buffer's bytes. `referrer` names what holds the index, for the error message."""
+    if index >= max(1, len(buffers)):  # Buffer 0 is always valid: it stands for no data.
+        raise ModelError(f"{referrer} refers to buffer {index}, but there are {len(buffers)}")
     return buffers[index].array if buffers else np.zeros(0, np.uint8)
 
 
-def read_tensor(table: Table, buffers: Sequence[Vector], is_of_layer: bool) -> Tensor:
-    if len(table.array(schema.Tensor.SHAPE)) > MAX_RANK:
-        raise ModelError(
-            f"has rank {len(table.array(schema.Tensor.SHAPE))}; the limit is {MAX_RANK}"
-        )
-    content = buffer_at(buffers, table.get(schema.Tensor.BUFFER, "I"), "it")
-    shape = table.numbers(schema.Tensor.SHAPE)
-    signature = table.numbers(schema.Tensor.SIGNATURE)[: MAX_RANK + 1] or None
-    if -1 in shape and not content.size:  # Some writers leave open sizes in the shape itself.
-        shape, signature = tuple(abs(n) if n == -1 else n for n in shape), signature or shape
-    if min(shape, default=0) < 0 or math.prod(max(n, 1) for n in shape) > MAX_ELEMENTS:
-        raise ModelError(f"has the shape {show(shape)}; the limit is {MAX_ELEMENTS:,} elements")
-    code = table.get(schema.Tensor.TYPE, "b")
-    name = schema.TYPE_NAMES.get(code, str(code))
+def read_tensor(table: Table, buffers: Sequence[Vector], is_layer_parameter: bool) -> Tensor:
+    """Return the tensor that a table describes, with its data as a view of the buffer.
+
+    A tensor in an unsupported form is marked as `unreadable`; only damage raises an error.
+    """
+    rank = len(table.array(TensorField.SHAPE))
+    if rank > MAX_RANK:
+        raise ModelError(f"has rank {rank}; the limit is {MAX_RANK}")
+    content = get_buffer(buffers, table.get(TensorField.BUFFER, "I"), "it")
+    has_data = content.size > 0
+    shape, signature = _read_shape(table, has_data)
+    type_code = table.get(TensorField.TYPE, "b")
+    type_name = schema.TYPE_NAMES.get(type_code, str(type_code))
     tensor = Tensor(
-        table.text(schema.Tensor.NAME),
+        table.text(TensorField.NAME),
         shape,
-        schema.DTYPES.get(code, np.dtype(_STAND_INS.get(name.lower(), np.uint8))),
+        schema.DTYPES.get(type_code, np.dtype(_COMPUTE_DTYPES.get(type_name.lower(), np.uint8))),
         signature=signature,
-        variable=bool(table.get(schema.Tensor.IS_VARIABLE, "B")),
-        stored_as=None if code in schema.DTYPES else name.lower(),
+        variable=bool(table.get(TensorField.IS_VARIABLE, "B")),
+        stored_as=None if type_code in schema.DTYPES else type_name.lower(),
     )
-    parameters = table.table(schema.Tensor.QUANTIZATION) or Table()
-    sparsity, is_narrow = table.table(schema.Tensor.SPARSITY), tensor.stored_as in NARROW
+
+    sparsity = table.table(TensorField.SPARSITY)
+    is_known_type = tensor.stored_as is None or tensor.stored_as in _COMPUTE_DTYPES
     is_handle = tensor.stored_as in ("variant", "resource")
-    is_known = tensor.stored_as in (None, *_STAND_INS)
-    if not is_known or (is_handle and content.size) or (is_narrow and sparsity):
-        return replace(tensor, unreadable=f"has the type {name}, which is not supported")
-    if any(table.scalars.get(schema.Tensor.ELSEWHERE, b"")[:4]):
+    if (
+        not is_known_type
+        or (is_handle and has_data)
+        or (tensor.stored_as in SUB_BYTE_TYPES and sparsity)
+    ):
+        return replace(tensor, unreadable=f"has the type {type_name}, which is not supported")
+    # The field's size differs between the two schemas, so its raw bytes are tested.
+    if any(table.scalars.get(TensorField.COMPRESSED_OR_EXTERNAL, b"")[:4]):
         return replace(tensor, unreadable="is compressed or stored in another file")
-    grid = _read_quantization(parameters, tensor, is_of_layer and bool(content.size))
-    tensor = replace(tensor, quantization=grid)
-    if not content.size and not sparsity:
-        return tensor
-    positions = sparse_positions(sparsity, shape) if sparsity else None
-    count = tensor.size if positions is None else len(positions)
-    if content.size != (size := -(-count * stored_bits(tensor) // 8)):
-        raise ModelError(
-            f"needs {size} bytes for {tensor.type_name} {show(shape)}, but its buffer has "
-            f"{content.size}"
-        )
-    values = content.view(
-        np.uint8 if is_narrow else np.uint16 if tensor.stored_as else tensor.dtype
+
+    quantization = _read_quantization(
+        table.table_or_empty(TensorField.QUANTIZATION), tensor, is_layer_parameter and has_data
     )
-    data: Array = values if sparsity or is_narrow else values.reshape(shape)
+    tensor = replace(tensor, quantization=quantization)
+    return _attach_data(tensor, content, sparsity) if has_data or sparsity else tensor
+
+
+def _read_shape(table: Table, has_data: bool) -> tuple[Shape, Shape | None]:
+    """Return a tensor's shape, and its shape signature (-1 for a dynamic dimension) if any."""
+    shape = table.numbers(TensorField.SHAPE)
+    signature = table.numbers(TensorField.SHAPE_SIGNATURE)[: MAX_RANK + 1] or None
+    if -1 in shape and not has_data:  # Some writers put dynamic dimensions in the shape itself.
+        signature = signature or shape
+        shape = tuple(1 if size == -1 else size for size in shape)
+    if min(shape, default=0) < 0 or math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
+        raise ModelError(
+            f"has the shape {format_shape(shape)}; the limit is {MAX_ELEMENTS:,} elements"
+        )
+    return shape, signature
+
+
+def _attach_data(tensor: Tensor, content: Array, sparsity: Table | None) -> Tensor:
+    """Return `tensor` with the bytes in `content` as its data. Sparse and packed data stay flat."""
+    positions = decode_sparse_positions(sparsity, tensor.shape) if sparsity else None
+    num_values = tensor.size if positions is None else len(positions)
+    num_bytes = (num_values * stored_bits(tensor) + 7) // 8
+    if content.size != num_bytes:
+        raise ModelError(
+            f"needs {num_bytes} bytes for {tensor.type_name} {format_shape(tensor.shape)}, but its "
+            f"buffer has {content.size}"
+        )
+    if tensor.stored_as in SUB_BYTE_TYPES:  # Several values are packed into each byte.
+        return replace(tensor, data=content.view(np.uint8))
+    data = content.view(np.uint16 if tensor.stored_as else tensor.dtype)  # uint16 holds bfloat16.
+    if not sparsity:
+        data = data.reshape(tensor.shape)
     return replace(tensor, data=data, positions=positions)
 
 
-def with_blocks(
-    tables: Sequence[Table], tensors: Sequence[Tensor], identifier: bytes, known: dict[int, Array]
+def attach_blockwise_scales(
+    tables: Sequence[Table],
+    tensors: Sequence[Tensor],
+    identifier: bytes,
+    scale_cache: dict[int, Array],
 ) -> list[Tensor]:
-    """Blockwise weights have their scales in another tensor, which then counts for nothing else.
+    """Return `tensors` with the quantization of blockwise-quantized weights filled in.
 
-    `known` has those of earlier subgraphs by buffer, so that they take memory once.
+    Such weights keep their scales in another tensor, which is then marked as unreadable.
+    `scale_cache` holds decoded scales by buffer index, so that subgraphs share one copy.
     """
     result = list(tensors)
     for index, (table, tensor) in enumerate(zip(tables, tensors, strict=True)):
-        parameters = table.table(schema.Tensor.QUANTIZATION) or Table()
-        if not (kind := parameters.get(schema.Quantization.DETAILS_TYPE, "B")):
+        parameters = table.table_or_empty(TensorField.QUANTIZATION)
+        details_type = parameters.get(QuantizationField.DETAILS_TYPE, "B")
+        if not details_type:
             continue
-        details = parameters.table(schema.Quantization.DETAILS) or Table()
-        is_plain = details.get(schema.Blockwise.ZERO_POINTS, "i") <= 0 and not any(
-            size != 1 for size in details.numbers(schema.Blockwise.SHAPE)[:-1]
-        )
-        is_signed = tensor.dtype == np.int8 and tensor.positions is None
-        if kind != schema.BLOCKWISE[identifier] or not (is_plain and is_signed):
+        details = parameters.table_or_empty(QuantizationField.DETAILS)
+        is_blockwise = details_type == schema.BLOCKWISE_TYPE_CODES[identifier]
+        if not (_is_supported_blockwise(tensor, details) and is_blockwise):
             result[index] = replace(tensor, unreadable="has a quantization that is not supported")
         elif tensor.data is not None:
-            place = details.get(schema.Blockwise.SCALES, "i")
-            scales = tensors[place] if 0 <= place < len(tensors) else tensor
-            grid = _block_quantization(tensor, scales, details.get(schema.Blockwise.SIZE, "i"))
-            shared = known.setdefault(tables[place].get(schema.Tensor.BUFFER, "I"), grid.scale)
-            result[index] = replace(tensor, quantization=replace(grid, scale=shared))
-            result[place] = replace(scales, data=None, unreadable="holds the scales of blocks")
+            scales_index = details.get(BlockwiseField.SCALES, "i")
+            scales = tensors[scales_index] if 0 <= scales_index < len(tensors) else None
+            block_size = details.get(BlockwiseField.BLOCK_SIZE, "i")
+            quantization = _make_blockwise_quantization(tensor, scales, block_size)
+            buffer_index = tables[scales_index].get(TensorField.BUFFER, "I")
+            shared_scale = scale_cache.setdefault(buffer_index, quantization.scale)
+            result[index] = replace(tensor, quantization=replace(quantization, scale=shared_scale))
+            result[scales_index] = replace(
+                tensors[scales_index], data=None, unreadable="holds the scales of blocks"
+            )
     return result
 
 
-def _block_quantization(tensor: Tensor, scales: Tensor, block: int) -> Quantization:
-    fits = block > 0 and tensor.shape and not tensor.shape[-1] % block
-    is_there = scales.data is not None and scales.dtype == np.float16
-    if not (fits and is_there and scales.size * block == tensor.size):
-        raise ModelError(f"the tensor '{tensor.name}' lacks a scale for each block of {block}")
+def _is_supported_blockwise(tensor: Tensor, details: Table) -> bool:
+    """Return whether weights are dense, signed and symmetric, with blocks along the last axis."""
+    return bool(
+        details.get(BlockwiseField.ZERO_POINTS, "i") <= 0
+        and all(size == 1 for size in details.numbers(BlockwiseField.BLOCK_SHAPE)[:-1])
+        and tensor.dtype == np.int8
+        and tensor.positions is None
+    )
+
+
+def _make_blockwise_quantization(
+    tensor: Tensor, scales: Tensor | None, block_size: int
+) -> Quantization:
+    """Return the quantization for `tensor`, given a float16 tensor with one scale per block."""
+    has_whole_blocks = block_size > 0 and tensor.shape and tensor.shape[-1] % block_size == 0
+    if (
+        not has_whole_blocks
+        or scales is None
+        or scales.data is None
+        or scales.dtype != np.float16
+        or scales.size * block_size != tensor.size
+    ):
+        raise ModelError(f"the tensor '{tensor.name}' lacks a scale for each block of {block_size}")
     scale = real_values(scales).reshape(-1)
     if not ((scale >= 0) & (scale < np.inf)).all():
         raise ModelError(f"the tensor '{tensor.name}' has a scale that is negative or not finite")
-    return Quantization(scale, np.broadcast_to(np.int64(0), scale.shape), block=block)
+    return Quantization(scale, np.broadcast_to(np.int64(0), scale.shape), block=block_size)
 
 
 def _read_quantization(table: Table, tensor: Tensor, is_weights: bool) -> Quantization | None:
-    """Converters give a filter of zeros the scale 0. Elsewhere, that stands for no scale at all."""
-    scale = np.array(table.array(schema.Quantization.SCALE), np.float32)
-    may_vanish = scale.size > 1 or is_weights
-    if tensor.dtype.kind not in "iu" or not (scale.size if is_weights else scale.any()):
+    """Return a tensor's per-tensor or per-channel quantization, or None if it has none.
+
+    Converters give an all-zero filter the scale 0, so that is valid for weights and for single
+    channels. For any other tensor, scales that are all 0 mean that it is not quantized.
+    """
+    scale = np.array(table.array(QuantizationField.SCALE), np.float32)
+    has_scale = scale.size > 0 if is_weights else scale.any()
+    if tensor.dtype.kind not in "iu" or not has_scale:
         return None
-    zero_point = np.array(table.array(schema.Quantization.ZERO_POINT), np.int64)
+    zero_point = np.array(table.array(QuantizationField.ZERO_POINT), np.int64)
     if zero_point.size <= 1:
         zero_point = np.resize(zero_point, scale.size)
-    axis = 0 if len(tensor.shape) == 1 else table.get(schema.Quantization.DIMENSION, "i")
-    if scale.size > 1 and not (0 <= axis < len(tensor.shape) and tensor.shape[axis] == scale.size):
-        raise ModelError(f"has {scale.size} scales for axis {axis} of {show(tensor.shape)}")
-    least = 0 if may_vanish else np.finfo(np.float32).tiny
-    if not (usable := (scale >= least) & (scale < 1e30)).all():
-        raise ModelError(f"has the quantization scale {scale[~usable][0]}")
-    lowest, highest = code_limits(tensor)
-    if zero_point.size != scale.size or zero_point.min() < lowest or zero_point.max() > highest:
+    axis = 0 if len(tensor.shape) == 1 else table.get(QuantizationField.AXIS, "i")
+    is_per_channel = scale.size > 1
+    if is_per_channel and not (0 <= axis < len(tensor.shape) and tensor.shape[axis] == scale.size):
+        raise ModelError(f"has {scale.size} scales for axis {axis} of {format_shape(tensor.shape)}")
+    min_scale = 0 if is_per_channel or is_weights else np.finfo(np.float32).tiny
+    is_valid = (scale >= min_scale) & (scale < _MAX_SCALE)
+    if not is_valid.all():
+        raise ModelError(f"has the quantization scale {scale[~is_valid][0]}")
+    qmin, qmax = integer_limits(tensor)
+    if zero_point.size != scale.size or zero_point.min() < qmin or zero_point.max() > qmax:
         raise ModelError(
             f"has zero points that do not fit its scales or the type {tensor.type_name}"
         )

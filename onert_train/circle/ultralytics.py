@@ -1,4 +1,4 @@
-"""The class names that Ultralytics appends to a YOLO file, in JSON or as a Python dictionary."""
+"""The class names that Ultralytics appends to a YOLO model, as JSON or a Python dict literal."""
 
 import ast
 import json
@@ -6,26 +6,39 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-_FILES = ("metadata.json", "temp_meta.txt", "tflite_ultralytics_metadata.json")
-_MOST_BYTES = 1 << 20
+_FILE_NAMES = ("metadata.json", "temp_meta.txt", "tflite_ultralytics_metadata.json")
+_MAX_FILE_BYTES = 1 << 20
 
 
-def _tables(attachments: Mapping[str, bytes]) -> dict[str, dict[str, Any]]:
-    found = dict[str, dict[str, Any]]()
+def _parse_files(attachments: Mapping[str, bytes]) -> dict[str, dict[str, Any]]:
+    """Return each Ultralytics metadata file that can be parsed and has class names, by name."""
+    files = {}
     for name, content in attachments.items():
+        if name.casefold() not in _FILE_NAMES or len(content) >= _MAX_FILE_BYTES:
+            continue
         parse = json.loads if name.endswith(".json") else ast.literal_eval
         with suppress(ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
-            if name.casefold() in _FILES and len(content) < _MOST_BYTES:
-                table = parse(content.decode())
-                found |= {name: table} if isinstance(table["names"], dict) else {}
-    return found
+            metadata = parse(content.decode())
+            if isinstance(metadata["names"], dict):
+                files[name] = metadata
+    return files
 
 
-def read_names(attachments: Mapping[str, bytes]) -> dict[str, list[str]]:
-    """By file."""
-    return {n: list(map(str, table["names"].values())) for n, table in _tables(attachments).items()}
+def read_class_names(attachments: Mapping[str, bytes]) -> dict[str, list[str]]:
+    """Return the class names in each Ultralytics metadata file, by file name."""
+    return {
+        name: list(map(str, metadata["names"].values()))
+        for name, metadata in _parse_files(attachments).items()
+    }
 
 
-def with_names(attachments: Mapping[str, bytes], names: Sequence[str]) -> dict[str, bytes]:
-    tables = {n: t | {"names": dict(enumerate(names))} for n, t in _tables(attachments).items()}
-    return {n: (json.dumps if n.endswith(".json") else repr)(tables[n]).encode() for n in tables}
+def replace_class_names(
+    attachments: Mapping[str, bytes], class_names: Sequence[str]
+) -> dict[str, bytes]:
+    """Return the Ultralytics metadata files among `attachments`, with new class names."""
+    files = {}
+    for name, metadata in _parse_files(attachments).items():
+        updated = metadata | {"names": dict(enumerate(class_names))}
+        text = json.dumps(updated) if name.endswith(".json") else repr(updated)
+        files[name] = text.encode()
+    return files

@@ -1,133 +1,183 @@
-"""From the options that were given to the library's own objects."""
+"""Turns parsed command-line options into the library's objects: a model, `Settings` and `Data`."""
 
 import glob
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ..data.given import Data
-from ..data.tables import TABLE_SUFFIXES
-from ..data.texts import JSON_SUFFIXES, TextColumn
-from ..edits.entering import entered
+from ..analysis.model_info import ModelInfo
+from ..data.dataset import Dataset
+from ..data.tabular.records import JSON_SUFFIXES, TABLE_SUFFIXES
+from ..data.text.labelled_texts import TextColumn
+from ..data.user_data import Data
 from ..errors import SettingsError
-from ..model import Model, load, state_of
+from ..files import check_inputs_not_overwritten, check_outputs_distinct, check_writable
 from ..settings import Settings
 from ..state import ModelState
-from ..tasks.expecting import takes_tokens
-from ..upstream.circle_plus import last_operators, stored_settings
+from ..training.live_model import LiveModel
+from ..transforms.changes import with_new_head
+from ..transforms.entry_point import select_entry_point
+from ..transforms.lora.adapter_file import with_adapter
+from ..upstream.circle_plus import read_stored_settings, select_last_operators
 
+# The options that the user set, by name. An option that was not set has no key.
 Options = Mapping[str, Any]
+
+# The keyword arguments of `Data` that apply to any kind of data.
 DATA_OPTIONS = ("input_mean", "input_std", "input_range", "sample_weights", "labels")
-_SELECTING = ("train", "train_last", "num_of_trainable_ops")
+_TEXT_OPTIONS = ("tokenizer", "sequence_length")
+_FILE_OPTIONS = ("label_column", "text_column", "sample_rate")  # Only `Data.open` takes these.
+_LAYER_SELECTION_OPTIONS = ("train", "train_last", "num_of_trainable_ops")
+_DATA_FILE_SUFFIXES = (*TABLE_SUFFIXES, *JSON_SUFFIXES, ".npz")
+# An argument of `predict` may be a long text, so only its last characters are parsed as a path.
+_SUFFIX_SEARCH_LENGTH = 9
 
 
-def open_model(options: Options) -> Model:
+def select_options(options: Options, names: Iterable[str]) -> dict[str, Any]:
+    """Return the values of these options, with None for any that the user did not set."""
+    return {name: options.get(name) for name in names}
+
+
+def open_model(options: Options) -> LiveModel:
+    """Load MODEL, and apply `--adapter`, `--signature` and `--state`."""
     paths = {options[name] for name in ("model", "modelfile") if name in options}
     if len(paths) != 1:
         raise click.UsageError(
             "Give one MODEL: a .circle file, a .tflite file, a .litertlm bundle or an nnpackage."
         )
-    model = load(paths.pop())
+    path = os.fspath(paths.pop())
+    state = ModelState.open(path, Path(path))
     if "adapter" in options:
-        model.apply_adapter(options["adapter"])
-    return Model(entered(state_of(model), options.get("signature"), options.get("state", ())))
+        state = with_adapter(state, options["adapter"])
+    return LiveModel(select_entry_point(state, options.get("signature"), options.get("state", ())))
 
 
-def side_files(options: Options) -> dict[str, Path]:
-    """What a command reads beside its model and data, by option."""
+def find_auxiliary_files(options: Options) -> dict[str, Path]:
+    """Return the teacher and adapter files by option name, except any that is MODEL itself."""
     files = {name: Path(options[name]) for name in ("teacher", "adapter") if name in options}
     model = Path(options.get("model") or options.get("modelfile", "")).resolve()
     return {name: path for name, path in files.items() if path.resolve() != model}
 
 
-def with_head_replaced(model: Model, settings: Settings) -> Settings:
-    """For what must see the new head before any job does. Returns what is then left to do."""
-    if not isinstance(settings.num_classes, int):  # `auto` needs the data.
+def check_output_paths(
+    outputs: Sequence[tuple[str, Path]], options: Options, dataset: Dataset
+) -> None:
+    """Refuse (flag, path) outputs that repeat a path, overwrite an input or cannot be written."""
+    paths = [path for _, path in outputs]
+    check_outputs_distinct(outputs)
+    check_inputs_not_overwritten(paths, [options["model"], *find_auxiliary_files(options).values()])
+    check_inputs_not_overwritten(paths, dataset.list_files())
+    for path in paths:
+        check_writable(path)
+
+
+def apply_num_classes(model: LiveModel, settings: Settings) -> Settings:
+    """Replace the head now, for callers that need its shape before a task is chosen.
+
+    Return the settings that remain to be applied. `--num-classes auto` remains: it needs the data.
+    """
+    if not isinstance(settings.num_classes, int):
         return settings
-    loss_at = next(iter(settings.loss_at), None)
-    model.replace_head(settings.num_classes, seed=settings.seed, loss_at=loss_at)
+    loss_at = settings.loss_at[0] if settings.loss_at else None
+    model.update(with_new_head(model.state, loss_at, settings.num_classes, settings.seed))
     return replace(settings, num_classes=None)
 
 
-def make_settings(model: Model, options: Options) -> Settings:
-    """What a circle+ file stores, overridden by the options."""
-    names = {field.name for field in fields(Settings)}
-    given = {name.removeprefix("upstream_"): value for name, value in options.items()}
-    given = {name: value for name, value in given.items() if name in names}
+def make_settings(model: LiveModel, options: Options) -> Settings:
+    """Return the settings from the options, on top of any that a circle+ model file stores."""
+    field_names = {field.name for field in fields(Settings)}
+    overrides = {}
+    for key, value in options.items():
+        name = key.removeprefix("upstream_")  # `--epoch` has the key `upstream_epochs`.
+        if name in field_names:
+            overrides[name] = value
     if options.get("no_augment"):
-        given["augment"] = False
+        overrides["augment"] = False
     if options.get("no_shuffle"):
-        given["shuffle"] = False
-    stored = stored_settings(state_of(model))
+        overrides["shuffle"] = False
+
+    stored = read_stored_settings(model.state)
     if "raw_inputs" in options:  # Upstream never takes the epochs from the model.
         stored.pop("epochs", None)
-    if any(name in options for name in _SELECTING):
+    if any(name in options for name in _LAYER_SELECTION_OPTIONS):
         stored.pop("train", None)
     if "num_of_trainable_ops" in options:
-        given = last_operators(state_of(model), options["num_of_trainable_ops"]) | given
+        overrides = select_last_operators(model.state, options["num_of_trainable_ops"]) | overrides
     try:
-        return Settings(**stored | given)
+        return Settings(**(stored | overrides))
     except SettingsError as error:
         raise click.UsageError(str(error)) from None
 
 
-def named_paths(arguments: Iterable[str]) -> list[tuple[str | None, str]]:
-    """Splits NAME=FILE. A file whose own path holds an equals sign is taken whole."""
+def split_named_paths(arguments: Iterable[str]) -> list[tuple[str | None, str]]:
+    """Split `[NAME=]FILE` arguments into (name, path). An existing file's path is never split."""
     pairs: list[tuple[str | None, str]] = []
     for argument in arguments:
         name, equals, path = argument.partition("=")
-        pairs.append((name, path) if equals and not Path(argument).exists() else (None, argument))
+        if equals and not Path(argument).exists():
+            pairs.append((name, path))
+        else:
+            pairs.append((None, argument))
     return pairs
 
 
-def _data_arguments(options: Options) -> dict[str, Any]:
+def _collect_data_keywords(options: Options) -> dict[str, Any]:
+    """Return the keyword arguments that both `Data` and `Data.open` take."""
     if "input_range" in options and options.keys() & {"input_mean", "input_std"}:
         raise click.UsageError("--input-range is short for --input-mean and --input-std.")
-    return {name: options.get(name) for name in (*DATA_OPTIONS, "tokenizer", "sequence_length")}
-
-
-def _of_files(options: Options) -> dict[str, Any]:
-    return {name: options.get(name) for name in ("label_column", "text_column", "sample_rate")}
-
-
-def make_data(options: Options) -> Data:
-    """No file is opened yet, so a model that cannot run is refused first."""
-    common, of_files = _data_arguments(options), _of_files(options)
-    inputs, targets = (named_paths(options.get(side, ())) for side in ("inputs", "targets"))
-    if path := options.get("validation_data"):
-        common["validation"] = Data.open(path, tokenizer=common["tokenizer"], **of_files)
-    if "data" not in options:
-        if targets and not inputs:
-            raise click.UsageError("--target needs --input.")
-        return Data(inputs, targets, **common)
-    return Data.open(options["data"], inputs=inputs, targets=targets, **of_files, **common)
-
-
-def loose_samples(state: ModelState, options: Options) -> Data:
-    """`predict`'s own arguments: files and folders or, for a model that takes them, texts."""
-    if options.keys() & {"data", "inputs"}:
-        raise click.UsageError("Give the samples either as arguments or with --data or --input.")
-    given, common = options["samples"], _data_arguments(options)
-    suffix = Path(given[0][-9:]).suffix.lower()
-    if not given[1:] and suffix in (*TABLE_SUFFIXES, *JSON_SUFFIXES, ".npz"):
-        return Data.open(given[0], **_of_files(options), **common)
-    if suffix == ".npy":
-        return Data(list(given), **common)
-    if "tokenizer" in options or takes_tokens(state):
-        return Data(TextColumn(given, "the arguments"), **common)
-    # Windows's shells leave patterns to the program.
-    given = [own for name in given for own in _matching(name)]
-    return Data.open(given, **_of_files(options), **common)
-
-
-def _matching(name: str) -> list[str]:
-    pattern = name.replace("[", "[[]")  # There, brackets are letters like any other.
-    return [name] if Path(name).exists() else sorted(glob.glob(pattern)) or [name]  # noqa: PTH207
+    return select_options(options, (*DATA_OPTIONS, *_TEXT_OPTIONS))
 
 
 def require_data(options: Options) -> None:
     if "data" not in options and "inputs" not in options:
         raise click.UsageError("Give the data with --data or --input.")
+
+
+def make_data(options: Options) -> Data:
+    """Return the data of `--data`, `--input` and `--target`, with any validation data.
+
+    No file is opened yet, so that a model that cannot run is refused first.
+    """
+    keywords = _collect_data_keywords(options)
+    file_keywords = select_options(options, _FILE_OPTIONS)
+    inputs = split_named_paths(options.get("inputs", ()))
+    targets = split_named_paths(options.get("targets", ()))
+    if path := options.get("validation_data"):
+        keywords["validation"] = Data.open(path, tokenizer=keywords["tokenizer"], **file_keywords)
+    if "data" in options:
+        return Data.open(
+            options["data"], inputs=inputs, targets=targets, **file_keywords, **keywords
+        )
+    if targets and not inputs:
+        raise click.UsageError("--target needs --input.")
+    return Data(inputs, targets, **keywords)
+
+
+def make_data_from_arguments(state: ModelState, options: Options) -> Data:
+    """Return the data of `predict`'s arguments: files, folders or, for a text model, texts."""
+    if options.keys() & {"data", "inputs"}:
+        raise click.UsageError("Give the samples either as arguments or with --data or --input.")
+    arguments = options["samples"]
+    keywords = _collect_data_keywords(options)
+    file_keywords = select_options(options, _FILE_OPTIONS)
+    suffix = Path(arguments[0][-_SUFFIX_SEARCH_LENGTH:]).suffix.lower()
+    if len(arguments) == 1 and suffix in _DATA_FILE_SUFFIXES:
+        return Data.open(arguments[0], **file_keywords, **keywords)
+    if suffix == ".npy":
+        return Data(list(arguments), **keywords)
+    if "tokenizer" in options or ModelInfo(state).takes_tokens:
+        return Data(TextColumn(arguments, "the arguments"), **keywords)
+    paths = [path for argument in arguments for path in _expand_wildcards(argument)]
+    return Data.open(paths, **file_keywords, **keywords)
+
+
+def _expand_wildcards(argument: str) -> list[str]:
+    """Expand `*` and `?`, which Windows shells leave to the program. Keep what matches nothing."""
+    if Path(argument).exists():
+        return [argument]
+    pattern = argument.replace("[", "[[]")  # On Windows, brackets are not wildcards.
+    return sorted(glob.glob(pattern)) or [argument]  # noqa: PTH207

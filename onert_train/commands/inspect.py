@@ -1,81 +1,100 @@
-"""The `dump` and `check` commands."""
+"""The commands that inspect a model without training it: `dump` and `check`."""
 
 from dataclasses import asdict
 
 import click
 
-from ..console import listing, model_view
+from ..console import graph_dump, model_view
 from ..console.screen import Screen
-from ..edits.selection import Choice
-from ..edits.trainable import require_parameters
+from ..diagnostics.gradient_check import check_gradients, require_agreement
+from ..diagnostics.layer_errors import measure_layer_errors
+from ..diagnostics.summary import ModelSummary, summarize_model
 from ..errors import ModelError
-from ..model import Model, state_of
-from ..settings import Settings, flag
-from ..tasks.teaching.teacher import open_teacher
-from ..training.check import check_gradients, require_agreement
-from ..training.departures import departures
-from ..training.overview import Overview, make_overview
-from ..upstream.circle_plus import stored_info
-from .arguments import Options, make_data, make_settings, open_model, with_head_replaced
+from ..messages import Notifier
+from ..settings import Settings, flag_for
+from ..tasks.distillation.teacher import Teacher, open_teacher
+from ..tasks.selection import make_context
+from ..training.live_model import LiveModel
+from ..transforms.freezing import LayerSelection
+from ..transforms.trainable import require_parameters
+from ..upstream.circle_plus import read_stored_info
+from .arguments import Options, apply_num_classes, make_data, make_settings, open_model
 
-_EDITS = ("dequantize", "num_classes", "add_classes", *Choice._fields)
-
-
-def _overview(model: Model, options: Options, settings: Settings) -> Overview:
-    if options.get("dequantize"):
-        model.dequantize()
-    settings = with_head_replaced(model, settings)
-    return make_overview(state_of(model), make_data(options), settings)
+# The options that change the model or what trains in it, which `check --teacher` refuses.
+_MODEL_EDIT_OPTIONS = ("num_classes", *LayerSelection._fields)
 
 
-def dump(options: Options) -> None:
-    model, screen = open_model(options), Screen()
-    form, backward = options.get("format", "text"), bool(options.get("backward"))
-    info = stored_info(state_of(model))
-    stored = asdict(info) if info else None
-    if form == "text" and not backward:
-        screen.lines(listing.file_lines(state_of(model).file.subgraphs))
+def _summarize(model: LiveModel, options: Options, settings: Settings) -> ModelSummary:
+    """Plan a training run with these options, and describe the model as it would train."""
+    settings = apply_num_classes(model, settings)
+    return summarize_model(model.state, make_data(options), settings)
+
+
+def run_dump(options: Options) -> None:
+    """Print the model's graph in the format of `--format`."""
+    model = open_model(options)
+    screen = Screen()
+    output_format = options.get("format", "text")
+    with_backward = bool(options.get("backward"))
+    stored_info = read_stored_info(model.state)
+    circle_plus = asdict(stored_info) if stored_info else None
+    if output_format == "text" and not with_backward:
+        screen.lines(graph_dump.format_subgraphs(model.state.file.subgraphs))
     else:
-        overview = _overview(model, options, make_settings(model, options))
-        if backward and overview.obstacle:
-            raise ModelError(overview.obstacle)
-        if form == "json":
-            screen.verbatim(listing.as_json(overview, stored, backward))
+        summary = _summarize(model, options, make_settings(model, options))
+        if with_backward and summary.plan_error:
+            raise ModelError(summary.plan_error)
+        if output_format == "json":
+            screen.verbatim(graph_dump.format_json(summary, circle_plus, with_backward))
             return
-        if form == "dot":
-            screen.lines(listing.as_dot(overview, backward))
+        if output_format == "dot":
+            screen.lines(graph_dump.format_dot(summary, with_backward))
             return
-        if form == "table":
-            model_view.show_summary(screen, overview)
-            model_view.show_operators(screen, overview)
-            model_view.show_constants(screen, overview)
-        if backward:
-            screen.lines(listing.backward_lines(overview))
-    if stored:
-        screen.lines(model_view.circle_plus_lines(stored))
+        if output_format == "table":
+            model_view.show_summary(screen, summary)
+            model_view.show_operators(screen, summary)
+            model_view.show_constants(screen, summary)
+        if with_backward:
+            screen.lines(graph_dump.format_with_backward(summary))
+    if circle_plus:
+        model_view.show_circle_plus_settings(screen, circle_plus)
 
 
-def check(options: Options) -> None:
-    model, screen = open_model(options), Screen()
+def run_check(options: Options) -> None:
+    """Show what would train and verify its gradients, or with `--teacher` compare two models."""
+    model = open_model(options)
+    screen = Screen()
     settings = make_settings(model, options)
-    if teacher := open_teacher(state_of(model), settings):
-        for name in (name for name in _EDITS if options.get(name)):
-            raise click.UsageError(
-                f"--teacher compares the files as they are, without {flag(name)}."
-            )
-        found = departures(state_of(model), teacher, make_data(options), settings, screen.note)
-        model_view.show_departures(screen, teacher.state.name, found)
+    if teacher := open_teacher(model.state, settings):
+        _compare_with_float_model(model, teacher, options, settings, screen)
         return
-    overview = _overview(model, options, settings)
-    model_view.show_summary(screen, overview)
-    model_view.show_constants(screen, overview, only_special=True)
-    unnamed = [line for line in overview.blockers if line not in (overview.obstacle or "")]
-    if unnamed:
-        screen.heading("Operators that block")
-        screen.lines(unnamed)
-    if overview.obstacle or not (problem := overview.problem):
-        raise ModelError(overview.obstacle)
-    require_parameters(problem.trainable, overview.name, settings.train_bias_only)
-    comparisons = check_gradients(problem, settings)
-    model_view.show_gradient_check(screen, overview, comparisons)
-    require_agreement(problem, comparisons)
+    summary = _summarize(model, options, settings)
+    model_view.show_summary(screen, summary)
+    model_view.show_constants(screen, summary, only_special=True)
+    # The error below names some of the unsupported operators already.
+    other_blockers = [
+        line for line in summary.unsupported if line not in (summary.plan_error or "")
+    ]
+    if other_blockers:
+        screen.heading("Unsupported operators")
+        screen.lines(other_blockers)
+    setup = summary.setup
+    if summary.plan_error or not setup:
+        raise ModelError(summary.plan_error)
+    require_parameters(setup.trainable, summary.name, settings.train_bias_only)
+    comparisons = check_gradients(setup, settings)
+    model_view.show_gradient_check(screen, summary, comparisons)
+    require_agreement(setup, comparisons)
+
+
+def _compare_with_float_model(
+    model: LiveModel, teacher: Teacher, options: Options, settings: Settings, screen: Screen
+) -> None:
+    """Show each layer's quantization error against the float model that `--teacher` names."""
+    for name in _MODEL_EDIT_OPTIONS:
+        if options.get(name):
+            raise click.UsageError(
+                f"--teacher compares the files as they are, without {flag_for(name)}."
+            )
+    context = make_context(model.state, make_data(options), settings, Notifier(screen.note))
+    model_view.show_layer_errors(screen, teacher.state.name, measure_layer_errors(context, teacher))

@@ -1,367 +1,595 @@
-"""Every option, in the groups that `--help` shows. Names match the fields of `Settings`."""
+"""The command-line options, their `--help` texts, and which subcommand takes which.
+
+An option whose name is a field of `Settings` sets that field. The constants that end in
+`_PARAMETERS` are the subcommands' complete lists.
+"""
 
 from typing import get_args
 
 import click
 
 from .. import settings
+from ..tasks.registry import list_task_names
 from ..upstream import losses
 from .parsing import (
-    Coded,
-    ForOutput,
-    byte_size,
-    class_count,
-    class_weights,
+    NumberedChoice,
+    PerOutputChoice,
     group,
-    numbers,
     option,
-    output_sizes,
+    parse_byte_size,
+    parse_class_count,
+    parse_class_weights,
+    parse_numbers,
+    validate_output_sizes,
 )
 
-PATH = click.Path(readable=False)
-_LOSSES = get_args(settings.LossName)
-_LOSS = ForOutput(_LOSSES, losses.CODES)
-_OPTIMIZER = Coded(get_args(settings.OptimizerName), {"1": "sgd", "2": "adam"})
-_REDUCTION = Coded(get_args(settings.Reduction), {"1": "mean", "2": "sum"})
+_PATH = click.Path(readable=False)
+_POSITIVE_INT = click.IntRange(min=1)
+_LOSS_NAMES = get_args(settings.LossName)
+_LOSS_CHOICE = PerOutputChoice(_LOSS_NAMES, losses.LOSS_CODES)
+_OPTIMIZER_CHOICE = NumberedChoice(get_args(settings.OptimizerName), {"1": "sgd", "2": "adam"})
+_REDUCTION_CHOICE = NumberedChoice(get_args(settings.Reduction), {"1": "mean", "2": "sum"})
 
-MODEL = click.Argument(["model"], type=PATH)
-SAMPLES = click.Argument(["samples"], nargs=-1, metavar="[FILE_FOLDER_OR_TEXT]...")
-OPTIONAL_MODEL = click.Argument(["model"], type=PATH, required=False, metavar="MODEL")
+_MODEL = click.Argument(["model"], type=_PATH)
+# Training may name the model with upstream's `--modelfile` instead.
+_OPTIONAL_MODEL = click.Argument(["model"], type=_PATH, required=False, metavar="MODEL")
+_SAMPLES = click.Argument(["samples"], nargs=-1, metavar="[FILE_FOLDER_OR_TEXT]...")
+_ADAPTER_FILE = click.Argument(["adapter"], type=_PATH)
 
-DATA = group(
+_DATA = group(
     "Data",
     option(
         "--data",
-        PATH,
-        "Arrays x and y; a CSV or JSONL file; or a folder of pictures or sounds per class, or of "
-        "pictures with boxes or masks. For a language model, chats or plain text.",
+        _PATH,
+        "The data set: an .npz file with x and y, a CSV or JSONL file, a folder of images or audio "
+        "per class, images with boxes or masks, or chats or plain text.",
         "PATH",
     ),
     option(
         "--input inputs",
-        PATH,
-        "An .npy file for one input; repeat it for several.",
+        _PATH,
+        "An .npy file for one model input. Repeatable.",
         "[NAME=]FILE",
         multiple=True,
     ),
     option(
         "--target targets",
-        PATH,
-        "An .npy file for one output; repeat it for several.",
+        _PATH,
+        "An .npy file with the targets for one output. Repeatable.",
         "[NAME=]FILE",
         multiple=True,
     ),
     option(
         "--label-column",
         str,
-        "The CSV column with the labels: a name, or a number from 0.",
+        "The table column with the labels, by name or by number from 0.",
         "COLUMN",
     ),
     option(
         "--input-mean",
-        numbers,
-        "Inputs become (x - M) / S; one value, or one per channel.",
+        parse_numbers,
+        "Scale inputs to (x - M) / S. Give one mean, or one per channel.",
         "M[,M..]",
     ),
-    option("--input-std", numbers, "See --input-mean.", "S[,S..]"),
+    option("--input-std", parse_numbers, "The standard deviation S in that formula.", "S[,S..]"),
     option(
         "--input-range",
         get_args(settings.InputRange),
-        "What the model expects of pixels: 0..1, -1..1, 0..255 or imagenet.",
+        "The model's pixel range: 0..1, -1..1, 0..255 or imagenet.",
         "RANGE",
     ),
-    option("--labels", PATH, "The classes' names in output order, one a line.", "FILE"),
+    option("--labels", _PATH, "Class names in output order, one per line.", "FILE"),
     option(
         "--task",
-        get_args(settings.TaskName),
-        "The job, where model and data leave it open: "
-        + ", ".join(get_args(settings.TaskName))
-        + ".",
-        "JOB",
+        tuple(list_task_names()),
+        f"One of {', '.join(list_task_names())} (default: inferred from the model and the data).",
+        "TASK",
     ),
     option(
         "--sample-rate",
-        click.IntRange(min=1),
-        "Of the waveform that the model takes, if it does not say.",
+        _POSITIVE_INT,
+        "The model's audio sample rate, if its metadata has none.",
         "HZ",
     ),
     option(
-        "--tokenizer", PATH, "A tokenizer.json, SentencePiece model, vocab.txt or bundle.", "FILE"
+        "--tokenizer",
+        _PATH,
+        "A tokenizer.json, SentencePiece model, vocab.txt or .litertlm bundle, if the model "
+        "includes no tokenizer.",
+        "FILE",
     ),
-    option("--text-column", str, "The column with the texts.", "COLUMN"),
+    option(
+        "--text-column",
+        str,
+        "The table column with the texts, by name or by number from 0.",
+        "COLUMN",
+    ),
     option(
         "--sequence-length",
-        click.IntRange(min=1),
-        "Cut texts to so many tokens, or pack plain text into that.",
+        _POSITIVE_INT,
+        "Truncate texts to N tokens, or pack plain text into samples of N tokens.",
         "N",
     ),
 )
-ENTRY = group(
+_ENTRY_POINT = group(
     "Data",
-    option("--signature", str, "The entry point, in a file that has several.", "NAME"),
+    option("--signature", str, "The entry point to use, if the model has several.", "NAME"),
     option(
         "--state",
         str,
-        "Feed this output back to this input at the next time step.",
+        "Feed this output back to this input at the next time step. Repeatable.",
         "INPUT=OUTPUT",
         multiple=True,
     ),
 )
-
-WEIGHTING = group(
-    "Data", option("--sample-weights", PATH, "A weight per sample, as .npy or one a line.", "FILE")
+_SAMPLE_WEIGHTS = group(
+    "Data",
+    option(
+        "--sample-weights", _PATH, "One loss weight per sample, as .npy or one per line.", "FILE"
+    ),
 )
-SHAPE_INPUTS = group(
+_SHAPE_INPUTS = group(
     "Data",
     option(
         "--input inputs",
-        PATH,
-        "The value of an input that decides shapes.",
+        _PATH,
+        "An .npy file for an input that determines tensor shapes.",
         "NAME=FILE",
         multiple=True,
     ),
 )
-VALIDATION = group(
+_VALIDATION = group(
     "Data",
-    option("--validation-data", PATH, "Held-out data, in any form of --data.", "PATH"),
-    option("--validation-split", float, "Hold out this share of the data."),
-    option("--flip", bool, "Mirror pictures at random."),
-    option("--crop", bool, "Crop pictures at random."),
+    option(
+        "--validation-data", _PATH, "Validation data, in any format that --data accepts.", "PATH"
+    ),
+    option("--validation-split", float, "Hold out this fraction for validation (default: 0)."),
+)
+_AUGMENTATION = group(
+    "Data",
+    option("--flip", bool, "Flip images horizontally at random."),
+    option("--crop", bool, "Crop images at random."),
     option(
         "--augment",
         bool,
-        "Mirror, crop and scale pictures at random, as boxes and masks are by default.",
+        "Flip, crop and scale images at random (default: on for boxes and masks).",
     ),
     option(
-        "--no-augment", bool, "Do not, and take a sound's loudest window in place of random ones."
+        "--no-augment",
+        bool,
+        "Turn augmentation off. For audio, use each clip's loudest window, not a random one.",
     ),
 )
-TRAINING = group(
-    "Training",
-    option("--epochs", int, "Passes over the data (5, or the job's own)."),
-    option("--batch-size", int, "Samples per update (32, or the job's own)."),
-    option("--seed", int, "Of the shuffling and all else that is random (0)."),
-    option("--no-shuffle", bool, "Keep the data's order."),
-    option("--early-stop", int, "Stop after N epochs without a lower loss."),
+_TRAINING_LOOP = group(
+    "Training loop",
     option(
-        "--keep-best", bool, "End with the weights that had the lowest loss, the starting ones too."
+        "--epochs", int, f"Passes over the data (default: {settings.DEFAULT_EPOCHS}, or by task)."
+    ),
+    option(
+        "--batch-size",
+        int,
+        f"Samples per update (default: {settings.DEFAULT_BATCH_SIZE}, or by task).",
+    ),
+    option(
+        "--seed", int, "The seed for shuffling and everything else that is random (default: 0)."
+    ),
+    option("--no-shuffle", bool, "Keep the samples in order."),
+    option(
+        "--early-stop",
+        int,
+        "Stop after N epochs without a lower loss (the validation loss, if there is one).",
+    ),
+    option(
+        "--keep-best",
+        bool,
+        "Write the weights with the lowest loss, even if they are the starting weights.",
     ),
 )
-OPTIMIZER = group(
+_OPTIMIZER = group(
     "Optimizer",
-    option("--optimizer", _OPTIMIZER, "(adam)", "sgd|adam|adamw"),
+    option("--optimizer", _OPTIMIZER_CHOICE, "The optimizer (default: adam).", "sgd|adam|adamw"),
     option(
         "--learning-rate --lr learning_rate",
         float,
-        "The plain optimizer at this rate. Without it, the run chooses a recipe.",
+        "The learning rate, or its peak with a schedule. By default it is found automatically, and "
+        "the options marked 'automatic' below are chosen with it.",
     ),
-    option("--momentum", float, "For sgd (0)."),
-    option("--weight-decay", float, "Decoupled (0; adamw 0.004)."),
-    option("--clip-norm", float, "Limit the norm of the whole gradient."),
+    option("--momentum", float, "Momentum, for sgd only (default: 0)."),
+    option("--weight-decay", float, "Decoupled weight decay (default: 0, or 0.004 for adamw)."),
+    option("--clip-norm", float, "Clip the global gradient norm to this value."),
     option(
         "--schedule",
         get_args(settings.ScheduleName),
-        "How the rate falls to 0 over the run.",
+        "The learning rate schedule: constant, or a cosine or linear decay to 0 (default: "
+        "automatic, or constant with --lr).",
         "NAME",
     ),
-    option("--warmup", int, "Steps over which the rate rises at first."),
+    option(
+        "--warmup",
+        int,
+        "Raise the learning rate linearly over N steps (default: automatic, or 0 with --lr).",
+    ),
     option(
         "--step-scale",
         get_args(settings.StepScale),
-        "rms: scale each filter's step by the size of its weights.",
+        "rms scales each filter's update by the root mean square of its weights (default: "
+        "automatic, or none with --lr).",
     ),
-    option("--head-first", int, "First train the last layer alone for N epochs."),
-    option("--head-learning-rate", float, "Adam's rate for that stage (0.001)."),
+    option(
+        "--head-first",
+        int,
+        "First train only the head, for N epochs (default: automatic, or 0 with --lr).",
+    ),
+    option(
+        "--head-learning-rate",
+        float,
+        "Adam's learning rate for those epochs (default: automatic, or 0.001 with --lr).",
+    ),
 )
-LOSS = group(
+_LOSS = group(
     "Loss",
     option(
         "--loss",
-        _LOSS,
-        f"{', '.join(_LOSSES)}. By default from the model and the targets.",
+        _LOSS_CHOICE,
+        f"One of {', '.join(_LOSS_NAMES)}, for all outputs or for one (default: inferred from the "
+        "model and the targets). Repeatable.",
         "[OUTPUT=]NAME",
-        callback=_LOSS.settle,
+        callback=_LOSS_CHOICE.resolve_numbers,
         multiple=True,
     ),
     option(
-        "--loss-weight", str, "That output's share of the total (1).", "OUTPUT=F", multiple=True
+        "--loss-weight",
+        str,
+        "The weight of one output's loss, or of 'teacher' or 'labels' in distillation (default: "
+        "1). Repeatable.",
+        "OUTPUT=F",
+        multiple=True,
     ),
-    option("--ignore-label", int, "Leave this class out of losses and metrics."),
+    option("--ignore-label", int, "Exclude this label from losses and metrics."),
     option(
         "--loss-at",
         str,
-        "Use this tensor, by name or index, as the output.",
+        "Attach the loss to this tensor, by name or index, instead of the output. Repeatable.",
         "TENSOR",
         multiple=True,
     ),
 )
-LOSS_IN_TRAINING = group(
+_TRAINING_LOSS = group(
     "Loss",
-    option("--reduction", _REDUCTION, "Over a batch (mean).", "mean|sum"),
     option(
-        "--label-smoothing", float, "Mix this share of the uniform distribution into the labels."
+        "--reduction",
+        _REDUCTION_CHOICE,
+        "Average or sum the gradient over a batch (default: mean).",
+        "mean|sum",
     ),
-    option("--class-weights", class_weights, "One weight per class, or 'balanced'.", "W,W.."),
+    option(
+        "--label-smoothing",
+        float,
+        "Mix this fraction of the uniform distribution into the labels (default: 0).",
+    ),
+    option(
+        "--class-weights", parse_class_weights, "One loss weight per class, or 'balanced'.", "W,W.."
+    ),
 )
-SELECTION = group(
-    "What trains",
+_TRAINABLE_LAYERS = group(
+    "What to train",
     option(
-        "--num-classes", class_count, "Replace the last layer with one for N classes.", "N|auto"
+        "--num-classes",
+        parse_class_count,
+        "Replace the head with one for N classes; auto counts them in the data.",
+        "N|auto",
     ),
-    option("--train-last", int, "Only the last N layers that have weights."),
+    option("--train-last", int, "Train only the last N layers that have weights."),
     option(
         "--train",
         str,
-        "Only these operators: 7, 3-12 or a name such as 'block_1*'.",
+        "Train only these operators: 7, 3-12, or a name such as 'block_1*'. Repeatable.",
         "OPS",
         multiple=True,
     ),
-    option("--freeze", str, "Not these operators.", "OPS", multiple=True),
-    option("--train-bias-only", bool, "Only biases."),
-    option("--add-bias", bool, "Give layers without a bias one."),
+    option(
+        "--freeze",
+        str,
+        "Freeze these operators, written as for --train. Repeatable.",
+        "OPS",
+        multiple=True,
+    ),
+    option("--train-bias-only", bool, "Train only biases and offsets."),
+    option("--add-bias", bool, "Add a bias to layers that have none."),
     option(
         "--lora-rank",
         int,
-        "Train low-rank changes, merged on writing (8 for a language model; 0: none).",
+        "Train LoRA adapters of rank R, which are merged into the written model (default: 8 for "
+        "language models, otherwise 0, which means no LoRA).",
         "R",
     ),
 )
-CLASSES = group(
-    "What trains", option("--add-classes", bool, "Append the data's new classes to the old ones.")
+_ADD_CLASSES = group(
+    "What to train", option("--add-classes", bool, "Append the data's new classes to the model's.")
 )
-TEACHING = group(
-    "Teacher and quantizing",
+_TEACHER = group(
+    "Distillation and quantization",
     option(
         "--teacher",
-        PATH,
-        "A model whose outputs are the targets, with or without labels; 'self' for its own.",
+        _PATH,
+        "Use this model's outputs as targets (distillation), with or without labels. 'self' means "
+        "the model's starting weights.",
         "FILE",
     ),
 )
-QUANTIZING = group(
-    "Teacher and quantizing",
+_FLOAT_MODEL = group(
+    "Quantization error",
+    option(
+        "--teacher",
+        _PATH,
+        "The float model to compare a quantized MODEL with, layer by layer.",
+        "FILE",
+    ),
+)
+_QUANTIZATION = group(
+    "Distillation and quantization",
     option(
         "--quantize",
-        get_args(settings.Quantizing),
-        "Convert a float TFLite file to int8, int8-weights or float16, and train it like that.",
+        get_args(settings.QuantizeMode),
+        "Quantize a float TFLite model to int8, int8-weights or float16, and train the result.",
         "KIND",
     ),
+    option("--dequantize", bool, "Convert the model to float32 before training."),
 )
-RESULTS = group(
-    "Results",
-    option("--report", PATH, "Settings and figures as JSON.", "FILE"),
-    option("--plot", PATH, "Curves, confusion matrix, boxes and masks as .png or .svg.", "FILE"),
-)
-SAVING = group(
-    "Results",
-    option("-o --output", PATH, "The trained model; a .zip or folder/ for an nnpackage.", "FILE"),
+_REPORTS = group(
+    "Output",
+    option("--report", _PATH, "Write the settings and metrics as JSON.", "FILE"),
     option(
-        "--save-adapter", PATH, "What a language model has learned, alone, as .safetensors.", "FILE"
+        "--plot",
+        _PATH,
+        "Plot curves, the confusion matrix, boxes or masks as .png or .svg.",
+        "FILE",
     ),
-    option("--log", PATH, "A line of JSON per step and epoch, as it happens.", "FILE"),
-    option("--dequantize", bool, "Train and write a plain float32 model."),
-    option("--checkpoint-dir", PATH, "Save the run here. The same command continues it.", "DIR"),
-    option("--checkpoint-every", float, "Also within an epoch, after this long (300).", "SECONDS"),
 )
-MACHINE = group(
+_TRAINING_OUTPUTS = group(
+    "Output",
+    option(
+        "-o --output",
+        _PATH,
+        "Write the trained model. A .zip or a folder/ is an nnpackage.",
+        "FILE",
+    ),
+    option(
+        "--save-adapter", _PATH, "Write a language model's LoRA adapter as .safetensors.", "FILE"
+    ),
+    option(
+        "--log", _PATH, "Write a line of JSON for each step and epoch, during training.", "FILE"
+    ),
+    option(
+        "--checkpoint-dir",
+        _PATH,
+        "Save checkpoints here. Running the same command again resumes from them.",
+        "DIR",
+    ),
+    option(
+        "--checkpoint-every",
+        float,
+        "The interval between checkpoints within an epoch (default: 300).",
+        "SECONDS",
+    ),
+)
+_RESOURCES = group(
     "Speed and memory",
-    option("--threads", int, "(the cores that the process may use)"),
-    option("--backend", get_args(settings.BackendName), "(auto: native, if it was built)"),
-    option("--memory-budget", byte_size, "Stay under this peak, such as 128MB.", "SIZE"),
+    option("--threads", int, "The number of threads (default: all available cores)."),
+    option(
+        "--backend",
+        get_args(settings.BackendName),
+        "Compute with NumPy or the native C kernels (default: auto, native if installed).",
+    ),
+    option(
+        "--memory-budget",
+        parse_byte_size,
+        "Keep the peak memory under this size, such as 128MB.",
+        "SIZE",
+    ),
 )
-SCALING = group(
+_PROFILING_AND_MPI = group(
     "Speed and memory",
     option("--profile", bool, "Show the time of each operator."),
-    option("--distributed", bool, "Share each batch among the ranks of mpiexec."),
+    option("--distributed", bool, "Split each batch among the MPI ranks that mpiexec starts."),
 )
-UPSTREAM = group(
+_UPSTREAM = group(
     "Upstream's onert_train",
     option(
         "--load_input:raw raw_inputs",
-        PATH,
-        "Raw samples. The run and its output are then upstream's.",
+        _PATH,
+        "Inputs as raw bytes. The run then trains and prints as upstream (onert_train in Samsung's "
+        "ONE project) does.",
         "FILE",
     ),
-    option("--load_expected:raw raw_targets", PATH, "Raw targets.", "FILE"),
-    option("--modelfile", PATH, "As MODEL.", "FILE"),
-    option("--epoch upstream_epochs", int, "As --epochs."),
-    option("--batch_size upstream_batch_size", int, "As --batch-size."),
-    option("--learning_rate upstream_learning_rate", float, "As --learning-rate."),
+    option("--load_expected:raw raw_targets", _PATH, "Targets as raw bytes.", "FILE"),
+    option("--modelfile", _PATH, "The same as MODEL.", "FILE"),
+    option("--epoch upstream_epochs", int, "The same as --epochs."),
+    option("--batch_size upstream_batch_size", int, "The same as --batch-size."),
+    option("--learning_rate upstream_learning_rate", float, "The same as --learning-rate."),
     option(
         "--loss_reduction_type upstream_reduction",
-        _REDUCTION,
-        "1 mean, 2 sum. --loss and --optimizer take upstream's numbers too.",
+        _REDUCTION_CHOICE,
+        "1 is mean and 2 is sum. --loss and --optimizer accept upstream's numbers too.",
         "1|2",
     ),
-    option("--validation_split upstream_validation_split", float, "As --validation-split."),
-    option("--num_of_trainable_ops", int, "The last N operators of any kind; -1 for all."),
-    option("--metric", click.IntRange(max=0), "0 adds categorical accuracy.", "N"),
-    option("--checkpoint", PATH, "Start from a checkpoint of upstream's.", "FILE"),
-    option("--export_checkpoint", PATH, "Write one after each epoch.", "FILE"),
-    option("--export_circle", PATH, "Write the trained model.", "FILE"),
-    option("--export_circleplus", PATH, "The same, with the settings in it.", "FILE"),
-    option("-m --mem_poll", bool, "Report memory per phase."),
-    option("-v --verbose_level", int, "No effect."),
-    option("--output_sizes", output_sizes, "No effect.", "JSON"),
+    option(
+        "--validation_split upstream_validation_split", float, "The same as --validation-split."
+    ),
+    option(
+        "--num_of_trainable_ops",
+        int,
+        "Train only the last N operators of any kind, or all with -1.",
+    ),
+    option("--metric", click.IntRange(max=0), "0 also prints the categorical accuracy.", "N"),
+    option("--checkpoint", _PATH, "Start from a checkpoint in upstream's format.", "FILE"),
+    option(
+        "--export_checkpoint",
+        _PATH,
+        "Write a checkpoint in upstream's format after each epoch.",
+        "FILE",
+    ),
+    option("--export_circle", _PATH, "Write the trained model.", "FILE"),
+    option(
+        "--export_circleplus",
+        _PATH,
+        "Write the trained model with its training settings (circle+).",
+        "FILE",
+    ),
+    option("-m --mem_poll", bool, "Report the memory use of each phase."),
+    option("-v --verbose_level", int, "Accepted, but has no effect."),
+    option("--output_sizes", validate_output_sizes, "Accepted, but has no effect.", "JSON"),
 )
-DUMP = group(
+_DUMP_FORMAT = group(
     "Listing",
-    option("--format", ("text", "table", "json", "dot"), "(text: upstream's GraphDumper lines)"),
-    option("--backward", bool, "Add the loss and the backward steps."),
+    option(
+        "--format",
+        ("text", "table", "json", "dot"),
+        "The output format (default: text, as upstream's GraphDumper prints it).",
+    ),
+    option("--backward", bool, "Also list the loss and the backward pass."),
 )
-PLANNING = group(
-    "Planned run",
-    option("--batch-size", int, "(32)"),
-    option("--optimizer", _OPTIMIZER, "(adam)", "sgd|adam|adamw"),
+_MEMORY_ESTIMATE = group(
+    "Memory estimate",
+    option(
+        "--batch-size", int, f"The batch size to assume (default: {settings.DEFAULT_BATCH_SIZE})."
+    ),
+    option(
+        "--optimizer",
+        _OPTIMIZER_CHOICE,
+        "The optimizer to assume (default: adam).",
+        "sgd|adam|adamw",
+    ),
 )
-BATCHING = group("Speed and memory", option("--batch-size", int, "Samples at a time (32)."))
-TOP_K = group(
-    "Results",
-    option("--top-k", click.IntRange(min=1), "Also count hits among the best K classes (5).", "K"),
+_INFERENCE_BATCH_SIZE = group(
+    "Speed and memory",
+    option("--batch-size", int, f"Samples per batch (default: {settings.DEFAULT_BATCH_SIZE})."),
+)
+_EVALUATION_OUTPUTS = group(
+    "Output",
+    option("--top-k", _POSITIVE_INT, "The K of the top-k accuracy (default: 5).", "K"),
     option(
         "--mistakes",
-        PATH,
-        "List the samples that it gets wrong, worst first; all of them in a .csv or .json file.",
+        _PATH,
+        "List the worst samples, or write all mistakes to a .csv, .tsv or .json file.",
         "[FILE]",
         is_flag=False,
         flag_value="",
     ),
 )
-PREDICTIONS = group(
-    "Results",
+_PREDICTION_OUTPUTS = group(
+    "Output",
     option(
         "-o --output outputs",
-        PATH,
-        "An .npy file per output, or one .npz, .csv, .tsv or .json file for all.",
+        _PATH,
+        "Write one .npy file per output, or one .npz, .csv, .tsv or .json file for all.",
         "[NAME=]FILE",
         multiple=True,
     ),
-    option("--min-score", click.FloatRange(0, 1), "Leave out boxes below this score (0.3).", "F"),
+    option(
+        "--min-score", click.FloatRange(0, 1), "Omit boxes with a lower score (default: 0.3).", "F"
+    ),
     option(
         "--plot",
-        PATH,
-        "Sample pictures with their boxes, masks or classes, as .png or .svg.",
+        _PATH,
+        "Draw some of the images with their boxes, masks or classes, as .png or .svg.",
         "FILE",
     ),
-    option("--loss-at", str, "Give this tensor instead of the outputs.", "TENSOR", multiple=True),
-)
-ADAPTER = click.Argument(["adapter"], type=PATH)
-ADAPTING = group(
-    "Data",
     option(
-        "--adapter", PATH, "First merge this file of --save-adapter into its base model.", "FILE"
+        "--loss-at",
+        str,
+        "Return this tensor instead of the model's outputs. Repeatable.",
+        "TENSOR",
+        multiple=True,
     ),
 )
-MERGED = group("Results", option("-o --output", PATH, "The model with the adapter in it.", "FILE"))
-GENERATING = group(
-    "Answer",
-    option("--prompt", str, "The user's message. Without it, standard input is read.", "TEXT"),
-    option("--system", str, "A system message ahead of it.", "TEXT"),
-    option("--raw", bool, "Continue the text as it is, without the chat template."),
-    option("--max-tokens", int, "The longest answer (256)."),
-    option("--temperature", float, "Sample; 0 always takes the likeliest token (0)."),
-    option("--top-k", int, "Sample among the K likeliest tokens.", "K"),
-    option("--top-p", float, "Sample among the likeliest tokens that have this share."),
-    option("--seed", int, "Makes sampling repeat."),
-    option("--tokenizer", PATH, "For a model that is no bundle.", "FILE"),
+_ADAPTER = group(
+    "Data",
+    option(
+        "--adapter",
+        _PATH,
+        "First merge this LoRA adapter, from --save-adapter, into the model.",
+        "FILE",
+    ),
 )
+_MERGE_OUTPUT = group(
+    "Output", option("-o --output", _PATH, "Write the merged model here (required).", "FILE")
+)
+_GENERATION = group(
+    "Generation",
+    option("--prompt", str, "The user message (default: read from standard input).", "TEXT"),
+    option("--system", str, "A system message to put before it.", "TEXT"),
+    option("--raw", bool, "Continue the prompt as plain text, without the chat template."),
+    option("--max-tokens", int, "The maximum length of the answer (default: 256)."),
+    option(
+        "--temperature",
+        float,
+        "The sampling temperature; 0 is greedy (default: 0, or 1 with --top-k or --top-p).",
+    ),
+    option("--top-k", int, "Sample from the K most likely tokens.", "K"),
+    option("--top-p", float, "Sample from the most likely tokens whose probabilities add up to F."),
+    option("--seed", int, "The seed for sampling (default: a new one each time)."),
+    option("--tokenizer", _PATH, "The tokenizer, if the model is not a .litertlm bundle.", "FILE"),
+)
+
+
+def _without(parameters: list[click.Parameter], *names: str) -> list[click.Parameter]:
+    return [parameter for parameter in parameters if parameter.name not in names]
+
+
+# The options with which `check` and `dump` describe a run that they only plan.
+_PLANNED_RUN = [*_TRAINABLE_LAYERS, *_MEMORY_ESTIMATE, *_LOSS, *_SHAPE_INPUTS, *_RESOURCES]
+
+TRAIN_PARAMETERS = [
+    _OPTIONAL_MODEL,
+    *_DATA,
+    *_SAMPLE_WEIGHTS,
+    *_VALIDATION,
+    *_AUGMENTATION,
+    *_TRAINING_OUTPUTS,
+    *_REPORTS,
+    *_TRAINING_LOOP,
+    *_TRAINABLE_LAYERS,
+    *_ADD_CLASSES,
+    *_TEACHER,
+    *_QUANTIZATION,
+    *_OPTIMIZER,
+    *_LOSS,
+    *_TRAINING_LOSS,
+    *_RESOURCES,
+    *_PROFILING_AND_MPI,
+    *_UPSTREAM,
+    *_ENTRY_POINT,
+]
+DUMP_PARAMETERS = [_MODEL, *_DUMP_FORMAT, *_PLANNED_RUN, *_ENTRY_POINT]
+CHECK_PARAMETERS = [
+    _MODEL,
+    *_PLANNED_RUN,
+    *_FLOAT_MODEL,
+    *_without(_DATA, "inputs", "targets", "labels"),
+    *_ENTRY_POINT,
+]
+EVAL_PARAMETERS = [
+    _MODEL,
+    *_DATA,
+    *_SAMPLE_WEIGHTS,
+    *_LOSS,
+    *_EVALUATION_OUTPUTS,
+    *_REPORTS,
+    *_INFERENCE_BATCH_SIZE,
+    *_RESOURCES,
+    *_ADAPTER,
+    *_TEACHER,
+    *_ENTRY_POINT,
+]
+PREDICT_PARAMETERS = [
+    _MODEL,
+    _SAMPLES,
+    *_without(_DATA, "targets"),
+    *_PREDICTION_OUTPUTS,
+    *_INFERENCE_BATCH_SIZE,
+    *_RESOURCES,
+    *_ENTRY_POINT,
+]
+GENERATE_PARAMETERS = [_MODEL, *_GENERATION, *_ADAPTER, *_RESOURCES]
+MERGE_PARAMETERS = [_MODEL, _ADAPTER_FILE, *_MERGE_OUTPUT]

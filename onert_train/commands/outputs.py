@@ -1,36 +1,36 @@
-"""The files that a training run writes."""
+"""The files that `train` writes: checked before the run, written after it, rescued if it fails."""
 
-import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 from ..console import gallery
-from ..console.plots import check_plot, write_plot
+from ..console.chat_view import show_examples
+from ..console.plots import check_plot_path, write_plot
 from ..console.report import write_run_report
 from ..console.screen import Screen
-from ..data.given import Data, files_of
-from ..edits.adapter_file import require_only_adapters
-from ..edits.export import check_savable
 from ..errors import Error, WriteError
-from ..files import check_writable, require_apart, require_distinct, write_file
-from ..model import Model, state_of
-from ..settings import flag
+from ..files import check_inputs_not_overwritten, check_outputs_distinct, check_writable, write_file
+from ..inference.preview import predict_preview
+from ..settings import flag_for
 from ..training.comparison import is_worse
-from ..training.learner import Learner
-from ..training.prediction import sample_pictures
-from ..training.problem import Problem
+from ..training.live_model import LiveModel
 from ..training.results import History
+from ..training.run import Run
+from ..training.run_info import describe_run
+from ..transforms import export
+from ..transforms.lora.adapter_file import require_only_adapters, save_adapter
 from ..upstream.checkpoint import serialize_checkpoint
-from ..upstream.circle_plus import export_circle, export_circle_plus, require_expressible
-from .arguments import DATA_OPTIONS, Options, side_files
-from .language import show_before_and_after
+from ..upstream.circle_plus import check_circle_plus_support, export_circle, export_circle_plus
+from .arguments import DATA_OPTIONS, Options, find_auxiliary_files, select_options
 
-_MODELS = ("output", "export_circle", "export_circleplus")
-_WITH_WEIGHTS = (*_MODELS, "save_adapter")
-_FILES = (*_WITH_WEIGHTS, "export_checkpoint", "report", "plot", "log")
-_REPORTED = (
+# The options that name an output file, in the order of writing.
+_MODEL_OUTPUTS = ("output", "export_circle", "export_circleplus")
+_WEIGHT_OUTPUTS = (*_MODEL_OUTPUTS, "save_adapter")
+_ALL_OUTPUTS = (*_WEIGHT_OUTPUTS, "export_checkpoint", "report", "plot", "log")
+# The options that `--report` records in addition to the run's resolved `Settings`.
+_REPORTED_OPTIONS = (
     "data",
     "inputs",
     "targets",
@@ -38,135 +38,177 @@ _REPORTED = (
     "tokenizer",
     "sequence_length",
     "sample_rate",
+    "num_classes",
+    "dequantize",
+    "output",
 )
-_REPORTED_EDITS = ("num_classes", "dequantize", "output")
 
 
-class Outputs:
-    """On all ranks but the first, it has no options and so writes nothing."""
+class TrainingOutputs:
+    """The output files of one `train` command.
 
-    def __init__(self, model: Model, options: Options, screen: Screen) -> None:
-        self._model, self._options, self._screen = model, options, screen
-        self._paths = {name: options[name] for name in _FILES if name in options}
-        self._source, self._start = model.copy(), state_of(model)
-        self._run: tuple[Problem, Learner] | None = None
-        self.is_checkpointed = False
+    Call `check_paths`, then `attach` once the run is set up, and finally `write` or `rescue`.
+    MPI ranks other than 0 pass empty `options`, and so write nothing.
+    """
+
+    def __init__(self, model: LiveModel, options: Options, screen: Screen) -> None:
+        self._model = model
+        self._options = options
+        self._screen = screen
+        self._paths = {name: options[name] for name in _ALL_OUTPUTS if name in options}
+        self._model_paths = [Path(options[name]) for name in _MODEL_OUTPUTS if name in options]
+        self._original_state = model.state  # Before `--dequantize` or a new head.
+        self._initial_state = model.state  # When training starts.
+        self._run: Run | None = None
 
     def check_paths(self) -> None:
-        state, paths = state_of(self._model), self._paths
-        require_distinct((flag(name), path) for name, path in paths.items())
-        require_apart([path for name, path in paths.items() if name not in _MODELS], [state.name])
-        for option, source in side_files(self._options).items():
-            others = (path for name, path in paths.items() if name != f"save_{option}")
-            require_apart(others, [source])
+        """Refuse outputs that share a path, would overwrite an input or cannot be written."""
+        state = self._model.state
+        paths = self._paths
+        check_outputs_distinct((flag_for(name), path) for name, path in paths.items())
+        # Only a model may replace MODEL, and only `--save-adapter` may replace `--adapter`.
+        non_model_paths = [path for name, path in paths.items() if name not in _MODEL_OUTPUTS]
+        check_inputs_not_overwritten(non_model_paths, [state.name])
+        for option, input_path in find_auxiliary_files(self._options).items():
+            other_paths = [path for name, path in paths.items() if name != f"save_{option}"]
+            check_inputs_not_overwritten(other_paths, [input_path])
         for name, path in paths.items():
             if name == "output":
-                check_savable(state, path)
+                export.check_savable(state, path)
             elif name == "plot":
-                check_plot(Path(path))
+                check_plot_path(Path(path))
             else:
-                check_writable(path, len(state.file.data) * name.startswith("export"))
+                expected_size = len(state.file.data) if name.startswith("export") else 0
+                check_writable(path, expected_size)
 
-    def attach(self, problem: Problem, learner: Learner, data: Data) -> None:
-        """Refuses a run that would overwrite its data, or that a format asked for cannot hold."""
-        require_apart(self._paths.values(), files_of(data))
-        self._run, self._start, self._data = (problem, learner), state_of(self._model), data
+    def attach(self, run: Run) -> None:
+        """Remember the run. Refuse it if an output would overwrite its data or cannot hold it."""
+        check_inputs_not_overwritten(self._paths.values(), run.setup.dataset.list_files())
+        self._run = run
+        self._initial_state = self._model.state
         if "save_adapter" in self._paths:
-            require_only_adapters(problem.trainable)
+            require_only_adapters(run.setup.trainable)
         if "export_circleplus" in self._paths:
-            require_expressible(learner.info())
+            check_circle_plus_support(describe_run(run.trainer))
         if "export_checkpoint" in self._paths:
-            serialize_checkpoint(learner)
+            serialize_checkpoint(run.trainer)  # Fail now if the format cannot hold this run.
 
     def export_checkpoint(self) -> None:
+        """Write a checkpoint in upstream's format, if `--export_checkpoint` asks for one."""
         if self._run and "export_checkpoint" in self._paths:
-            write_file(self._paths["export_checkpoint"], serialize_checkpoint(self._run[1]))
+            write_file(self._paths["export_checkpoint"], serialize_checkpoint(self._run.trainer))
 
     def write(self, history: History) -> None:
-        paths = self._paths
-        with self._rescuing():
-            self._keep_the_better_source(history)
-        for name, path in paths.items():
-            with self._rescuing() if name in _WITH_WEIGHTS else nullcontext():
-                self._write(name, path, history)
+        """Write all files of a finished run, and then show a language model's sample answers."""
+        with self._rescue_on_write_error():
+            self._back_up_original(history)
+        for name, path in self._paths.items():
+            with self._rescue_on_write_error() if name in _WEIGHT_OUTPUTS else nullcontext():
+                self._write_file(name, path, history)
             self._screen.line(f"Wrote {path}", "green")
-        if paths.keys().isdisjoint(_WITH_WEIGHTS):
+        if self._paths.keys().isdisjoint(_WEIGHT_OUTPUTS):
             self._screen.line("No model was written; give -o FILE to keep it.")
-        self._show_answers(history)
+        if history.epochs and self._options:
+            self._show_generated_examples(history)
 
     @contextmanager
-    def _rescuing(self) -> Iterator[None]:
+    def _rescue_on_write_error(self) -> Iterator[None]:
+        """Save the model in the working directory if the block fails to write its file."""
         try:
             yield
         except WriteError:
             self.rescue("unsaved", Path.cwd())
             raise
 
-    def _write(self, option: str, path: str, history: History) -> None:
-        """The log has been written as the run went."""
+    def _write_file(self, option: str, path: str, history: History) -> None:
         assert self._run is not None
-        state, info = state_of(self._model), history.info
+        state = self._model.state
+        setup = self._run.setup
         match option:
             case "output":
-                self._model.save(path)
+                export.save(state, path)
             case "save_adapter":
-                self._model.save_adapter(path)
+                save_adapter(state, path)
             case "export_circle":
                 write_file(path, export_circle(state))
             case "export_circleplus":
-                write_file(path, export_circle_plus(state, self._run[0].trainable, info))
+                write_file(path, export_circle_plus(state, setup.trainable, history.info))
             case "export_checkpoint":
                 self.export_checkpoint()
             case "report":
-                extra = {name: self._options.get(name) for name in _REPORTED + _REPORTED_EDITS}
-                write_run_report(Path(path), history, {"model": state.name, **extra})
+                reported = select_options(self._options, _REPORTED_OPTIONS)
+                write_run_report(Path(path), history, {"model": state.name, **reported})
             case "plot":
-                settings = replace(info.settings, loss_at=())
-                shown = sample_pictures(state, self._data, settings, gallery.MOST)
-                write_plot(Path(path), history, history.final, shown)
+                settings = replace(history.info.settings, loss_at=())
+                preview = predict_preview(state, setup.dataset, settings, gallery.MAX_IMAGES)
+                write_plot(Path(path), history, history.final, preview)
+            case "log":
+                pass  # It was written during the run.
 
-    def _show_answers(self, history: History) -> None:
+    def _show_generated_examples(self, history: History) -> None:
         assert self._run is not None
-        problem, learner = self._run
-        if problem.task.job == "language" and history.epochs and self._options:
-            learner.rest()
-            show_before_and_after(
-                self._screen, problem, state_of(self._model), self._data, history.info.settings
+        setup = self._run.setup
+        self._run.trainer.release_memory()
+        examples = setup.task.generate_examples(
+            setup.state,
+            self._model.state,
+            setup.dataset,
+            setup.validation or setup.training,
+            history.info.settings,
+        )
+        show_examples(self._screen, examples)
+
+    def _back_up_original(self, history: History) -> None:
+        """Keep a copy of MODEL if a worse or a newly quantized model is about to overwrite it."""
+        if history.before and history.after:
+            got_worse = is_worse(history.after, history.before)
+        else:
+            got_worse = bool(history.epochs)  # A smoke run has no metrics, but trains on noise.
+        if not (got_worse or "quantize" in self._options):
+            return
+        source = Path(self._initial_state.name)
+        if any(path.resolve() == source.resolve() for path in self._model_paths):
+            backup = self._find_unused_path(source, "before")
+            export.save(self._original_state, backup)
+            self._screen.line(
+                f"The source is overwritten, so a copy of it is in {backup}", "yellow"
             )
 
-    def _keep_the_better_source(self, history: History) -> None:
-        """A smoke run has no figures, but it has trained on noise."""
-        before, after, source = history.before, history.after, Path(self._start.name)
-        written = (Path(self._paths[name]).resolve() for name in _MODELS if name in self._paths)
-        is_harmed = is_worse(after, before) if before and after else bool(history.epochs)
-        if (is_harmed or "quantize" in self._options) and source.resolve() in written:
-            self._source.save(path := self._free_name(source, "before"))
-            self._screen.line(f"The source is overwritten, so a copy of it is in {path}", "yellow")
+    def _find_unused_path(self, base: Path, tag: str) -> Path:
+        """Return the first of NAME.TAG.EXT, NAME.TAG-2.EXT and so on that does not exist."""
+        suffix = ".zip" if self._initial_state.package else base.suffix
+        path = base.with_name(f"{base.stem}.{tag}{suffix}")
+        number = 1
+        while path.exists():
+            number += 1
+            path = base.with_name(f"{base.stem}.{tag}-{number}{suffix}")
+        return path
 
-    def _free_name(self, base: Path, why: str) -> Path:
-        suffix = ".zip" if self._start.package else base.suffix
-        names = (f"{base.stem}.{why}{f'-{n}' if n > 1 else ''}{suffix}" for n in itertools.count(1))
-        return next(path for path in map(base.with_name, names) if not path.exists())
+    def rescue(self, tag: str, folder: Path | None = None) -> None:
+        """Save the weights of a failed or interrupted run, without overwriting any file.
 
-    def rescue(self, why: str, folder: Path | None = None) -> None:
-        """Keeps what an unfinished run has learned, under a name that replaces nothing."""
+        The file's name contains `tag`. It goes into `folder`, or else beside the requested model.
+        Without `folder`, a run that a checkpoint can resume needs no such file.
+        """
         if not self._run or not self._options:
             return
-        screen, (problem, learner) = Screen(stderr=True, expendable=True), self._run
-        state = state_of(self._model)
-        if self.is_checkpointed and not folder:
-            saved = self._options["checkpoint_dir"]
-            screen.line(f"The run so far is saved in {saved}; the same command continues it.")
+        screen = Screen(stderr=True, ignore_write_errors=True)
+        trainer = self._run.trainer
+        state = self._model.state
+        if self._run.is_resumable and not folder:
+            directory = self._options["checkpoint_dir"]
+            screen.line(f"The run so far is saved in {directory}; the same command continues it.")
             return
-        wanted = next((self._paths[name] for name in _MODELS if name in self._paths), None)
-        if state is self._start or (problem.task.is_synthetic and not wanted):
+        if state is self._initial_state:
             return
-        base = Path(wanted or Path(state.name).resolve().name)
-        path = self._free_name((folder or base.parent) / base.name, why)
+        if trainer.setup.task.is_synthetic and not self._model_paths:
+            return
+        base = self._model_paths[0] if self._model_paths else Path(Path(state.name).resolve().name)
+        path = self._find_unused_path((folder or base.parent) / base.name, tag)
         try:
-            self._model.save(path)
+            export.save(state, path)
             self.export_checkpoint()
-            when = f"after {learner.updates} steps" if learner.updates else "so far"
+            when = f"after {trainer.step_count} steps" if trainer.step_count else "so far"
             screen.line(f"The weights {when} are in {path}")
         except Error as error:
             screen.line(f"The weights so far could not be kept: {error}")

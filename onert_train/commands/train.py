@@ -1,170 +1,182 @@
-"""The `train` command."""
+"""The `train` command: runs `fit` with a display, signal handling and the requested files."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import click
 
 from ..console.curves import show_loss_curve
-from ..console.listing import graph_lines
-from ..console.results_view import show_outcome, show_profile
-from ..console.run_view import ProgressView, RunView
+from ..console.graph_dump import format_graph
+from ..console.profile_view import show_profile
+from ..console.progress_view import ProgressView
+from ..console.results_view import show_outcome
+from ..console.run_view import RunView
 from ..console.screen import Screen
 from ..console.upstream_view import UpstreamView
-from ..data.columns import Notify
-from ..data.given import Data
+from ..data.user_data import Data
 from ..errors import DivergedError
-from ..model import Model, fit_model, state_of
+from ..messages import Notifier
 from ..settings import Settings
-from ..tasks.figures import Evaluation
-from ..training.cluster import get_cluster
-from ..training.fit import Hooks
-from ..training.learner import Learner
-from ..training.problem import Problem
+from ..training.callbacks.base import Callback
+from ..training.distributed import get_cluster
+from ..training.fit import RunExtensions
+from ..training.live_model import LiveModel
 from ..training.results import Epoch, History, StopRequested
-from ..upstream import checkpoint, text
-from ..upstream.circle_plus import stored_operator_count, stored_settings
-from ..upstream.measure import Phases
-from ..upstream.raw_run import plain, raw_data, split_in_batches
+from ..training.run import Run
+from ..transforms.changes import dequantize_model
+from ..upstream import checkpoint, log_format
+from ..upstream.circle_plus import read_num_trainable_ops, read_stored_settings
+from ..upstream.phase_profiler import PhaseProfiler
+from ..upstream.raw_run import disable_auto_tuning, load_raw_data, split_whole_batches
 from .arguments import (
     DATA_OPTIONS,
     Options,
+    apply_num_classes,
     make_data,
     make_settings,
     open_model,
-    with_head_replaced,
+    select_options,
 )
-from .outputs import Outputs
-from .signals import stop_requests
+from .outputs import TrainingOutputs
+from .signals import catch_stop_signals
 
 
-def run(options: Options) -> None:
+def run_train(options: Options) -> None:
+    """Train the model and write its files. If the run fails, save the weights trained so far.
+
+    With raw data files, the run follows upstream, ONE's `onert_train`, and prints what it prints.
+    """
     cluster = get_cluster(bool(options.get("distributed")))
-    is_raw, screen = _is_raw(options), Screen(quiet=cluster.rank > 0, expendable=True)
-    phases = Phases(bool(options.get("mem_poll")))
+    _check_raw_options(options)
+    has_raw_data = "raw_inputs" in options
+    screen = Screen(quiet=cluster.rank > 0, ignore_write_errors=True)
+    phases = PhaseProfiler(bool(options.get("mem_poll")))
     phases.begin("MODEL_LOAD")
     model = open_model(options)
+
     phases.begin("PREPARE")
-    settings, saved = make_settings(model, options), None
+    settings = make_settings(model, options)
+    upstream_checkpoint = None
     if "checkpoint" in options:
-        saved = checkpoint.read_saved(Path(options["checkpoint"]), state_of(model).graph)
-        model = Model(checkpoint.with_constants_of(saved, state_of(model)))
-        settings = plain(settings)
-    view = _upstream_view(model, options, screen) if is_raw else RunView(screen)
-    outputs = Outputs(model, {} if cluster.rank else options, view.screen)
+        path = Path(options["checkpoint"])
+        upstream_checkpoint = checkpoint.read_upstream_checkpoint(path, model.state.graph)
+        model.update(checkpoint.load_weights(upstream_checkpoint, model.state))
+        settings = disable_auto_tuning(settings)
+    view = _make_upstream_view(model, options, screen) if has_raw_data else RunView(screen)
+    outputs = TrainingOutputs(model, options if cluster.rank == 0 else {}, view.screen)
     outputs.check_paths()
     if options.get("dequantize"):
-        model.dequantize()
-    if is_raw:  # The size of a raw sample follows from the head.
-        settings = with_head_replaced(model, settings)
-    data, settings = _data(model, options, settings, view)
-    listing = [] if is_raw else list(graph_lines(state_of(model).file.graph, shortened=True))
+        model.update(dequantize_model(model.state))
+    if has_raw_data:
+        settings = apply_num_classes(model, settings)  # The head sets the size of a raw target.
+        data = _load_raw_data(model, options, settings)
+        settings = replace(disable_auto_tuning(settings), shuffle=False)
+        graph_listing = []
+    else:
+        _announce_stored_settings(model, Notifier(view.on_note))
+        data = make_data(options)
+        graph_listing = format_graph(model.state.file.graph, shortened=True)
 
-    with view, ExitStack() as signals:
-        hooks = _Command(options, settings, data, outputs, view, phases, signals, saved, listing)
+    with view, ExitStack() as signal_handlers:
+        callback = _CommandCallback(
+            outputs, view, phases, signal_handlers, upstream_checkpoint, graph_listing
+        )
+        extensions = RunExtensions([callback])
+        if has_raw_data:
+            extensions = replace(
+                extensions,
+                split=partial(split_whole_batches, adds_accuracy=_wants_accuracy(options)),
+                allow_frozen=settings.train_last == 0,
+            )
         try:
-            history = fit_model(model, data, settings, view, hooks)
+            history = model.fit(data, settings, view, extensions)
         except (StopRequested, Exception) as error:
-            outputs.rescue("last-good" if isinstance(error, Exception) else "interrupted")
+            outputs.rescue("interrupted" if isinstance(error, StopRequested) else "last-good")
             if isinstance(error, StopRequested | DivergedError):
-                cluster.agree(None)  # All ranks are here; none may end rank 0's saving.
+                # All ranks raise these together. They wait here until rank 0 has saved the model.
+                cluster.broadcast_object(None)
             raise
         outputs.write(history)
     if phases.polls_memory:
-        screen.lines(text.memory(phases))
+        screen.lines(log_format.format_memory(phases))
 
 
 @dataclass
-class _Command(Hooks):
-    """What the command line adds to a run: signals, upstream's ways, and its files."""
+class _CommandCallback(Callback):
+    """Adds the command line's part to a run: signals, upstream's checkpoints, and the display."""
 
-    options: Options
-    settings: Settings
-    data: Data
-    outputs: Outputs
+    outputs: TrainingOutputs
     view: ProgressView
-    phases: Phases
-    signals: ExitStack
-    saved: checkpoint.Saved | None
-    listing: list[str]  # It waits for the checks, so that an error stands alone.
+    phases: PhaseProfiler
+    signal_handlers: ExitStack  # Restores the previous handlers when the command ends.
+    upstream_checkpoint: checkpoint.UpstreamCheckpoint | None  # From `--checkpoint`.
+    graph_listing: list[str]  # Shown once the run has passed its checks, so errors stand out.
 
-    def __post_init__(self) -> None:
-        self.may_idle = "raw_inputs" in self.options and self.settings.train_last == 0
-
-    def split(self, problem: Problem, data: Data, settings: Settings, notify: Notify) -> Problem:
-        if "raw_inputs" not in self.options:
-            return super().split(problem, data, settings, notify)
-        if self.may_idle:
-            notify("Warning: no operator trains, so the weights stay as they are.")
-        return split_in_batches(problem, settings, self.options.get("metric") == 0)
-
-    def on_ready(self, problem: Problem, learner: Learner) -> None:
-        self.outputs.attach(problem, learner, self.data)
-        self.view.stop_requested = self.signals.enter_context(stop_requests()).is_set
+    def on_setup(self, run: Run) -> None:
+        self.outputs.attach(run)
+        stop_event = self.signal_handlers.enter_context(catch_stop_signals())
+        self.view.is_stop_requested = stop_event.is_set
         self.phases.begin("EXECUTE")
+        if self.graph_listing:
+            self.view.screen.lines(self.graph_listing, "dim")
+        self.graph_listing = []  # `--quantize` may set up a second run.
 
-    def on_checked(self) -> None:
-        if self.listing:
-            self.view.screen.lines(self.listing, "dim")
-        self.listing = []
+    def on_start(self, run: Run) -> None:
+        if self.upstream_checkpoint and not run.is_resumed:
+            checkpoint.load_optimizer(self.upstream_checkpoint, run.trainer)
+        self.view.initial_evaluation = run.initial_evaluation
+        self.view.head_epoch = run.progress.head
 
-    def on_begun(self, learner: Learner) -> None:
-        if self.saved:
-            checkpoint.load_optimizer(self.saved, learner)
+    def on_epoch_end(self, run: Run, epoch: Epoch) -> None:
+        self.outputs.export_checkpoint()
 
-    def on_started(self, before: Evaluation | None, head: Epoch | None) -> None:
-        self.view.show_start(before, head)
-
-    def on_ended(self, history: History) -> None:
-        view, screen = self.view, self.view.screen
+    def on_end(self, run: Run, history: History) -> None:
+        view = self.view
+        steps_per_epoch = history.info.steps_per_epoch
+        step_count = len(history.epochs) * steps_per_epoch
         self.phases.end()
         view.close()
         if isinstance(view, UpstreamView):
-            view.output.lines(
-                text.timing(self.phases, history.epochs, history.info.steps_per_epoch)
-            )
+            timing = log_format.format_timing(self.phases, history.epochs, steps_per_epoch)
+            view.stdout.lines(timing)
+            show_profile(view.screen, history.profile, step_count)
         else:
-            show_loss_curve(screen, history)
-        show_profile(screen, history.profile, len(history.epochs) * history.info.steps_per_epoch)
-        if not isinstance(view, UpstreamView):
-            show_outcome(screen, history)
-
-    def on_epoch(self, learner: Learner) -> None:
-        self.outputs.export_checkpoint()
-
-    def on_checkpointed(self) -> None:
-        self.outputs.is_checkpointed = True
+            show_loss_curve(view.screen, history)
+            show_profile(view.screen, history.profile, step_count)
+            show_outcome(view.screen, history)
 
 
-def _is_raw(options: Options) -> bool:
+def _check_raw_options(options: Options) -> None:
+    """Refuse options that do not go with upstream's raw data files."""
     if ("raw_inputs" in options) != ("raw_targets" in options):
         raise click.UsageError("--load_input:raw and --load_expected:raw go together.")
-    others = {"data", "inputs", "targets", "validation_data", "sample_weights"}
-    if "raw_inputs" in options and others & options.keys():
+    if "raw_inputs" not in options:
+        return
+    if options.keys() & {"data", "inputs", "targets", "validation_data", "sample_weights"}:
         raise click.UsageError("Raw files and other data exclude each other.")
-    if "raw_inputs" in options and (
-        options.get("num_classes") == "auto" or "add_classes" in options
-    ):
+    if options.get("num_classes") == "auto" or "add_classes" in options:
         raise click.UsageError("Raw files do not say how many classes they have.")
-    return "raw_inputs" in options
 
 
-def _upstream_view(model: Model, options: Options, screen: Screen) -> UpstreamView:
-    count = options.get("num_of_trainable_ops", stored_operator_count(state_of(model)))
-    return UpstreamView(screen, state_of(model), count, options.get("metric") == 0)
+def _wants_accuracy(options: Options) -> bool:
+    """Return whether upstream's `--metric` selects the categorical accuracy, its metric 0."""
+    return options.get("metric") == 0
 
 
-def _data(
-    model: Model, options: Options, settings: Settings, view: ProgressView
-) -> tuple[Data, Settings]:
-    state = state_of(model)
-    if "raw_inputs" in options:
-        files = Path(options["raw_inputs"]), Path(options["raw_targets"])
-        more: dict[str, Any] = {name: options.get(name) for name in DATA_OPTIONS}
-        data = raw_data(state, settings, *files, **more)
-        return data, replace(plain(settings), shuffle=False)
-    if stored := stored_settings(state):
-        view.on_note(f"The model's circle+ metadata sets {', '.join(stored)}; flags override it.")
-    return make_data(options), settings
+def _make_upstream_view(model: LiveModel, options: Options, screen: Screen) -> UpstreamView:
+    num_trainable_ops = options.get("num_of_trainable_ops", read_num_trainable_ops(model.state))
+    return UpstreamView(screen, model.state, num_trainable_ops, _wants_accuracy(options))
+
+
+def _load_raw_data(model: LiveModel, options: Options, settings: Settings) -> Data:
+    inputs = Path(options["raw_inputs"])
+    targets = Path(options["raw_targets"])
+    keywords = select_options(options, DATA_OPTIONS)
+    return load_raw_data(model.state, settings, inputs, targets, **keywords)
+
+
+def _announce_stored_settings(model: LiveModel, notifier: Notifier) -> None:
+    if stored := read_stored_settings(model.state):
+        notifier.info(f"The model's circle+ metadata sets {', '.join(stored)}; flags override it.")

@@ -1,4 +1,4 @@
-"""What a program computes with, where that is not simply the file's contents."""
+"""The options of lowering: weights, shapes and modes that override the model file's contents."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -6,29 +6,39 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..graph.decoder import Decoder
-from ..graph.ops.adapters import Adapter
+from ..graph.decoder import DecodeSignature
+from ..graph.ops.lora import LoRAAdapter
 from ..kernels.arrays import Array, Shape
 
 
-class Timing(NamedTuple):
-    """Each sample takes several runs of the file, from one fresh state."""
+class TimeUnrolling(NamedTuple):
+    """How to unroll a streaming model: each sample is `steps` invocations from a fresh state."""
 
     steps: int
-    batch: int
-    frames: Mapping[int, Shape]  # One step's shape, for the inputs that have a time axis.
-    stacked: Collection[int]  # The outputs that have one. Of the others, the last step counts.
+    batch: int  # The batch size in the model file.
+    frame_shapes: Mapping[int, Shape]  # One time step's shape, for the inputs with a time axis.
+    stacked: Collection[int]  # The outputs with a time axis. The others give their last step.
 
 
 @dataclass(frozen=True)
 class Bindings:
-    weights: Mapping[int, Array] = field(default_factory=dict)  # Trained; read at every step.
-    fixed_inputs: Mapping[int, Array] = field(default_factory=dict)  # Inputs that decide shapes.
-    input_shapes: Mapping[int, Shape] = field(default_factory=dict)  # Where sizes are left open.
-    open_ranges: Collection[int] = ()  # Quantized tensors whose range will be measured again.
-    rounds: bool = True
+    """What a program uses in place of the file's contents. Mappings are keyed by tensor index."""
+
+    # Trainable weights. The program reads these arrays at every step, so it sees their updates.
+    weights: Mapping[int, Array] = field(default_factory=dict)
+    # Values of the inputs that decide shapes. They are compiled in as constants.
+    fixed_inputs: Mapping[int, Array] = field(default_factory=dict)
+    # Concrete shapes for inputs with dynamic dimensions.
+    input_shapes: Mapping[int, Shape] = field(default_factory=dict)
+    # Quantized tensors whose range will be recalibrated, so they are not clamped to it or rounded.
+    open_ranges: Collection[int] = ()
+    # Whether quantized activations are rounded (fake quantization), or only clamped.
+    rounds_activations: bool = True
     float_type: np.dtype[Any] = field(default_factory=lambda: np.dtype(np.float32))
-    adapters: Mapping[int, Adapter] = field(default_factory=dict)
-    timing: Timing | None = None
-    decoder: Decoder | None = None  # With one, lanes are the positions of sequences.
-    shapes_only: bool = False  # It will not run, so large constants are not read.
+    # LoRA adapters, by the weight tensor that each adapts.
+    adapters: Mapping[int, LoRAAdapter] = field(default_factory=dict)
+    timing: TimeUnrolling | None = None
+    # A language model's decode signature. If it is set, each lane is one position of a sequence.
+    decoder: DecodeSignature | None = None
+    # The program is only for shape inference and will not run, so large constants are not read.
+    shapes_only: bool = False

@@ -1,305 +1,431 @@
-"""Graph to Program. Time steps, and loops whose rounds can be counted ahead, are unrolled."""
+"""Lowers a `Graph` to a `Program`, including its control flow.
+
+Time steps and loops with a constant trip count are unrolled, and branches with a constant condition
+are inlined. Control flow that depends on the data becomes an operator of `dynamic_control_flow`.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import ModelError
-from ..graph.ir import OMITTED, Graph, Operation, show
-from ..graph.limits import MAX_ITERATIONS, MAX_UNROLLED
-from ..graph.ops import label, rule_of
-from ..graph.ops.control import Control, Loop, wiring_of
+from ..graph.ir import OMITTED, Graph, Operation, format_shape
+from ..graph.limits import MAX_ITERATIONS, MAX_UNROLLED_OPERATORS
+from ..graph.ops import get_op_def, op_label
+from ..graph.ops.control_flow import ControlFlowOp, Loop, control_flow_tensors
 from ..graph.ops.site import Site
-from ..graph.structure import downstream_of, execution_order, upstream_of
+from ..graph.traversal import downstream_of, execution_order, upstream_of
 from ..graph.value import Value, constant
-from ..kernels.arrays import Array
-from .bindings import Bindings, Timing
-from .emitting import Emitter
-from .per_sample import Compile, PerSampleBranches, PerSampleLoop, chosen_bodies
-from .program import Node, Program, outputs_of
-from .side_by_side import side_by_side
+from .bindings import Bindings, TimeUnrolling
+from .dynamic_control_flow import (
+    BodyCompiler,
+    DynamicBranch,
+    DynamicLoop,
+    StaticInputs,
+    select_branches,
+)
+from .emitter import Emitter
+from .parallel_decode import parallelize_decoder
+from .program import Node, Program, make_outputs
 
 
 def lower(graph: Graph, outputs: Sequence[int], bindings: Bindings) -> Program:
-    """Its inputs are the graph's, less the fixed ones. The open ranges follow its outputs."""
-    lowering, wanted = Lowering(graph, bindings), [*outputs, *bindings.open_ranges]
-    needed = upstream_of(graph, wanted)
-    operations, decoder = lowering.operations(None, needed), bindings.decoder
-    for index, embedder in decoder.embedders.items() if decoder else ():
-        lowering.fill(
-            index, lower(embedder, embedder.outputs, Bindings(float_type=bindings.float_type))
-        )
+    """Return the program that computes the tensors `outputs`.
+
+    The program's inputs are the graph's, except for `bindings.fixed_inputs`. Its outputs are
+    `outputs`, followed by the tensors in `bindings.open_ranges`.
+    """
+    lowering = Lowering(graph, bindings)
+    all_outputs = [*outputs, *bindings.open_ranges]
+    needed = upstream_of(graph, all_outputs)
+    decoder = bindings.decoder
+    if decoder:
+        for index, embedder in decoder.embedders.items():
+            embedding = lower(embedder, embedder.outputs, Bindings(float_type=bindings.float_type))
+            lowering.prepend_program(index, embedding)
     if timing := bindings.timing:
-        are_stacked = [i in timing.stacked for i in outputs] + [True] * len(bindings.open_ranges)
-        steps = [list(map(lowering.value, wanted)) for _ in lowering.steps(needed, timing)]
-        results = [
-            lowering.stacked(values, timing.batch) if is_stacked else values[-1]
-            for is_stacked, *values in zip(are_stacked, *steps, strict=True)
-        ]
+        steps = lowering.unroll_time(all_outputs, needed, timing)
+        results = []
+        for position, values in enumerate(zip(*steps, strict=True)):
+            is_observed = position >= len(outputs)  # Its range is measured over all time steps.
+            if is_observed or outputs[position] in timing.stacked:
+                results.append(lowering.stack_time_steps(values, timing.batch))
+            else:
+                results.append(values[-1])
     else:
-        lowering.run(operations, needed)
-        results = list(map(lowering.value, wanted))
-    program = Program(lowering.nodes, lowering.inputs, results).pruned()
-    return side_by_side(program, decoder) if decoder else program
+        lowering.lower_operations(lowering.list_operations(None, needed), needed)
+        results = [lowering.get_value(index) for index in all_outputs]
+    program = Program(lowering.nodes, lowering.inputs, results).prune()
+    return parallelize_decoder(program, decoder) if decoder else program
+
+
+class _Block(NamedTuple):
+    """The part of a loop's or branch's body that some results depend on."""
+
+    operations: list[Operation]
+    needed: set[int]  # Tensor indices.
 
 
 class Lowering(Emitter):
+    """An `Emitter` that also lowers loops, branches and the time steps of streaming models.
+
+    In its methods, `control` is a loop or branch operation, and `needed` holds the indices of the
+    tensors that the program's outputs depend on.
+    """
+
     def __init__(self, graph: Graph, bindings: Bindings, order: Sequence[Operation] = ()) -> None:
         super().__init__(graph, bindings)
         self._order = order or execution_order(graph)
-        self._within = defaultdict[int | None, list[Operation]](list)
+        # The operations directly inside each loop or branch, by its index. None is the top level.
+        self._children: defaultdict[int | None, list[Operation]] = defaultdict(list)
         for operation in self._order:
-            self._within[operation.within].append(operation)
-        self._unrolled = 0
-        self._repeats = 1  # How often the enclosing loops will still come to this point.
+            self._children[operation.within].append(operation)
+        self._num_unrolled_operations = 0
+        self._remaining_visits = 1  # How often the enclosing loops will still reach this point.
 
-    def fill(self, index: int, front: Program) -> None:
-        """Lets another program compute that input, and takes the other's input in its place."""
-        (given,), (result,), shape = front.inputs, front.outputs, self.graph.tensors[index].shape
-        self.nodes += front.nodes
-        self.inputs[[value.tensor for value in self.inputs].index(index)] = given
-        given.tensor, self.values[index] = index, self.rows.viewed(result, shape)
+    def prepend_program(self, index: int, program: Program) -> None:
+        """Compute the input tensor `index` with `program`, whose own input takes its place."""
+        (new_input,) = program.inputs
+        (result,) = program.outputs
+        self.nodes += program.nodes
+        position = [value.tensor for value in self.inputs].index(index)
+        self.inputs[position] = new_input
+        self.values[index] = self.row_lists.reshape(result, self.graph.tensors[index].shape)
+        new_input.tensor = index
 
-    def operations(self, control: Operation | None, needed: Collection[int]) -> list[Operation]:
-        """Those that stand right in this loop or branch, or in none."""
-        own = self._within[control.index if control else None]
-        return [operation for operation in own if any(i in needed for i in operation.outputs)]
+    def list_operations(
+        self, control: Operation | None, needed: Collection[int]
+    ) -> list[Operation]:
+        """Return the needed operations directly inside `control`, or at the top level for None."""
+        children = self._children[control.index if control else None]
+        return [child for child in children if any(index in needed for index in child.outputs)]
 
-    def run(self, operations: Sequence[Operation], needed: Collection[int]) -> None:
-        """Of a loop's values, only the `needed` tensors are computed."""
+    def lower_operations(self, operations: Sequence[Operation], needed: Collection[int]) -> None:
+        """Lower the operations in order. Loops and branches compute only the `needed` tensors."""
         for operation in operations:
-            if not (rule := rule_of(operation)).is_a(Control):
-                self.add(operation)
+            rule = get_op_def(operation)
+            if not rule.is_a(ControlFlowOp):
+                self.emit_operation(operation)
             elif rule.is_a(Loop):
-                self._loop(operation, needed)
+                self._lower_loop(operation, needed)
             else:
-                self._branch(operation, needed)
+                self._lower_branch(operation, needed)
 
-    def _rounds(self, count: int, size: int, what: str) -> Iterator[int]:
-        """The first one shows what all will take, with the loops in and around them."""
-        outer = self._repeats
-        for done in range(count):
-            before, self._repeats = self._unrolled, outer * (count - done)
-            self._unrolled += size
-            yield done
-            if before + (self._unrolled - before) * outer * (count - done) > MAX_UNROLLED:
-                raise ModelError(f"{what} take more than the limit of {MAX_UNROLLED:,} operators")
-        self._repeats = outer
+    def _iterate_within_limit(self, count: int, body_size: int, description: str) -> Iterator[int]:
+        """Yield `range(count)`, and refuse to unroll beyond `MAX_UNROLLED_OPERATORS`.
 
-    def steps(self, needed: Collection[int], timing: Timing) -> Iterator[None]:
-        """Yields with the values of each time step."""
-        graph, rows, frames = self.graph, self.rows, {}
-        for index, shape in timing.frames.items():
-            whole, lead = self.value(index), timing.batch if shape[:1] == (timing.batch,) else 1
-            by_time = lead, timing.steps, whole.size // (lead * timing.steps)
-            frames[index] = [
-                rows.viewed(x, shape) for x in rows.apart(rows.viewed(whole, by_time), 1)
-            ]
+        The total is extrapolated after each iteration, with the nested and the enclosing loops, so
+        an oversized loop fails after its first iteration.
+        """
+        outer_visits = self._remaining_visits
+        for iteration in range(count):
+            remaining = outer_visits * (count - iteration)
+            size_before = self._num_unrolled_operations
+            self._remaining_visits = remaining
+            self._num_unrolled_operations += body_size
+            yield iteration
+            iteration_size = self._num_unrolled_operations - size_before
+            if size_before + iteration_size * remaining > MAX_UNROLLED_OPERATORS:
+                raise ModelError(
+                    f"{description} take more than the limit of {MAX_UNROLLED_OPERATORS:,} "
+                    "operators"
+                )
+        self._remaining_visits = outer_visits
+
+    def unroll_time(
+        self, outputs: Sequence[int], needed: Collection[int], timing: TimeUnrolling
+    ) -> list[list[Value]]:
+        """Lower the graph once per time step, and return the values of `outputs` at each step."""
+        graph = self.graph
+        frames = {index: self._split_into_frames(index, timing) for index in timing.frame_shapes}
         states = [state for state in graph.states if state.before in needed]
-        variables = (index for index in needed if graph.tensors[index].variable)
-        starts = [*frames, *(state.before for state in states)]
-        operations = self.operations(None, needed)
-        again = self.operations(
-            None, downstream_of(graph, [*starts, *variables]).intersection(needed)
-        )
-        again = [op for op in again if not set(op.outputs).intersection(starts)]
-        for step in self._rounds(timing.steps, len(again), f"{timing.steps:,} time steps"):
-            self.values.update({index: own[step] for index, own in frames.items()})
-            self.run(again if step else operations, needed)
-            yield
-            self.values.update({before: self._fed_back(before, after) for before, after in states})
+        variables = [index for index in needed if graph.tensors[index].variable]
+        step_inputs = [*frames, *(state.before for state in states)]
+        # After the first step, only what depends on the frames or on the state is lowered again.
+        time_dependent = downstream_of(graph, [*step_inputs, *variables]).intersection(needed)
+        first_operations = self.list_operations(None, needed)
+        later_operations = [
+            operation
+            for operation in self.list_operations(None, time_dependent)
+            if set(operation.outputs).isdisjoint(step_inputs)
+        ]
+        results = []
+        description = f"{timing.steps:,} time steps"
+        for step in self._iterate_within_limit(timing.steps, len(later_operations), description):
+            self.values.update({index: values[step] for index, values in frames.items()})
+            self.lower_operations(later_operations if step else first_operations, needed)
+            results.append([self.get_value(index) for index in outputs])
+            self.values.update({old: self._get_next_state(old, new) for old, new in states})
+        return results
 
-    def _fed_back(self, before: int, after: int) -> Value:
-        old, new = self.held(before), self.value(after)
+    def _split_into_frames(self, index: int, timing: TimeUnrolling) -> list[Value]:
+        """Split an input along its time axis, into one value per time step."""
+        frame_shape = timing.frame_shapes[index]
+        sequence = self.get_value(index)
+        batch_size = timing.batch if frame_shape[:1] == (timing.batch,) else 1
+        frame_size = sequence.size // (batch_size * timing.steps)
+        by_step = self.row_lists.reshape(sequence, (batch_size, timing.steps, frame_size))
+        frames = self.row_lists.split(by_step, axis=1)
+        return [self.row_lists.reshape(frame, frame_shape) for frame in frames]
+
+    def _get_next_state(self, state_input: int, state_output: int) -> Value:
+        """Return this time step's state output, reshaped to be the next step's state input."""
+        old = self.get_lazy_value(state_input)
+        new = self.get_value(state_output)
         if (old.size, old.dtype) != (new.size, new.dtype):
             raise ModelError(
-                f"the state {self.graph.describe(before)} is {old.dtype} {show(old.shape)}, but "
-                f"becomes {new.dtype} {show(new.shape)}"
+                f"the state {self.graph.describe(state_input)} is {old.dtype} "
+                f"{format_shape(old.shape)}, but becomes {new.dtype} {format_shape(new.shape)}"
             )
-        return self.rows.viewed(new, old.shape)
+        return self.row_lists.reshape(new, old.shape)
 
-    def stacked(self, steps: Sequence[Value], batch: int) -> Value:
-        """With the time axis behind that of the samples."""
+    def stack_time_steps(self, steps: Sequence[Value], model_batch_size: int) -> Value:
+        """Stack one value per time step on a new axis, after the batch axis if there is one."""
         shape = steps[0].shape
-        axis = int(shape[:1] == (batch,))
-        return self.rows.joined(steps, (*shape[:axis], len(steps), *shape[axis:]), axis)
+        axis = 1 if shape[:1] == (model_batch_size,) else 0
+        return self.row_lists.concatenate(steps, (*shape[:axis], len(steps), *shape[axis:]), axis)
 
     def _encloses(self, control: Operation, operation: Operation) -> bool:
-        while operation.within not in (None, control.index):
-            operation = self.graph.operations[operation.within or 0]
-        return operation.within is not None
+        """Return whether `operation` is inside `control`, at any depth."""
+        parent = operation.within
+        while parent is not None and parent != control.index:
+            parent = self.graph.operations[parent].within
+        return parent is not None
 
-    def _part(
-        self, control: Operation, results: Sequence[int], one_round: bool = True
-    ) -> tuple[list[Operation], set[int]]:
-        """What these tensors need of its bodies, as `run` takes it."""
-        ends = wiring_of(control).inside if one_round else ()
-        needed = upstream_of(self.graph, results, partial(self._encloses, control), False, ends)
-        return self.operations(control, needed), needed
+    def _find_block(
+        self, control: Operation, results: Sequence[int], single_iteration: bool = True
+    ) -> _Block:
+        """Return the part of `control`'s bodies that the tensors `results` depend on.
 
-    def _loop(self, loop: Operation, needed: Collection[int]) -> None:
-        condition, operands, inside, (results,) = wiring_of(loop)
-        deciding = self._part(loop, [condition], one_round=False)[1]
-        slots = [slot for slot, i in enumerate(inside) if i in needed or i in deciding]
-        first = {inside[slot]: self.held(operands[slot]) for slot in slots}
-        after = {inside[slot]: results[slot] for slot in slots}
-        # The states of its layers last from round to round, and no longer.
-        fresh = {index: self.held(index) for index in self._states(self._within[loop.index])}
-        count = self._count(loop, first, {i: after[i] for i in after if i in deciding})
-        self.values.update(fresh)
-        if count is None:
-            last = self._loop_per_sample(loop, first, after)
+        Unless `single_iteration` is set, dependencies are followed into earlier iterations too.
+        """
+        body_inputs = control_flow_tensors(control).inside if single_iteration else ()
+        is_inside = partial(self._encloses, control)
+        needed = upstream_of(self.graph, results, is_inside, False, body_inputs)
+        return _Block(self.list_operations(control, needed), needed)
+
+    def _lower_loop(self, loop: Operation, needed: Collection[int]) -> None:
+        """Unroll a loop if its trip count is constant, and otherwise emit a `DynamicLoop`."""
+        condition, operands, loop_variables, (body_results,) = control_flow_tensors(loop)
+        condition_needs = self._find_block(loop, [condition], single_iteration=False).needed
+        slots = [
+            slot
+            for slot, index in enumerate(loop_variables)
+            if index in needed or index in condition_needs
+        ]
+        # For each loop variable: its value before the loop, and the tensor with its next value.
+        initial = {loop_variables[slot]: self.get_lazy_value(operands[slot]) for slot in slots}
+        updates = {loop_variables[slot]: body_results[slot] for slot in slots}
+        # Stateful layers keep their state between iterations, but not after the loop.
+        state_tensors = self._find_state_tensors(self._children[loop.index])
+        initial_states = {index: self.get_lazy_value(index) for index in state_tensors}
+        counter_updates = {index: updates[index] for index in updates if index in condition_needs}
+        trip_count = self._find_trip_count(loop, initial, counter_updates)
+        self.values.update(initial_states)
+        if trip_count is None:
+            final = self._emit_dynamic_loop(loop, initial, updates)
         else:
-            body, last, outer = self._part(loop, list(after.values())), first, self.rows.rounds
-            for _ in self._rounds(count, len(body[0]), f"{label(loop)}: its {count:,} rounds"):
-                self.values.update(last)
-                self.rows.rounds = count
-                self.run(*body)
-                last = {index: self.held(after[index]) for index in after}
-            self.rows.rounds = outer
-            self.values.update(fresh)
+            final = self._unroll_loop(loop, trip_count, initial, updates)
+            self.values.update(initial_states)
         for slot in slots:
-            self._name(loop, loop.outputs[slot], last[inside[slot]])
+            self._define_control_output(loop, loop.outputs[slot], final[loop_variables[slot]])
 
-    def _states(self, operations: Sequence[Operation]) -> set[int]:
-        """The variable tensors that these may change."""
+    def _unroll_loop(
+        self,
+        loop: Operation,
+        trip_count: int,
+        initial: Mapping[int, Value],
+        updates: Mapping[int, int],
+    ) -> Mapping[int, Value]:
+        """Lower the loop's body `trip_count` times, and return the loop variables' final values."""
+        body = self._find_block(loop, list(updates.values()))
+        outer_trip_count = self.row_lists.trip_count
+        description = f"{op_label(loop)}: its {trip_count:,} rounds"
+        current = initial
+        for _ in self._iterate_within_limit(trip_count, len(body.operations), description):
+            self.values.update(current)
+            self.row_lists.trip_count = trip_count
+            self.lower_operations(*body)
+            current = {index: self.get_lazy_value(result) for index, result in updates.items()}
+        self.row_lists.trip_count = outer_trip_count
+        return current
+
+    def _find_state_tensors(self, operations: Sequence[Operation]) -> set[int]:
+        """Return the variable tensors that these operations may change."""
         inputs = (index for op in operations if op.keeps_state for index in op.inputs[1:])
         return {i for i in inputs if i != OMITTED and self.graph.tensors[i].variable}
 
-    def _name(self, control: Operation, index: int, value: Value) -> None:
-        declared = self.compute_type(self.graph.tensors[index])
-        Site(label(control), [], {}, []).require(
-            value.dtype == declared,
-            f"it computes {value.dtype}, but {self.graph.describe(index)} is declared {declared}",
-        )
-        self.values[index] = self.rows.viewed(self.rows.whole(value), value.shape, control)
-        self.values[index].tensor = index
+    def _define_control_output(self, control: Operation, index: int, value: Value) -> None:
+        """Record a view of `value` as the tensor `index`, an output of the loop or branch."""
+        self.check_output_type(Site(op_label(control), [], {}, []), index, value)
+        output = self.row_lists.reshape(self.row_lists.materialize(value), value.shape, control)
+        output.tensor = index
+        self.values[index] = output
 
-    def _condition(self, control: Operation) -> Value:
-        value = self.value(control.inputs[0])
-        if value.size != 1 or value.dtype.kind not in (
-            "b" if rule_of(control).is_a(Loop) else "bi"
-        ):
+    def _get_condition(self, control: Operation) -> Value:
+        """Return the condition's value: one boolean, or for a branch also one integer."""
+        value = self.get_value(control.inputs[0])
+        allowed_kinds = "b" if get_op_def(control).is_a(Loop) else "bi"
+        if value.size != 1 or value.dtype.kind not in allowed_kinds:
             raise ModelError(
-                f"{label(control)}: its condition is {value.dtype} {show(value.shape)}, and no "
+                f"{op_label(control)}: its condition is {value.dtype} {format_shape(value.shape)}, "
+                "not a "
                 "single truth value"
             )
         return value
 
-    def _count(
-        self, loop: Operation, first: Mapping[int, Value], after: Mapping[int, int]
+    def _find_trip_count(
+        self, loop: Operation, initial: Mapping[int, Value], updates: Mapping[int, int]
     ) -> int | None:
-        """Its rounds, unless they depend on the samples. `after` has what the condition needs."""
-        test, step = self._part(loop, loop.inputs[:1]), self._part(loop, list(after.values()))
-        now = {index: first[index] for index in after}
+        """Count the loop's iterations by constant folding. Return None if the data decides them.
+
+        `updates` has only the loop variables that the condition depends on.
+        """
+        test = self._find_block(loop, loop.inputs[:1])
+        body = self._find_block(loop, list(updates.values()))
+        current = {index: initial[index] for index in updates}
         for count in range(MAX_ITERATIONS + 1):
-            self.values.update(now)
-            self.run(*test)
-            if not (going := self._condition(loop)).is_constant:
+            self.values.update(current)
+            self.lower_operations(*test)
+            condition = self._get_condition(loop)
+            if not condition.is_constant:
                 return None
-            if not going.array.item():
+            if not condition.array.item():
                 return count
-            self.run(*step)
-            earlier, now = now, {index: self.held(after[index]) for index in after}
-            if all(_is_unchanged(earlier[index], now[index]) for index in now):
-                raise ModelError(f"{label(loop)}: its condition always holds, so it never ends")
-            self._unrolled += len(test[0]) + len(step[0])
-            if self._unrolled > MAX_UNROLLED:
+            self.lower_operations(*body)
+            previous = current
+            current = {index: self.get_lazy_value(result) for index, result in updates.items()}
+            if all(_is_unchanged(previous[index], current[index]) for index in current):
+                raise ModelError(f"{op_label(loop)}: its condition always holds, so it never ends")
+            self._num_unrolled_operations += len(test.operations) + len(body.operations)
+            if self._num_unrolled_operations > MAX_UNROLLED_OPERATORS:
                 break
         raise ModelError(
-            f"{label(loop)}: it has not ended after {count:,} rounds; the limits are "
-            f"{MAX_ITERATIONS:,} rounds and {MAX_UNROLLED:,} operators"
+            f"{op_label(loop)}: it has not ended after {count:,} rounds; the limits are "
+            f"{MAX_ITERATIONS:,} rounds and {MAX_UNROLLED_OPERATORS:,} operators"
         )
 
-    def _branch(self, branch: Operation, needed: Collection[int]) -> None:
-        _, operands, inside, bodies = wiring_of(branch)
+    def _lower_branch(self, branch: Operation, needed: Collection[int]) -> None:
+        """Inline the body that a constant condition selects, or else emit a `DynamicBranch`."""
+        _, operands, body_inputs, all_results = control_flow_tensors(branch)
         slots = [slot for slot, index in enumerate(branch.outputs) if index in needed]
         if not slots:
             return
-        bodies, condition = (
-            [[body[slot] for slot in slots] for body in bodies],
-            self._condition(branch),
-        )
-        given = {
-            new: self.value(old) for new, old in zip(inside, operands, strict=True) if new in needed
+        results_by_body = [[results[slot] for slot in slots] for results in all_results]
+        condition = self._get_condition(branch)
+        arguments = {
+            index: self.get_value(operand)
+            for index, operand in zip(body_inputs, operands, strict=True)
+            if index in needed
         }
+        values: Sequence[Value]
         if condition.is_constant:
-            self.values.update(given)
-            results = bodies[chosen_bodies(condition.array, len(bodies)).item()]
-            self.run(*self._part(branch, results))
-            values: Sequence[Value] = list(map(self.held, results))
+            self.values.update(arguments)
+            results = results_by_body[select_branches(condition.array, len(results_by_body)).item()]
+            self.lower_operations(*self._find_block(branch, results))
+            values = [self.get_lazy_value(index) for index in results]
         else:
-            inputs, compile_part = self._compiler(branch, {}, given, [i for b in bodies for i in b])
-            op = PerSampleBranches(label(branch), [compile_part(body, {}) for body in bodies])
-            values = self._add_node(op, [*inputs, condition], branch)
+            any_results = [index for results in results_by_body for index in results]
+            inputs, compile_body = self._make_body_compiler(branch, {}, arguments, any_results)
+            bodies = [compile_body(results, {}) for results in results_by_body]
+            op = DynamicBranch(op_label(branch), bodies)
+            values = self._emit_control_node(op, [*inputs, condition], branch)
         for slot, value in zip(slots, values, strict=True):
-            self._name(branch, branch.outputs[slot], value)
+            self._define_control_output(branch, branch.outputs[slot], value)
 
-    def _loop_per_sample(
-        self, loop: Operation, first: Mapping[int, Value], after: Mapping[int, int]
-    ) -> dict[int, Value]:
-        first, results = {i: self.rows.whole(first[i]) for i in first}, list(after.values())
-        inputs, compile_part = self._compiler(loop, first, {}, [loop.inputs[0], *results])
-        within = partial(self._encloses, loop)
-        static = [op.input(s) for op in self._order if within(op) for s in rule_of(op).static]
-        shaping = upstream_of(
-            self.graph, static, lambda op: within(op) and rule_of(op).reads_values
-        )
-        known = {
+    def _emit_dynamic_loop(
+        self, loop: Operation, initial: Mapping[int, Value], updates: Mapping[int, int]
+    ) -> Mapping[int, Value]:
+        """Emit a loop whose trip count depends on the data, and return its final variables."""
+        initial = {index: self.row_lists.materialize(value) for index, value in initial.items()}
+        condition = loop.inputs[0]
+        results = list(updates.values())
+        inputs, compile_body = self._make_body_compiler(loop, initial, {}, [condition, *results])
+        shape_sources = self._find_shape_sources(loop)
+        static_inputs = {
             slot: value.array
-            for slot, (index, value) in enumerate(first.items())
-            if index in shaping and value.is_constant and value.dtype.kind != "f"
+            for slot, (index, value) in enumerate(initial.items())
+            if index in shape_sources and value.is_constant and value.dtype.kind != "f"
         }
-        test, body = partial(compile_part, loop.inputs[:1]), partial(compile_part, results)
-        op = PerSampleLoop(label(loop), list(first.values()), known, test, body)
-        return dict(zip(first, self._add_node(op, inputs, loop), strict=True))
+        op = DynamicLoop(
+            op_label(loop),
+            list(initial.values()),
+            static_inputs,
+            compile_condition=partial(compile_body, [condition]),
+            compile_body=partial(compile_body, results),
+        )
+        return dict(zip(initial, self._emit_control_node(op, inputs, loop), strict=True))
 
-    def _add_node(
-        self, op: PerSampleLoop | PerSampleBranches, inputs: Sequence[Value], control: Operation
+    def _find_shape_sources(self, loop: Operation) -> set[int]:
+        """Return the tensors whose values decide a shape inside the loop."""
+        is_inside = partial(self._encloses, loop)
+        shape_operands = [
+            op.input(slot) for op in self._order if is_inside(op) for slot in get_op_def(op).static
+        ]
+        return upstream_of(
+            self.graph, shape_operands, lambda op: is_inside(op) and get_op_def(op).reads_values
+        )
+
+    def _emit_control_node(
+        self, op: DynamicLoop | DynamicBranch, inputs: Sequence[Value], control: Operation
     ) -> Sequence[Value]:
         op.accumulates = range(len(inputs))
-        self.nodes.append(Node(op, inputs, outputs_of(op, inputs), label(control), control))
-        return self.nodes[-1].outputs
+        node = Node(op, inputs, make_outputs(op, inputs), op_label(control), control)
+        self.nodes.append(node)
+        return node.outputs
 
-    def _compiler(
+    def _make_body_compiler(
         self,
         control: Operation,
-        carried: Mapping[int, Value],
-        given: Mapping[int, Value],
+        loop_variables: Mapping[int, Value],
+        arguments: Mapping[int, Value],
         results: Sequence[int],
-    ) -> tuple[list[Value], Compile]:
-        """The values that its bodies read, `carried` first, and a maker of programs on them."""
-        graph, bindings = self.graph, replace(self.bindings, open_ranges=())
-        own = [op for op in self._order if self._encloses(control, op)]
-        made = {i for op in (control, *own) for i in (*op.outputs, *op.options.get("inside", ()))}
-        needed = sorted(self._part(control, results)[1] - made)
-        if self._states(own).intersection(needed):
-            site = Site(label(control), [], {}, [])
-            site.support(False, "a layer with a state in a body that depends on the samples")
-        outer = {**given, **{index: self.value(index) for index in needed}}
-        inputs = {**carried, **{i: value for i, value in outer.items() if not value.is_constant}}
+    ) -> tuple[list[Value], BodyCompiler]:
+        """Return the inputs of a dynamic loop or branch, and a function that compiles its bodies.
+
+        The inputs are the loop variables, then the branch arguments and the outer values that the
+        bodies read, apart from constants. Every compiled body takes all of these inputs.
+        """
+        graph = self.graph
         order = self._order
+        bindings = replace(self.bindings, open_ranges=())
+        enclosed = [operation for operation in order if self._encloses(control, operation)]
+        defined_inside: set[int] = set()
+        for operation in (control, *enclosed):
+            defined_inside.update(operation.outputs, operation.options.get("inside", ()))
+        captured = sorted(self._find_block(control, results).needed - defined_inside)
+        Site(op_label(control), [], {}, []).require_supported(
+            self._find_state_tensors(enclosed).isdisjoint(captured),
+            "a stateful layer in a loop or branch that depends on the samples",
+        )
+        outer_values = {**arguments, **{index: self.get_value(index) for index in captured}}
+        inputs = dict(loop_variables)
+        inputs.update((i, value) for i, value in outer_values.items() if not value.is_constant)
 
-        def compile_part(wanted: Sequence[int], known: Mapping[int, Array]) -> Program:
-            """`known` has the contents of some inputs, by position."""
-            part = Lowering(replace(graph, inputs=()), bindings, order)
-            places = [
-                Value(value.shape, value.dtype, value.varies or i in carried, place=position)
-                for position, (i, value) in enumerate(inputs.items())
-            ]
-            values = [constant(known[p.place][0, ...]) if p.place in known else p for p in places]
-            part.values = outer | dict(zip(inputs, values, strict=True))
-            part.run(*part._part(control, wanted))
-            outputs = list(map(part.value, wanted))
-            return Program(part.nodes, places, outputs).pruned()
+        def compile_body(outputs: Sequence[int], static_inputs: StaticInputs) -> Program:
+            body = Lowering(replace(graph, inputs=()), bindings, order)
+            body.values = dict(outer_values)
+            placeholders = []
+            for slot, (index, value) in enumerate(inputs.items()):
+                varies = value.varies or index in loop_variables
+                placeholder = Value(value.shape, value.dtype, varies, gradient_offset=slot)
+                placeholders.append(placeholder)
+                if slot in static_inputs:
+                    body.values[index] = constant(static_inputs[slot][0, ...])
+                else:
+                    body.values[index] = placeholder
+            body.lower_operations(*body._find_block(control, outputs))
+            output_values = [body.get_value(index) for index in outputs]
+            return Program(body.nodes, placeholders, output_values).prune()
 
-        return list(inputs.values()), compile_part
+        return list(inputs.values()), compile_body
 
 
 def _is_unchanged(old: Value, new: Value) -> bool:
-    return old is new or (
-        old.is_constant and new.is_constant and np.array_equal(old.array, new.array)
-    )
+    if old is new:
+        return True
+    return old.is_constant and new.is_constant and np.array_equal(old.array, new.array)

@@ -1,4 +1,8 @@
-"""The graph ready to compute: real numbers, known shapes, constants folded."""
+"""The compiler's intermediate representation: a list of nodes in execution order.
+
+Unlike the file's `Graph`, a `Program` computes quantized tensors as floats, has static shapes, and
+has its constants folded.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,51 +19,59 @@ from ..graph.value import Value
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """An operator with the values that it reads and writes."""
+
     op: Op
-    inputs: Sequence[Value | None]
+    inputs: Sequence[Value | None]  # None is an omitted optional input.
     outputs: Sequence[Value]
-    label: str
-    operation: Operation | None = None  # What it stands for in the file.
+    label: str  # Its name in profiles and error messages.
+    operation: Operation | None = None  # The operation in the file that it was lowered from.
     has_gradient: bool = True
 
     @property
     def present_inputs(self) -> list[Value]:
+        """The inputs that are not omitted."""
         return [value for value in self.inputs if value is not None]
 
     def input(self, slot: int) -> Value | None:
+        """Return an optional input, or None if it is omitted."""
         return self.inputs[slot] if slot < len(self.inputs) else None
 
     def operand(self, slot: int = 0) -> Value:
+        """Return a required input."""
         value = self.inputs[slot]
         assert value is not None
         return value
 
-    def rebuilt(self, inputs: Sequence[Value | None]) -> "Node":
-        """The same operator on other inputs of the same shapes."""
-        return replace(self, inputs=inputs, outputs=outputs_of(self.op, inputs))
+    def with_inputs(self, inputs: Sequence[Value | None]) -> "Node":
+        """Return a copy that reads other inputs of the same shapes, and has new output values."""
+        return replace(self, inputs=inputs, outputs=make_outputs(self.op, inputs))
 
     def with_input(self, slot: int, value: Value | None) -> "Node":
-        inputs = [*map(self.input, range(max(slot + 1, len(self.inputs))))]
+        """Return a copy with one input replaced or added, and with new output values."""
+        inputs = [self.input(i) for i in range(max(slot + 1, len(self.inputs)))]
         inputs[slot] = value
-        return self.rebuilt(inputs)
+        return self.with_inputs(inputs)
 
 
-def outputs_of(op: Op, inputs: Iterable[Value | None]) -> list[Value]:
+def make_outputs(op: Op, inputs: Iterable[Value | None]) -> list[Value]:
+    """Return new values for the operator's outputs. They vary by lane if any input does."""
     varies = any(value.varies for value in inputs if value is not None)
     return [Value(spec.shape, spec.dtype, varies) for spec in op.outputs]
 
 
-def site_of(*inputs: Value | None, **options: object) -> Site:
-    """For an operator that the file does not have."""
+def make_site(*inputs: Value | None, **options: object) -> Site:
+    """Return the constructor argument for an operator that the compiler adds to a program."""
     return Site("a pass", inputs, options, [])
 
 
-def is_sum(node: Node) -> bool:
+def is_addition(node: Node) -> bool:
+    """Return whether the node is an elementwise addition."""
     return isinstance(node.op, Binary) and node.op.function is np.add
 
 
-def origin_of(value: Value, producers: Mapping[Value, Node]) -> Node | None:
-    """The node that has computed it, behind any views."""
+def find_producer(value: Value, producers: Mapping[Value, Node]) -> Node | None:
+    """Return the node that computes `value`, looking through reshapes and other views."""
     while (node := producers.get(value)) and isinstance(node.op, View):
         value = node.operand()
     return node
@@ -67,69 +79,35 @@ def origin_of(value: Value, producers: Mapping[Value, Node]) -> Node | None:
 
 @dataclass(frozen=True)
 class Program:
+    """The nodes, in execution order, that compute `outputs` from `inputs`."""
+
     nodes: Sequence[Node]
     inputs: Sequence[Value]
     outputs: Sequence[Value]
 
     def producers(self) -> dict[Value, Node]:
+        """Return the node that writes each value."""
         return {value: node for node in self.nodes for value in node.outputs}
 
-    def pruned(self) -> "Program":
-        """Without the nodes that no output needs."""
-        needed, kept = set(self.outputs), []
+    def prune(self) -> "Program":
+        """Return a copy without the nodes that no output depends on (dead code elimination)."""
+        needed = set(self.outputs)
+        live_nodes = []
         for node in reversed(self.nodes):
             if needed.intersection(node.outputs):
-                kept.append(node)
+                live_nodes.append(node)
                 needed.update(node.present_inputs)
-        return replace(self, nodes=kept[::-1])
+        return replace(self, nodes=live_nodes[::-1])
 
     def flops(self) -> int:
+        """Return the FLOPs of one lane's forward pass."""
         return sum(node.op.flops for node in self.nodes)
 
 
-def trained_dependents(program: Program) -> set[Value]:
-    """The trained parameters and the values that are differentiable functions of them."""
-    found = {value for node in program.nodes for value in node.present_inputs if value.trained}
+def find_values_requiring_grad(program: Program) -> set[Value]:
+    """Return the trainable parameters and the values that are differentiable functions of them."""
+    values = {value for node in program.nodes for value in node.present_inputs if value.trained}
     for node in program.nodes:
-        if node.has_gradient and found.intersection(node.inputs):
-            found.update(v for v in node.outputs if v.dtype.kind in "fc")
-    return found
-
-
-def _frozen_endings(program: Program) -> set[Node]:
-    """The nodes behind the last layers of outputs that do not learn. Losses look through them."""
-    moving = {v for node in program.nodes for v in node.present_inputs if v.trained or v.is_live}
-    for node in program.nodes:
-        if moving.intersection(node.inputs):
-            moving.update(node.outputs)
-    ends, found = set(program.outputs) - moving, set()
-    for node in reversed(program.nodes):
-        if ends.intersection(node.outputs) and not node.op.flops:
-            found.add(node)
-            ends.update(node.present_inputs)
-    return found
-
-
-def split_frozen_front(program: Program, feeds: Sequence[Value]) -> tuple[Program, Program]:
-    """Cuts off the part that depends on `feeds` alone and on nothing trained.
-
-    The front's outputs are the first inputs of the rest, whose other inputs follow.
-    """
-    frozen, common, front, rest = set(feeds), set[Value](), [], []
-    endings = _frozen_endings(program)
-    for node in program.nodes:
-        changing = {v for v in node.present_inputs if not (v.is_constant or v in common)}
-        if not changing:  # It is the same for all samples, so each side computes its own.
-            common.update(node.outputs)
-            front.append(node)
-            rest.append(node)
-        elif changing <= frozen and node not in endings:
-            frozen.update(node.outputs)
-            front.append(node)
-        else:
-            rest.append(node)
-    read = [*(value for node in rest for value in node.present_inputs), *program.outputs]
-    border = list(dict.fromkeys(value for value in read if value in frozen))
-    others = [value for value in program.inputs if value not in frozen]
-    behind = Program(rest, [*border, *others], program.outputs)
-    return Program(front, feeds, border).pruned(), behind.pruned()
+        if node.has_gradient and values.intersection(node.inputs):
+            values.update(value for value in node.outputs if value.dtype.kind in "fc")
+    return values

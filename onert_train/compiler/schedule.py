@@ -1,23 +1,25 @@
-"""Program to Schedule: the forward steps, then the backward steps that the parameters need.
+"""Reverse-mode automatic differentiation: turns a `Program` into a `Schedule`.
 
-Every step writes new values, apart from sums into a gradient that is its own. Whether one may
-take another's memory is left to the memory plan, which knows what is still needed.
+The schedule has the forward steps, then only the backward steps that the trainable parameters need.
+Every step writes new values, except where it accumulates into a gradient. The arena planner, which
+knows when each value dies, decides later which steps run in place.
+
+As in the operators, `dy` is the gradient of a node's output and `dx` that of an input.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate
 
 from ..graph.ops.activations import Bounds, Clamp
 from ..graph.ops.base import OUTPUT
-from ..graph.ops.decoding import Decode
-from ..graph.ops.linear import Layer
+from ..graph.ops.linear import WeightedLayer
 from ..graph.ops.views import View
 from ..graph.value import Value
 from ..kernels.arrays import Shape
 from . import steps
 from .passes import Passes
-from .program import Node, Program, origin_of, trained_dependents
+from .program import Node, Program, find_producer, find_values_requiring_grad
+from .recomputation import find_cheap_values, find_decoded_weights, find_segment_local_values
 from .steps import Phase, Schedule, Step
 
 
@@ -25,105 +27,107 @@ def build_schedule(
     program: Program,
     passes: Passes,
     seeds: Mapping[Value, Value] | None = None,
-    segments: int = 1,
-    is_thrifty: bool = False,
+    num_segments: int = 1,
+    recomputes_cheap_ops: bool = False,
 ) -> Schedule:
-    """`seeds` maps gradients that the forward pass computes, in a loss, to their values.
+    """Return the program's forward steps and, if there are `seeds`, its backward steps.
 
-    With several `segments`, what stays inside one is dropped and computed again for its backward
-    pass. That costs up to one more forward pass and saves most of the memory. A thrifty schedule
-    does the same for what takes a single pass over values that stay anyway.
+    A loss node computes the gradient of its inputs during the forward pass. `seeds` maps each such
+    gradient to the value that it is the gradient of; backpropagation starts there.
+
+    With several segments, the values inside each are dropped and recomputed for its backward pass
+    (gradient checkpointing). That costs up to one more forward pass and saves most of the memory.
+    `recomputes_cheap_ops` does the same for elementwise results of values that are kept anyway.
     """
-    builder, decoded = _Builder(program, passes), _decoded_values(program)
+    builder = _ScheduleBuilder(program, passes)
+    decoded_weights = find_decoded_weights(program)
     for node in program.nodes:
-        if decoded.isdisjoint(node.outputs):
-            builder.forward(node, "forward")
-    outputs = [builder.available(value) for value in program.outputs]
+        if decoded_weights.isdisjoint(node.outputs):
+            builder.add_forward(node, "forward")
+    outputs = [builder.ensure_computed(value) for value in program.outputs]
     if seeds:
         for seed, value in seeds.items():
-            builder.contribute(builder.producers[seed], value, builder.available(seed))
-        cheap = _cheap_values(program, builder.wanted) if is_thrifty else set()
-        for value in _local_values(program, segments) | decoded | cheap:
-            builder.computed.pop(value, None)
+            builder.accumulate_gradient(
+                builder.producers[seed], value, builder.ensure_computed(seed)
+            )
+        builder.drop(decoded_weights)
+        builder.drop(find_segment_local_values(program, num_segments))
+        if recomputes_cheap_ops:
+            builder.drop(find_cheap_values(program, builder.requires_grad))
         for node in reversed(program.nodes):
-            builder.backward(node)
-    return Schedule(builder.steps, program.inputs, outputs, builder.shared, builder.flow)
+            builder.add_backward(node)
+    return Schedule(builder.steps, program.inputs, outputs, builder.views, builder.gradient_flow)
 
 
-def _decoded_values(program: Program) -> set[Value]:
-    """They are made only when a step reads them."""
-    found = set[Value]()
-    for node in program.nodes:
-        if isinstance(node.op, Decode) or (isinstance(node.op, View) and node.operand() in found):
-            found.update(node.outputs)
-    return found
-
-
-def _cheap_values(program: Program, wanted: set[Value]) -> set[Value]:
-    read, cheap = set[Value | None](), set[Value]()
-    for node in reversed(program.nodes):
-        slots = (
-            slot for slot, value in enumerate(node.inputs) if value in wanted and node.has_gradient
-        )
-        for slot in set[int]().union(*map(node.op.reads, slots)):
-            read.update(node.outputs if slot == OUTPUT else [node.input(slot)])
-        if isinstance(node.op, View) and node.outputs[0] in read:
-            read.add(node.operand())
-    for node in program.nodes:
-        sources = [value for value in node.present_inputs if value.varies]
-        if isinstance(node.op, View):
-            cheap.update(node.outputs if node.operand() in cheap else ())
-        elif node.op.binds and not node.op.flops and sources and read.issuperset(sources):
-            cheap.update(node.outputs)
-    return cheap.difference(program.outputs)
-
-
-def _local_values(program: Program, segments: int) -> set[Value]:
-    """Values that are made and read within one segment, other than the last."""
-    sizes = [0, *accumulate(sum(value.nbytes(1) for value in n.outputs) for n in program.nodes)]
-    home: dict[Value, int] = {}
-    local: set[Value] = set()
-    for node, before in zip(program.nodes, sizes, strict=False):
-        segment = before * segments // max(1, sizes[-1])
-        local.difference_update(v for v in node.present_inputs if home.get(v) != segment)
-        home.update(dict.fromkeys(node.outputs, segment))
-        if segment < segments - 1:
-            local.update(node.outputs)
-    return local.difference(program.outputs)
-
-
-def _view(source: Value, shape: Shape) -> Value:
+def _make_view(source: Value, shape: Shape) -> Value:
     return Value(shape, source.dtype, source.varies, base=source.owner)
 
 
-def _bounds(node: Node) -> Bounds:
-    return node.op.bounds if isinstance(node.op, Layer | Clamp) else Bounds()
+def _make_like(value: Value) -> Value:
+    """Return a new value with the shape, dtype and lanes of `value`."""
+    return Value(value.shape, value.dtype, value.varies)
 
 
-def _donors(addend: Value | None, others: Iterable[Value | None]) -> list[Value]:
-    """A sum may take its addend's memory, unless the step also reads that in another role."""
-    return [addend] if addend and all(v.owner is not addend.owner for v in others if v) else []
+def _make_parameter_gradient(parameter: Value) -> Value:
+    """Return the value that stands for the parameter's part of the flat gradient array."""
+    return replace(parameter, data=None, trained=False, is_parameter_gradient=True)
 
 
-class _Builder:
+def _make_operator_step(node: Node, phase: Phase) -> Step:
+    """Return a step that calls the node's operator. The caller fills in its values."""
+    op = node.op
+    run = op.backward if phase == "backward" else op.forward
+    # An operator expects one lane at some inputs, such as weights. If one varies, lanes run singly.
+    lane_by_lane = any(value and value.varies for value in map(node.input, op.shared))
+    return Step(run, node, phase, flops=op.flops, lane_by_lane=lane_by_lane, binds=op.recordable)
+
+
+def _get_clamp_bounds(node: Node) -> Bounds:
+    """Return the bounds that the node clamps its output to. `Bounds()` means no clamp."""
+    return node.op.bounds if isinstance(node.op, WeightedLayer | Clamp) else Bounds()
+
+
+def _list_overwritable_addend(addend: Value | None, others: Iterable[Value | None]) -> list[Value]:
+    """Return `[addend]` if a sum may overwrite it: the step must not use it as one of `others`."""
+    if addend and all(value.owner is not addend.owner for value in others if value):
+        return [addend]
+    return []
+
+
+class _ScheduleBuilder:
+    """Appends steps, and tracks which values and gradients they have computed so far."""
+
     def __init__(self, program: Program, passes: Passes) -> None:
-        self.passes = passes
         self.producers = program.producers()
-        self.wanted = trained_dependents(program)
+        self.requires_grad = find_values_requiring_grad(program)
         self.steps: list[Step] = []
-        self.shared: list[Value] = []
-        self.flow: list[tuple[Node, Sequence[int]]] = []
-        self.computed: dict[Value, Value] = {}  # From the program's values to the schedule's.
-        self.gradients: dict[Value, Value] = {}
-        self.gated: dict[Value, Node] = {}  # Gradients that have passed that node's clamp.
-        self.first_readers = {v: node for node in program.nodes[::-1] for v in node.present_inputs}
+        self.views: list[Value] = []
+        self.gradient_flow: list[tuple[Node, Sequence[int]]] = []
+        self._passes = passes
+        # The schedule's latest copy of each program value. Recomputation makes a new copy.
+        self._computed: dict[Value, Value] = {}
+        # The sum so far of each program value's gradient.
+        self._gradients: dict[Value, Value] = {}
+        # Gradients that are already backpropagated through the clamp of this node.
+        self._clamp_applied: dict[Value, Node] = {}
+        self._first_consumers = {
+            value: node for node in reversed(program.nodes) for value in node.present_inputs
+        }
 
     def _is_missing(self, value: Value) -> bool:
-        return value in self.producers and value not in self.computed
+        return value in self.producers and value not in self._computed
 
-    def available(self, value: Value) -> Value:
-        """The schedule's value, computed again first if it was dropped."""
-        pending = [value]
+    def _is_zero_copy_view(self, node: Node) -> bool:
+        return isinstance(node.op, View) and self._passes.share_views
+
+    def drop(self, values: Iterable[Value]) -> None:
+        """Forget these values, so that a later step that reads one recomputes it."""
+        for value in values:
+            self._computed.pop(value, None)
+
+    def ensure_computed(self, value: Value) -> Value:
+        """Return the schedule's copy of a program value. If it was dropped, recompute it first."""
+        pending = [value]  # An explicit stack: a graph can be deeper than Python's recursion limit.
         while pending:
             if not self._is_missing(pending[-1]):
                 pending.pop()
@@ -132,127 +136,166 @@ class _Builder:
             missing = [source for source in node.present_inputs if self._is_missing(source)]
             pending += missing
             if not missing:
-                self.forward(node, "recompute")
-        return self.computed.get(value, value)
+                self.add_forward(node, "recompute")
+        return self._computed.get(value, value)
 
-    def _is_shared_view(self, node: Node) -> bool:
-        return isinstance(node.op, View) and self.passes.share_views
-
-    @staticmethod
-    def _step(node: Node, phase: Phase) -> Step:
-        by_lane = any(value and value.varies for value in map(node.input, node.op.shared))
-        run = node.op.backward if phase == "backward" else node.op.forward
-        return Step(
-            run, node, phase, flops=node.op.flops, lane_by_lane=by_lane, binds=node.op.binds
-        )
-
-    def forward(self, node: Node, phase: Phase) -> None:
-        inputs = [value and self.available(value) for value in node.inputs]
+    def add_forward(self, node: Node, phase: Phase) -> None:
+        """Add the node's forward step. A view that shares its input's memory needs none."""
+        inputs = [value and self.ensure_computed(value) for value in node.inputs]
         outputs = [replace(value) for value in node.outputs]
-        if self._is_shared_view(node):
-            outputs[0].base = self.available(node.operand()).owner
-            self.shared += outputs if phase == "forward" else []
+        if self._is_zero_copy_view(node):
+            outputs[0].base = self.ensure_computed(node.operand()).owner
+            if phase == "forward":
+                self.views += outputs
         else:
-            reusable: Sequence[Value | None] = inputs if node.op.in_place else ()
-            if isinstance(node.op, Layer) and node.input(slot := node.op.addend_slot):
-                reusable = _donors(inputs[slot], inputs[:slot])
-            step = self._step(node, phase)
-            self.steps.append(replace(step, inputs=inputs, outputs=outputs, overwritable=reusable))
-        self.computed.update(zip(node.outputs, outputs, strict=True))
+            overwritable: Sequence[Value | None] = inputs if node.op.in_place else ()
+            if isinstance(node.op, WeightedLayer) and node.input(node.op.addend_slot):
+                slot = node.op.addend_slot
+                overwritable = _list_overwritable_addend(inputs[slot], inputs[:slot])
+            step = _make_operator_step(node, phase)
+            step = replace(step, inputs=inputs, outputs=outputs, overwritable=overwritable)
+            self.steps.append(step)
+        self._computed.update(zip(node.outputs, outputs, strict=True))
 
-    def backward(self, node: Node) -> None:
-        dys = [self.gradients.pop(value, None) for value in node.outputs]
-        slots = [slot for slot, value in enumerate(node.inputs) if value in self.wanted]
+    def add_backward(self, node: Node) -> None:
+        """Add the steps that backpropagate from the node's outputs to its inputs."""
+        dys = [self._gradients.pop(value, None) for value in node.outputs]
+        slots = [slot for slot, value in enumerate(node.inputs) if value in self.requires_grad]
         if not node.has_gradient or not slots or not any(dys):
             return
-        self.flow.append((node, slots))
-        op, dy = node.op, dys[0]
-        if dy and _bounds(node) != Bounds() and self.gated.get(dy.owner) is not node:
-            dys = [dy := self._through_clamp(node, dy)]
-        passed = [s for s in slots if s in op.passes_gradient or self._is_shared_view(node)]
-        for source in map(node.operand, reversed(passed)):
-            assert dy is not None
-            self.contribute(node, source, _view(dy, source.shape) if isinstance(op, View) else dy)
-        rest = [slot for slot in slots if slot not in passed]
-        for group in [rest] * bool(rest) if op.joint else [[slot] for slot in reversed(rest)]:
-            self._differentiate(node, group, dys)
-
-    def _differentiate(self, node: Node, slots: Sequence[int], dys: Sequence[Value | None]) -> None:
+        self.gradient_flow.append((node, slots))
         op = node.op
-        reads = {read for slot in slots for read in op.reads(slot)}
-        kept = [value if slot in reads else None for slot, value in enumerate(node.inputs)]
-        inputs = [value and self.available(value) for value in kept]
-        outputs = [self.available(value) if OUTPUT in reads else None for value in node.outputs]
-        dxs = [self._target(node, i) if i in slots else None for i in range(len(node.inputs))]
+        dy = dys[0]
+        has_clamp = _get_clamp_bounds(node) != Bounds()
+        if dy and has_clamp and self._clamp_applied.get(dy.owner) is not node:
+            dy = self._add_clamp_gradient(node, dy)
+            dys = [dy]
+        # The gradient of an addend or of a view's input is `dy` itself, which takes no step.
+        identity_slots = [
+            slot for slot in slots if slot in op.passes_gradient or self._is_zero_copy_view(node)
+        ]
+        for slot in reversed(identity_slots):
+            assert dy is not None
+            source = node.operand(slot)
+            gradient = _make_view(dy, source.shape) if isinstance(op, View) else dy
+            self.accumulate_gradient(node, source, gradient)
+        computed_slots = [slot for slot in slots if slot not in identity_slots]
+        if not op.joint_backward:
+            for slot in reversed(computed_slots):
+                self._add_operator_gradient(node, [slot], dys)
+        elif computed_slots:
+            self._add_operator_gradient(node, computed_slots, dys)
+
+    def _add_operator_gradient(
+        self, node: Node, slots: Sequence[int], dys: Sequence[Value | None]
+    ) -> None:
+        """Add one call of the operator's `backward`, for the gradients of the inputs at `slots`."""
+        op = node.op
+        read_slots = {read_slot for slot in slots for read_slot in op.reads(slot)}
+        inputs = [
+            self.ensure_computed(value) if value and slot in read_slots else None
+            for slot, value in enumerate(node.inputs)
+        ]
+        outputs = [
+            self.ensure_computed(value) if OUTPUT in read_slots else None for value in node.outputs
+        ]
+        dxs = [
+            self._make_gradient_buffer(node, slot) if slot in slots else None
+            for slot in range(len(node.inputs))
+        ]
         step = replace(
-            self._step(node, "backward"), inputs=inputs, outputs=outputs, dys=dys, dxs=dxs
+            _make_operator_step(node, "backward"),
+            inputs=inputs,
+            outputs=outputs,
+            dys=dys,
+            dxs=dxs,
+            overwritable=dys if op.in_place else (),
+            flops=op.backward_flops(slots),
         )
-        step = replace(
-            step, overwritable=dys if op.in_place else (), flops=op.backward_flops(slots)
-        )
-        if op.finishes in slots and op.finishes is not None and self.passes.fuse_gradients:
-            step = self._finishing(step, op.finishes)
+        if (
+            self._passes.fuse_gradients
+            and op.epilogue_slot is not None
+            and op.epilogue_slot in slots
+        ):
+            step = self._fuse_gradient_epilogue(step, op.epilogue_slot)
         self.steps.append(step)
         for value, dx in zip(node.inputs, dxs, strict=True):
             if value and dx:
-                self.contribute(node, value, dx)
+                self.accumulate_gradient(node, value, dx)
 
-    def _finishing(self, step: Step, slot: int) -> Step:
-        """Lets it add what the input's gradient has so far, and pass the sum through a clamp."""
-        node, dx = step.node, step.dxs[slot]
+    def _fuse_gradient_epilogue(self, step: Step, slot: int) -> Step:
+        """Fuse the steps that would follow into the kernel that writes an input's gradient.
+
+        The kernel can add the gradient that the input has so far. If the sum is then complete, it
+        can also backpropagate it through the clamp (such as a ReLU) of the input's producer.
+        """
+        node = step.node
+        dx = step.dxs[slot]
         source = node.operand(slot)
         if not dx or dx.varies != source.varies or node.inputs.count(source) > 1:
             return step
-        if node.op.takes_addend and (earlier := self.gradients.pop(source, None)):
-            step = replace(step, addend=earlier, overwritable=_donors(earlier, step.touched))
-        origin = origin_of(source, self.producers)
-        is_last = self.first_readers[source] is node and source not in self.gradients
-        if not origin or _bounds(origin) == Bounds() or not is_last:
+        if node.op.takes_addend and (previous := self._gradients.pop(source, None)):
+            overwritable = _list_overwritable_addend(previous, step.touched)
+            step = replace(step, addend=previous, overwritable=overwritable)
+        producer = find_producer(source, self.producers)
+        is_complete = self._first_consumers[source] is node and source not in self._gradients
+        if not producer or _get_clamp_bounds(producer) == Bounds() or not is_complete:
             return step
-        self.gated[dx] = origin
-        return replace(step, gate=self.available(source), bounds=_bounds(origin))
+        self._clamp_applied[dx] = producer
+        clamped = self.ensure_computed(source)
+        return replace(step, clamp_output=clamped, bounds=_get_clamp_bounds(producer))
 
-    def _through_clamp(self, node: Node, dy: Value) -> Value:
-        passed, y = Value(dy.shape, dy.dtype, dy.varies), self.available(node.outputs[0])
-        step = Step(steps.finish, node, "backward", dys=[dy], dxs=[passed], overwritable=[dy])
-        self.steps.append(replace(step, gate=y, bounds=_bounds(node), binds=True))
-        return passed
+    def _add_clamp_gradient(self, node: Node, dy: Value) -> Value:
+        """Add a step that zeroes `dy` where the node's output was clamped; return its result."""
+        masked = _make_like(dy)
+        step = Step(
+            steps.apply_epilogue,
+            node,
+            "backward",
+            dys=[dy],
+            dxs=[masked],
+            overwritable=[dy],
+            binds=True,
+            clamp_output=self.ensure_computed(node.outputs[0]),
+            bounds=_get_clamp_bounds(node),
+        )
+        self.steps.append(step)
+        return masked
 
-    def _target(self, node: Node, slot: int) -> Value:
-        """Where an operator puts the gradient of that input."""
+    def _make_gradient_buffer(self, node: Node, slot: int) -> Value:
+        """Return the value that the operator writes an input's gradient to, or adds it to."""
         value = node.operand(slot)
         if slot not in node.op.accumulates:
             shape = node.op.gradient_shape(slot, value.shape)
             return Value(shape, value.dtype, node.outputs[0].varies)
         if value.trained:
-            return self._parameter_gradient(value)
-        target = Value(value.shape, value.dtype, value.varies)
-        self.steps.append(Step(steps.clear, node, "backward", dxs=[target], binds=True))
-        return target
+            return _make_parameter_gradient(value)
+        buffer = _make_like(value)
+        self.steps.append(Step(steps.zero_gradient, node, "backward", dxs=[buffer], binds=True))
+        return buffer
 
-    @staticmethod
-    def _parameter_gradient(value: Value) -> Value:
-        return replace(value, data=None, trained=False, is_parameter_gradient=True)
+    def accumulate_gradient(self, node: Node, value: Value, term: Value) -> None:
+        """Add `term`, which comes from `node`, to the gradient of `value`.
 
-    def contribute(self, node: Node, value: Value, part: Value) -> None:
-        """Adds `part` to the gradient of `value`: the one place that sums and un-broadcasts."""
-        if part.is_parameter_gradient:
+        This is the only place that sums the gradients of several consumers, or over broadcast axes.
+        """
+        if term.is_parameter_gradient:  # The operator has added it to the flat gradient itself.
             return
-        if (part.size, part.varies) != (value.size, value.varies):
-            summed = Value(value.shape, value.dtype, value.varies)
-            step = Step(steps.undo_broadcast, node, "backward", dys=[part], dxs=[summed])
+        if (term.size, term.varies) != (value.size, value.varies):
+            reduced = _make_like(value)
+            step = Step(steps.sum_broadcast_axes, node, "backward", dys=[term], dxs=[reduced])
             self.steps.append(step)
-            part = summed
-        elif part.shape != value.shape:
-            part = _view(part, value.shape)
+            term = reduced
+        elif term.shape != value.shape:
+            term = _make_view(term, value.shape)
         if value.trained:
-            total = self._parameter_gradient(value)
-            self.steps.append(
-                Step(steps.add_into, node, "backward", dys=[part], dxs=[total], binds=True)
-            )
-        elif earlier := self.gradients.get(value):
-            total = self.gradients[value] = Value(value.shape, value.dtype, value.varies)
-            step = Step(steps.add, node, "backward", [earlier], dys=[part], dxs=[total])
-            self.steps.append(replace(step, overwritable=[earlier, part], binds=True))
+            total = _make_parameter_gradient(value)
+            step = Step(steps.add_in_place, node, "backward", dys=[term], dxs=[total], binds=True)
+            self.steps.append(step)
+        elif previous := self._gradients.get(value):
+            total = _make_like(value)
+            step = Step(steps.add_gradients, node, "backward", [previous], dys=[term], dxs=[total])
+            self.steps.append(replace(step, overwritable=[previous, term], binds=True))
+            self._gradients[value] = total
         else:
-            self.gradients[value] = part
+            self._gradients[value] = term

@@ -1,38 +1,41 @@
-"""What a language model says."""
+"""Prints text that a language model generates."""
 
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
-from ..tasks.language.generating import Prompt
-from .screen import Screen, inert
+from ..tasks.generation import GenerationExample
+from .screen import Screen, escape_controls
 
-_LONGEST = 200
-
-
-class Shown(NamedTuple):
-    prompt: Prompt
-    asked: str
-    wanted: str
+_MAX_EXAMPLE_LENGTH = 200  # In characters.
 
 
-def stream(pieces: Iterable[str]) -> None:
-    """A pipe gets the text as it is. A terminal must not obey what a model writes."""
+def print_stream(pieces: Iterable[str]) -> None:
+    """Print pieces of text as they arrive.
+
+    A pipe gets them unchanged. In a terminal, control characters other than newlines and tabs
+    are escaped, so that the model's output cannot control it.
+    """
     for piece in pieces:
-        shown = re.sub(r"[^\n\t]+", lambda run: inert(run[0]), piece)
-        print(shown if sys.stdout.isatty() else piece, end="", flush=True)
+        escaped = re.sub(r"[^\n\t]+", lambda match: escape_controls(match[0]), piece)
+        print(escaped if sys.stdout.isatty() else piece, end="", flush=True)
     print(flush=True)
 
 
-def show_answers(
-    screen: Screen, prompts: Sequence[Shown], before: Sequence[str], after: Sequence[str]
-) -> None:
-    for shown, *answers in zip(prompts, before, after, strict=True):
-        texts = (" ".join(text.split()) for text in (shown.asked, shown.wanted, *answers))
-        cut = (text[:_LONGEST] + " ..." * (len(text) > _LONGEST) for text in texts)
-        rows = zip(("Prompt", "Wanted", "Before", "After"), cut, strict=True)
+def show_examples(screen: Screen, examples: Sequence[GenerationExample]) -> None:
+    """Show what the model answers to some prompts before and after training."""
+    for example in examples:
+        rows = [("Prompt", example.prompt)]
+        if example.target.strip():
+            rows.append(("Wanted", example.target))
+        rows += [("Before", example.before), ("After", example.after)]
         screen.line()
-        screen.facts(
-            [(title, text or "(nothing)") for title, text in rows if title != "Wanted" or text]
-        )
+        screen.key_values([(title, _shorten(text)) for title, text in rows])
+
+
+def _shorten(text: str) -> str:
+    """Return the start of a text, on one line."""
+    text = " ".join(text.split())
+    if len(text) > _MAX_EXAMPLE_LENGTH:
+        return f"{text[:_MAX_EXAMPLE_LENGTH]} ..."
+    return text or "(nothing)"

@@ -1,89 +1,123 @@
-"""Sample pictures, with the boxes, masks or classes that a model gives them."""
+"""Draws sample images with the boxes, masks or classes that a model predicts for them."""
 
 import math
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..data import pictures
-from ..data.folders import PICTURES
+from ..data.folders import IMAGE_SUFFIXES
+from ..data.image import decoding
 from ..errors import import_extra
-from ..tasks.answers import Answer, Predictions, spread
-from .screen import inert
+from ..kernels.arrays import Array
+from ..tasks.prediction import PixelBox, Predictions, spread_positions
+from .screen import escape_controls
 
-MOST, WIDTH, ROW_HEIGHT = 8, 9.6, 2.3
-_COLUMNS, _SIDE, _MOST_NAMED = 4, 480, 6
+MAX_IMAGES = 8
+WIDTH_INCHES = 9.6
+ROW_HEIGHT_INCHES = 2.3
+_MAX_COLUMNS = 4
+_THUMBNAIL_SIDE = 480  # In pixels.
+_MAX_NAME_LENGTH = 24
+_MASK_OPACITY = 0.55
+
+_Colour = tuple[float, float, float]
 
 
-def _shown(predictions: Predictions) -> list[int]:
+def _choose_samples(predictions: Predictions) -> list[int]:
+    """Return the positions of the samples to draw, or nothing if they are not images."""
     samples = predictions.samples
-    are_pictures = (
-        predictions.answers and samples and Path(samples[0][-9:]).suffix.lower() in PICTURES
-    )
-    return spread(len(samples), MOST) if are_pictures else []
+    if not (predictions.answers and samples and samples[0].lower().endswith(tuple(IMAGE_SUFFIXES))):
+        return []
+    return spread_positions(len(samples), MAX_IMAGES)
 
 
-def rows_for(predictions: Predictions) -> int:
-    return math.ceil(len(_shown(predictions)) / _COLUMNS)
+def count_rows(predictions: Predictions) -> int:
+    """Return how many rows of images `draw` fills, which is 0 if there is nothing to draw."""
+    return math.ceil(len(_choose_samples(predictions)) / _MAX_COLUMNS)
 
 
 def draw(figure: Any, predictions: Predictions) -> None:
-    shown, palette = (
-        _shown(predictions),
-        import_extra("matplotlib", "plot", "--plot").colormaps["tab10"],
-    )
-    axes = figure.subplots(rows_for(predictions), min(_COLUMNS, len(shown)), squeeze=False).ravel()
-    answers = [answer for row in shown for answer in predictions.answers[row]]
-    labels = dict.fromkeys(a.label for a in answers if a.score and (a.box or a.mask is not None))
-    colours = {label: palette(index % palette.N)[:3] for index, label in enumerate(labels)}
+    """Fill a matplotlib figure with images, and a legend of the labels' colours."""
+    assert predictions.format is not None
+    positions = _choose_samples(predictions)
+    columns = min(_MAX_COLUMNS, len(positions))
+    axes = figure.subplots(count_rows(predictions), columns, squeeze=False).ravel()
     for axis in axes:
         axis.set_axis_off()
-    for axis, row in zip(axes, shown, strict=False):
-        path = Path(predictions.samples[row])
-        _draw_sample(axis, path, predictions.answers[row], colours, predictions.job)
+    colours: dict[str, _Colour] = {}
+    for axis, position in zip(axes, positions, strict=False):
+        canvas = _ImageCanvas(axis, Path(predictions.samples[position]), colours)
+        predictions.format.draw(canvas, predictions.answers[position])
+        canvas.finish()
     if colours:
         marks = [axes[0].plot([], [], "s", color=colour)[0] for colour in colours.values()]
-        names = [inert(label)[:24] for label in colours]
+        names = [escape_controls(label)[:_MAX_NAME_LENGTH] for label in colours]
         legend = figure.legend(marks, names, loc="outside lower center", ncols=6, frameon=False)
         for text in legend.get_texts():
             text.set_parse_math(False)
 
 
-def _outline(box: Sequence[float]) -> tuple[list[float], list[float]]:
+class _ImageCanvas:
+    """A `Canvas` on matplotlib axes, in the pixel coordinates of the original image."""
+
+    def __init__(self, axis: Any, path: Path, colours: dict[str, _Colour]) -> None:
+        """`colours` is shared by all images, and grows as new labels are drawn."""
+        self._axis = axis
+        self._path = path
+        self._colours = colours
+        width, height = decoding.ImageGeometry.read(path).upright_size
+        self._extent = (0, width, height, 0)
+        self._title_lines = [path.name[:_MAX_NAME_LENGTH]]
+        self._has_mask = False
+
+    def draw_box(self, box: PixelBox, label: str, caption: str | None) -> None:
+        colour = self._choose_colour(label)
+        self._axis.plot(*_outline(box), color=colour, lw=1)
+        if caption:
+            self._axis.text(
+                max(box[0], 0),
+                max(box[1], 0),
+                escape_controls(caption),
+                va="top",
+                color="white",
+                bbox={"color": colour, "pad": 0.5},
+                fontsize=7,
+                parse_math=False,
+                clip_on=True,
+            )
+
+    def draw_true_box(self, box: PixelBox) -> None:
+        self._axis.plot(*_outline(box), ":", color="white", lw=1)
+
+    def draw_mask(self, mask: Array, label: str) -> None:
+        self._has_mask = True
+        tint = [*self._choose_colour(label), _MASK_OPACITY]
+        self._axis.imshow(mask[..., None] * tint, extent=self._extent)
+
+    def add_caption(self, text: str) -> None:
+        self._title_lines.append(text)
+
+    def finish(self) -> None:
+        """Put the image under what was drawn: in grey, if its colours would mix with masks."""
+        with decoding.open_image(self._path) as file:
+            image = decoding.decode_image(file, "L" if self._has_mask else "RGB", _THUMBNAIL_SIDE)
+            image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+            self._axis.imshow(np.asarray(image.convert("RGB")), extent=self._extent, zorder=-1)
+        self._axis.set(xlim=self._extent[:2], ylim=self._extent[2:])
+        self._axis.set_title(
+            "\n".join(map(escape_controls, self._title_lines)), fontsize=8, parse_math=False
+        )
+
+    def _choose_colour(self, label: str) -> _Colour:
+        """Return the label's colour. A new label takes the next one of the palette."""
+        if label not in self._colours:
+            palette = import_extra("matplotlib", "plot", "--plot").colormaps["tab10"]
+            self._colours[label] = palette(len(self._colours) % palette.N)[:3]
+        return self._colours[label]
+
+
+def _outline(box: PixelBox) -> tuple[list[float], list[float]]:
+    """Return the x and y coordinates of a closed line around a box."""
     left, top, right, bottom = box
     return [left, right, right, left, left], [top, top, bottom, bottom, top]
-
-
-def _draw_sample(
-    axis: Any, path: Path, answers: Sequence[Answer], colours: Mapping[str, Any], job: str | None
-) -> None:
-    width, height = pictures.Frame.read(path).upright
-    with pictures.opened(path) as file:
-        # A picture's own colours would mix with those of the masks.
-        mode = "L" if any(answer.mask is not None for answer in answers) else "RGB"
-        (image := pictures.decoded(file, mode, _SIDE)).thumbnail((_SIDE, _SIDE))
-        axis.imshow(np.asarray(image.convert("RGB")), extent=(extent := (0, width, height, 0)))
-    title, words = path.name[:24], {"fontsize": 7, "parse_math": False, "clip_on": True}
-    for position, answer in enumerate(answers):
-        score = "" if answer.score is None else f"{answer.score:.0%}"
-        if answer.box and answer.score is None:  # A true one.
-            axis.plot(*_outline(answer.box), ":", color="white", lw=1)
-        elif answer.box:
-            (left, top, *_), colour = answer.box, colours[answer.label]
-            score = f"{inert(answer.label)[:12]} {score}"
-            axis.plot(*_outline(answer.box), color=colour, lw=1)
-            if position < _MOST_NAMED:
-                ground = {"color": colour, "pad": 0.5}
-                axis.text(
-                    max(left, 0), max(top, 0), score, va="top", color="white", bbox=ground, **words
-                )
-        elif answer.mask is not None:
-            axis.imshow(answer.mask[..., None] * [*colours[answer.label], 0.55], extent=extent)
-        elif job == "reconstruct":
-            title += f"\nerror {answer.score:.3g}"
-        elif not position:
-            title += f"\n{answer.label[:24]} {score}"
-    axis.set(xlim=extent[:2], ylim=extent[2:])
-    axis.set_title("\n".join(map(inert, title.split("\n"))), fontsize=8, parse_math=False)

@@ -1,4 +1,4 @@
-"""Curves, the confusion matrix and sample pictures as one picture."""
+"""The image that `--plot` writes: learning curves and confusion matrices above sample images."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,21 +7,27 @@ from typing import Any
 import numpy as np
 
 from ..errors import SettingsError, import_extra
-from ..files import check_writable, replacing
+from ..files import check_writable, open_atomic
 from ..kernels.arrays import Array
-from ..tasks.answers import Predictions
-from ..tasks.figures import Evaluation, OutputFigures
+from ..tasks.metrics.results import Evaluation, OutputMetrics
+from ..tasks.prediction import Predictions
 from ..training.results import History
 from . import gallery
-from .curves import curves
-from .figures import capital
-from .results_view import class_name, occurring_classes
-from .screen import inert
+from .class_metrics import get_class_name, list_present_classes
+from .curves import Curve, collect_curves
+from .formatting import capitalize_title
+from .screen import escape_controls
 
-_MOST_LABELLED = 20
+_PANEL_WIDTH_INCHES = 4.8
+_PANEL_HEIGHT_INCHES = 4.2
+_DOTS_PER_INCH = 120
+_MAX_LABELLED_CLASSES = 20  # A larger confusion matrix has no names or counts.
+_MAX_CLASS_NAME_LENGTH = 20
+_MAX_UNROTATED_NAME_LENGTH = 2
 
 
-def check_plot(path: Path) -> None:
+def check_plot_path(path: Path) -> None:
+    """Raise an error if the format is unknown, matplotlib is missing or the path is unwritable."""
     if path.suffix.lower() not in (".png", ".svg"):
         raise SettingsError(f"--plot writes .png or .svg, not {path}")
     import_extra("matplotlib.figure", "plot", "--plot")
@@ -34,46 +40,60 @@ def write_plot(
     evaluation: Evaluation | None,
     predictions: Predictions | None = None,
 ) -> None:
-    lines, outputs = curves(history) if history else {}, evaluation.outputs if evaluation else ()
-    matrices = [(o, o.confusion) for o in outputs if o.confusion is not None]
-    panels, rows = len(lines) + len(matrices), gallery.rows_for(predictions) if predictions else 0
-    if not panels + rows:
-        raise SettingsError("--plot has nothing to draw: there are no epochs, classes or pictures")
-    heights = [height for height in (4.2 * bool(panels), gallery.ROW_HEIGHT * rows) if height]
-    size = max(4.8 * panels, gallery.WIDTH * bool(rows)), sum(heights)
-    figure = import_extra("matplotlib.figure", "plot", "--plot").Figure(size, layout="constrained")
-    parts = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights)[:, 0]
-    axes = parts[0].subplots(1, panels, squeeze=False)[0] if panels else []
-    for axis, name in zip(axes, lines, strict=False):
-        _draw_curves(axis, lines[name], name)
-    for axis, (output, confusion) in zip(axes[len(lines) :], matrices, strict=True):
-        _draw_confusion(axis, output, confusion)
-    if predictions and rows:
-        gallery.draw(parts[-1], predictions)
-    with replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=120)
+    """Plot the history's curves, the evaluation's confusion matrices and some predictions."""
+    curves = collect_curves(history) if history else {}
+    outputs = evaluation.outputs if evaluation else ()
+    matrices = [(output, output.confusion) for output in outputs if output.confusion is not None]
+    panel_count = len(curves) + len(matrices)
+    gallery_rows = gallery.count_rows(predictions) if predictions else 0
+    if not (panel_count or gallery_rows):
+        raise SettingsError("--plot has nothing to draw: there are no epochs, classes or images")
+
+    # The figure has up to two sections: a row of panels, and below it the gallery.
+    width = _PANEL_WIDTH_INCHES * panel_count
+    heights = [_PANEL_HEIGHT_INCHES] if panel_count else []
+    if gallery_rows:
+        width = max(width, gallery.WIDTH_INCHES)
+        heights.append(gallery.ROW_HEIGHT_INCHES * gallery_rows)
+    figure_module = import_extra("matplotlib.figure", "plot", "--plot")
+    figure = figure_module.Figure((width, sum(heights)), layout="constrained")
+    sections = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights)[:, 0]
+    if panel_count:
+        axes = iter(sections[0].subplots(1, panel_count, squeeze=False)[0])
+        for title, by_split in curves.items():
+            _draw_curves(next(axes), by_split, title)
+        for output, confusion in matrices:
+            _draw_confusion_matrix(next(axes), output, confusion)
+    if predictions and gallery_rows:
+        gallery.draw(sections[-1], predictions)
+    with open_atomic(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=_DOTS_PER_INCH)
 
 
-def _draw_curves(axis: Any, parts: Mapping[str, Mapping[int, float]], name: str) -> None:
-    for part, points in parts.items():
-        axis.plot(list(points), list(points.values()), ".-", label=part)
-    axis.set(title=capital(name), xlabel="epoch")
+def _draw_curves(axis: Any, by_split: Mapping[str, Curve], title: str) -> None:
+    for split, curve in by_split.items():
+        axis.plot(list(curve), list(curve.values()), ".-", label=split)
+    axis.set(title=capitalize_title(title), xlabel="epoch")
     axis.xaxis.get_major_locator().set_params(integer=True)
     axis.grid(alpha=0.3)
     axis.legend()
 
 
-def _draw_confusion(axis: Any, output: OutputFigures, confusion: Array) -> None:
-    classes = occurring_classes(confusion)
+def _draw_confusion_matrix(axis: Any, output: OutputMetrics, confusion: Array) -> None:
+    classes = list_present_classes(confusion)
     counts = confusion[np.ix_(classes, classes)]
     axis.imshow(counts, cmap="Blues", vmin=0)
     axis.set(title="Confusion matrix", xlabel="predicted", ylabel="true", xticks=[], yticks=[])
-    if len(classes) > _MOST_LABELLED:
+    if len(classes) > _MAX_LABELLED_CLASSES:
         return
-    names = [inert(class_name(output, index))[:20] for index in classes]
-    slant = {"rotation": 45, "ha": "right"} if max(map(len, names)) > 2 else {}
-    axis.set_xticks(range(len(names)), names, parse_math=False, **slant)
+    names = [
+        escape_controls(get_class_name(output, index))[:_MAX_CLASS_NAME_LENGTH] for index in classes
+    ]
+    has_long_names = max(map(len, names)) > _MAX_UNROTATED_NAME_LENGTH
+    rotation = {"rotation": 45, "ha": "right"} if has_long_names else {}
+    axis.set_xticks(range(len(names)), names, parse_math=False, **rotation)
     axis.set_yticks(range(len(names)), names, parse_math=False)
-    for i, j in np.argwhere(counts):
-        colour = "white" if counts[i, j] > counts.max() / 2 else "black"
-        axis.text(j, i, counts[i, j], ha="center", va="center", color=colour, fontsize=8)
+    for row, column in np.argwhere(counts):
+        count = counts[row, column]
+        colour = "white" if count > counts.max() / 2 else "black"
+        axis.text(column, row, count, ha="center", va="center", color=colour, fontsize=8)

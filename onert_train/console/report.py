@@ -1,110 +1,120 @@
-"""The JSON report. docs/formats.md describes it."""
+"""Writes the JSON file of `--report`. docs/reference/file-formats.md describes its keys."""
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 from ..files import write_file
-from ..settings import as_plain
-from ..tasks.figures import Evaluation, OutputFigures
+from ..settings import settings_to_dict
+from ..tasks.metrics.results import Evaluation, OutputMetrics
 from ..training.results import History
-from .results_view import class_figures, class_name, occurring_classes
+from .class_metrics import (
+    compute_class_scores,
+    get_class_name,
+    group_metrics_by_class,
+    list_present_classes,
+)
 
-FORMAT = 1
-
-
-def _present(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def _output(output: OutputFigures) -> dict[str, Any]:
-    entry = _present(
-        {
-            name: value
-            for name, value in vars(output).items()
-            if name not in ("confusion", "class_names", "class_metrics")
-        }
-    )
-    if metrics := output.class_metrics:
-        rows = enumerate(zip(*metrics.values(), strict=True))
-        entry["classes"] = [
-            {"index": i, "name": class_name(output, i), **dict(zip(metrics, row, strict=True))}
-            for i, row in rows
-            if row[0] is not None
-        ]
-    if output.confusion is not None:
-        figures, classes = class_figures(output.confusion), occurring_classes(output.confusion)
-        entry["classes"] = [
-            {
-                "index": i,
-                "name": class_name(output, i),
-                **{name: values[i].item() for name, values in figures.items()},
-            }
-            for i in classes
-        ]
-        entry["confusion"] = output.confusion[classes][:, classes].tolist()
-    return entry
+_FORMAT_VERSION = 1
 
 
-def _evaluation(evaluation: Evaluation) -> dict[str, Any]:
-    return _present(
-        vars(evaluation)
-        | {
-            "outputs": list(map(_output, evaluation.outputs)),
-            "metrics": evaluation.metrics,
-            "mistakes": None,
-        }
-    )
-
-
-def _write(
-    path: Path, settings: Mapping[str, Any], epochs: Sequence[Mapping[str, Any]], **more: Any
-) -> None:
-    document = {
-        "format": FORMAT,
-        "settings": _present(settings),
-        "epochs": list(map(_present, epochs)),
-        **_present(more),
+def write_run_report(path: Path, history: History, command_options: Mapping[str, Any]) -> None:
+    """Write a training run's report. `command_options` are recorded along with its settings."""
+    info = history.info
+    settings = {
+        **command_options,
+        **_drop_none(settings_to_dict(info.settings)),
+        "loss": "+".join(dict.fromkeys(info.losses.values())),
     }
-    write_file(path, [json.dumps(document, indent=1).encode(), b"\n"])
-
-
-def write_run_report(path: Path, history: History, extra: Mapping[str, Any]) -> None:
-    info = dict(vars(history.info))
-    losses = "+".join(dict.fromkeys(history.info.losses.values()))
-    settings = {**extra, **_present(as_plain(info.pop("settings"))), "loss": losses}
-    _write(
+    _write_report(
         path,
         settings,
         [asdict(epoch) for epoch in history.epochs],
-        run=info,
-        before=history.before and _evaluation(history.before),
-        head=history.head and _present(asdict(history.head)),
-        after=history.after and _evaluation(history.after),
-        final=history.final and _evaluation(history.final),
+        run=_get_fields(info, exclude=["settings"]),
+        before=_evaluation_to_dict(history.before),
+        head=_drop_none(asdict(history.head)) if history.head else None,
+        after=_evaluation_to_dict(history.after),
+        final=_evaluation_to_dict(history.final),
         profile=[asdict(entry) for entry in history.profile] or None,
     )
 
 
 def write_evaluation_report(
-    path: Path, settings: Mapping[str, Any], main: Evaluation, held_out: Evaluation | None
+    path: Path, settings: Mapping[str, Any], evaluation: Evaluation, validation: Evaluation | None
 ) -> None:
-    """As a run of no training: one entry, for epoch 0."""
-    entry: dict[str, Any] = {
+    """Write the report of `eval`. It has the form of a run's, with a single epoch numbered 0."""
+    epoch: dict[str, Any] = {
         "epoch": 0,
-        "loss": main.loss,
-        "accuracy": main.accuracy,
-        "metrics": main.metrics,
+        "loss": evaluation.loss,
+        "accuracy": evaluation.accuracy,
+        "metrics": evaluation.metrics,
     }
-    if held_out:
-        entry |= {"val_loss": held_out.loss, "val_accuracy": held_out.accuracy}
-        entry["val_metrics"] = held_out.metrics
-    _write(
+    if validation:
+        epoch["val_loss"] = validation.loss
+        epoch["val_accuracy"] = validation.accuracy
+        epoch["val_metrics"] = validation.metrics
+    _write_report(
         path,
         settings,
-        [entry],
-        final=_evaluation(main),
-        validation=held_out and _evaluation(held_out),
+        [epoch],
+        final=_evaluation_to_dict(evaluation),
+        validation=_evaluation_to_dict(validation),
     )
+
+
+def _write_report(
+    path: Path, settings: Mapping[str, Any], epochs: Sequence[Mapping[str, Any]], **sections: Any
+) -> None:
+    document = {
+        "format": _FORMAT_VERSION,
+        "settings": _drop_none(settings),
+        "epochs": [_drop_none(epoch) for epoch in epochs],
+        **_drop_none(sections),
+    }
+    write_file(path, [json.dumps(document, indent=1).encode(), b"\n"])
+
+
+def _drop_none(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _get_fields(record: Any, exclude: Sequence[str]) -> dict[str, Any]:
+    """Return a dataclass's fields by name. Unlike `asdict`, this does not copy their values."""
+    names = [field.name for field in fields(record) if field.name not in exclude]
+    return {name: getattr(record, name) for name in names}
+
+
+def _evaluation_to_dict(evaluation: Evaluation | None) -> dict[str, Any] | None:
+    if evaluation is None:
+        return None
+    entry = _get_fields(evaluation, exclude=["mistakes"])
+    entry["outputs"] = [_output_to_dict(output) for output in evaluation.outputs]
+    entry["metrics"] = evaluation.metrics
+    return _drop_none(entry)
+
+
+def _output_to_dict(output: OutputMetrics) -> dict[str, Any]:
+    """Return an output's metrics, with a record for each class that occurs in the data."""
+    entry = _drop_none(_get_fields(output, exclude=["confusion", "class_names", "class_metrics"]))
+    if output.confusion is not None:
+        scores = compute_class_scores(output.confusion)
+        classes = list_present_classes(output.confusion)
+        entry["classes"] = [
+            _class_to_dict(
+                output, index, {key: values[index].item() for key, values in scores.items()}
+            )
+            for index in classes
+        ]
+        entry["confusion"] = output.confusion[classes][:, classes].tolist()
+    elif output.class_metrics:
+        entry["classes"] = [
+            _class_to_dict(output, index, metrics)
+            for index, metrics in group_metrics_by_class(output).items()
+        ]
+    return entry
+
+
+def _class_to_dict(output: OutputMetrics, index: int, metrics: Mapping[str, Any]) -> dict[str, Any]:
+    return {"index": index, "name": get_class_name(output, index), **metrics}

@@ -1,186 +1,164 @@
-"""What stands at the end of a run or an evaluation."""
+"""The tables of metrics that are printed at the end of a training run or an evaluation."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 from rich.text import Text
 
 from ..kernels.arrays import Array
-from ..runtime.inspection import OperatorTime
-from ..tasks.figures import TITLES, Evaluation, OutputFigures
-from ..training.results import History
-from .figures import capital, in_words, metric_value
-from .screen import Cell, Screen, counted, number, percent
+from ..tasks.metrics.definitions import get_metric_definition
+from ..tasks.metrics.results import Evaluation, OutputMetrics
+from ..training.results import History, RunInfo
+from .class_metrics import (
+    compute_class_scores,
+    get_class_name,
+    group_metrics_by_class,
+    list_present_classes,
+)
+from .formatting import (
+    capitalize_title,
+    format_count,
+    format_metric_value,
+    format_metrics,
+    format_number,
+    format_percent,
+)
+from .screen import Cell, Screen
 
-_MOST_CLASS_ROWS, _MOST_MIXUPS = 40, 10
-
-
-def summary(evaluation: Evaluation) -> str:
-    figures = f"loss {number(evaluation.loss)}", *in_words(evaluation.accuracy, evaluation.metrics)
-    return f"{', '.join(figures)} on {counted(evaluation.samples, 'sample')}"
+_MAX_CLASS_ROWS = 40
+_MAX_CONFUSED_PAIRS = 10
+# A row of the confusion matrix begins with its class's index and the start of its name.
+_MATRIX_NAME_LENGTH = 10
+_MATRIX_LABEL_WIDTH = 16
+_MATRIX_CELL_PADDING = 2
 
 
 def show_outcome(screen: Screen, history: History) -> None:
-    for output in history.after.outputs if history.after else ():
-        _show_class_metrics(screen, output)
-    _show_before_and_after(screen, history)
+    """Print a run's metrics by class, before and after training, and for the written model."""
+    if history.after:
+        for output in history.after.outputs:
+            _show_class_metrics(screen, output)
+    if history.before and history.after:
+        _show_before_and_after(screen, history.before, history.after, history.info)
     screen.line()
     if history.final:
-        part = "validation" if history.info.validation_samples else "training"
-        screen.line(f"The model as written, on the {part} data: {summary(history.final)}", "bold")
-
-
-def _show_before_and_after(screen: Screen, history: History) -> None:
-    before, after, info = history.before, history.after, history.info
-    if not (before and after):
-        return
-    part = "validation sample" if info.validation_samples else "training sample"
-    share = f" of {info.samples:,}" * (
-        not info.validation_samples and before.samples < info.samples
-    )
-    rows = [("Loss", number(before.loss), number(after.loss))]
-    rows += [
-        (f"Loss at '{name}'", number(loss), number(output.loss))
-        for (name, loss), output in zip((before.losses or {}).items(), after.outputs, strict=False)
-    ]
-    for key, value in (after.metrics or {}).items():
-        was = (before.metrics or {}).get(key)
-        rows.append((capital(TITLES[key]), metric_value(key, was), metric_value(key, value)))
-    if before.accuracy is not None:
-        rows.append(("Accuracy", percent(before.accuracy), percent(after.accuracy)))
-    screen.line()
-    screen.table([f"On {counted(before.samples, part)}{share}", ">Before", ">After"], rows)
+        split = "validation" if history.info.validation_samples else "training"
+        summary = _summarize(history.final)
+        screen.line(f"The model as written, on the {split} data: {summary}", "bold")
 
 
 def show_evaluation(screen: Screen, title: str, evaluation: Evaluation) -> None:
-    screen.heading(f"{title}: {summary(evaluation)}")
+    """Print the total loss and metrics, and then those of each output and class."""
+    screen.heading(f"{title}: {_summarize(evaluation)}")
     for output in evaluation.outputs:
-        figures = [f"{output.loss_name} {number(output.loss)}"]
-        figures += in_words(output.accuracy, output.metrics)
-        figures += [f"top-{output.top_k} accuracy {percent(output.top_k_accuracy)}"] * bool(
-            output.top_k
-        )
-        screen.line(f"Output '{output.name}': {', '.join(figures)}")
+        phrases = [f"{output.loss_name} {format_number(output.loss)}"]
+        phrases += format_metrics(output.accuracy, output.metrics)
+        if output.top_k:
+            phrases.append(f"top-{output.top_k} accuracy {format_percent(output.top_k_accuracy)}")
+        screen.line(f"Output '{output.name}': {', '.join(phrases)}")
         if output.confusion is not None:
-            _show_classes(screen, output, output.confusion)
+            _show_precision_and_recall(screen, output, output.confusion)
+            _show_confusion(screen, output, output.confusion)
         _show_class_metrics(screen, output)
 
 
-def _show_class_metrics(screen: Screen, output: OutputFigures) -> None:
-    if not (metrics := output.class_metrics):
+def _summarize(evaluation: Evaluation) -> str:
+    """Return a phrase such as "loss 0.3100, accuracy 91.20% on 500 samples"."""
+    phrases = [f"loss {format_number(evaluation.loss)}"]
+    phrases += format_metrics(evaluation.accuracy, evaluation.metrics)
+    return f"{', '.join(phrases)} on {format_count(evaluation.samples, 'sample')}"
+
+
+def _show_before_and_after(
+    screen: Screen, before: Evaluation, after: Evaluation, info: RunInfo
+) -> None:
+    noun = "validation sample" if info.validation_samples else "training sample"
+    title = f"On {format_count(before.samples, noun)}"
+    if not info.validation_samples and before.samples < info.samples:
+        title += f" of {info.samples:,}"
+    rows = [("Loss", format_number(before.loss), format_number(after.loss))]
+    for (name, loss), output in zip((before.losses or {}).items(), after.outputs, strict=False):
+        rows.append((f"Loss at '{name}'", format_number(loss), format_number(output.loss)))
+    for key, value in (after.metrics or {}).items():
+        label = capitalize_title(get_metric_definition(key).title)
+        initial = (before.metrics or {}).get(key)
+        rows.append((label, format_metric_value(key, initial), format_metric_value(key, value)))
+    if before.accuracy is not None:
+        rows.append(("Accuracy", format_percent(before.accuracy), format_percent(after.accuracy)))
+    screen.line()
+    screen.table([title, ">Before", ">After"], rows)
+
+
+def _show_class_metrics(screen: Screen, output: OutputMetrics) -> None:
+    """Print the per-class metrics that the task provides, such as AP or IoU, if there are any."""
+    if not output.class_metrics:
         return
-    by_class = {
-        i: row for i, row in enumerate(zip(*metrics.values(), strict=True)) if row[0] is not None
-    }
-    shown = list(by_class)
+    by_class = group_metrics_by_class(output)
+    classes = list(by_class)
     screen.line()
-    if len(shown) > _MOST_CLASS_ROWS:
-        shown = sorted(shown, key=by_class.__getitem__)[:_MOST_CLASS_ROWS]
-        screen.line(f"The {len(shown)} worst classes; --report has all.")
-    rows = [(class_name(output, i), *map(percent, by_class[i])) for i in shown]
-    screen.table(["Class", *(f">{TITLES[key]}" for key in metrics)], rows)
-
-
-def class_name(output: OutputFigures, index: int) -> str:
-    return output.class_names[index] if index < len(output.class_names) else str(index)
-
-
-def class_figures(confusion: Array) -> dict[str, Array]:
-    """A share without cases, such as the precision of a class that is never predicted, is 0."""
-    hits, true, predicted = confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0)
-    return {
-        "precision": hits / np.maximum(predicted, 1),
-        "recall": hits / np.maximum(true, 1),
-        "f1": 2 * hits / np.maximum(true + predicted, 1),
-        "support": true,
-    }
-
-
-def occurring_classes(confusion: Array) -> list[int]:
-    return [int(i) for i in np.flatnonzero(confusion.sum(axis=0) + confusion.sum(axis=1))]
-
-
-def _show_classes(screen: Screen, output: OutputFigures, confusion: Array) -> None:
-    figures, classes = class_figures(confusion), occurring_classes(confusion)
-    shown = classes
-    screen.line()
-    if len(classes) > _MOST_CLASS_ROWS:
-        present = [i for i in classes if figures["support"][i]]
-        shown = sorted(present, key=lambda i: figures["recall"][i])[:_MOST_CLASS_ROWS]
-        screen.line(f"The {len(shown)} classes with the lowest recall; --report has all.")
-    screen.table(
-        ["Class", ">Precision", ">Recall", ">F1", ">Samples"],
-        [
-            (
-                class_name(output, i),
-                *(percent(figures[f][i]) for f in ("precision", "recall", "f1")),
-                str(figures["support"][i]),
-            )
-            for i in shown
-        ],
-    )
-    cell_width = 2 + len(str(max(confusion.max(), classes[-1])))
-    if len(classes) <= _MOST_CLASS_ROWS and 16 + cell_width * len(classes) <= screen.console.width:
-        screen.heading("Confusion matrix: true classes down, predicted ones across")
-        rows: list[Sequence[Cell]] = [
-            (
-                " ".join(dict.fromkeys((str(i), class_name(output, i)[:10]))),
-                *(
-                    Text(
-                        str(confusion[i, j]),
-                        "green" if i == j else "" if confusion[i, j] else "dim",
-                    )
-                    for j in classes
-                ),
-            )
-            for i in classes
+    if len(classes) > _MAX_CLASS_ROWS:
+        classes = sorted(classes, key=lambda index: tuple(by_class[index].values()))[
+            :_MAX_CLASS_ROWS
         ]
-        screen.table(["", *(f">{j}" for j in classes)], rows)
-        return
-    screen.heading("Confusion matrix: the largest entries off its diagonal")
-    wrong = confusion - np.diag(confusion.diagonal())
-    largest = (
-        divmod(int(flat), len(wrong)) for flat in np.argsort(-wrong, axis=None)[:_MOST_MIXUPS]
-    )
+        screen.line(f"The {len(classes)} worst classes; --report has all.")
+    rows = [
+        (get_class_name(output, index), *map(format_percent, by_class[index].values()))
+        for index in classes
+    ]
     screen.table(
-        ["True", "Predicted", ">Samples"],
-        [
-            (class_name(output, i), class_name(output, j), str(wrong[i, j]))
-            for i, j in largest
-            if wrong[i, j]
-        ],
+        ["Class", *(f">{get_metric_definition(key).title}" for key in output.class_metrics)], rows
     )
 
 
-def show_profile(screen: Screen, profile: Sequence[OperatorTime], steps: int) -> None:
-    """Per operator in the order of their time, then per kind of operator."""
-    if not profile or not steps:
+def _show_precision_and_recall(screen: Screen, output: OutputMetrics, confusion: Array) -> None:
+    scores = compute_class_scores(confusion)
+    classes = list_present_classes(confusion)
+    screen.line()
+    if len(classes) > _MAX_CLASS_ROWS:
+        with_samples = [index for index in classes if scores["support"][index]]
+        classes = sorted(with_samples, key=lambda index: scores["recall"][index])[:_MAX_CLASS_ROWS]
+        screen.line(f"The {len(classes)} classes with the lowest recall; --report has all.")
+    rows = []
+    for index in classes:
+        ratios = [format_percent(scores[key][index]) for key in ("precision", "recall", "f1")]
+        rows.append((get_class_name(output, index), *ratios, str(scores["support"][index])))
+    screen.table(["Class", ">Precision", ">Recall", ">F1", ">Samples"], rows)
+
+
+def _show_confusion(screen: Screen, output: OutputMetrics, confusion: Array) -> None:
+    """Print the confusion matrix, or only its most frequent errors if it does not fit."""
+    classes = list_present_classes(confusion)
+    cell_width = _MATRIX_CELL_PADDING + len(str(max(confusion.max(), classes[-1])))
+    width = _MATRIX_LABEL_WIDTH + cell_width * len(classes)
+    if len(classes) > _MAX_CLASS_ROWS or width > screen.console.width:
+        _show_most_confused_pairs(screen, output, confusion)
         return
-    each = {
-        p.label: np.array(
-            [p.forward_seconds, p.forward_flops, p.backward_seconds, p.backward_flops]
-        )
-        for p in profile
-    }
-    kinds: defaultdict[str, Array] = defaultdict(lambda: np.zeros(4))
-    for name, figures in each.items():
-        kinds[name.partition("_")[2] or name] += figures
-    total = sum(figures[0] + figures[2] for figures in each.values())
+    rows: list[Sequence[Cell]] = []
+    for true in classes:
+        name = get_class_name(output, true)[:_MATRIX_NAME_LENGTH]
+        label = name if name == str(true) else f"{true} {name}"
+        counts = [
+            _style_count(confusion[true, predicted], true == predicted) for predicted in classes
+        ]
+        rows.append((label, *counts))
+    screen.heading("Confusion matrix: true classes down, predicted ones across")
+    screen.table(["", *(f">{predicted}" for predicted in classes)], rows)
 
-    def cells(seconds: float, flops: float) -> tuple[str, str]:
-        return (
-            f"{1000 * seconds / steps:.3f}" if seconds else "",
-            f"{flops / seconds / 1e9:.1f}" if flops else "",
-        )
 
-    for title, entries in ("Operator", each), ("Kind", kinds):
-        screen.heading(f"Profile by {title.lower()}: ms per step, summed over the workers")
-        ranked = sorted(entries.items(), key=lambda entry: -entry[1][0] - entry[1][2])
-        screen.table(
-            [title, ">Forward ms", ">GFLOP/s", ">Backward ms", ">GFLOP/s", ">Share"],
-            [
-                (name, *cells(*f[:2]), *cells(*f[2:]), f"{(f[0] + f[2]) / total:.1%}")
-                for name, f in ranked
-            ],
-        )
+def _style_count(count: int, is_correct: bool) -> Text:
+    if is_correct:
+        return Text(str(count), "green")
+    return Text(str(count), "" if count else "dim")
+
+
+def _show_most_confused_pairs(screen: Screen, output: OutputMetrics, confusion: Array) -> None:
+    errors = confusion - np.diag(confusion.diagonal())
+    rows = []
+    for flat_index in np.argsort(-errors, axis=None)[:_MAX_CONFUSED_PAIRS]:
+        true, predicted = divmod(int(flat_index), len(errors))
+        if count := errors[true, predicted]:
+            rows.append(
+                (get_class_name(output, true), get_class_name(output, predicted), str(count))
+            )
+    screen.heading("Confusion matrix: the largest entries off its diagonal")
+    screen.table(["True", "Predicted", ">Samples"], rows)

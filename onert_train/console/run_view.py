@@ -1,202 +1,192 @@
-"""A run as it happens: notes, settings, the progress bar and a row per epoch."""
+"""`RunView`: what `train` prints during a run, which is its settings and a row per epoch."""
 
-import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Self
+from collections.abc import Mapping
 
-from ..machine import megabytes
-from ..settings import by_output
-from ..tasks.figures import TITLES, Evaluation, headline
-from ..tasks.teaching.teacher import TEACHER
-from ..training.results import Epoch, Observer, RunInfo
-from .curves import start_is_comparable
-from .figures import capital
-from .screen import Screen, counted, number, percent
+from ..machine import format_size
+from ..settings import Settings, split_by_output
+from ..tasks.distillation.loss import AGREEMENT
+from ..tasks.distillation.teacher import TEACHER
+from ..tasks.metrics.definitions import MetricValue, find_main_score, get_metric_definition
+from ..tasks.metrics.results import Evaluation
+from ..tasks.registry import get_task
+from ..training.results import Epoch, RunInfo
+from .curves import is_initial_loss_comparable
+from .formatting import capitalize_title, format_count, format_metric_value, format_number
+from .progress_view import ProgressView
+from .screen import Screen
 
-if TYPE_CHECKING:
-    from rich.progress import Progress
-
-REDRAW_SECONDS = 0.2
-_RANKING = (TITLES["ap50"], TITLES["auc"])  # Steps do not measure these.
-_Figures = tuple[float | None, tuple[str, str] | None]  # A loss, and the headline figure.
-
-
-def _column(accuracy: float | None, metrics: Mapping[str, float] | None) -> tuple[str, str] | None:
-    if metrics and "perplexity" in metrics:
-        return TITLES["perplexity"], number(metrics["perplexity"])
-    figure = headline(accuracy, metrics)
-    return figure and (figure[0], percent(figure[1]))
-
-
-class ProgressView(Observer):
-    """Notes, and in a terminal a bar that vanishes at the end. Use it as a context manager."""
-
-    def __init__(self, screen: Screen) -> None:
-        self.screen = screen
-        self._bar: Progress | None = None
-        self._drawn_at = time.monotonic()
-        self.stop_requested: Callable[[], bool] = lambda: False
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def should_stop(self) -> bool:
-        return self.stop_requested()
-
-    def close(self) -> None:
-        if self._bar:
-            self._bar.stop()
-            self._bar = None
-
-    def show_start(self, before: Evaluation | None, head: Epoch | None) -> None:
-        """What came ahead of the first epoch."""
-
-    def on_note(self, text: str) -> None:
-        self.screen.note(text)
-
-    def on_progress(self, stage: str, done: int, total: int) -> None:
-        if time.monotonic() - self._drawn_at < REDRAW_SECONDS:
-            return
-        self._drawn_at = time.monotonic()
-        if not self.screen.console.is_terminal:
-            return
-        bar = self._bar = self._bar or self._new_bar()
-        # Each stage keeps its own task, so that validation does not reset the time left.
-        if not any(task.description == stage for task in bar.tasks):
-            bar.add_task(stage, total=total, completed=done)
-        for task in bar.tasks:
-            if task.description == stage and done < task.completed:
-                bar.reset(task.id)
-            bar.update(task.id, visible=task.description == stage)
-            if task.description == stage:
-                bar.update(task.id, total=total, completed=done)
-        bar.refresh()
-
-    def _new_bar(self) -> "Progress":
-        from rich import progress  # Slow to import, and a pipe never needs it.
-
-        bar = progress.Progress(
-            progress.TextColumn("{task.description}"),
-            progress.BarColumn(),
-            progress.MofNCompleteColumn(),
-            progress.TimeRemainingColumn(),
-            progress.TextColumn("left"),
-            console=self.screen.console,
-            auto_refresh=False,
-            transient=True,
-        )
-        bar.start()
-        return bar
+_VALIDATION_PREFIX = "Val "
+_EPOCH_COLUMN_WIDTH = 5
+_MIN_COLUMN_WIDTH = 10
+_NEUTRAL_VALUES = (None, 0, "none", "constant")  # An optimizer setting with no effect is not shown.
 
 
 class RunView(ProgressView):
-    _headers: Sequence[str] = ()
-    _validates = _imitates = False
+    """Prints a training run's settings, and then a table that grows by one row per epoch."""
+
+    _info: RunInfo  # Set by `on_start`.
+
+    def __init__(self, screen: Screen) -> None:
+        super().__init__(screen)
+        self._headers: list[str] = []  # Chosen when the first row is printed.
 
     def on_start(self, info: RunInfo) -> None:
-        settings, self._validates, self._headers = info.settings, bool(info.validation_samples), ()
         self._info = info
-        if settings.quantize and not settings.epochs:
-            return
-        self._imitates = list(info.losses) == [TEACHER]
-        data = counted(info.samples, "sample")
-        if info.validation_samples:
-            data += f", and {info.validation_samples:,} for validation"
-        losses = [
-            f"{loss} at '{name}'" if len(info.losses) > 1 else loss
-            for name, loss in info.losses.items()
-        ]
-        weights = by_output(settings.loss_weight)
-        weighted = "".join(f", weight {weight:g} for '{name}'" for name, weight in weights.items())
-        optimizer = [
-            settings.optimizer,
-            f"learning rate {settings.learning_rate:g}"
-            if settings.learning_rate is not None
-            else "",
-        ]
-        for name in ("momentum", "schedule", "warmup", "step_scale", "weight_decay", "clip_norm"):
-            if getattr(settings, name) not in (None, 0, "none", "constant"):
-                optimizer.append(f"{name.replace('_', ' ')} {getattr(settings, name)}")
-        engine = [
-            f"backend {info.backend}",
-            counted(settings.threads or 1, "thread"),
-            f"micro-batch {info.micro_batch}",
-        ]
-        engine += [counted(info.ranks, "rank")] * (info.ranks > 1) + [
-            "recomputing"
-        ] * info.recomputes
-        self.screen.line()
-        self.screen.facts(
-            [
-                ("Job", settings.task or ""),
-                ("Data", data),
-                (
-                    "Run",
-                    f"{counted(settings.epochs, 'epoch')} of "
-                    f"{counted(info.steps_per_epoch, 'step')}, batch {settings.batch_size}, seed "
-                    f"{settings.seed}",
-                ),
-                (
-                    "Trains",
-                    counted(info.trained_parameters, "parameter")
-                    + "; the frozen front is cached" * info.caches_front,
-                ),
-                (
-                    "Loss",
-                    f"{' + '.join(losses)}{weighted}, reduction {settings.reduction}"
-                    + " over the tokens" * (settings.task == "language"),
-                ),
-                ("Optimizer", ", ".join(filter(None, optimizer))),
-                ("Engine", ", ".join(engine)),
-                ("Memory", f"{megabytes(info.planned_bytes)} planned"),
-            ]
-        )
-        self.screen.line()
-
-    def show_start(self, before: Evaluation | None, head: Epoch | None) -> None:
-        if before:
-            figure = _column(before.accuracy, before.metrics)
-            loss = before.loss if start_is_comparable(before, self._info) else None
-            self._row("start", {"Val " * self._validates: (loss, figure)}, "")
-            self._outputs(before.losses, None)
-        if head:
-            self._epoch("head", head)
+        self._headers = []
+        only_converts = info.settings.quantize and not info.settings.epochs
+        if not only_converts:
+            _show_settings(self.screen, info)
+        if self.initial_evaluation:
+            self._show_initial_row(self.initial_evaluation)
+        if self.head_epoch:
+            self._show_epoch_row("head", self.head_epoch)
 
     def on_epoch(self, epoch: Epoch) -> None:
-        self._epoch(str(epoch.epoch), epoch)
+        self._show_epoch_row(str(epoch.epoch), epoch)
 
-    def _epoch(self, title: str, epoch: Epoch) -> None:
-        parts = {
-            "": (epoch.loss, _column(epoch.accuracy, epoch.metrics)),
-            "Val ": (epoch.val_loss, _column(epoch.val_accuracy, epoch.val_metrics)),
-        }
-        self._row(title, parts, f"{epoch.ms_per_step:.2f}")
-        self._outputs(epoch.losses, epoch.val_losses)
+    def _show_initial_row(self, before: Evaluation) -> None:
+        metric = _choose_metric(before.accuracy, before.metrics)
+        loss = before.loss if is_initial_loss_comparable(before, self._info) else None
+        prefix = _VALIDATION_PREFIX if self._info.validation_samples else ""
+        self._show_row({"Epoch": "start", **_make_cells(prefix, loss, metric)}, metric)
+        self._show_output_losses(before.losses, None)
 
-    def _row(self, title: str, parts: Mapping[str, _Figures], time: str) -> None:
-        """Columns have fixed widths, so that rows printed one by one form a table."""
-        cells, table = {"Epoch": title, "ms/step": time}, self.screen.new_table(not self._headers)
-        for part, (loss, figure) in parts.items():
-            cells[capital(f"{part}loss")] = number(loss)
-            cells |= {capital(part + figure[0]): figure[1]} if figure else {}
-        if not self._headers:
-            own = [figure[0] for _, figure in parts.values() if figure][:1]
-            shown = [TITLES["agreement"]] if own and self._imitates else own
-            trained = ["Loss", *(capital(name) for name in shown if name not in _RANKING)]
-            held_out = [f"Val {name}" for name in ("loss", *own)] * self._validates
-            self._headers = ["Epoch", *trained, *held_out, "ms/step"]
+    def _show_epoch_row(self, label: str, epoch: Epoch) -> None:
+        metric = _choose_metric(epoch.accuracy, epoch.metrics)
+        val_metric = _choose_metric(epoch.val_accuracy, epoch.val_metrics)
+        cells = {"Epoch": label, "ms/step": f"{epoch.ms_per_step:.2f}"}
+        cells |= _make_cells("", epoch.loss, metric)
+        cells |= _make_cells(_VALIDATION_PREFIX, epoch.val_loss, val_metric)
+        self._show_row(cells, metric or val_metric)
+        self._show_output_losses(epoch.losses, epoch.val_losses)
+
+    def _show_row(self, cells: Mapping[str, str], metric: MetricValue | None) -> None:
+        """Print cells by header. The first row also prints the headers, which `metric` decides.
+
+        Columns have fixed widths, so that rows printed one by one form a table.
+        """
+        is_first_row = not self._headers
+        if is_first_row:
+            self._headers = _make_headers(self._info, metric)
+        table = self.screen.new_table(show_header=is_first_row)
         for header in self._headers:
-            width = 5 if header == "Epoch" else max(10, len(header))
-            table.add_column(header, justify="right", width=width)
+            min_width = _EPOCH_COLUMN_WIDTH if header == "Epoch" else _MIN_COLUMN_WIDTH
+            table.add_column(header, justify="right", width=max(min_width, len(header)))
         table.add_row(*(cells.get(header, "") for header in self._headers))
         self.screen.console.print(table)
 
-    def _outputs(
-        self, losses: Mapping[str, float] | None, held_out: Mapping[str, float] | None
+    def _show_output_losses(
+        self, losses: Mapping[str, float] | None, val_losses: Mapping[str, float] | None
     ) -> None:
+        """Print each output's loss below the row's total, for a run with several losses."""
         for name, loss in (losses or {}).items():
-            more = f", validation {number(held_out[name])}" if held_out else ""
-            self.screen.line(f"{'':8}{number(loss):>10}{more} at '{name}'", "dim")
+            validation = f", validation {format_number(val_losses[name])}" if val_losses else ""
+            self.screen.line(f"{'':8}{format_number(loss):>10}{validation} at '{name}'", "dim")
+
+
+def _choose_metric(
+    accuracy: float | None, metrics: Mapping[str, float] | None
+) -> MetricValue | None:
+    """Return the one metric that the table of epochs shows beside the loss."""
+    for key, value in (metrics or {}).items():
+        if get_metric_definition(key).has_column:
+            return MetricValue(get_metric_definition(key), value)
+    return find_main_score(accuracy, metrics)
+
+
+def _make_cells(prefix: str, loss: float | None, metric: MetricValue | None) -> dict[str, str]:
+    """Return a loss and a metric as text, by column header. `prefix` begins each header."""
+    cells = {capitalize_title(f"{prefix}loss"): format_number(loss)}
+    if metric:
+        header = capitalize_title(prefix + metric.definition.title)
+        cells[header] = format_metric_value(metric.definition.key, metric.value)
+    return cells
+
+
+def _make_headers(info: RunInfo, metric: MetricValue | None) -> list[str]:
+    headers = ["Epoch", "Loss"]
+    if metric:
+        # Training on a teacher alone has no labels, so it measures agreement with the teacher.
+        has_only_teacher = list(info.losses) == [TEACHER]
+        training_metric = (
+            get_metric_definition(AGREEMENT) if has_only_teacher else metric.definition
+        )
+        if not training_metric.needs_all_samples:  # Such a metric is not computed while training.
+            headers.append(capitalize_title(training_metric.title))
+    if info.validation_samples:
+        headers.append(f"{_VALIDATION_PREFIX}loss")
+        if metric:
+            headers.append(_VALIDATION_PREFIX + metric.definition.title)
+    return [*headers, "ms/step"]
+
+
+def _show_settings(screen: Screen, info: RunInfo) -> None:
+    settings = info.settings
+    data = format_count(info.samples, "sample")
+    if info.validation_samples:
+        data += f", and {info.validation_samples:,} for validation"
+    epochs = format_count(settings.epochs or 0, "epoch")
+    steps = format_count(info.steps_per_epoch, "step")
+    trained = format_count(info.trained_parameters, "parameter")
+    if info.caches_front:
+        trained += "; the frozen backbone's features are cached"
+    screen.line()
+    screen.key_values(
+        [
+            ("Task", settings.task or ""),
+            ("Data", data),
+            ("Run", f"{epochs} of {steps}, batch {settings.batch_size}, seed {settings.seed}"),
+            ("Trains", trained),
+            ("Loss", _describe_loss(info)),
+            ("Optimizer", _describe_optimizer(settings)),
+            ("Engine", _describe_engine(info)),
+            ("Memory", f"{format_size(info.planned_bytes)} planned"),
+        ]
+    )
+    screen.line()
+
+
+def _describe_loss(info: RunInfo) -> str:
+    settings = info.settings
+    if len(info.losses) > 1:
+        text = " + ".join(f"{loss} at '{output}'" for output, loss in info.losses.items())
+    else:
+        text = "".join(info.losses.values())
+    for output, weight in split_by_output(settings.loss_weight).items():
+        text += f", weight {weight:g} for '{output}'"
+    text += f", reduction {settings.reduction}"
+    unit = get_task(settings.task).loss_unit if settings.task else "sample"
+    if unit != "sample":
+        text += f" over the {unit}s"
+    return text
+
+
+def _describe_optimizer(settings: Settings) -> str:
+    phrases: list[str] = [settings.optimizer]
+    if settings.learning_rate is not None:
+        phrases.append(f"learning rate {settings.learning_rate:g}")
+    optional = {
+        "momentum": settings.momentum,
+        "schedule": settings.schedule,
+        "warmup": settings.warmup,
+        "step scale": settings.step_scale,
+        "weight decay": settings.weight_decay,
+        "clip norm": settings.clip_norm,
+    }
+    phrases += [
+        f"{name} {value}" for name, value in optional.items() if value not in _NEUTRAL_VALUES
+    ]
+    return ", ".join(phrases)
+
+
+def _describe_engine(info: RunInfo) -> str:
+    phrases = [
+        f"backend {info.backend}",
+        format_count(info.settings.threads or 1, "thread"),
+        f"micro-batch {info.micro_batch}",
+    ]
+    if info.ranks > 1:
+        phrases.append(format_count(info.ranks, "rank"))
+    if info.recomputes:
+        phrases.append("recomputing activations")
+    return ", ".join(phrases)

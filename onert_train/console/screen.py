@@ -1,54 +1,49 @@
-"""The terminal or pipe, and the one way in which foreign names reach it."""
+"""`Screen`: prints lines and tables to a terminal or a pipe.
+
+Names from model and data files are untrusted, so their control characters are escaped here.
+"""
 
 import os
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import IO, Any, Literal, TextIO, cast
+from typing import IO, Any, TextIO, cast
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-_PIPE_WIDTH = 400  # A pipe has no right edge, so nothing is wrapped or cut for it.
-_PLAIN_RULE = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
+from ..messages import Message
 
-Cell = str | Text
+_PIPE_WIDTH = 400  # A pipe has no right edge, so nothing should be wrapped or cut for it.
+# A table style for pipes: only an ASCII rule under the header.
+_ASCII_HEADER_RULE = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
 
-
-def inert(text: str) -> str:
-    """Spells out control characters, so that no name can send the terminal an escape code."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+Cell = str | Text  # A table cell. A `Text` has a style, and is printed without escaping.
 
 
-def number(value: float | None) -> str:
-    if value is None:
-        return ""
-    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e5 else f"{value:.3e}"
+def escape_controls(text: str) -> str:
+    """Spell out control characters, so that the text cannot send the terminal an escape code."""
+    return "".join(
+        char if char.isprintable() else char.encode("unicode_escape").decode() for char in text
+    )
 
 
-def percent(value: float | None) -> str:
-    return "" if value is None else f"{value:.2%}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def _discard(stream: IO[str]) -> None:
+def _redirect_to_null(stream: IO[str]) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class _Console(Console):
+    """A rich console that falls silent, instead of exiting, when a reader such as `head` quits."""
+
     def on_broken_pipe(self) -> None:
-        """A reader that has left, such as `head`, is no error."""
         self.quiet = True
-        _discard(self.file)
+        _redirect_to_null(self.file)
 
 
-class _Expendable:
-    """A stream that goes nowhere once it has failed."""
+class _FailSafeStream:
+    """A stream wrapper that discards all further output after a write error."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -61,24 +56,25 @@ class _Expendable:
             self._stream.write(text)
             self._stream.flush()
         except OSError as error:
-            _discard(self._stream)
-            with suppress(OSError):
-                if not isinstance(error, BrokenPipeError):
-                    print(
-                        f"Warning: output is lost ({error.strerror}); the run goes on.",
-                        file=sys.stderr,
-                    )
+            _redirect_to_null(self._stream)
+            if not isinstance(error, BrokenPipeError):
+                warning = f"Warning: output is lost ({error.strerror}); the run goes on."
+                with suppress(OSError):
+                    print(warning, file=sys.stderr)
 
 
 class Screen:
-    """Strings are never read as markup."""
+    """Standard output or standard error. Strings are never interpreted as rich's markup.
+
+    `quiet` prints nothing. `ignore_write_errors` is for training, where a full disk or a closed
+    terminal must not end a run of hours.
+    """
 
     def __init__(
-        self, *, stderr: bool = False, quiet: bool = False, expendable: bool = False
+        self, *, stderr: bool = False, quiet: bool = False, ignore_write_errors: bool = False
     ) -> None:
-        """What is `expendable` must not end a run of hours, on a full disk or a closed terminal."""
         stream = sys.stderr if stderr else sys.stdout
-        file = cast(TextIO, _Expendable(stream)) if expendable and stream else None
+        file = cast(TextIO, _FailSafeStream(stream)) if ignore_write_errors and stream else None
         self.console = _Console(
             file=file, stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False
         )
@@ -86,26 +82,31 @@ class Screen:
             self.console.width = _PIPE_WIDTH
 
     def line(self, text: str = "", style: str = "") -> None:
-        self.console.print(Text(inert(text), style), soft_wrap=not self.console.is_terminal)
+        """Print one line, wrapped between words in a terminal."""
+        styled = Text(escape_controls(text), style)
+        self.console.print(styled, soft_wrap=not self.console.is_terminal)
 
     def lines(self, texts: Iterable[str], style: str = "") -> None:
-        """Whole, since programs may read them."""
-        self.console.print(Text("\n".join(map(inert, texts)), style), soft_wrap=True)
+        """Print lines without wrapping them, since programs may parse them."""
+        self.console.print(Text("\n".join(map(escape_controls, texts)), style), soft_wrap=True)
 
     def verbatim(self, text: str) -> None:
-        """For a format that escapes its own texts."""
+        """Print text unchanged. This is for formats such as JSON, which do their own escaping."""
         print(text, file=self.console.file, flush=True)
 
     def note(self, text: str) -> None:
-        """Left to the terminal to wrap, so that flags in it can be copied."""
-        self.lines([text], "yellow" if text.startswith("Warning") else "")
+        """Print a message unwrapped, so that flags can be copied from it. Warnings are yellow."""
+        is_warning = isinstance(text, Message) and text.severity == "warning"
+        self.lines([text], "yellow" if is_warning else "")
 
     def heading(self, text: str) -> None:
+        """Print an empty line and a bold title."""
         self.line()
         self.line(text, "bold")
 
     def new_table(self, show_header: bool = True) -> Table:
-        rule = box.SIMPLE_HEAD if self.console.is_terminal else _PLAIN_RULE
+        """Return an empty rich table in the style that all tables share."""
+        rule = box.SIMPLE_HEAD if self.console.is_terminal else _ASCII_HEADER_RULE
         return Table(
             box=rule, show_header=show_header, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
         )
@@ -113,20 +114,33 @@ class Screen:
     def table(
         self, headers: Sequence[str], rows: Iterable[Sequence[Cell]], first_width: int | None = None
     ) -> None:
-        """A header that starts with > has its column at the right. Empty columns are left out."""
-        cells = [[Text(inert(c)) if isinstance(c, str) else c for c in row] for row in rows]
-        shown = [i for i in range(len(headers)) if any(row[i].plain for row in cells)]
-        table = self.new_table(any(headers))
-        for i in shown:
-            side: Literal["left", "right"] = "right" if headers[i].startswith(">") else "left"
-            title = Text(inert(headers[i].removeprefix(">")))
-            width = None if i else first_width
-            is_whole = side == "right"
-            table.add_column(title, justify=side, overflow="fold", no_wrap=is_whole, width=width)
-        for row in cells:
-            table.add_row(*(row[i] for i in shown))
-        if cells:
-            self.console.print(table)
+        """Print a table without its empty columns. Print nothing if there are no rows.
 
-    def facts(self, rows: Iterable[tuple[str, str]]) -> None:
+        A header that starts with ">" right-aligns its column, which is then never wrapped.
+        `first_width` fixes the width of the first column.
+        """
+        text_rows = [[_to_text(cell) for cell in row] for row in rows]
+        if not text_rows:
+            return
+        columns = [i for i in range(len(headers)) if any(row[i].plain for row in text_rows)]
+        table = self.new_table(show_header=any(headers))
+        for column in columns:
+            is_right_aligned = headers[column].startswith(">")
+            table.add_column(
+                _to_text(headers[column].removeprefix(">")),
+                justify="right" if is_right_aligned else "left",
+                overflow="fold",
+                no_wrap=is_right_aligned,
+                width=first_width if column == 0 else None,
+            )
+        for row in text_rows:
+            table.add_row(*(row[column] for column in columns))
+        self.console.print(table)
+
+    def key_values(self, rows: Iterable[tuple[str, str]]) -> None:
+        """Print (name, value) pairs in two columns, skipping empty values."""
         self.table(["", ""], [(Text(name, "cyan"), value) for name, value in rows if value])
+
+
+def _to_text(cell: Cell) -> Text:
+    return Text(escape_controls(cell)) if isinstance(cell, str) else cell

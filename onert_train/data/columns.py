@@ -1,4 +1,4 @@
-"""Samples as their source holds them, read a few rows at a time."""
+"""Columns: one input or target of all samples, as its files hold it, read a few rows at a time."""
 
 import hashlib
 import math
@@ -15,78 +15,89 @@ import numpy as np
 from ..errors import DataError
 from ..kernels.arrays import Array, Shape, blocks
 from ..machine import MB, release_pages
+from ..messages import Notifier
 
-MOST_IN_MEMORY = 8 * MB  # Of one array that could stay in a file.
-_MAPPED_AT_ONCE = 2 * MB  # A page fault brings in no more than one such aligned piece.
-_BYTES_PER_PATH = 600
+MAX_IN_MEMORY_BYTES = 8 * MB  # An array that is larger than this stays in a file, if it can.
+_PAGE_FAULT_BYTES = 2 * MB  # A page fault maps no more than one aligned piece of this size.
+_BYTES_PER_PATH = 600  # An estimate of the memory that a `Path` takes.
 
-Notify = Callable[[str], None]
-Fetched = Mapping[int, Sequence[Array]]
-"""By row, the parts of samples that their owner makes on request."""
-
-
-def silent(text: str) -> None:
-    """A `Notify` for work whose notes are given elsewhere."""
+FetchedSamples = Mapping[int, Sequence[Array]]
+"""Samples that were fetched from a user's dataset object: by row, all its inputs and targets."""
 
 
-class Demand(NamedTuple):
-    """What a column's values must be."""
+class Constraint(NamedTuple):
+    """A condition that all values of a column must meet."""
 
-    is_broken: Callable[[Array], Array]
-    complaint: str  # Follows the place and the value in the message.
+    find_violations: Callable[[Array], Array]  # Returns True for each value that breaks it.
+    message: str  # Follows "<location> holds <value>, " in the error.
 
 
 class Column:
-    origin: str  # Names the source in messages.
+    """One input or target of all samples. A row is one sample.
+
+    A subclass sets `origin`, `shape` and `dtype`, and implements `read`. One whose samples are not
+    arrays, such as image files, instead sets `has_values` to False and implements `digest`; it is
+    read by a `Feed` written for it.
+    """
+
+    origin: str  # Names the file or array in messages.
     shape: Shape  # Axis 0 counts samples.
     dtype: np.dtype[Any]
-    resident_bytes = 0  # What stays in memory.
-    has_values = True  # If not, only a feed that knows its kind can read it.
-    is_drawn = False  # Its rows are made on request, and may differ each time.
-    paths: Sequence[Path] = ()  # The files that it comes from.
-    names: Sequence[str] = ()  # Of a sample's values, if it comes from a table with a header.
-    texts: Sequence[str] = ()  # That its samples are, or are made of.
+    resident_bytes = 0  # The memory that it occupies throughout a run.
+    has_values = True  # Whether `read` works.
+    is_generated = False  # Whether rows are made on request, and so may differ each time.
+    paths: Sequence[Path] = ()  # The files that it is read from.
+    names: Sequence[str] = ()  # The names of the features, if it is from a table with a header.
+    texts: Sequence[str] = ()  # The text of each sample, if the samples are or were texts.
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def read(self, rows: Array) -> Array:
+        """Return the samples at these row indices, stacked along axis 0."""
         raise NotImplementedError
 
-    def whole(self) -> Array:
+    def read_all(self) -> Array:
+        """Return all samples as one array."""
         return self.read(np.arange(len(self)))
 
-    def take(self, rows: Array, fetched: Fetched | None) -> Array:
-        """The rows for a step."""
+    def read_batch(self, rows: Array, fetched: FetchedSamples | None) -> Array:
+        """Return the rows for a step. A generated column takes them from `fetched`."""
         return self.read(rows)
 
-    def take_into(self, rows: Array, fetched: Fetched | None, out: Array) -> None:
-        np.copyto(out, self.take(rows, fetched).reshape(out.shape), casting="unsafe")
+    def read_batch_into(self, rows: Array, fetched: FetchedSamples | None, out: Array) -> None:
+        """Write the result of `read_batch` to `out`, converting it to that type and shape."""
+        np.copyto(out, self.read_batch(rows, fetched).reshape(out.shape), casting="unsafe")
 
     def locate(self, row: int) -> str:
+        """Return where a sample is in the user's files, for messages."""
         return f"{self.origin}, row {row}"
 
-    def inspect(self, notify: Notify) -> None:
-        """The checks that take too much memory to be made before the run is planned."""
+    def inspect(self, notifier: Notifier) -> None:
+        """Report findings, and run the checks that must wait until the run's memory is planned."""
 
-    def checked(self, demand: Demand) -> "Column":
+    def validate(self, constraint: Constraint) -> "Column":
+        """Raise `DataError` if a value breaks the constraint. Return the column to use from now."""
         for rows, chunk in self.chunks():
-            self.check(demand, rows, chunk)
+            self.check_chunk(constraint, rows, chunk)
         return self
 
-    def check(self, demand: Demand, rows: Array, chunk: Array) -> None:
-        if (bad := demand.is_broken(chunk)).any():
-            place = self.locate(rows[first_row(bad)])
-            raise DataError(f"{place} holds {chunk[bad][0]}, {demand.complaint}")
+    def check_chunk(self, constraint: Constraint, rows: Array, chunk: Array) -> None:
+        """Raise `DataError` if a value in `chunk`, which holds these rows, is not allowed."""
+        violations = constraint.find_violations(chunk)
+        if violations.any():
+            location = self.locate(rows[find_first_row(violations)])
+            raise DataError(f"{location} holds {chunk[violations][0]}, {constraint.message}")
 
     def chunks(self) -> Iterator[tuple[Array, Array]]:
-        """All samples, about a megabyte at a time, each chunk with its rows."""
+        """Yield row indices and their samples, about a megabyte at a time."""
         row_bytes = max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
         for block in blocks(len(self), max(1, MB // row_bytes)):
             rows = np.arange(block.start, block.stop)
             yield rows, self.read(rows)
 
     def digest(self) -> str:
+        """Return a hash of the contents, by which a checkpoint recognises its data."""
         digest = hashlib.sha256(f"{self.shape}{self.dtype}".encode())
         for _, chunk in self.chunks():
             digest.update(np.ascontiguousarray(chunk).tobytes())
@@ -94,32 +105,114 @@ class Column:
 
 
 class FilesColumn(Column):
-    """A file for each sample. It has no shape until it is fitted to a model."""
+    """A column with one file per sample. Samples get a shape only from the feed that reads them."""
 
     has_values = False
-    notes: Sequence[str] = ()  # Of what was left out.
+    notes: Sequence[str] = ()  # Messages about data that was left out, which `inspect` reports.
 
     def __init__(self, origin: object, paths: Sequence[Path]) -> None:
-        self.origin, self.paths, self.shape = str(origin), paths, (len(paths),)
+        self.origin = str(origin)
+        self.paths = paths
+        self.shape = (len(paths),)
         self.resident_bytes = _BYTES_PER_PATH * len(paths)
 
     def locate(self, row: int) -> str:
         return str(self.paths[row])
 
-    def inspect(self, notify: Notify) -> None:
+    def inspect(self, notifier: Notifier) -> None:
         for note in self.notes:
-            notify(note)
+            notifier.info(note)
 
     def digest(self) -> str:
         digest = hashlib.sha256()
         for path in self.paths:
-            with reading(path):
+            with translate_read_errors(path):
                 digest.update(path.read_bytes())
         return digest.hexdigest()
 
 
+class ArrayColumn(Column):
+    """A column that wraps an array, in memory or memory-mapped by the user.
+
+    `lines` has each row's line number, if the array was read from a text file.
+    """
+
+    def __init__(
+        self, array: Array, origin: str, lines: Sequence[int] | Array | None = None
+    ) -> None:
+        require_supported_dtype(array.dtype, origin)
+        self.array = array
+        self.origin = origin
+        self.lines = lines
+        self.shape = array.shape
+        self.dtype = array.dtype.newbyteorder("=")
+        self._mapping = _find_releasable_mapping(array)
+        self.resident_bytes = MAX_IN_MEMORY_BYTES // 2 if self._mapping else array.nbytes
+
+    def read_all(self) -> Array:
+        return self.array
+
+    def read(self, rows: Array) -> Array:
+        samples: Array = self.array[rows].astype(self.dtype, copy=False)
+        self._release_pages(rows)
+        return samples
+
+    def read_batch_into(self, rows: Array, fetched: FetchedSamples | None, out: Array) -> None:
+        if out.dtype != self.array.dtype or not self.array.flags.c_contiguous:
+            super().read_batch_into(rows, fetched, out)
+            return
+        # In its default mode, `take` would write to a temporary copy first.
+        self.array.take(rows, 0, out.reshape(len(rows), *self.shape[1:]), "clip")
+        self._release_pages(rows)
+
+    def _release_pages(self, rows: Array) -> None:
+        """Release the mapped pages around these rows, so that resident memory does not grow.
+
+        Releasing the whole mapping would take time in proportion to its length, at every step.
+        """
+        if not self._mapping:
+            return
+        if not self.array.flags.c_contiguous:
+            release_pages(self._mapping)
+            return
+        offset = self.array.ctypes.data - np.frombuffer(self._mapping, np.uint8).ctypes.data
+        row_bytes = self.array[0].nbytes
+        pieces = np.unique((offset + row_bytes * rows.astype(np.int64)) // _PAGE_FAULT_BYTES)
+        length = row_bytes + 2 * _PAGE_FAULT_BYTES
+        for piece in pieces.tolist():
+            release_pages(self._mapping, piece * _PAGE_FAULT_BYTES, length)
+
+    def locate(self, row: int) -> str:
+        if self.lines is None:
+            return super().locate(row)
+        return f"{self.origin}, line {self.lines[row]}"
+
+
+def _find_releasable_mapping(array: Array) -> mmap.mmap | None:
+    """Return the memory mapping that backs a large read-only array, or None."""
+    # A writable mapping may be private, and releasing it would discard the changes in it.
+    if array.flags.writeable or array.nbytes <= MAX_IN_MEMORY_BYTES:
+        return None
+    base: object = array
+    while isinstance(base, np.ndarray) and base.base is not None:
+        base = base.base
+    return base if isinstance(base, mmap.mmap) else None
+
+
+class ClassNameColumn(ArrayColumn):
+    """Labels that are class names even if they look like numbers, such as the names of folders."""
+
+
+class NamedColumn(NamedTuple):
+    """A column, and the name of the model's input or output that the user gave it for, if any."""
+
+    name: str | None
+    column: Column
+
+
 @contextmanager
-def reading(origin: object) -> Iterator[None]:
+def translate_read_errors(origin: object) -> Iterator[None]:
+    """Turn the errors of reading a file or archive into a `DataError` that names `origin`."""
     try:
         yield
     except OSError as error:
@@ -128,98 +221,48 @@ def reading(origin: object) -> Iterator[None]:
         raise DataError(f"{origin} is damaged ({error})") from None
 
 
-def require_usable(dtype: np.dtype[Any], origin: str) -> None:
+def require_supported_dtype(dtype: np.dtype[Any], origin: str) -> None:
     if dtype.kind not in "fiubUS":
         raise DataError(f"{origin} has the type {dtype}; numbers or text labels are needed")
 
 
-class ArrayColumn(Column):
-    """An array in memory, or one that its owner has mapped.
-
-    `lines` gives each row's line in a text file.
-    """
-
-    def __init__(
-        self, array: Array, origin: str, lines: Sequence[int] | Array | None = None
-    ) -> None:
-        require_usable(array.dtype, origin)
-        self.array, self.origin, self.lines = array, origin, lines
-        self.shape, self.dtype = array.shape, array.dtype.newbyteorder("=")
-        owner: object = array
-        while isinstance(owner, np.ndarray) and owner.base is not None:
-            owner = owner.base
-        # A writable mapping may be private, and releasing it would discard the changes in it.
-        may_release = not array.flags.writeable and array.nbytes > MOST_IN_MEMORY
-        self._mapping = owner if may_release and isinstance(owner, mmap.mmap) else None
-        self.resident_bytes = MOST_IN_MEMORY // 2 if self._mapping else array.nbytes
-
-    def whole(self) -> Array:
-        return self.array
-
-    def read(self, rows: Array) -> Array:
-        samples: Array = self.array[rows].astype(self.dtype, copy=False)
-        self._release(rows)
-        return samples
-
-    def take_into(self, rows: Array, fetched: Fetched | None, out: Array) -> None:
-        if out.dtype != self.array.dtype or not self.array.flags.c_contiguous:
-            return super().take_into(rows, fetched, out)
-        # In its default mode, `take` would write to a copy first.
-        self.array.take(rows, 0, out.reshape(len(rows), *self.shape[1:]), "clip")
-        return self._release(rows)
-
-    def _release(self, rows: Array) -> None:
-        """Only around these rows, since the whole mapping would cost each step its length."""
-        mapping, array = self._mapping, self.array
-        if not mapping or not array.flags.c_contiguous:
-            return release_pages(mapping)
-        first, size = (
-            array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data,
-            array[0].nbytes,
-        )
-        for start in np.unique((first + size * rows.astype(np.int64)) // _MAPPED_AT_ONCE).tolist():
-            release_pages(mapping, start * _MAPPED_AT_ONCE, size + 2 * _MAPPED_AT_ONCE)
-        return None
-
-    def locate(self, row: int) -> str:
-        return (
-            super().locate(row) if self.lines is None else f"{self.origin}, line {self.lines[row]}"
-        )
+def find_first_row(mask: Array) -> int:
+    """Return the index of the first row of a boolean array that has a True anywhere."""
+    return int(mask.reshape(len(mask), -1).any(axis=1).argmax())
 
 
-class GivenNames(ArrayColumn):
-    """Labels that stay names even if they look like numbers, as those of folders do."""
-
-
-class Entry(NamedTuple):
-    name: str | None  # Of the model's input or output, if the user gave one.
-    column: Column
-
-
-def first_row(bad: Array) -> int:
-    return int(bad.reshape(len(bad), -1).any(axis=1).argmax())
-
-
-def _is_not_finite(chunk: Array) -> Array:
+def _find_non_finite(chunk: Array) -> Array:
     with np.errstate(over="ignore"):
         return ~np.isfinite(chunk.astype(np.float32, copy=False))
 
 
-FINITE = Demand(_is_not_finite, "which is not a finite float32 number")
+FINITE = Constraint(_find_non_finite, "which is not a finite float32 number")
 
 
-def of_numbers(column: Column) -> Column:
-    """Refuses text, and anything that is not finite in float32."""
+def require_numeric(column: Column) -> Column:
+    """Return the column, after refusing text and any value that is not finite in float32."""
     if column.dtype.kind in "US":
         raise DataError(f"{column.origin} holds text, but numbers are needed")
-    return column.checked(FINITE) if column.dtype.kind == "f" else column
+    return column.validate(FINITE) if column.dtype.kind == "f" else column
 
 
-def whole(low: int, high: int, what: str, *, hint: str = "", exempt: int | None = None) -> Demand:
-    def is_broken(chunk: Array) -> Array:
-        bad: Array = (chunk < low) | (chunk > high) if chunk.dtype.kind != "b" else chunk > high
+def make_integer_constraint(
+    low: int, high: int, subject: str, *, hint: str = "", exempt: int | None = None
+) -> Constraint:
+    """Return the constraint that values are integers from `low` to `high`, or equal `exempt`.
+
+    `subject` names the values in the error message, and `hint` ends it.
+    """
+
+    def find_violations(chunk: Array) -> Array:
+        violations: Array = chunk > high
+        if chunk.dtype.kind != "b":
+            violations |= chunk < low
         if chunk.dtype.kind == "f":
-            bad |= chunk != np.rint(chunk)
-        return bad if exempt is None else bad & (chunk != exempt)
+            violations |= chunk != np.rint(chunk)
+        if exempt is not None:
+            violations &= chunk != exempt
+        return violations
 
-    return Demand(is_broken, f"but {what} must be whole numbers from {low} to {high}{hint}")
+    message = f"but {subject} must be whole numbers from {low} to {high}{hint}"
+    return Constraint(find_violations, message)

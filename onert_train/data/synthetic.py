@@ -1,75 +1,91 @@
-"""Seeded random samples for a smoke run."""
+"""Seeded random inputs and targets, for a smoke test of a model without real data."""
 
 import math
 from collections.abc import Callable
 
 import numpy as np
 
-from ..graph.ranges import quantized_bounds
+from ..graph.activation_ranges import quantized_bounds
 from ..kernels.arrays import Array, Shape
-from .columns import Column, Demand
+from ..random_streams import Stream
+from .columns import Column, Constraint
 from .ports import Port
-from .targets import Classes, Form
+from .targets import ClassAxis, TargetStatistics
 
-Draw = Callable[[np.random.Generator, Shape], Array]
+Distribution = Callable[[np.random.Generator, Shape], Array]
 
 
 class RandomColumn(Column):
-    """Each row has a generator of its own, so nothing is stored.
+    """A column of random samples. Each row has a generator of its own, so nothing is stored.
 
-    Its values are known without drawing one: a single row may be too large for the memory, and
-    only the plan refuses that.
+    Checks of its values draw no row. A single row may be too large for the memory, and that is
+    only refused later, by the memory plan.
     """
 
     origin = "synthetic data"
 
-    def __init__(self, count: int, shape: Shape, seed: tuple[int, ...], draw: Draw) -> None:
-        self.shape, self.seed, self.draw = (count, *shape), seed, draw
-        self.dtype = draw(np.random.default_rng(0), (1,)).dtype
+    def __init__(
+        self, count: int, shape: Shape, seed: tuple[int, ...], distribution: Distribution
+    ) -> None:
+        self.shape = (count, *shape)
+        self.dtype = distribution(np.random.default_rng(0), (1,)).dtype
+        self._seed = seed
+        self._distribution = distribution
 
     def read(self, rows: Array) -> Array:
-        generators = (np.random.default_rng([*self.seed, row]) for row in rows.tolist())
-        return np.stack([self.draw(generator, self.shape[1:]) for generator in generators])
+        generators = (np.random.default_rng([*self._seed, row]) for row in rows.tolist())
+        return np.stack([self._distribution(rng, self.shape[1:]) for rng in generators])
 
-    def checked(self, demand: Demand) -> Column:
+    def validate(self, constraint: Constraint) -> Column:
         return self
 
     @property
-    def form(self) -> Form:
-        """As dense targets."""
-        return Form(is_unit=True, is_binary=self.dtype.kind == "i", sums_to_one=False)
+    def statistics(self) -> TargetStatistics:
+        """The result that `compute_target_statistics` would have, if these are dense targets."""
+        return TargetStatistics(True, is_binary=self.dtype.kind == "i", sums_to_one=False)
 
     def digest(self) -> str:
-        return f"{self.origin} {self.shape} {self.seed}"
+        return f"{self.origin} {self.shape} {self._seed}"
 
 
-def _uniform(low: float, high: float) -> Draw:
-    return lambda rng, shape: np.asarray(
-        low + (high - low) * rng.random(shape, np.float32), np.float32
-    )
-
-
-def _integers(count: int) -> Draw:
-    return lambda rng, shape: rng.integers(count, size=shape)
-
-
-def random_input(port: Port, count: int, seed: int, limit: int | None) -> Column:
-    """Floats from 0 to 1 are valid under a logarithm or root too."""
-    draw = (
-        _uniform(0, 1)
-        if port.tensor.is_real
-        else _integers(limit or (256 if port.tensor.dtype == np.uint8 else 2))
-    )
+def make_random_input(port: Port, count: int, seed: int, table_size: int | None) -> Column:
+    """Return random values for an input. `table_size` limits indices into a lookup table."""
     if port.tensor.quantization:
-        draw = _uniform(*quantized_bounds(port.tensor)[:2])
-    return RandomColumn(count, port.sample_shape, (seed, 3, port.index), draw)
+        low, high = quantized_bounds(port.tensor)[:2]
+        distribution = _make_uniform(low, high)
+    elif port.tensor.is_real:
+        distribution = _make_uniform(0, 1)  # These are valid under a logarithm or a root too.
+    else:
+        distribution = _make_integers(table_size or (256 if port.tensor.dtype == np.uint8 else 2))
+    full_seed = _derive_seed(seed, Stream.SYNTHETIC_INPUTS, port)
+    return RandomColumn(count, port.sample_shape, full_seed, distribution)
 
 
-def random_labels(port: Port, count: int, seed: int, classes: Classes) -> Column:
+def make_random_labels(port: Port, count: int, seed: int, classes: ClassAxis) -> Column:
+    """Return random class indices, one for each position of an output."""
     positions = math.prod(port.sample_shape) // classes.size
-    return RandomColumn(count, (positions,), (seed, 4, port.index), _integers(classes.size))
+    full_seed = _derive_seed(seed, Stream.SYNTHETIC_TARGETS, port)
+    return RandomColumn(count, (positions,), full_seed, _make_integers(classes.size))
 
 
-def random_values(port: Port, count: int, seed: int, is_binary: bool) -> Column:
-    draw = _integers(2) if is_binary else _uniform(0, 1)
-    return RandomColumn(count, port.sample_shape, (seed, 4, port.index), draw)
+def make_random_targets(port: Port, count: int, seed: int, is_binary: bool) -> Column:
+    """Return random dense targets: zeros and ones, or floats from 0 to 1."""
+    distribution = _make_integers(2) if is_binary else _make_uniform(0, 1)
+    full_seed = _derive_seed(seed, Stream.SYNTHETIC_TARGETS, port)
+    return RandomColumn(count, port.sample_shape, full_seed, distribution)
+
+
+def _derive_seed(seed: int, stream: Stream, port: Port) -> tuple[int, ...]:
+    # The stream is a plain number, since checkpoints store this tuple's text in the digest.
+    return seed, stream.value, port.index
+
+
+def _make_uniform(low: float, high: float) -> Distribution:
+    def draw(rng: np.random.Generator, shape: Shape) -> Array:
+        return np.asarray(low + (high - low) * rng.random(shape, np.float32), np.float32)
+
+    return draw
+
+
+def _make_integers(count: int) -> Distribution:
+    return lambda rng, shape: rng.integers(count, size=shape)

@@ -1,4 +1,7 @@
-"""Fits columns to a model's outputs. Class labels stay indices; other targets are floats."""
+"""Checking a column of targets against a model's output, and building the feed for it.
+
+Class labels stay integer indices. All other targets are *dense*: floats in the output's shape.
+"""
 
 import math
 from dataclasses import dataclass
@@ -6,57 +9,67 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..graph.ops.base import replaced
+from ..graph.ops.base import replace_axis
 from ..kernels.arrays import Array, Shape
-from .columns import Column, Demand, of_numbers, whole
-from .inputs import ArrayFeed, decoding, require_shape
-from .ports import Port, squeezed
+from .arrays.feed import ArrayFeed
+from .columns import Column, Constraint, make_integer_constraint, require_numeric
+from .inputs import require_shape
+from .ports import Port, squeeze_shape
+from .scaling import make_dequantizing_scaling
 
 
-class Classes(NamedTuple):
-    """Where the classes lie in a sample: it reads as (positions, size, inner)."""
+class ClassAxis(NamedTuple):
+    """The class axis of an output. A sample can be reshaped to (positions, size, inner)."""
 
-    size: int
-    inner: int = 1
+    size: int  # The number of classes.
+    inner: int = 1  # The product of the axes after the class axis.
 
     def view(self, samples: Array) -> Array:
-        """Class indices keep the class axis at length 1."""
+        """Reshape to (samples, positions, classes, inner). Class indices get a class axis of 1."""
         size = 1 if samples.dtype.kind == "i" else self.size
         return samples.reshape(len(samples), -1, size, self.inner)
 
 
-def last_axis(shape: Shape) -> Classes:
-    """A vector's classes are its one long axis, even as [C,1,1]."""
-    long = squeezed(shape)
-    return Classes(
-        long[0] if len(long) == 1 and shape[0] > 1 and len(shape) != 2 else math.prod(shape[-1:])
-    )
+def get_default_class_axis(shape: Shape) -> ClassAxis:
+    """Return a sample's default class axis: the last, or a vector's only one, as in [C,1,1]."""
+    long_axes = squeeze_shape(shape)
+    if len(long_axes) == 1 and shape[0] > 1 and len(shape) != 2:
+        return ClassAxis(long_axes[0])
+    return ClassAxis(math.prod(shape[-1:]))
 
 
-def classes_for_labels(shape: Shape, labels: Shape, known: Classes | None) -> Classes | None:
-    """The axis that class indices of that shape lack, if they are class indices at all."""
-    if squeezed(labels) == squeezed(shape):
+def find_class_axis(
+    output_shape: Shape, label_shape: Shape, known_axis: ClassAxis | None
+) -> ClassAxis | None:
+    """Return the output's class axis if targets of `label_shape` are class indices, else None.
+
+    Class indices have the shape of the output without its class axis. Both shapes are one sample's.
+    """
+    if squeeze_shape(label_shape) == squeeze_shape(output_shape):
         return None
-    if known:
-        return known if math.prod(labels) * known.size == math.prod(shape) else None
-    for axis in reversed(range(len(shape))):
-        if squeezed(replaced(shape, axis)) == squeezed(labels):
-            return Classes(shape[axis], math.prod(shape[axis + 1 :]))
+    if known_axis:
+        fits = math.prod(label_shape) * known_axis.size == math.prod(output_shape)
+        return known_axis if fits else None
+    for axis in reversed(range(len(output_shape))):
+        if squeeze_shape(replace_axis(output_shape, axis)) == squeeze_shape(label_shape):
+            return ClassAxis(output_shape[axis], math.prod(output_shape[axis + 1 :]))
     return None
 
 
 class LabelFeed(ArrayFeed):
-    def __init__(self, column: Column, classes: Classes) -> None:
+    """A feed of class indices."""
+
+    def __init__(self, column: Column, classes: ClassAxis) -> None:
         super().__init__(column, column.shape[1:], np.int64)
         self.classes = classes
 
 
 @dataclass(frozen=True)
-class Form:
-    """What the values of dense targets look like."""
+class TargetStatistics:
+    """Facts about the values of dense targets, from which a task and a loss are chosen."""
 
-    is_unit: bool  # All within 0..1.
-    is_binary: bool
+    in_unit_range: bool  # All values are from 0 to 1.
+    is_binary: bool  # All values are 0 or 1.
     sums_to_one: bool  # Over the classes, at each position.
 
     @property
@@ -64,47 +77,73 @@ class Form:
         return self.is_binary and self.sums_to_one
 
 
-def describe_values(column: Column, classes: Classes, exempt: int | None = None) -> Form:
-    is_unit = is_binary = True
+def compute_target_statistics(
+    column: Column, classes: ClassAxis, ignore_label: int | None = None
+) -> TargetStatistics:
+    """Scan a column of dense targets. Values equal to `ignore_label` count as 0."""
+    is_binary = True
     sums_to_one = classes.size > 1
     for _, chunk in column.chunks():
-        if exempt not in (None, 0, 1):
-            chunk = np.where(chunk == exempt, 0, chunk)
-        is_unit = is_unit and bool(chunk.min() >= 0 and chunk.max() <= 1)
-        is_binary = is_unit and is_binary and bool(((chunk == 0) | (chunk == 1)).all())
+        if ignore_label not in (None, 0, 1):
+            chunk = np.where(chunk == ignore_label, 0, chunk)
+        if not (chunk.min() >= 0 and chunk.max() <= 1):
+            return TargetStatistics(False, False, False)
+        is_binary = is_binary and bool(((chunk == 0) | (chunk == 1)).all())
         totals = classes.view(chunk.astype(np.float32, copy=False)).sum(axis=2)
-        sums_to_one = is_unit and sums_to_one and bool((np.abs(totals - 1) < 0.01).all())
-        if not is_unit:
-            break
-    return Form(is_unit, is_binary, sums_to_one)
+        sums_to_one = sums_to_one and bool((np.abs(totals - 1) < 0.01).all())
+    return TargetStatistics(True, is_binary, sums_to_one)
 
 
-def target_feed(
-    column: Column, port: Port, known: Classes | None, exempt: int | None = None
+def make_target_feed(
+    column: Column, port: Port, known_axis: ClassAxis | None, ignore_label: int | None = None
 ) -> ArrayFeed:
-    """`known` is the class axis, if the model or earlier data has shown it."""
-    column = of_numbers(column)
-    if column.shape and (classes := classes_for_labels(port.sample_shape, column.shape[1:], known)):
+    """Check class indices or dense targets against a model's output, and return their feed.
+
+    `known_axis` is the class axis, if the model or earlier data has shown it.
+    """
+    column = require_numeric(column)
+    classes = None
+    if column.shape:
+        classes = find_class_axis(port.sample_shape, column.shape[1:], known_axis)
+    if classes:
         hint = (
             " (labels that count from 1 need 1 taken off; see also --num-classes, --ignore-label)"
         )
-        what = f"the class labels of '{port.name}'"
-        demand = whole(0, classes.size - 1, what, hint=hint, exempt=exempt)
-        return LabelFeed(column.checked(demand), classes)
+        subject = f"the class labels of '{port.name}'"
+        constraint = make_integer_constraint(
+            0, classes.size - 1, subject, hint=hint, exempt=ignore_label
+        )
+        return LabelFeed(column.validate(constraint), classes)
     require_shape(column, port, "output")
-    # Zeros and ones are labels; anything else in the output's own type is already quantized.
-    is_own_type = port.tensor.quantization and column.dtype == port.tensor.dtype
-    is_coded = is_own_type and not describe_values(column, Classes(1), exempt).is_binary
-    return ArrayFeed(column, port.sample_shape, scaling=decoding(port) if is_coded else None)
+    # Zeros and ones are labels. Anything else in a quantized output's type is already quantized.
+    is_quantized = (
+        port.tensor.quantization
+        and column.dtype == port.tensor.dtype
+        and not compute_target_statistics(column, ClassAxis(1), ignore_label).is_binary
+    )
+    return ArrayFeed(
+        column, port.sample_shape, scaling=make_dequantizing_scaling(port) if is_quantized else None
+    )
 
 
-def of_probabilities(feed: ArrayFeed, most: float, loss: str, exempt: int | None) -> ArrayFeed:
-    """A loss on probabilities has no minimum where targets lie below 0 or above `most`."""
+def require_probabilities(
+    feed: ArrayFeed, max_value: float, loss: str, ignore_label: int | None
+) -> ArrayFeed:
+    """Return the feed, after refusing dense targets below 0 or above `max_value`.
+
+    A loss on probabilities has no minimum for such targets.
+    """
     if isinstance(feed, LabelFeed) or feed.scaling:
         return feed
-    demand = Demand(
-        lambda chunk: ((chunk < 0) | (chunk > most)) & (exempt is None or chunk != exempt),
+
+    def find_violations(chunk: Array) -> Array:
+        violations: Array = (chunk < 0) | (chunk > max_value)
+        if ignore_label is not None:
+            violations &= chunk != ignore_label
+        return violations
+
+    message = (
         f"but the loss {loss} needs targets from 0 to 1. Scale them, leave a void label out with "
-        "--ignore-label, or use --loss mse",
+        "--ignore-label, or use --loss mse"
     )
-    return ArrayFeed(feed.column.checked(demand), feed.shape)
+    return ArrayFeed(feed.column.validate(Constraint(find_violations, message)), feed.shape)

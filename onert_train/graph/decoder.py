@@ -1,62 +1,89 @@
-"""Recognises an entry that takes one token of a language model, and keeps the others in caches."""
+"""Recognizes a language model's `decode` signature, which takes one token and a KV cache."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..errors import ModelError
-from .ir import Graph, show
-from .ops import rule_of
+from .ir import Graph, format_shape
+from .ops import get_op_def
 from .ops.indexing import UpdateSlice
-from .structure import upstream_of
+from .traversal import upstream_of
 
 
-class Decoder(NamedTuple):
-    tokens: Sequence[int]  # The inputs that follow from the token.
+class DecodeSignature(NamedTuple):
+    """The roles of a `decode` signature's inputs and outputs, as tensor indices."""
+
+    tokens: Sequence[int]  # The token id, or the embeddings that are computed from it.
     position: int
     mask: int | None
-    caches: Sequence[int]
+    caches: Sequence[int]  # The inputs that hold the KV cache.
     logits: int
-    context: int  # The positions that the caches hold.
-    embedders: Mapping[int, Graph]  # For those of `tokens` that another model fills.
-    remembers: bool = False  # Each run goes on from the positions that earlier ones have had.
+    context_length: int  # The number of positions that the KV cache holds.
+    embedders: Mapping[int, Graph]  # The model that fills each embedding input in `tokens`.
+    keeps_kv_cache: bool = False  # Whether a run continues from the positions of earlier runs.
 
 
-def _writers(graph: Graph) -> dict[int, Sequence[int]]:
-    """The update and start with which each input is written."""
-    uses = ((index, op, slot) for index in graph.inputs for op, slot in graph.consumers[index])
-    return {i: op.inputs[1:] for i, op, slot in uses if not slot and rule_of(op).is_a(UpdateSlice)}
+def _cache_updates(graph: Graph) -> dict[int, Sequence[int]]:
+    """Map each KV cache input to the update tensor and the start tensor that write into it."""
+    return {
+        index: operation.inputs[1:]
+        for index in graph.inputs
+        for operation, slot in graph.consumers[index]
+        if slot == 0 and get_op_def(operation).is_a(UpdateSlice)
+    }
 
 
-def has_caches(graph: Graph) -> bool:
-    """Whether it gives logits for one token, at a position of its caches."""
-    return bool(graph.entry and "decode" in graph.entry.names and _writers(graph))
+def has_kv_cache(graph: Graph) -> bool:
+    """Return whether the graph is a `decode` signature that writes to a KV cache."""
+    return bool(graph.entry and "decode" in graph.entry.names and _cache_updates(graph))
 
 
-def find_decoder(graph: Graph, embedders: Mapping[str, Graph]) -> Decoder:
-    """`embedders` are by the name of the input that each fills."""
-    tensors, writers = graph.tensors, _writers(graph)
-    starts = upstream_of(graph, [start for _, start in writers.values()])
-    changed = (
-        zip(tensors[i].shape, tensors[u].shape, strict=False) for i, (u, _) in writers.items()
-    )
-    context = min((size for sizes in changed for size, own in sizes if size != own), default=1)
-    others = [index for index in graph.inputs if index not in writers]
-    whole = [i for i in others if tensors[i].dtype.kind == "i" and tensors[i].size == 1]
-    positions = [index for index in whole if index in starts]
-    embedded = {i: embedders[n] for i in others if (n := graph.names(i)[0]) in embedders}
-    tokens = [*embedded] or [index for index in whole if index not in starts][:1]
-    masks = [i for i in others if "mask" in graph.names(i)[0] and tensors[i].size >= context][:1]
-    written = {op.outputs[0] for index in writers for op, _ in graph.consumers[index]}
-    results = [index for index in graph.outputs if index not in written and tensors[index].shape]
-    logits = max(results, key=lambda index: tensors[index].shape[-1], default=None)
-    if logits is None or tensors[logits].size != tensors[logits].shape[-1]:
-        raise ModelError("its signature 'decode' does not give the logits of one token")
-    unknown = [i for i in others if i not in (*tokens, *positions[:1], *masks)]
+def find_decode_signature(graph: Graph, embedders: Mapping[str, Graph]) -> DecodeSignature:
+    """Identify the inputs and the logits of a `decode` signature, or raise ModelError.
+
+    `embedders` maps the name of an input to the embedding model that fills it.
+    """
+    tensors = graph.tensors
+    updates = _cache_updates(graph)
+    context = _context_length(graph, updates)
+    logits = _find_logits(graph, updates)
+    names = {index: graph.names(index)[0] for index in graph.inputs if index not in updates}
+
+    # The position is the integer scalar that decides where the cache is written.
+    start_sources = upstream_of(graph, [start for _, start in updates.values()])
+    scalars = [i for i in names if tensors[i].dtype.kind == "i" and tensors[i].size == 1]
+    positions = [index for index in scalars if index in start_sources]
+    embedded = {index: embedders[name] for index, name in names.items() if name in embedders}
+    tokens = [*embedded] or [index for index in scalars if index not in start_sources][:1]
+    masks = [i for i, name in names.items() if "mask" in name and tensors[i].size >= context][:1]
+
+    unknown = [index for index in names if index not in (*tokens, *positions[:1], *masks)]
     if unknown or not (tokens and positions):
-        listed = ", ".join(f"'{graph.names(i)[0]}' {show(tensors[i].shape)}" for i in unknown[:3])
+        listed = ", ".join(f"'{names[i]}' {format_shape(tensors[i].shape)}" for i in unknown[:3])
+        problem = f"it also takes {listed}" if unknown else "it lacks the token or the position"
         raise ModelError(
             "its signature 'decode' may take a token, its position, a mask, and caches of keys "
-            f"and values, but {f'it also takes {listed}' if unknown else 'it lacks some'}"
+            f"and values, but {problem}"
         )
     mask = masks[0] if masks else None
-    return Decoder(tokens, positions[0], mask, [*writers], logits, context, embedded)
+    return DecodeSignature(tokens, positions[0], mask, [*updates], logits, context, embedded)
+
+
+def _context_length(graph: Graph, updates: Mapping[int, Sequence[int]]) -> int:
+    """Return the length of the shortest cache, along the axis on which its update is smaller."""
+    lengths = []
+    for cache, (update, _) in updates.items():
+        sizes = zip(graph.tensors[cache].shape, graph.tensors[update].shape, strict=False)
+        lengths += [size for size, update_size in sizes if size != update_size]
+    return min(lengths, default=1)
+
+
+def _find_logits(graph: Graph, caches: Iterable[int]) -> int:
+    """Return the widest output that is not an updated cache. It must be a single row."""
+    tensors = graph.tensors
+    updated_caches = {op.outputs[0] for cache in caches for op, _ in graph.consumers[cache]}
+    candidates = [i for i in graph.outputs if i not in updated_caches and tensors[i].shape]
+    logits = max(candidates, key=lambda index: tensors[index].shape[-1], default=None)
+    if logits is None or tensors[logits].size != tensors[logits].shape[-1]:
+        raise ModelError("its signature 'decode' does not give the logits of one token")
+    return logits

@@ -1,4 +1,4 @@
-"""Finds what several subgraphs have in common: constants, and variables."""
+"""Finds the constants and resource variables that several subgraphs share."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -7,45 +7,58 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import ModelError
+from ..kernels.arrays import Array
 from .ir import Graph, Operation, Tensor
-from .ops import label, rule_of
-from .ops.control import ASSIGN, LINKED, READ, Branches, Loop, callees
-from .structure import execution_order
+from .ops import get_op_def, op_label
+from .ops.control_flow import ASSIGN, INLINED_KINDS, READ, Branches, Loop, callees
+from .traversal import execution_order
 
 Variable = tuple[bytes, bytes]
-"""Its container and its name."""
+"""A resource variable, identified by its container and its name."""
+
+# Unequal constants with one fingerprint are rare. This limit keeps them from taking quadratic time.
+_MAX_COMPARISONS = 8
 
 
-class Place(NamedTuple):
+class FileLocation(NamedTuple):
+    """The location of a tensor or an operator in the file: its subgraph and its index there."""
+
     subgraph: int
     number: int
 
 
-def equal_constants(subgraphs: Mapping[int, Graph]) -> Iterator[list[Place]]:
-    """The places of each constant of real numbers that is in more than one subgraph."""
-    alike = defaultdict[Hashable, list[list[Place]]](list)
+def equal_constants(subgraphs: Mapping[int, Graph]) -> Iterator[list[FileLocation]]:
+    """Yield the locations of each real-valued constant that is in more than one subgraph."""
+    by_fingerprint = defaultdict[Hashable, list[list[FileLocation]]](list)
 
-    def tensor_at(place: Place) -> Tensor:
+    def tensor_at(place: FileLocation) -> Tensor:
         return subgraphs[place.subgraph].tensors[place.number]
 
     for subgraph, graph in subgraphs.items():
         for number, tensor in enumerate(graph.tensors):
             if tensor.data is not None and tensor.is_real and not tensor.variable:
-                groups = alike[_outline(tensor)]
-                # Unequal ones with one outline are rare, and must not take quadratic time.
-                group = next((g for g in groups[-8:] if _are_equal(tensor_at(g[0]), tensor)), None)
-                if group is None:
-                    groups.append(group := [])
-                group.append(Place(subgraph, number))
-    for groups in alike.values():
+                groups = by_fingerprint[_fingerprint(tensor)]
+                for group in groups[-_MAX_COMPARISONS:]:
+                    if _are_equal(tensor_at(group[0]), tensor):
+                        group.append(FileLocation(subgraph, number))
+                        break
+                else:
+                    groups.append([FileLocation(subgraph, number)])
+    for groups in by_fingerprint.values():
         yield from (group for group in groups if group[0].subgraph != group[-1].subgraph)
 
 
-def _outline(tensor: Tensor) -> Hashable:
+def _fingerprint(tensor: Tensor) -> Hashable:
+    """Return a key that equal constants share. It reads only the two ends of the data."""
     assert tensor.data is not None
-    values, grid = tensor.data.reshape(-1), tensor.quantization
+    values = tensor.data.reshape(-1)
+    quantization = tensor.quantization
     ends = values[:64].tobytes(), values[-64:].tobytes()
-    scales = grid and (grid.axis, grid.block, grid.scale[:64].tobytes())
+    scales = quantization and (
+        quantization.axis,
+        quantization.block,
+        quantization.scale[:64].tobytes(),
+    )
     return tensor.type_name, tensor.shape, tensor.unreadable, ends, scales
 
 
@@ -54,43 +67,59 @@ def _are_equal(a: Tensor, b: Tensor) -> bool:
     if a.quantization and b.quantization:
         pairs.append((a.quantization.scale, b.quantization.scale))
         pairs.append((a.quantization.zero_point, b.quantization.zero_point))
-    return all(
-        x is y
-        if x is None or y is None
-        else x.__array_interface__ == y.__array_interface__ or np.array_equal(x, y)
-        for x, y in pairs
-    )
+    return all(_are_equal_arrays(x, y) for x, y in pairs)
+
+
+def _are_equal_arrays(a: Array | None, b: Array | None) -> bool:
+    if a is None or b is None:
+        return a is b
+    # Views of the same memory need not be read.
+    return a.__array_interface__ == b.__array_interface__ or np.array_equal(a, b)
 
 
 class Access(NamedTuple):
+    """A read or a write of a resource variable."""
+
     variable: Variable
     value: Tensor | None  # What is read or assigned; None if an unknown operator takes the handle.
     writes: bool
 
 
 def variable_of(handle: Operation) -> Variable:
+    """Return the variable that a VAR_HANDLE operation refers to."""
     return handle.options.get("container") or b"", handle.options.get("shared_name") or b""
 
 
-def accesses(
+def find_accesses(
     subgraphs: Sequence[Graph], number: int, operands: Sequence[Variable | None] = ()
 ) -> Iterator[Access]:
-    """Of this subgraph and those that it calls, given the variables that its inputs stand for."""
+    """Yield each variable access in subgraph `number` and in the subgraphs that it calls.
+
+    `operands` has, for each input of the subgraph, the variable that it is a handle of, or None.
+    """
     graph = subgraphs[number]
+    if not any(operands) and not any(
+        operation.kind in INLINED_KINDS for operation in graph.operations
+    ):
+        return
     handles = dict(zip(graph.inputs, operands, strict=False))
-    has_links = any(operation.kind in LINKED for operation in graph.operations)
-    for operation in execution_order(graph) if has_links or any(operands) else ():
-        given, rule = [handles.get(index) for index in operation.inputs], rule_of(operation)
+    for operation in execution_order(graph):
+        variables = [handles.get(index) for index in operation.inputs]
+        op_def = get_op_def(operation)
         if operation.kind == "VAR_HANDLE":
             handles[operation.outputs[0]] = variable_of(operation)
         elif operation.kind in (READ, ASSIGN):
-            if given[0] is None:
-                raise ModelError(f"{label(operation)} has no variable's handle as its input 0")
-            value = graph.tensors[(*operation.inputs, *operation.outputs)[1]]
-            yield Access(given[0], value, operation.kind == ASSIGN)
-        elif operation.kind not in LINKED:
-            yield from (Access(variable, None, True) for variable in given if variable)
+            if variables[0] is None:
+                raise ModelError(f"{op_label(operation)} has no variable's handle as its input 0")
+            is_write = operation.kind == ASSIGN
+            value = operation.inputs[1] if is_write else operation.outputs[0]
+            yield Access(variables[0], graph.tensors[value], is_write)
+        elif operation.kind not in INLINED_KINDS:
+            yield from (Access(variable, None, writes=True) for variable in variables if variable)
         elif operation.kind != "CALL_ONCE":
+            # A branch's first input is its condition, which the bodies do not get.
+            arguments = variables[1:] if op_def.is_a(Branches) else variables
             for callee in callees(operation):
-                yield from accesses(subgraphs, callee, given[rule.is_a(Branches) :])
-            handles.update(zip(operation.outputs, given, strict=True) if rule.is_a(Loop) else ())
+                yield from find_accesses(subgraphs, callee, arguments)
+            if op_def.is_a(Loop):
+                handles.update(zip(operation.outputs, variables, strict=True))

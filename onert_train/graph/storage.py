@@ -1,29 +1,40 @@
-"""Between how the file stores a constant (narrow, quantized, sparse) and its real values."""
+"""Converts between a constant as the file stores it (packed, quantized, sparse) and real values."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from ..kernels.arrays import Array
-from ..kernels.packed import UNIT, Packed
+from ..kernels.quantized_weights import BLOCK_MULTIPLE, QuantizedMatrix
+from .bit_packing import SUB_BYTE_TYPES, integer_limits, pack_values, stored_bits, unpack_values
 from .ir import Quantization, Tensor
-from .packing import NARROW, code_limits, packed, stored_bits, unpacked
+
+# Weights keep their zero point unless that needs a scale this many times the smallest possible one.
+_MAX_WEIGHT_SCALE_SLACK = 1.25
 
 
 def stored_values(tensor: Tensor) -> Array:
-    """A constant's, one element for each. They are flat if it is sparse."""
+    """Return a constant's stored values, unpacked but not dequantized. Sparse ones are flat."""
     assert tensor.data is not None
-    values = unpacked(tensor, tensor.data)
-    return values[: tensor.size].reshape(tensor.shape) if tensor.stored_as in NARROW else values
+    values = unpack_values(tensor, tensor.data)
+    return (
+        values[: tensor.size].reshape(tensor.shape)
+        if tensor.stored_as in SUB_BYTE_TYPES
+        else values
+    )
 
 
 def real_values(tensor: Tensor) -> Array:
-    """Dense float32 for a tensor of real numbers, else the stored values. May be read-only."""
+    """Return a constant as a dense array: float32 if it holds real numbers, else as stored.
+
+    A variable, or a tensor without data, is all zeros. The result may be read-only.
+    """
     if tensor.data is None or tensor.variable:
         return np.zeros(tensor.shape, np.float32 if tensor.is_real else tensor.dtype)
     values = stored_values(tensor)
     if tensor.positions is not None:
-        stored, values = values, np.zeros(tensor.shape, tensor.dtype)
+        stored = values
+        values = np.zeros(tensor.shape, tensor.dtype)
         if tensor.quantization:
             values += tensor.quantization.broadcast(values.ndim)[1].astype(tensor.dtype)
         values.reshape(-1)[tensor.positions] = stored
@@ -32,153 +43,189 @@ def real_values(tensor: Tensor) -> Array:
     return values.astype(np.float32, copy=False) if tensor.is_real else values
 
 
-def has_whole_rows(tensor: Tensor) -> bool:
-    """Whether each index on its first axis has bytes and blocks of its own."""
+def can_slice_rows(tensor: Tensor) -> bool:
+    """Return whether a constant can be sliced by rows without splitting a byte or a block."""
     if tensor.data is None or tensor.positions is not None or not (tensor.shape and tensor.size):
         return False
-    return tensor.size // tensor.shape[0] * stored_bits(tensor) % 8 == 0 and (
-        len(tensor.shape) > 1 or not (tensor.quantization and tensor.quantization.block)
+    if len(tensor.shape) == 1 and tensor.quantization and tensor.quantization.block:
+        return False
+    row_bits = tensor.size // tensor.shape[0] * stored_bits(tensor)
+    return row_bits % 8 == 0
+
+
+def slice_rows(tensor: Tensor, rows: Array | slice) -> Tensor:
+    """Return these rows of a constant that `can_slice_rows`. The other rows are not read."""
+    assert tensor.data is not None
+    count = tensor.shape[0]
+    quantization = tensor.quantization
+    data = tensor.data.reshape(count, -1)[rows]
+    shape = len(data), *tensor.shape[1:]
+    if quantization and quantization.scale.size > 1 and not quantization.axis:
+        scale = quantization.scale.reshape(count, -1)[rows].ravel()
+        zero_point = quantization.zero_point.reshape(count, -1)[rows].ravel()
+        quantization = Quantization(scale, zero_point, block=quantization.block)
+    data = data.reshape(-1 if tensor.stored_as in SUB_BYTE_TYPES else shape)
+    return replace(tensor, shape=shape, data=data, quantization=quantization)
+
+
+def as_packed(tensor: Tensor) -> QuantizedMatrix | None:
+    """Return a matrix in the form that the int4 and int8 matmul kernels read, or None.
+
+    They need signed, symmetric quantization, with scales per tensor, per row or per block.
+    """
+    quantization = tensor.quantization
+    bits = stored_bits(tensor)
+    if not (quantization and can_slice_rows(tensor) and len(tensor.shape) == 2 and bits in (4, 8)):
+        return None
+    rows, columns = tensor.shape
+    is_symmetric = tensor.dtype == np.int8 and not quantization.zero_point.any()
+    is_per_column = quantization.scale.size != 1 and quantization.axis != 0
+    if not is_symmetric or is_per_column or (quantization.block or columns) % BLOCK_MULTIPLE:
+        return None
+    assert tensor.data is not None
+    scales = quantization.scale.repeat(rows) if quantization.scale.size == 1 else quantization.scale
+    return QuantizedMatrix(
+        tensor.data.view(np.uint8).reshape(rows, -1), scales.reshape(rows, -1), bits
     )
 
 
-def rows_of(tensor: Tensor, rows: Array | slice) -> Tensor:
-    """These of its whole rows, as a constant. The others are not read."""
-    assert tensor.data is not None
-    count, grid = tensor.shape[0], tensor.quantization
-    data = tensor.data.reshape(count, -1)[rows]
-    shape = len(data), *tensor.shape[1:]
-    if grid and grid.scale.size > 1 and not grid.axis:
-        parts = (array.reshape(count, -1)[rows].ravel() for array in (grid.scale, grid.zero_point))
-        grid = Quantization(next(parts), next(parts), block=grid.block)
-    data = data.reshape(-1 if tensor.stored_as in NARROW else shape)
-    return replace(tensor, shape=shape, data=data, quantization=grid)
-
-
-def as_packed(tensor: Tensor) -> Packed | None:
-    """A matrix as the products can take it without decoding."""
-    grid, bits = tensor.quantization, stored_bits(tensor)
-    if not (grid and has_whole_rows(tensor) and len(tensor.shape) == 2 and bits in (4, 8)):
-        return None
-    (rows, columns), is_by_row = tensor.shape, grid.scale.size == 1 or not grid.axis
-    if tensor.dtype != np.int8 or grid.zero_point.any() or (grid.block or columns) % UNIT:
-        return None
-    assert tensor.data is not None
-    scales = grid.scale.repeat(rows) if grid.scale.size == 1 else grid.scale
-    codes = tensor.data.view(np.uint8).reshape(rows, -1)
-    return Packed(codes, scales.reshape(rows, -1), bits) if is_by_row else None
-
-
 def dequantize(stored: Array, quantization: Quantization) -> Array:
-    wide = np.float32 if stored.itemsize < 4 else np.float64
-    values: Array = stored.astype(wide).reshape(quantization.layout(stored.shape))
+    """Return `scale * (stored - zero_point)` in float32."""
+    float_type = np.float32 if stored.itemsize < 4 else np.float64
+    values: Array = stored.astype(float_type).reshape(quantization.layout(stored.shape))
     scale, zero_point = quantization.broadcast(values.ndim)
     if zero_point.any():
-        values -= zero_point.astype(wide)
+        values -= zero_point.astype(float_type)
     values *= scale
     return values.astype(np.float32, copy=False).reshape(stored.shape)
 
 
-def steps_by_filter(tensor: Tensor) -> Array | None:
-    """Of 8-bit codes whose scale depends on the first axis at most, one for each index on it."""
-    grid = tensor.quantization
-    if not grid or not tensor.shape or tensor.dtype.itemsize > 1 or not (grid.scale > 0).all():
+def per_filter_scales(tensor: Tensor) -> Array | None:
+    """Return one scale per index of the first axis, for weights of at most 8 bits.
+
+    Return None if the scales vary in any other way, or a scale or zero point is out of range.
+    """
+    quantization = tensor.quantization
+    if not quantization or not tensor.shape or tensor.dtype.itemsize > 1:
         return None
-    is_by_filter = not grid.block and not (grid.scale.size > 1 and grid.axis)
-    if not is_by_filter or (grid.zero_point.clip(*code_limits(tensor)) != grid.zero_point).any():
+    scale, zero_point = quantization.scale, quantization.zero_point
+    if quantization.block or (scale.size > 1 and quantization.axis):
         return None
-    return np.broadcast_to(grid.scale.astype(np.float32), tensor.shape[:1])
+    if not (scale > 0).all() or (zero_point.clip(*integer_limits(tensor)) != zero_point).any():
+        return None
+    return np.broadcast_to(scale.astype(np.float32), tensor.shape[:1])
 
 
 def stored_range(tensor: Tensor) -> tuple[int, int]:
-    """Weights avoid the lowest code, as integer kernels assume, unless the file already uses it."""
-    least, most = code_limits(tensor)
-    uses_lowest = tensor.data is None or stored_values(tensor).min(initial=most) == least
-    return least + (not uses_lowest), most
+    """Return the smallest and largest integer that quantization may write to the tensor.
+
+    Integer kernels assume that weights avoid the type's minimum, such as -128. So it is allowed
+    only in activations, and in weights that already contain it.
+    """
+    qmin, qmax = integer_limits(tensor)
+    uses_lowest = tensor.data is None or stored_values(tensor).min(initial=qmax) == qmin
+    return (qmin if uses_lowest else qmin + 1), qmax
 
 
-def divisor(scale: Array) -> Array:
-    """A filter of zeros may have the scale 0, under which any other value is out of range."""
+def nonzero_scale(scale: Array) -> Array:
+    """Return the scale, made safe to divide by.
+
+    A filter of zeros may have the scale 0. Any other value then falls out of range.
+    """
     return np.maximum(scale, np.finfo(np.float32).smallest_subnormal)
 
 
-def _codes(tensor: Tensor, values: Array, quantization: Quantization) -> Array:
-    """In the quantization's layout."""
+def _quantize(tensor: Tensor, values: Array, quantization: Quantization) -> Array:
+    """Return the rounded and clipped integers, as floats in the shape `quantization.layout`."""
     values = values.reshape(quantization.layout(values.shape))
     scale, zero_point = quantization.broadcast(values.ndim)
-    wide = np.float32 if tensor.dtype.itemsize < 4 else np.float64
+    float_type = np.float32 if tensor.dtype.itemsize < 4 else np.float64
     with np.errstate(over="ignore"):
-        codes = np.rint(values.astype(wide, copy=False) / divisor(scale)) + zero_point.astype(wide)
-    return np.asarray(codes).clip(*stored_range(tensor))
+        quantized = np.rint(
+            values.astype(float_type, copy=False) / nonzero_scale(scale)
+        ) + zero_point.astype(float_type)
+    return np.asarray(quantized).clip(*stored_range(tensor))
 
 
-def rounded(tensor: Tensor, values: Array, quantization: Quantization) -> Array:
-    """What `values` become when they are stored in this tensor and read again."""
-    codes = _codes(tensor, values, quantization)
-    scale, zero_point = quantization.broadcast(codes.ndim)
-    result: Array = (codes - zero_point.astype(np.float32)) * scale
+def round_to_quantization(tensor: Tensor, values: Array, quantization: Quantization) -> Array:
+    """Return `values` quantized and dequantized again (fake quantization)."""
+    quantized = _quantize(tensor, values, quantization)
+    scale, zero_point = quantization.broadcast(quantized.ndim)
+    result: Array = (quantized - zero_point.astype(np.float32)) * scale
     return result.reshape(values.shape)
 
 
-def holding(tensor: Tensor, values: Array, quantization: Quantization | None = None) -> Tensor:
-    """The tensor with these real values in its own type and sparsity."""
+def with_values(tensor: Tensor, values: Array, quantization: Quantization | None = None) -> Tensor:
+    """Return a copy of the tensor that stores these real values in its own type and sparsity."""
     quantization = quantization or tensor.quantization
     if quantization:
-        values = _codes(tensor, values, quantization)
+        values = _quantize(tensor, values, quantization)
     with np.errstate(over="ignore"):  # The writer refuses what overflows float16.
         data = values.astype(tensor.dtype, copy=False).reshape(tensor.shape)
     if tensor.positions is not None:
         data = data.reshape(-1)[tensor.positions]
-    return replace(tensor, data=packed(tensor, data), quantization=quantization)
+    return replace(tensor, data=pack_values(tensor, data), quantization=quantization)
 
 
-def covering(
-    tensor: Tensor, low: Array, high: Array, codes: tuple[int, int] | None = None
+def widen_quantization(
+    tensor: Tensor, low: Array, high: Array, limits: tuple[int, int] | None = None
 ) -> Quantization:
-    """The tensor's quantization, widened for those channels where it misses [low, high]."""
+    """Return the tensor's quantization, widened in the channels that do not cover [low, high].
+
+    `limits` is the range of integers to use, by default the `stored_range`.
+    """
     old = tensor.quantization
     assert old is not None
-    least, most = codes or stored_range(tensor)
+    qmin, qmax = limits or stored_range(tensor)
     low, high = np.minimum(low, 0), np.maximum(high, 0)
-    below, above = old.zero_point - least, most - old.zero_point
+    steps_below, steps_above = old.zero_point - qmin, qmax - old.zero_point
     with np.errstate(over="ignore"):
-        step = divisor(old.scale)
-        fits = (np.rint(-low / step) <= below) & (np.rint(high / step) <= above)
+        step = nonzero_scale(old.scale)
+        fits = (np.rint(-low / step) <= steps_below) & (np.rint(high / step) <= steps_above)
     if fits.all():
         return old
-    # Keeping the zero point keeps most codes, so little is rounded a second time.
-    stretched = np.maximum(-low / np.maximum(below, 1e-9), high / np.maximum(above, 1e-9))
-    scale, zero_point = stretched, old.zero_point
+    # Keeping the zero point keeps most quantized values, so few are rounded a second time.
+    stretched_scale = np.maximum(
+        -low / np.maximum(steps_below, 1e-9), high / np.maximum(steps_above, 1e-9)
+    )
+    scale, zero_point = stretched_scale, old.zero_point
     is_weight = tensor.data is not None
-    # Kernels want the zero point 0 for signed weights, and for all that has 16 bits.
+    # Kernels need the zero point 0 for signed weights and for all 16-bit tensors.
     is_symmetric = tensor.dtype.kind == "i" and (is_weight or tensor.dtype.itemsize > 1)
-    if old.block:  # Their scales are stored in float16, and their zero points not at all.
-        scale = np.nextafter(stretched.astype(np.float16), np.float16(np.inf))
+    if old.block:  # Blockwise scales are stored in float16, without zero points.
+        scale = np.nextafter(stretched_scale.astype(np.float16), np.float16(np.inf))
     elif not is_symmetric or old.zero_point.any():
-        tight = np.maximum((high - low) / (most - least), old.scale)
-        moves = ~fits & (stretched > (1.25 if is_weight else 1) * tight)
-        scale = np.where(moves, tight, stretched)
-        shifted = least + np.rint(-low / divisor(tight))
-        zero_point = np.where(moves, shifted, zero_point).astype(np.int64)
+        tight_scale = np.maximum((high - low) / (qmax - qmin), old.scale)
+        slack = _MAX_WEIGHT_SCALE_SLACK if is_weight else 1
+        moves_zero_point = ~fits & (stretched_scale > slack * tight_scale)
+        scale = np.where(moves_zero_point, tight_scale, stretched_scale)
+        shifted = qmin + np.rint(-low / nonzero_scale(tight_scale))
+        zero_point = np.where(moves_zero_point, shifted, zero_point).astype(np.int64)
     return replace(
         old, scale=np.where(fits, old.scale, scale).astype(np.float32), zero_point=zero_point
     )
 
 
-def spanning(tensor: Tensor, low: float, high: float) -> tuple[float, int]:
-    """The scale and zero point of an activation with that range, which includes 0."""
-    least, most = code_limits(tensor)
-    if tensor.dtype.itemsize > 1:  # Its kernels want the zero point 0.
-        return float(np.float32(max(-low, high) / most)), 0
-    scale = float(np.float32((high - low) / (most - least)))
-    return scale, least + round(-low / scale)
+def scale_and_zero_point(tensor: Tensor, low: float, high: float) -> tuple[float, int]:
+    """Return the scale and zero point for an activation range [low, high] that includes 0."""
+    qmin, qmax = integer_limits(tensor)
+    if tensor.dtype.itemsize > 1:  # 16-bit kernels need the zero point 0.
+        return float(np.float32(max(-low, high) / qmax)), 0
+    scale = float(np.float32((high - low) / (qmax - qmin)))
+    return scale, qmin + round(-low / scale)
 
 
-def fitted(tensor: Tensor, values: Array, codes: tuple[int, int] | None = None) -> Quantization:
-    """A quantization under which none of `values` is clipped. `codes` is the stored range."""
+def quantization_for_values(
+    tensor: Tensor, values: Array, limits: tuple[int, int] | None = None
+) -> Quantization:
+    """Return the tensor's quantization, widened so that it clips none of `values`.
+
+    `limits` is the range of integers to use, by default the `stored_range`.
+    """
     assert tensor.quantization is not None
     values = values.reshape(tensor.quantization.layout(values.shape))
     per_channel = tensor.quantization.scale.size > 1
     axes = tuple(a for a in range(values.ndim) if not per_channel or a != tensor.quantization.axis)
-    return covering(
-        tensor, values.min(axis=axes).reshape(-1), values.max(axis=axes).reshape(-1), codes
+    return widen_quantization(
+        tensor, values.min(axis=axes).reshape(-1), values.max(axis=axes).reshape(-1), limits
     )

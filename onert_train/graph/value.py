@@ -1,9 +1,9 @@
-"""A tensor while it is being computed.
+"""A tensor of a compiled program.
 
-Its array has one axis more than its shape. That first axis counts *lanes*: runs of the file, each
-at the file's own batch size, side by side. No operator mixes lanes, so a wide micro-batch is
-right whatever batch size the converter baked into shapes and slices. What does not depend on the
-data has a single lane, which broadcasts.
+Its array has one more axis than its shape. That first axis counts *lanes*: independent runs of the
+model, each at the file's own batch size. No operator of a file mixes lanes, so a micro-batch of any
+size is correct whatever batch size the converter baked into shapes and slices. A value that does
+not depend on the data has a single lane, which broadcasts.
 """
 
 import math
@@ -17,17 +17,20 @@ from ..kernels.arrays import Array, Shape
 
 @dataclass(eq=False, slots=True)
 class Value:
+    """The shape and type of a program's tensor, and its data if it is a constant or parameter."""
+
     shape: Shape
     dtype: np.dtype[Any]
-    varies: bool = True  # Whether it has a lane per run, or one for all.
+    varies: bool = True  # True if each lane has its own array, False if all lanes share one.
     data: Array | None = None  # The array of a constant or parameter, with its lane axis.
-    tensor: int | None = None  # Its index in the file, if it has one.
-    trained: bool = False  # `data` changes between steps, and wants its gradient.
-    is_live: bool = False  # `data` changes between steps, as a result of others that train.
-    place: int = 0  # Where its gradient starts in that of `tensor`.
-    steps: Array | None = None  # Of an 8-bit constant: each index on axis 0 has whole multiples.
+    tensor: int | None = None  # Its index in the graph, if it has one.
+    trained: bool = False  # Whether it is a parameter that needs a gradient.
+    is_derived: bool = False  # Whether `data` is recomputed from parameters, as with merged LoRA.
+    gradient_offset: int = 0  # The offset of its gradient within the gradient of `tensor`.
+    row_scales: Array | None = None  # For an 8-bit constant, the scale of each index on axis 0.
     base: "Value | None" = None  # In a schedule: the value whose memory this one shares.
-    is_parameter_gradient: bool = False  # In a schedule: lies in the flat gradient, at `tensor`.
+    # In a schedule: whether it is the part of the flat gradient that belongs to `tensor`.
+    is_parameter_gradient: bool = False
 
     @property
     def size(self) -> int:
@@ -35,18 +38,21 @@ class Value:
 
     @property
     def is_constant(self) -> bool:
-        return self.data is not None and not (self.trained or self.is_live)
+        return self.data is not None and not (self.trained or self.is_derived)
 
     @property
     def owner(self) -> "Value":
+        """The value that owns this one's memory: its `base`, or itself."""
         return self.base or self
 
     @property
     def array(self) -> Array:
+        """The `data` of a value that is known to have some."""
         assert self.data is not None
         return self.data
 
     def array_shape(self, lanes: int) -> Shape:
+        """Return the shape with the lane axis."""
         return (lanes if self.varies else 1, *self.shape)
 
     def nbytes(self, lanes: int) -> int:
@@ -54,5 +60,6 @@ class Value:
 
 
 def constant(array: Array, tensor: int | None = None) -> Value:
+    """Return a single-lane value that holds `array`."""
     data = np.require(array[None], requirements=("C", "A"))
     return Value(array.shape, array.dtype, varies=False, data=data, tensor=tensor)

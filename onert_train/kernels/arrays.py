@@ -1,4 +1,4 @@
-"""Array types, and temporary memory that is small or reused."""
+"""Array type aliases, and helpers that keep temporary memory small, aligned or reused."""
 
 import math
 import mmap
@@ -13,25 +13,29 @@ Array = NDArray[Any]
 Shape = tuple[int, ...]
 
 BLOCK = 1 << 15
-"""Elements that a formula handles at once, so that its temporaries stay in cache."""
+"""Elements to process at once, so that NumPy's temporaries stay in cache."""
 
-_ALIGNMENT = 64
-_per_thread = threading.local()
+_CACHE_LINE_BYTES = 64
+_scratch_buffers = threading.local()
 
 
 def aligned_bytes(count: int) -> Array:
-    """Zeroed bytes that start on a cache line. Pages cost memory only once they are used."""
-    raw = np.zeros(count + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
+    """Return zeroed bytes that start on a cache line. Pages cost memory only once they are used."""
+    raw = np.zeros(count + _CACHE_LINE_BYTES, np.uint8)
+    start = -raw.ctypes.data % _CACHE_LINE_BYTES
     return raw[start : start + count]
 
 
 def aligned_zeros(count: int, dtype: DTypeLike) -> Array:
+    """Return a flat array of zeros that starts on a cache line."""
     return aligned_bytes(count * np.dtype(dtype).itemsize).view(dtype)
 
 
 def sparse_zeros(count: int, dtype: DTypeLike) -> Array:
-    """For an array of which little is written. NumPy's huge pages would make all of it resident."""
+    """Return a flat array of zeros that takes memory only where it is written.
+
+    `np.zeros` uses huge pages, so a few scattered writes would make all of it resident.
+    """
     if count < BLOCK:
         return np.zeros(count, dtype)
     pages = mmap.mmap(-1, count * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY)
@@ -39,30 +43,39 @@ def sparse_zeros(count: int, dtype: DTypeLike) -> Array:
 
 
 def scratch(name: str, shape: Shape, dtype: DTypeLike) -> Array:
-    """This thread's temporary array of that name, with arbitrary contents."""
+    """Return an uninitialized temporary array.
+
+    Calls from one thread with the same `name` share memory, so an array is valid only until the
+    next such call.
+    """
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    held = getattr(_per_thread, name, None)
-    if held is None or held.size < size:
-        held = aligned_bytes(size)
-        setattr(_per_thread, name, held)
-    return np.ndarray(shape, dtype, held)
+    buffer = getattr(_scratch_buffers, name, None)
+    if buffer is None or buffer.size < size:
+        buffer = aligned_bytes(size)
+        setattr(_scratch_buffers, name, buffer)
+    return np.ndarray(shape, dtype, buffer)
 
 
 def blocks(count: int, size: int = BLOCK) -> Iterator[slice]:
+    """Yield consecutive slices of at most `size` that cover `range(count)`."""
     for start in range(0, count, size):
         yield slice(start, min(start + size, count))
 
 
 def blockwise(formula: Callable[..., Array], out: Array, *arrays: Array) -> None:
-    """`out = formula(*arrays)` on contiguous arrays of one size; `out` may be one of them."""
+    """Compute the element-wise `out = formula(*arrays)` in cache-sized blocks.
+
+    All arrays are contiguous and of one size. `out` may be one of the inputs.
+    """
     if out.size <= BLOCK:
         out[...] = formula(*arrays)
         return
-    flat_out, flat = out.reshape(-1), [array.reshape(-1) for array in arrays]
+    flat_out = out.reshape(-1)
+    flat_inputs = [array.reshape(-1) for array in arrays]
     for block in blocks(out.size):
-        flat_out[block] = formula(*(array[block] for array in flat))
+        flat_out[block] = formula(*(array[block] for array in flat_inputs))
 
 
 def as_rows(array: Array) -> Array:
-    """A matrix view with the last axis as columns."""
+    """Return the array as a matrix whose columns are its last axis."""
     return array.reshape(-1, array.shape[-1])

@@ -1,6 +1,8 @@
-"""`softmax(factor * q @ k.T + mask) @ v` over any leading axes, with any strides.
+"""Scaled dot-product attention, `softmax(scale * q @ k.T + mask) @ v`, and its gradients.
 
-The weights exist for some queries at a time, and the gradient computes them again.
+Arrays may have any leading axes and any strides. Queries go in blocks, and the backward pass
+recomputes the attention weights, so the full (queries, keys) matrix never exists.
+Vaswani et al., 2017, "Attention Is All You Need".
 """
 
 import math
@@ -11,44 +13,60 @@ import numpy as np
 from .arrays import Array, blocks, scratch
 from .special import softmax, softmax_gradient
 
-_SCORES, _FEWEST_QUERIES = 1 << 18, 32
+_SCORES_PER_BLOCK = 1 << 18
+_MIN_QUERY_BLOCK = 32
+_NATIVE_QUERY_BLOCK = 48  # QUERY_BLOCK in native/params.h.
 
 
-def thread_elements(keys: int, features: int) -> int:
-    """About what one thread of the C loops touches: 48 queries' scores twice, and a head's keys."""
-    return keys * (96 + 3 * features)
+def native_scratch_elements(keys: int, features: int) -> int:
+    """Estimate the scratch floats of one thread of the C kernels.
+
+    A thread holds one block's scores and their gradients, and a head's packed keys and values.
+    """
+    return keys * (2 * _NATIVE_QUERY_BLOCK + 3 * features)
 
 
-def elements_per_lane(heads: int, queries: int, keys: int) -> int:
-    return 2 * heads * min(queries, _queries_at_once(heads, keys)) * keys
+def numpy_scratch_per_lane(heads: int, queries: int, keys: int) -> int:
+    """Return the scratch floats that the NumPy kernels need per lane (index of the first axis)."""
+    return 2 * heads * min(queries, _query_block_size(heads, keys)) * keys
 
 
-def _queries_at_once(heads: int, keys: int) -> int:
-    return max(_FEWEST_QUERIES, _SCORES // (heads * keys))
+def _query_block_size(heads: int, keys: int) -> int:
+    return max(_MIN_QUERY_BLOCK, _SCORES_PER_BLOCK // (heads * keys))
 
 
-def _weights(
-    q: Array, k: Array, mask: Array | None, y: Array, factor: float, cap: float
+def _attention_weights(
+    q: Array, k: Array, mask: Array | None, y: Array, scale: float, soft_cap: float
 ) -> Iterator[tuple[slice, Array, Array | None]]:
-    """Also the slopes of `cap * tanh(scores / cap)`, if there is a cap. Only NumPy has one."""
-    *heads, queries, _ = y.shape
-    for rows in blocks(queries, _queries_at_once(math.prod(heads[1:]), k.shape[-2])):
-        weights = scratch("weights", (*heads, rows.stop - rows.start, k.shape[-2]), y.dtype)
-        np.matmul(q[..., rows, :] * factor, k.swapaxes(-1, -2), out=weights)
-        slopes = None
-        if cap:
-            slopes = 1 - np.tanh(weights / cap, out=weights) ** 2
-            weights *= cap
+    """Yield, per block of queries, its rows, its attention weights and the soft cap's derivative.
+
+    The derivative is None without a soft cap. `y` only gives the output's shape and type.
+    """
+    *batch, queries, _ = y.shape
+    keys = k.shape[-2]
+    for rows in blocks(queries, _query_block_size(math.prod(batch[1:]), keys)):
+        weights = scratch("weights", (*batch, rows.stop - rows.start, keys), y.dtype)
+        np.matmul(q[..., rows, :] * scale, k.swapaxes(-1, -2), out=weights)
+        cap_derivative = None
+        if soft_cap:
+            np.tanh(weights / soft_cap, out=weights)
+            cap_derivative = 1 - weights**2
+            weights *= soft_cap
         if mask is not None:
             weights += mask[..., rows, :] if mask.shape[-2] > 1 else mask
         softmax(weights, weights)
-        yield rows, weights, slopes
+        yield rows, weights, cap_derivative
 
 
 def attend(
-    q: Array, k: Array, v: Array, mask: Array | None, y: Array, factor: float, cap: float = 0
+    q: Array, k: Array, v: Array, mask: Array | None, y: Array, scale: float, soft_cap: float = 0
 ) -> None:
-    for rows, weights, _ in _weights(q, k, mask, y, factor, cap):
+    """Write the attention output to `y`.
+
+    A `soft_cap` replaces the scores by `soft_cap * tanh(scores / soft_cap)` before the mask is
+    added. The C kernels do not have that argument.
+    """
+    for rows, weights, _ in _attention_weights(q, k, mask, y, scale, soft_cap):
         np.matmul(weights, v, out=y[..., rows, :])
 
 
@@ -61,19 +79,27 @@ def attend_gradients(
     dq: Array | None,
     dk: Array | None,
     dv: Array | None,
-    factor: float,
-    cap: float = 0,
+    scale: float,
+    soft_cap: float = 0,
 ) -> None:
-    for rows, weights, slopes in _weights(q, k, mask, dy, factor, cap):
+    """Write the gradients of `attend` to those of `dq`, `dk` and `dv` that are not None."""
+    for rows, weights, cap_derivative in _attention_weights(q, k, mask, dy, scale, soft_cap):
         dscores = scratch("product", weights.shape, weights.dtype)
         np.matmul(dy[..., rows, :], v.swapaxes(-1, -2), out=dscores)
-        softmax_gradient(weights, dscores, dscores, factor)
-        if slopes is not None:
-            dscores *= slopes
+        softmax_gradient(weights, dscores, dscores, scale)
+        if cap_derivative is not None:
+            dscores *= cap_derivative
         if dq is not None:
             np.matmul(dscores, k, out=dq[..., rows, :])
-        for total, left, right in (dk, dscores, q), (dv, weights, dy):
-            if total is not None and rows.start:
-                total += left.swapaxes(-1, -2) @ right[..., rows, :]
-            elif total is not None:
-                np.matmul(left.swapaxes(-1, -2), right[..., rows, :], out=total)
+        if dk is not None:
+            _transposed_matmul(dscores, q[..., rows, :], dk, accumulate=rows.start > 0)
+        if dv is not None:
+            _transposed_matmul(weights, dy[..., rows, :], dv, accumulate=rows.start > 0)
+
+
+def _transposed_matmul(a: Array, b: Array, out: Array, accumulate: bool) -> None:
+    """Compute `out = a.T @ b`, or `out += a.T @ b`, over the last two axes."""
+    if accumulate:
+        out += a.swapaxes(-1, -2) @ b
+    else:
+        np.matmul(a.swapaxes(-1, -2), b, out=out)

@@ -1,4 +1,4 @@
-"""The loops that exist twice: in NumPy, which is the definition, and in C."""
+"""The two compute backends: NumPy, which defines each kernel, and its faster version in C."""
 
 import importlib
 from collections.abc import Callable, Sequence
@@ -6,50 +6,56 @@ from functools import cache, partial
 from typing import Literal
 
 from ..errors import SettingsError
-from . import (
-    attention,
-    convolution,
-    depthwise,
-    elementwise,
-    finish,
-    matmul,
-    norms,
-    packed,
-    pooling,
-    special,
-    updates,
-)
+from . import attention, convolution, depthwise, elementwise, matmul, norms, pooling, special
+from .epilogue import apply_epilogue, bias_gradient
+from .optimizers import accumulate_and_clear, adam, sgd, sum_squares
+from .quantized_weights import quantized_matmul
 
-Bound = Callable[[], object]
+BoundCall = Callable[[], object]
+"""One or more kernel calls with their arguments bound, ready to run."""
 
 
 class Backend:
-    """The NumPy loops."""
+    """The NumPy backend, and the interface of all backends.
+
+    Each static method is a kernel, documented where it is defined. Pass its arguments by position,
+    since the C versions take no keywords.
+
+    To add a kernel, list its NumPy function here, implement it in `native/compute/` and add it to
+    `ALL_KERNELS` in `native/params.h`. Then bind it in `native/bindings/`, export it under the same
+    name in `native/module.c`, and compare the two versions in `tests/kernels/test_native.py`.
+    """
 
     name: Literal["numpy", "native"] = "numpy"
     description = "numpy"
-    excuse = ""  # Why the C loops are missing, if they were wanted.
+    # Compiled kernels run without the GIL, split their work among their own threads, can use
+    # prepacked weights, and include a Winograd convolution. NumPy's kernels get threads only from
+    # BLAS, and allocate temporary arrays.
+    has_compiled_kernels = False
+    fallback_reason = ""  # Why the C kernels could not be loaded, if "auto" fell back to NumPy.
 
     matmul = staticmethod(matmul.matmul)
-    multiply_packed = staticmethod(packed.multiply_packed)
+    quantized_matmul = staticmethod(quantized_matmul)
     pack_filters = staticmethod(convolution.pack_filters)
     convolve = staticmethod(convolution.convolve)
-    convolve_codes = staticmethod(convolution.convolve_codes)
+    convolve_quantized = staticmethod(convolution.convolve_quantized)
     convolve_gradients = staticmethod(convolution.convolve_gradients)
+    # Winograd's algorithm exists only in C. Its definition is the ordinary convolution.
     winograd = staticmethod(convolution.convolve)
     winograd_gradients = staticmethod(convolution.convolve_gradients)
+    # This comes first because the next line hides the module's name.
     depthwise_gradients = staticmethod(depthwise.depthwise_gradients)
     depthwise = staticmethod(depthwise.depthwise)
     max_pool = staticmethod(pooling.max_pool)
     max_pool_gradient = staticmethod(pooling.max_pool_gradient)
-    bias_gradient = staticmethod(finish.bias_gradient)
-    finish = staticmethod(finish.finish)
+    bias_gradient = staticmethod(bias_gradient)
+    apply_epilogue = staticmethod(apply_epilogue)
     copy = staticmethod(elementwise.copy)
     add = staticmethod(elementwise.add)
     subtract = staticmethod(elementwise.subtract)
     multiply = staticmethod(elementwise.multiply)
-    add_rows = staticmethod(elementwise.add_rows)
-    round_channels = staticmethod(elementwise.round_channels)
+    scatter_add_rows = staticmethod(elementwise.scatter_add_rows)
+    fake_quantize = staticmethod(elementwise.fake_quantize)
     gelu = staticmethod(special.gelu)
     swish = staticmethod(special.swish)
     softmax = staticmethod(special.softmax)
@@ -59,82 +65,98 @@ class Backend:
     normalize_gradients = staticmethod(norms.normalize_gradients)
     attend = staticmethod(attention.attend)
     attend_gradients = staticmethod(attention.attend_gradients)
-    drain = staticmethod(updates.drain)
-    sum_squares = staticmethod(updates.sum_squares)
-    sgd = staticmethod(updates.sgd)
-    adam = staticmethod(updates.adam)
+    accumulate_and_clear = staticmethod(accumulate_and_clear)
+    sum_squares = staticmethod(sum_squares)
+    sgd = staticmethod(sgd)
+    adam = staticmethod(adam)
 
-    def bind(self, calls: Sequence[Bound]) -> Bound:
-        """One function for several calls of loops. In C it checks their arguments only once."""
+    def bind(self, calls: Sequence[BoundCall]) -> BoundCall:
+        """Return one function that makes all the kernel calls in order.
 
-        def play() -> None:
+        The C backend checks their arguments only once, and runs them without the GIL.
+        """
+
+        def run_all() -> None:
             for call in calls:
                 call()
 
-        return play
+        return run_all
 
-    def set_team(self, threads: int) -> None:
-        """Lets each loop that the calling thread starts use that many threads."""
+    # The remaining methods do nothing in NumPy, which has no thread pool of ours.
 
-    def lend_team(self) -> None:
-        """The calling thread is done, and another's loops may use its threads."""
+    def set_num_threads(self, threads: int) -> None:
+        """Set how many threads run each kernel that the calling thread starts."""
 
-    def end_loans(self) -> None:
-        """Takes back the lent threads that nobody has taken."""
+    def lend_threads(self) -> None:
+        """Let other threads' kernels use the calling thread's threads, since it has finished."""
+
+    def reclaim_threads(self) -> None:
+        """Withdraw the lent threads that no other thread has borrowed."""
 
     def free_scratch(self) -> None:
-        """That of the calling thread's team."""
+        """Free the scratch memory of the calling thread's pool."""
 
-    def has_integer_tile(self) -> bool:
-        """Whether `convolve_codes` is at least as fast as `convolve`."""
+    def has_integer_microkernel(self) -> bool:
+        """Return whether the quantized convolution is at least as fast as `convolve`."""
         return False
 
 
-LOOPS = tuple(name for name, loop in vars(Backend).items() if isinstance(loop, staticmethod))
+KERNEL_NAMES = tuple(
+    name for name, member in vars(Backend).items() if isinstance(member, staticmethod)
+)
 NUMPY = Backend()
 
 
 class NativeBackend(Backend):
-    """The C loops, for float32."""
+    """The C backend, for float32 only. Every public method is the extension's function."""
 
     name = "native"
+    has_compiled_kernels = True
 
     def __init__(self) -> None:
         self.extension = importlib.import_module("._native", __package__)
         self.description = f"native ({self.extension.instruction_sets()[0]})"
-        for name in filter(lambda name: name[0] != "_", vars(Backend)):
-            if callable(getattr(Backend, name)):
+        for name in vars(Backend):
+            if not name.startswith("_") and callable(getattr(Backend, name)):
                 setattr(self, name, getattr(self.extension, name))
 
 
-class Recorder(Backend):
-    """Notes the calls of another backend's loops instead of making them."""
+class RecordingBackend(Backend):
+    """A backend that records kernel calls instead of running them, to replay them on another."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend, self._calls = backend, list[Bound]()
-        for name in LOOPS:
-            setattr(self, name, partial(self._note, getattr(backend, name)))
+        self._backend = backend
+        self._calls: list[BoundCall] = []
+        for name in KERNEL_NAMES:
+            setattr(self, name, partial(self._record, getattr(backend, name)))
 
-    def _note(self, loop: Callable[..., object], *arguments: object) -> None:
-        self._calls.append(partial(loop, *arguments))
+    def _record(self, kernel: Callable[..., object], *arguments: object) -> None:
+        self._calls.append(partial(kernel, *arguments))
 
-    def take(self) -> list[Bound]:
-        """What was noted since the last time, as one function or none."""
-        calls, self._calls = self._calls, []
+    def take(self) -> list[BoundCall]:
+        """Return a list of one function that replays the recorded calls, and forget them.
+
+        The list is empty if nothing was recorded.
+        """
+        calls = self._calls
+        self._calls = []
         return [self._backend.bind(calls)] if calls else []
 
 
 @cache
 def load_backend(name: str) -> Backend:
+    """Return the backend "numpy" or "native". "auto" is native if it was built, else NumPy."""
     if name == "numpy":
         return NUMPY
     try:
         return NativeBackend()
     except ImportError as error:
-        how = "a wheel, or again with gcc or clang on the PATH"
-        excuse = f"the native backend was not built ({error}). Install {how}"
+        reason = (
+            f"the native backend was not built ({error}). "
+            "Install a wheel, or again with gcc or clang on the PATH"
+        )
     if name != "auto":
-        raise SettingsError(f"{excuse}, or use --backend numpy")
+        raise SettingsError(f"{reason}, or use --backend numpy")
     fallback = Backend()
-    fallback.excuse = excuse
+    fallback.fallback_reason = reason
     return fallback

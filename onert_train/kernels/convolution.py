@@ -1,6 +1,6 @@
-"""Dense convolution of (N, H, W, C) with filters (O, KH, KW, C), as products of patches.
+"""Dense convolution of images (N, H, W, C) with filters (O, KH, KW, C), by im2col and matmul.
 
-In C there are several ways to the same result, and here is the one definition of them all.
+These functions also define the results of the C backend's other algorithms (Winograd, integer).
 """
 
 import math
@@ -8,93 +8,104 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .arrays import Array, as_rows, blocks, scratch
-from .finish import PLAIN, Finish, bias_gradient, finish
+from .epilogue import NO_EPILOGUE, Epilogue, apply_epilogue, bias_gradient
+from .im2col import col2im, sliding_view
 from .matmul import matmul
-from .patches import scatter_patches, sliding_view
 from .window import POINTWISE, Window
 
-PATCH_ELEMENTS = 1 << 18
-"""Patches are gathered in pieces of about this size, so that they are used while in cache."""
-
-_FEWEST_PIXELS = 256  # Below this, rearranging the filters for each piece would dominate.
-_WIDEST_PANEL = 48
+_IM2COL_BLOCK_ELEMENTS = 1 << 18  # Small enough that a block is still in cache when it is used.
+_MIN_BLOCK_PIXELS = 256  # With fewer, BLAS's repacking of the filters per block would dominate.
+_MAX_PANEL_WIDTH = 48  # MAX_PANEL_WIDTH in native/params.h.
 
 
-class _Piece(NamedTuple):
+class _Block(NamedTuple):
+    """Some rows of some output images, with a buffer for their input patches."""
+
     images: slice
     rows: slice
-    patches: Array
-    window: Window
+    patches: Array  # (images, rows, OW, KH, KW, C)
+    window: Window  # Shifted so that the block's first row is output row 0.
 
     @property
-    def matrix(self) -> Array:
+    def patch_matrix(self) -> Array:
+        """The patch buffer, with one row per output pixel."""
         return self.patches.reshape(math.prod(self.patches.shape[:3]), -1)
 
-    def of(self, results: Array) -> Array:
-        return as_rows(results[self.images, self.rows])
+    def select(self, output: Array) -> Array:
+        """Return this block of an array shaped like the output, with one row per pixel."""
+        return as_rows(output[self.images, self.rows])
 
-    def gathered(self, x: Array) -> Array:
+    def im2col(self, x: Array) -> Array:
+        """Fill the patch buffer from the input, and return it as a matrix."""
         self.patches[...] = sliding_view(x[self.images], self.window, self.patches.shape[1:3])
-        return self.matrix
+        return self.patch_matrix
 
 
-def piece_pixels(patch_size: int) -> int:
-    return max(_FEWEST_PIXELS, PATCH_ELEMENTS // patch_size)
+def im2col_block_pixels(patch_size: int) -> int:
+    """Return about how many output pixels one im2col block holds."""
+    return max(_MIN_BLOCK_PIXELS, _IM2COL_BLOCK_ELEMENTS // patch_size)
 
 
-def _pieces(y: Array, channels: int, window: Window) -> Iterator[_Piece]:
-    """Cuts the output into whole images, or into equal bands of rows where an image is large."""
-    (count, height, width, _), patch = y.shape, (*window[:2], channels)
-    pixels = piece_pixels(math.prod(patch))
+def _output_blocks(y: Array, channels: int, window: Window) -> Iterator[_Block]:
+    """Split the output into groups of whole images, or into equal bands of a large image."""
+    count, height, width, _ = y.shape
+    patch_shape = (window.height, window.width, channels)
+    pixels = im2col_block_pixels(math.prod(patch_shape))
     bands = max(1, round(height * width / pixels))
     for images in blocks(count, max(1, pixels // (height * width))):
         for rows in blocks(height, math.ceil(height / bands)):
-            patches = scratch("patches", (*y[images, rows].shape[:3], *patch), y.dtype)
+            patches = scratch("patches", (*y[images, rows].shape[:3], *patch_shape), y.dtype)
             shifted = window._replace(top=window.top - rows.start * window.stride_h)
-            yield _Piece(images, rows, patches, shifted)
+            yield _Block(images, rows, patches, shifted)
 
 
 def _is_pointwise(x: Array, y: Array, window: Window) -> bool:
+    """Return whether the convolution is a plain matrix product, which needs no im2col."""
     return window == POINTWISE and x.shape[:3] == y.shape[:3]
 
 
 def panel_elements(filters: int, depth: int) -> int:
-    """The room that `pack_filters` needs for a matrix of that shape."""
-    return depth * (filters + _WIDEST_PANEL)
+    """Return the floats that `pack_filters` needs for a matrix of (filters, depth)."""
+    return depth * (filters + _MAX_PANEL_WIDTH)
 
 
 def pack_filters(w: Array, panels: Array) -> None:
-    """Rearranges (O, K) as the products read it. BLAS has no use for that."""
+    """Pack filters (O, K) into the panel layout of the C microkernel. NumPy needs no panels."""
 
 
 def convolve(
-    x: Array, w: Array, y: Array, window: Window, how: Finish, panels: Array | None = None
+    x: Array, w: Array, y: Array, window: Window, epilogue: Epilogue, panels: Array | None = None
 ) -> None:
-    """`panels` are the packed filters, if they are at hand."""
+    """Write the convolution of `x` with `w`, followed by the epilogue, to `y`.
+
+    `panels` is `w` after `pack_filters`, if the caller has it. Only the C backend reads it.
+    """
     filters = w.reshape(y.shape[3], -1).T
     if _is_pointwise(x, y, window):
-        matmul(as_rows(x), filters, as_rows(y), how)
+        matmul(as_rows(x), filters, as_rows(y), epilogue)
         return
-    how = how.viewed(lambda array: array.reshape(y.shape))
-    for piece in _pieces(y, x.shape[3], window):
-        matmul(piece.gathered(x), filters, piece.of(y), how.viewed(piece.of))
+    epilogue = epilogue.map_arrays(lambda array: array.reshape(y.shape))
+    for block in _output_blocks(y, x.shape[3], window):
+        matmul(block.im2col(x), filters, block.select(y), epilogue.map_arrays(block.select))
 
 
-def convolve_codes(
+def convolve_quantized(
     x: Array,
     step: float,
     w: Array,
     scales: Array,
     y: Array,
     window: Window,
-    how: Finish,
+    epilogue: Epilogue,
     panels: Array,
 ) -> None:
-    """For `x` in whole steps and `w` in whole multiples of `scales / step`, up to 255 of each.
+    """Convolve fake-quantized operands, which lets the C backend sum in integers.
 
-    The `panels` are packed from pairs of the filters' 16-bit codes, and the sums are integers.
+    `x` holds whole multiples of `step`, and each filter whole multiples of its `scales / step`,
+    both with magnitudes up to 255. `panels` is packed from the filters' quantized values, as pairs
+    of int16.
     """
-    convolve(x, w, y, window, how)
+    convolve(x, w, y, window, epilogue)
 
 
 def convolve_gradients(
@@ -105,31 +116,36 @@ def convolve_gradients(
     dw: Array | None,
     dbias: Array | None,
     window: Window,
-    how: Finish,
+    epilogue: Epilogue,
 ) -> None:
-    """Writes `dx`, finished by `how`, and adds to the others. What is not wanted is None."""
+    """Write `dx`, followed by the epilogue, and add to `dw` and `dbias`.
+
+    A gradient that is None is skipped. `x` is needed only for `dw`, and `w` only for `dx`.
+    """
     if dbias is not None:
         bias_gradient(dy, dbias)
     if dw is not None and x is not None:
         _add_weight_gradient(x, dy, dw.reshape(dy.shape[3], -1), window)
     if dx is not None and w is not None:
-        _input_gradient(dy, w.reshape(dy.shape[3], -1), dx, window, how)
+        _write_input_gradient(dy, w.reshape(dy.shape[3], -1), dx, window, epilogue)
 
 
-def _input_gradient(dy: Array, filters: Array, dx: Array, window: Window, how: Finish) -> None:
+def _write_input_gradient(
+    dy: Array, filters: Array, dx: Array, window: Window, epilogue: Epilogue
+) -> None:
     if _is_pointwise(dx, dy, window):
-        matmul(as_rows(dy), filters, as_rows(dx), how)
+        matmul(as_rows(dy), filters, as_rows(dx), epilogue)
         return
-    dx[...] = 0 if how.addend is None else how.addend.reshape(dx.shape)
-    for piece in _pieces(dy, dx.shape[3], window):
-        matmul(piece.of(dy), filters, piece.matrix, PLAIN)
-        scatter_patches(piece.patches, dx[piece.images], piece.window)
-    finish(dx, dx, how._replace(addend=None))
+    dx[...] = 0 if epilogue.addend is None else epilogue.addend.reshape(dx.shape)
+    for block in _output_blocks(dy, dx.shape[3], window):
+        matmul(block.select(dy), filters, block.patch_matrix, NO_EPILOGUE)
+        col2im(block.patches, dx[block.images], block.window)
+    apply_epilogue(dx, dx, epilogue._replace(addend=None))
 
 
-def _add_weight_gradient(x: Array, dy: Array, total: Array, window: Window) -> None:
+def _add_weight_gradient(x: Array, dy: Array, dw: Array, window: Window) -> None:
     if _is_pointwise(x, dy, window):
-        matmul(as_rows(dy).T, as_rows(x), total, Finish(addend=total))
+        matmul(as_rows(dy).T, as_rows(x), dw, Epilogue(addend=dw))
         return
-    for piece in _pieces(dy, x.shape[3], window):
-        matmul(piece.of(dy).T, piece.gathered(x), total, Finish(addend=total))
+    for block in _output_blocks(dy, x.shape[3], window):
+        matmul(block.select(dy).T, block.im2col(x), dw, Epilogue(addend=dw))

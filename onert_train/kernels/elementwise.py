@@ -1,4 +1,7 @@
-"""Copies and arithmetic between arrays of one rank that broadcast, table rows, and rounding."""
+"""Element-wise kernels: copies, arithmetic, scatter-add of rows, and fake quantization.
+
+The operands of copies and arithmetic have the output's rank, and broadcast to its shape.
+"""
 
 from collections.abc import Callable
 
@@ -11,21 +14,25 @@ def copy(x: Array, out: Array) -> None:
     out[...] = x
 
 
-Arithmetic = Callable[[Array, Array, Array], object]  # The third is the result.
-add: Arithmetic = np.add
-subtract: Arithmetic = np.subtract
-multiply: Arithmetic = np.multiply
+BinaryOp = Callable[[Array, Array, Array], object]  # (a, b, out)
+add: BinaryOp = np.add
+subtract: BinaryOp = np.subtract
+multiply: BinaryOp = np.multiply
 
 
-def add_rows(y: Array, picks: Array, table: Array) -> None:
-    """`table[picks] += y`, where a row may be picked twice."""
-    width = table.shape[1]  # `add.at` is only fast with flat indices.
-    cells = np.add.outer(picks * width, np.arange(width))
-    np.add.at(table.reshape(-1), cells.reshape(-1), y.reshape(-1))
+def scatter_add_rows(y: Array, indices: Array, table: Array) -> None:
+    """Compute `table[indices] += y`, where an index may repeat: an embedding's gradient."""
+    width = table.shape[1]
+    # `np.add.at` is only fast with flat indices.
+    flat_indices = np.add.outer(indices * width, np.arange(width))
+    np.add.at(table.reshape(-1), flat_indices.reshape(-1), y.reshape(-1))
 
 
-def round_channels(x: Array, y: Array, step: Array, least: Array, most: Array) -> None:
-    """Each channel of (outer, channels, inner) to from `least` to `most` whole steps."""
+def fake_quantize(x: Array, y: Array, step: Array, qmin: Array, qmax: Array) -> None:
+    """Compute `y = clip(round(x / step), qmin, qmax) * step`.
+
+    `x` is (outer, channels, inner), and the other inputs have one value per channel.
+    """
     np.rint(np.divide(x, step[:, None], out=y), out=y)
-    y.clip(least[:, None], most[:, None], out=y)
+    y.clip(qmin[:, None], qmax[:, None], out=y)
     y *= step[:, None]

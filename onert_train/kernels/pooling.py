@@ -1,29 +1,35 @@
-"""Max pooling of (N, H, W, C). Average pooling is a depthwise convolution with ones."""
+"""Max pooling of images (N, H, W, C). Average pooling is a depthwise convolution with ones."""
 
 import numpy as np
 
 from .arrays import Array, scratch
-from .finish import Finish, finish
+from .epilogue import Epilogue, apply_epilogue
 from .window import Window, taps
 
 
 def max_pool(x: Array, y: Array, window: Window) -> None:
+    """Write the maximum of each window to `y`. Padding is ignored."""
     y.fill(-np.inf)
     for tap in taps(window, x.shape[1:3], y.shape[1:3]):
-        cells = y[tap.target]
-        np.maximum(cells, x[tap.source], out=cells)
+        maxima = y[tap.output]
+        np.maximum(maxima, x[tap.input], out=maxima)
 
 
 def max_pool_gradient(
-    x: Array, y: Array, dy: Array, dx: Array, window: Window, how: Finish
+    x: Array, y: Array, dy: Array, dx: Array, window: Window, epilogue: Epilogue
 ) -> None:
-    """Each window's gradient goes to its first maximum in row-major order. A gate must be `x`."""
+    """Write `dx`: each window's gradient goes to its first maximum in row-major order.
+
+    The epilogue may only have a gate, which must be `x`.
+    """
     dx.fill(0)
     unclaimed = scratch("unclaimed", dy.shape, dy.dtype)
-    finish(dy, unclaimed, how.viewed(lambda x: y))
+    # A gradient only reaches inputs that equal the output, so gating by `y` is gating by `x`.
+    apply_epilogue(dy, unclaimed, epilogue.map_arrays(lambda _: y))
     for tap in taps(window, x.shape[1:3], y.shape[1:3]):
-        rest, cells = unclaimed[tap.target], dx[tap.source]
-        claimed = scratch("product", rest.shape, dy.dtype)
-        np.multiply(rest, x[tap.source] == y[tap.target], out=claimed)
-        cells += claimed
-        rest -= claimed
+        remaining = unclaimed[tap.output]
+        claimed = scratch("product", remaining.shape, dy.dtype)
+        np.multiply(remaining, x[tap.input] == y[tap.output], out=claimed)
+        dx_pixels = dx[tap.input]
+        dx_pixels += claimed
+        remaining -= claimed

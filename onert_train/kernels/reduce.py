@@ -1,4 +1,4 @@
-"""Sums that undo broadcasting."""
+"""Reduction to a smaller shape: the gradient of broadcasting."""
 
 import math
 
@@ -8,14 +8,14 @@ from .arrays import Array
 
 
 def sum_to(x: Array, out: Array) -> None:
-    """Sums contiguous `x` over the axes on which `out`, of the same rank, has length 1."""
+    """Sum the contiguous `x` over the axes on which `out`, of the same rank, has length 1."""
     axes = [axis for axis in range(x.ndim) if out.shape[axis] != x.shape[axis]]
     if not axes:
         out[...] = x
     elif x.dtype.kind != "f" or any(n > 1 for n in out.shape[axes[0] : axes[-1]]):
         x.sum(axis=tuple(axes), keepdims=True, out=out)
     else:
-        # Neighbouring axes are one product with ones, several times faster than `sum`.
+        # A sum over adjacent axes is one product with ones, several times faster than `sum`.
         ones = np.ones(x.size // out.size, x.dtype)
         inner = math.prod(x.shape[axes[-1] + 1 :])
         if inner == 1:

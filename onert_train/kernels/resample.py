@@ -1,4 +1,4 @@
-"""Weighted picks along one axis, for resizing and mirrored padding."""
+"""Linear resampling along one axis, for resizing and mirror padding."""
 
 from typing import Any
 
@@ -8,7 +8,11 @@ from .arrays import Array
 
 
 class AxisMap:
-    """Output position `p` is the sum over terms of `weights[term, p] * x[indices[term, p]]`."""
+    """A sparse linear map along one axis, from an input of length `size`.
+
+    Output position `p` is the sum over terms `t` of `weights[t, p] * x[indices[t, p]]`. Nearest
+    neighbour has one term and no weights, and linear interpolation has two terms.
+    """
 
     def __init__(self, size: int, indices: Array, weights: Array | None = None) -> None:
         self.size = size
@@ -16,29 +20,28 @@ class AxisMap:
         self.weights = weights
 
     def apply(self, x: Array, axis: int) -> Array:
-        terms = (
-            self._weigh(x.take(picks, axis), term, axis) for term, picks in enumerate(self.indices)
-        )
-        total = next(terms)
-        for term in terms:
-            total += term
-        return total
+        """Return `x` resampled along `axis`."""
+        y = self._apply_weights(x.take(self.indices[0], axis), 0, axis)
+        for term in range(1, len(self.indices)):
+            y += self._apply_weights(x.take(self.indices[term], axis), term, axis)
+        return y
 
     def transpose(self, dy: Array, axis: int) -> Array:
-        """The gradient of `apply`."""
+        """Return the transposed map applied to `dy`, which is the input gradient of `apply`."""
         dx = np.zeros((*dy.shape[:axis], self.size, *dy.shape[axis + 1 :]), dy.dtype)
-        before: tuple[Any, ...] = (slice(None),) * axis
-        for term, picks in enumerate(self.indices):
-            weighted = self._weigh(dy, term, axis)
+        leading_axes: tuple[Any, ...] = (slice(None),) * axis
+        for term, indices in enumerate(self.indices):
+            weighted = self._apply_weights(dy, term, axis)
             # Fancy `+=` counts a repeated index once, so add in rounds of distinct indices.
-            waiting = np.arange(len(picks))
-            while len(waiting):
-                targets, first = np.unique(picks[waiting], return_index=True)
-                dx[(*before, targets)] += weighted.take(waiting[first], axis)
-                waiting = np.delete(waiting, first)
+            pending = np.arange(len(indices))
+            while len(pending):
+                targets, first = np.unique(indices[pending], return_index=True)
+                dx[(*leading_axes, targets)] += weighted.take(pending[first], axis)
+                pending = np.delete(pending, first)
         return dx
 
-    def _weigh(self, array: Array, term: int, axis: int) -> Array:
+    def _apply_weights(self, array: Array, term: int, axis: int) -> Array:
+        """Return `array` times one term's weights along `axis`."""
         if self.weights is None:
             return array
         weights = self.weights[term].astype(array.dtype)

@@ -1,4 +1,4 @@
-"""Functions that NumPy lacks, in forms that do not overflow."""
+"""Activations, softmax and cross-entropy, in numerically stable forms."""
 
 import math
 
@@ -10,13 +10,16 @@ _exact_erf = np.vectorize(math.erf, otypes=[np.float64])
 
 
 def logistic(x: Array) -> Array:
-    """Exact in both tails; the overflow of `exp` to infinity gives the right 0."""
+    """Return the sigmoid. It is accurate in both tails: if `exp` overflows, the result is 0."""
     result: Array = 1 / (1 + np.exp(-x))
     return result
 
 
 def normal_cdf(x: Array) -> Array:
-    """In float32, Abramowitz and Stegun's formula 26.2.17, whose error is below 7.5e-8."""
+    """Return the CDF of the standard normal distribution.
+
+    Float32 uses Abramowitz and Stegun's formula 26.2.17, whose error is below 7.5e-8.
+    """
     if x.dtype == np.float64:
         exact: Array = 0.5 + 0.5 * _exact_erf(x / math.sqrt(2))
         return exact
@@ -29,12 +32,13 @@ def normal_cdf(x: Array) -> Array:
 
 
 def normal_density(x: Array) -> Array:
+    """Return the density of the standard normal distribution."""
     result: Array = np.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
     return result
 
 
 def gelu(x: Array, dy: Array | None, out: Array) -> None:
-    """With `dy`, the gradient."""
+    """Write the exact GELU, `x * cdf(x)`, to `out`; or its input gradient, if `dy` is given."""
     if dy is None:
         blockwise(lambda x: x * normal_cdf(x), out, x)
     else:
@@ -42,9 +46,9 @@ def gelu(x: Array, dy: Array | None, out: Array) -> None:
 
 
 def swish(x: Array, dy: Array | None, out: Array, factor: float, cubic: float) -> None:
-    """`x * logistic(factor * x + cubic * x^3)`, which is SiLU and the approximations of GELU.
+    """Write `x * sigmoid(factor * x + cubic * x^3)` to `out`; or, given `dy`, its input gradient.
 
-    With `dy`, the gradient.
+    This covers SiLU and the sigmoid and tanh approximations of GELU.
     """
 
     def gate(x: Array) -> Array:
@@ -64,13 +68,13 @@ def swish(x: Array, dy: Array | None, out: Array, factor: float, cubic: float) -
 
 
 def sum_last(x: Array) -> Array:
-    """The sum over the last axis, which is kept. BLAS is much faster than `sum` on short rows."""
+    """Return `x.sum(-1, keepdims=True)` by BLAS, which is much faster on short rows."""
     result: Array = x.reshape(-1, x.shape[-1]) @ np.ones(x.shape[-1], x.dtype)
     return result.reshape(*x.shape[:-1], 1)
 
 
 def softmax(x: Array, y: Array, beta: float = 1) -> None:
-    """Over the last axis."""
+    """Write the softmax of `beta * x` over the last axis to `y`, which may be `x`."""
     if beta != 1:
         x = np.multiply(x, beta, out=y)
     np.subtract(x, x.max(axis=-1, keepdims=True), out=y)
@@ -79,7 +83,8 @@ def softmax(x: Array, y: Array, beta: float = 1) -> None:
 
 
 def softmax_gradient(y: Array, dy: Array, dx: Array, beta: float) -> None:
-    """dy_i/dx_j = beta * y_i * ([i = j] - y_j), so dx = beta * y * (dy - sum(dy * y))."""
+    """Write the input gradient of `softmax`, from its output `y`, to `dx`."""
+    # dy_i/dx_j = beta * y_i * ([i = j] - y_j), so dx = beta * y * (dy - sum(dy * y)).
     np.subtract(dy, np.einsum("...i,...i", dy, y)[..., None], out=dx)
     dx *= y
     if beta != 1:
@@ -87,43 +92,57 @@ def softmax_gradient(y: Array, dy: Array, dx: Array, beta: float) -> None:
 
 
 def cross_entropy(
-    z: Array,
+    logits: Array,
     labels: Array | None,
-    shares: Array | None,
-    factors: Array,
-    g: Array,
-    figures: Array,
-    ignored: int | None,
+    soft_labels: Array | None,
+    sample_weights: Array,
+    gradient: Array,
+    metrics: Array,
+    ignore_index: int | None,
 ) -> None:
-    """Of logits (samples, positions, classes), and class indices or each class's share.
+    """Compute softmax cross-entropy, accuracy and the gradient for (samples, positions, classes).
 
-    `g` gets the gradient of each sample's mean times its factor. A sample's figures are the means
-    of the loss, of what counts, of the right guesses, and again of what counts. With indices,
-    `g` may be `z`.
+    The targets are class indices in `labels`, or probabilities in `soft_labels`. Positions whose
+    class is `ignore_index` count as 0.
+
+    `gradient` gets the gradient of each sample's mean loss, times the sample's weight. With
+    `labels`, it may be the same array as `logits`.
+
+    `metrics` (samples, 4) gets the means over positions of (loss, valid, correct, valid), where
+    `valid` is 1 unless the position is ignored: a numerator and a denominator for each metric.
     """
-    labels = labels if shares is None else shares.argmax(2)
+    if soft_labels is not None:
+        labels = soft_labels.argmax(2)
     assert labels is not None
-    counted = np.ones(labels.shape, bool) if ignored is None else labels != ignored
-    cells = np.arange(0, z.size, z.shape[2]).reshape(labels.shape) + labels * counted
-    hits = z.argmax(2) == labels
-    shifted = np.subtract(z, np.maximum.reduce(z, 2, keepdims=True), out=g)
-    right = (
-        shifted.reshape(-1)[cells] if shares is None else np.einsum("spc,spc->sp", shifted, shares)
-    )
-    total = np.add.reduce(np.exp(g, out=g), 2, keepdims=True)
-    g /= total
-    logarithm = np.log(total)
-    if shares is None:
-        g.reshape(-1)[cells] -= 1
+    _, positions, classes = logits.shape
+    valid = np.ones(labels.shape, bool) if ignore_index is None else labels != ignore_index
+    # Flat indices. An ignored label may be out of range, so it points to class 0.
+    label_indices = np.arange(0, logits.size, classes).reshape(labels.shape) + labels * valid
+    correct = logits.argmax(2) == labels
+
+    shifted = np.subtract(logits, np.maximum.reduce(logits, 2, keepdims=True), out=gradient)
+    if soft_labels is None:
+        target_logits = shifted.reshape(-1)[label_indices]
     else:
-        logarithm *= (mass := np.add.reduce(shares, 2, keepdims=True))
-        np.subtract(np.multiply(g, mass, out=g), shares, out=g)
-    g *= (factors.reshape(-1, 1) / z.shape[1] * counted)[..., None]
-    parts = logarithm[..., 0] - right, counted, hits, counted
-    figures.T[...] = np.add.reduce(np.array(parts) * counted, 2) / z.shape[1]
+        target_logits = np.einsum("spc,spc->sp", shifted, soft_labels)
+    sum_exp = np.add.reduce(np.exp(shifted, out=gradient), 2, keepdims=True)
+    gradient /= sum_exp
+    log_sum_exp = np.log(sum_exp)
+
+    if soft_labels is None:
+        gradient.reshape(-1)[label_indices] -= 1
+    else:
+        mass = np.add.reduce(soft_labels, 2, keepdims=True)  # It need not be 1.
+        log_sum_exp *= mass
+        gradient *= mass
+        gradient -= soft_labels
+    gradient *= (sample_weights.reshape(-1, 1) / positions * valid)[..., None]
+    columns = log_sum_exp[..., 0] - target_logits, valid, correct, valid
+    metrics.T[...] = np.add.reduce(np.array(columns) * valid, 2) / positions
 
 
 def log_softmax(x: Array) -> Array:
+    """Return the logarithm of the softmax over the last axis."""
     shifted = x - x.max(axis=-1, keepdims=True)
     result: Array = shifted - np.log(sum_last(np.exp(shifted)))
     return result

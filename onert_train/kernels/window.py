@@ -1,17 +1,19 @@
-"""The geometry that convolutions and pools share."""
+"""Sliding-window geometry, shared by convolution and pooling."""
 
 from functools import lru_cache
 from typing import NamedTuple
 
 from .arrays import Shape
 
-Cells = tuple[slice, slice, slice]
+ImageSlices = tuple[slice, slice, slice]  # Along (N, H, W).
 
 
 class Window(NamedTuple):
-    """Output row `r` reads input rows `r * stride_h - top + i * dilation_h`; columns alike.
+    """The size, strides, dilations and padding of a 2-D sliding window.
 
-    Cells outside the image are padding. The output's size says how far it reaches below and right.
+    Output row `r` reads input rows `r * stride_h - top + i * dilation_h` for `i` below `height`,
+    and likewise for columns. Pixels outside the image are padding. The padding at the bottom and
+    on the right follows from the output's size.
     """
 
     height: int
@@ -28,39 +30,47 @@ POINTWISE = Window(1, 1)
 
 
 class Tap(NamedTuple):
-    """One window position, with the input cells that it reads for the output cells."""
+    """One position (i, j) of a window: through it, the pixels `output` read the pixels `input`."""
 
     i: int
     j: int
-    source: Cells
-    target: Cells
+    input: ImageSlices
+    output: ImageSlices
 
 
-def _overlap(offset: int, stride: int, inputs: int, outputs: int) -> tuple[slice, slice] | None:
+def _overlap(
+    offset: int, stride: int, input_size: int, output_size: int
+) -> tuple[slice, slice] | None:
+    """Return the input and output slices of one axis where output `p` reads `p * stride + offset`.
+
+    Positions that read padding are left out. The result is None if all of them do.
+    """
     first = max(0, -(offset // stride))
-    stop = min(outputs, (inputs - 1 - offset) // stride + 1)
+    stop = min(output_size, (input_size - 1 - offset) // stride + 1)
     if first >= stop:
         return None
-    source = slice(first * stride + offset, (stop - 1) * stride + offset + 1, stride)
-    return source, slice(first, stop)
+    inputs = slice(first * stride + offset, (stop - 1) * stride + offset + 1, stride)
+    return inputs, slice(first, stop)
 
 
 @lru_cache(maxsize=1024)
-def taps(window: Window, image: Shape, output: Shape) -> tuple[Tap, ...]:
-    """The window's positions that touch an image of H x W, in row-major order."""
-    rows = [
-        (i, _overlap(i * window.dilation_h - window.top, window.stride_h, image[0], output[0]))
-        for i in range(window.height)
-    ]
-    columns = [
-        (j, _overlap(j * window.dilation_w - window.left, window.stride_w, image[1], output[1]))
-        for j in range(window.width)
-    ]
-    every = slice(None)
-    return tuple(
-        Tap(i, j, (every, row[0], column[0]), (every, row[1], column[1]))
-        for i, row in rows
-        if row
-        for j, column in columns
-        if column
-    )
+def taps(window: Window, input_size: Shape, output_size: Shape) -> tuple[Tap, ...]:
+    """Return, in row-major order, the window's positions that read more than padding.
+
+    Both sizes are (height, width).
+    """
+    all_images = slice(None)
+    result = []
+    for i in range(window.height):
+        row_offset = i * window.dilation_h - window.top
+        rows = _overlap(row_offset, window.stride_h, input_size[0], output_size[0])
+        if rows is None:
+            continue
+        for j in range(window.width):
+            column_offset = j * window.dilation_w - window.left
+            columns = _overlap(column_offset, window.stride_w, input_size[1], output_size[1])
+            if columns is not None:
+                inputs = (all_images, rows[0], columns[0])
+                outputs = (all_images, rows[1], columns[1])
+                result.append(Tap(i, j, inputs, outputs))
+    return tuple(result)

@@ -1,192 +1,252 @@
-"""Runs a plan on micro-batches, in worker threads."""
+"""Runs a plan on a batch: splits it into micro-batches and spreads those over worker threads."""
 
 import math
 import os
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import lru_cache, partial
 from typing import Any
-from weakref import ref
 
 import numpy as np
 
-from ..data.album import ROWS_AHEAD
+from ..data.image.cache import PREFETCH_ROWS
 from ..kernels.arrays import Array, aligned_zeros, blocks
 from ..kernels.backend import Backend
-from .blas import BLAS
-from .layout import Plan
-from .worker import Shared, Work, Worker
+from .blas import BLAS_THREAD_LIMIT
+from .planning import Plan
+from .worker import BatchJob, SharedWorkerState, Worker
 
-SliceWork = Callable[[slice, Array], None]
-"""Gets a part of the flat weights and, for the C loops, the marks of all."""
+WeightSliceFunction = Callable[[slice, Array], None]
+"""Processes one slice of the flat weights. It also gets the `TouchedWeights.flags` of all weights,
+with which the C kernels skip the weights that have never had a gradient."""
 
-_ALL = slice(None)
+_ALL_WEIGHTS = slice(None)
+_MIN_WEIGHTS_PER_THREAD = 1 << 18
+_WEIGHT_SLICE_ALIGNMENT = 16  # Elements.
 
 
 class Engine:
-    """Micro-batches go to the workers in a fixed pattern, so that sums keep their order.
+    """A pool of workers, each of which adds the gradients of its micro-batches to its own array.
 
-    As a context manager, which may be nested, it limits threads and silences NumPy's warnings.
+    Micro-batches go to the workers in a fixed pattern, so sums keep their order and results are
+    reproducible. As a context manager, which may be nested, the engine limits BLAS's threads and
+    silences NumPy's floating-point warnings.
     """
 
     def __init__(
-        self, backend: Backend, threads: int, slices: Mapping[int, slice], dtype: np.dtype[Any]
+        self,
+        backend: Backend,
+        threads: int,
+        gradient_slices: Mapping[int, slice],
+        dtype: np.dtype[Any],
     ) -> None:
-        self._backend, self._shared = backend, Shared(backend, slices, dtype)
+        self._backend = backend
+        self._kernels_have_threads = backend.has_compiled_kernels
+        self._shared = SharedWorkerState(backend, gradient_slices, dtype)
         self._workers = [Worker(self._shared) for _ in range(threads)]
-        self.gradient_bytes, self.marks = self._workers[0].gradient.nbytes, self._shared.marks
-        self._pools: dict[int, ThreadPoolExecutor] = {}  # By process: a fork has no threads.
-        self._used = 1  # Workers whose gradients may hold something.
-        self._prepared_for: Callable[[], Plan | None] = lambda: None
-        self._depth, self._limits = 0, ExitStack()
+        self.gradient_bytes = self._workers[0].gradient.nbytes
+        self.touched_weights = self._shared.touched_weights
+        # Keyed by process id, because a forked process does not inherit the threads.
+        self._thread_pools: dict[int, ThreadPoolExecutor] = {}
+        self._num_workers_with_gradients = 1
+        self._prepacked_plan: weakref.ref[Plan] | None = None
+        self._context_depth = 0
+        self._context = ExitStack()
 
     def __enter__(self) -> None:
-        self._depth += 1
-        if self._depth == 1:
-            self._limits.enter_context(BLAS)
-            self._limits.enter_context(np.errstate(all="ignore"))
+        self._context_depth += 1
+        if self._context_depth == 1:
+            self._context.enter_context(BLAS_THREAD_LIMIT)
+            self._context.enter_context(np.errstate(all="ignore"))
 
     def __exit__(self, *exception: object) -> None:
-        self._depth -= 1
-        if not self._depth:
-            self._backend.set_team(1)
-            self._limits.close()
+        self._context_depth -= 1
+        if self._context_depth == 0:
+            self._backend.set_num_threads(1)
+            self._context.close()
 
-    def _parallel(self, team: int, call: Callable[[int], None], count: int) -> None:
-        """Calls `call(0)` up to `call(count - 1)` at the same time, each with a team."""
-        if not self._depth:
+    def _run_in_parallel(self, team_size: int, function: Callable[[int], None], count: int) -> None:
+        """Call `function(0)` to `function(count - 1)` concurrently, each with a team of threads."""
+        if self._context_depth == 0:
             with self:
-                return self._parallel(team, call, count)
-        BLAS.use(team if self._backend.name == "numpy" and count == 1 else 1)
+                self._run_in_parallel(team_size, function, count)
+            return
+        # NumPy's only team is BLAS's thread pool, which cannot be divided among several workers.
+        blas_is_team = not self._kernels_have_threads and count == 1
+        BLAS_THREAD_LIMIT.set_threads(team_size if blas_is_team else 1)
         if count == 1:
-            self._backend.set_team(team)
-            return call(0)
-        futures = [self._pool().submit(self._as_member, team, call, i) for i in range(1, count)]
+            self._backend.set_num_threads(team_size)
+            function(0)
+            return
+        futures = [
+            self._get_thread_pool().submit(self._run_with_team, team_size, function, index)
+            for index in range(1, count)
+        ]
         try:
-            self._as_member(team, call, 0)
+            self._run_with_team(team_size, function, 0)
         finally:
             wait(futures)
-            self._backend.end_loans()
+            self._backend.reclaim_threads()
         for future in futures:
             future.result()
-        return None
 
-    def _as_member(self, team: int, call: Callable[[int], None], index: int) -> None:
-        self._backend.set_team(team)
+    def _run_with_team(self, team_size: int, function: Callable[[int], None], index: int) -> None:
+        """Call `function(index)`, then lend this thread's team to workers that are still busy."""
+        self._backend.set_num_threads(team_size)
         with np.errstate(all="ignore"):
-            call(index)
-        self._backend.lend_team()
+            function(index)
+        self._backend.lend_threads()
 
-    def _pool(self) -> ThreadPoolExecutor:
-        if os.getpid() not in self._pools:
-            self._pools[os.getpid()] = ThreadPoolExecutor(len(self._workers) - 1, "onert-train")
-        return self._pools[os.getpid()]
+    def _get_thread_pool(self) -> ThreadPoolExecutor:
+        process_id = os.getpid()
+        if process_id not in self._thread_pools:
+            pool = ThreadPoolExecutor(len(self._workers) - 1, "onert-train")
+            self._thread_pools[process_id] = pool
+        return self._thread_pools[process_id]
 
-    def _each(self, jobs: Sequence[Callable[[], None]], threads: int) -> None:
-        """Runs jobs that need no order. Of several errors, it raises that of the first job."""
-        waiting, errors = iter(enumerate(jobs)), dict[int, Exception]()
+    def _run_unordered(self, functions: Sequence[Callable[[], None]], threads: int) -> None:
+        """Call independent functions in parallel. If some fail, raise the first's error."""
+        queue = enumerate(functions)
+        errors: dict[int, Exception] = {}
 
-        def take_jobs(thread: int) -> None:
-            for index, job in waiting:
+        def consume_queue(thread_index: int) -> None:
+            for position, function in queue:
                 try:
-                    job()
+                    function()
                 except Exception as error:
-                    errors[index] = error
+                    errors[position] = error
                     return
 
-        if jobs:
-            self._parallel(1, take_jobs, min(threads, len(self._workers), len(jobs)))
+        if functions:
+            self._run_in_parallel(
+                1, consume_queue, min(threads, len(self._workers), len(functions))
+            )
         if errors:
             raise errors[min(errors)]
 
-    def run(self, work: Work) -> list[Array]:
-        """Returns each output as (rows, elements), in memory of its own."""
-        plan, count, batch = work.plan, len(work.pick.rows), work.batch
-        results = [np.empty((count, width // batch), dtype) for width, dtype in plan.results]
-        lanes = max(1, min(plan.lanes, -(-count // (batch * plan.workers))))
-        parts = work.parts or _parts(count, lanes * batch)
-        lanes = work.parts[0].stop if work.parts else lanes
-        workers = min(plan.workers, len(parts))
-        if plan.schedule.gradient_flow and workers > self._used:
-            self._used = workers
-        if plan.prepared:
-            self._parallel(plan.threads, lambda _: self._prepare(plan, lanes), 1)
+    def run(self, job: BatchJob) -> list[Array]:
+        """Run the job, and return each output as a new array of shape (rows, elements)."""
+        plan = job.plan
+        num_rows = len(job.batch_index.rows)
+        rows_per_lane = job.model_batch_size
+        results = [
+            np.empty((num_rows, size // rows_per_lane), dtype) for size, dtype in plan.output_specs
+        ]
+        if job.micro_batches:
+            micro_batches = job.micro_batches
+            lanes = micro_batches[0].stop
+        else:
+            lanes = max(1, min(plan.lanes, -(-num_rows // (rows_per_lane * plan.workers))))
+            micro_batches = _split_rows(num_rows, lanes * rows_per_lane)
+        num_workers = min(plan.workers, len(micro_batches))
+        if plan.schedule.gradient_flow and num_workers > self._num_workers_with_gradients:
+            self._num_workers_with_gradients = num_workers
+        if plan.prepacked_slices:
+            self._run_in_parallel(plan.threads, lambda _: self._prepack_weights(plan, lanes), 1)
 
-        def share(wave: Sequence[slice], index: int) -> None:
-            for part in wave[index :: plan.workers]:
-                self._workers[index].run(work, part, results)
+        def run_worker(wave: Sequence[slice], worker_index: int) -> None:
+            for micro_batch in wave[worker_index :: plan.workers]:
+                self._workers[worker_index].run(job, micro_batch, results)
 
-        slow, each_round = (
-            [feed for feed in work.feeds if feed.reads_ahead],
-            lanes * batch * plan.workers,
-        )
-        at_once = math.ceil(ROWS_AHEAD / each_round) * plan.workers if slow else len(parts) + 1
-        for first in range(0, len(parts), at_once):
-            wave = parts[first : first + at_once]
-            for feed in slow:
-                pick = work.pick.at(slice(wave[0].start, wave[-1].stop))
-                self._each(feed.ahead(pick, work.comes_again), plan.readers)
-            self._parallel(plan.team, partial(share, wave), min(workers, len(wave)))
+        # Slow feeds, such as image files, are prefetched. The micro-batches then run in waves, so
+        # that only one wave's samples are in memory.
+        slow_feeds = [feed for feed in job.feeds if feed.prefetches]
+        if slow_feeds:
+            rows_at_a_time = lanes * rows_per_lane * plan.workers
+            wave_size = math.ceil(PREFETCH_ROWS / rows_at_a_time) * plan.workers
+        else:
+            wave_size = max(1, len(micro_batches))
+        for start in range(0, len(micro_batches), wave_size):
+            wave = micro_batches[start : start + wave_size]
+            for feed in slow_feeds:
+                wave_rows = job.batch_index.select(slice(wave[0].start, wave[-1].stop))
+                self._run_unordered(
+                    feed.plan_prefetch(wave_rows, job.revisits_rows), plan.prefetch_threads
+                )
+            self._run_in_parallel(
+                plan.team_size, partial(run_worker, wave), min(num_workers, len(wave))
+            )
         return results
 
-    def make_room(self, plan: Plan) -> None:
-        """For its prepared weights. Steps that are bound to a smaller room go with it."""
-        if len(self._shared.prepared) < plan.prepared_elements:
-            self.free_arenas()
-            self._shared.prepared = aligned_zeros(plan.prepared_elements, self._shared.dtype)
+    def reserve_prepacked_weights(self, plan: Plan) -> None:
+        """Grow the buffer of prepacked weights to what the plan needs."""
+        if len(self._shared.prepacked_weights) < plan.prepacked_elements:
+            self.free_arenas()  # This also drops the bound steps, which point into the old buffer.
+            self._shared.prepacked_weights = aligned_zeros(
+                plan.prepacked_elements, self._shared.dtype
+            )
 
-    def _prepare(self, plan: Plan, lanes: int) -> None:
-        """Once for all micro-batches. What follows from constants stays until another plan runs."""
-        self.make_room(plan)
-        is_new, self._prepared_for = self._prepared_for() is not plan, lambda: None
-        done = set[int]()
-        for step, call, _, _ in self._workers[0].bound(plan, lanes).steps:
-            is_due = call.prepared is not None and step.phase == "forward"
-            is_due = is_due and plan.prepared[step.node].start not in done
-            if is_due and (is_new or not step.node.operand(1).is_constant):
-                done.add(plan.prepared[step.node].start)
+    def _prepack_weights(self, plan: Plan, lanes: int) -> None:
+        """Put the weights into the kernels' layout, once for all micro-batches of a batch.
+
+        Constant weights stay packed until another plan uses the buffer.
+        """
+        self.reserve_prepacked_weights(plan)
+        has_packed_constants = self._prepacked_plan is not None and self._prepacked_plan() is plan
+        self._prepacked_plan = None  # The buffer is invalid if packing is interrupted.
+        packed_offsets: set[int] = set()
+        for step, call, _, _ in self._workers[0].get_bound_plan(plan, lanes).steps:
+            if call.prepared is None or step.phase != "forward":
+                continue
+            offset = plan.prepacked_slices[step.node].start
+            is_current = has_packed_constants and step.node.operand(1).is_constant
+            if offset not in packed_offsets and not is_current:
+                packed_offsets.add(offset)
                 step.node.op.prepare(call)
-        self._prepared_for = ref(plan)
+        self._prepacked_plan = weakref.ref(plan)
 
     def sum_gradients(self, plan: Plan) -> Array:
-        """Moves all into the first worker's."""
-        total, others = self._workers[0].gradient, self._workers[1 : self._used]
-        self._used = 1
+        """Add all workers' gradients to the first worker's, zero the others, and return the sum."""
+        total = self._workers[0].gradient
+        other_workers = self._workers[1 : self._num_workers_with_gradients]
+        self._num_workers_with_gradients = 1
 
-        def drain(part: slice, marks: Array) -> None:
-            for other in others:
-                self._backend.drain(total[part], other.gradient[part], marks)
+        def move_to_total(part: slice, touched: Array) -> None:
+            for worker in other_workers:
+                self._backend.accumulate_and_clear(total[part], worker.gradient[part], touched)
 
-        if others:
-            self.each_slice(plan, drain)
+        if other_workers:
+            self.for_each_weight_slice(plan, move_to_total)
         return total
 
     def free_arenas(self) -> None:
+        """Free the arenas, the prepacked weights and the kernels' scratch memory."""
         for worker in self._workers:
             worker.free_arena()
-        self._shared.prepared, self._prepared_for = self._shared.prepared[:0].copy(), lambda: None
+        self._shared.prepacked_weights = aligned_zeros(0, self._shared.dtype)
+        self._prepacked_plan = None
         self._backend.free_scratch()
 
     def clear_gradients(self) -> None:
-        for worker in self._workers[: self._used]:
+        for worker in self._workers[: self._num_workers_with_gradients]:
             worker.gradient.fill(0)
 
-    def each_slice(self, plan: Plan, work: SliceWork) -> None:
-        """The C loops share their work themselves, so they get all weights at once."""
-        count, marks = self._shared.weight_count, self.marks.bytes
-        if self._backend.name == "native" and count:
-            self._backend.set_team(plan.threads if self._depth else 1)
-            work(_ALL, marks)
-        elif pieces := _pieces(count, plan.workers):
-            self._parallel(plan.team, lambda i: work(pieces[i], marks), len(pieces))
+    def for_each_weight_slice(self, plan: Plan, function: WeightSliceFunction) -> None:
+        """Call `function` on slices that cover the flat weights, using the plan's threads.
+
+        Kernels that divide their work among threads themselves get all weights as one slice.
+        """
+        num_weights = self._shared.num_weights
+        touched = self.touched_weights.flags
+        if num_weights == 0:
+            return
+        if self._kernels_have_threads:
+            self._backend.set_num_threads(plan.threads if self._context_depth else 1)
+            function(_ALL_WEIGHTS, touched)
+        else:
+            parts = _split_weights(num_weights, plan.workers)
+            self._run_in_parallel(plan.team_size, lambda i: function(parts[i], touched), len(parts))
 
 
 @lru_cache
-def _parts(count: int, size: int) -> list[slice]:
-    return list(blocks(count, size))
+def _split_rows(num_rows: int, micro_batch_size: int) -> list[slice]:
+    return list(blocks(num_rows, micro_batch_size))
 
 
 @lru_cache
-def _pieces(size: int, workers: int) -> list[slice]:
-    return list(blocks(size, max(1 << 18, -(-size // (16 * workers)) * 16)))
+def _split_weights(num_weights: int, num_workers: int) -> list[slice]:
+    """Return at most one aligned slice per worker."""
+    size = -(-num_weights // (_WEIGHT_SLICE_ALIGNMENT * num_workers)) * _WEIGHT_SLICE_ALIGNMENT
+    return list(blocks(num_weights, max(_MIN_WEIGHTS_PER_THREAD, size)))

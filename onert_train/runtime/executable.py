@@ -1,367 +1,318 @@
-"""A compiled model that runs rows, or gives their gradient. It knows no loss and no optimizer."""
+"""`Executable`: a model compiled for a data source, which computes outputs and gradients."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Protocol, TypeVar
 
 import numpy as np
 
+from ..compiler.backbone import split_frozen_backbone
 from ..compiler.bindings import Bindings
-from ..compiler.gauges import EXTENT, with_gauges
-from ..compiler.lowering import lower
-from ..compiler.passes import Passes, optimize
-from ..compiler.program import Program, split_frozen_front
+from ..compiler.passes import optimize
+from ..compiler.program import Program
 from ..compiler.schedule import build_schedule
+from ..data.feed import BatchIndex, Feed
 from ..data.ports import Ports, make_port
-from ..data.sequences import Sequences, sequences_in
-from ..data.source import Feed, Field, Group, Pick, Source, round_length
-from ..errors import DataError, ModelError
-from ..graph.ir import Graph, show
-from ..graph.value import Value
+from ..data.sampler import Sampler, ShapeGroup
+from ..graph.ir import Graph
 from ..kernels.arrays import Array, blocks
 from ..kernels.backend import NUMPY, load_backend
-from . import cache
-from .engine import Engine, SliceWork
-from .inspection import FaultFinder
-from .layout import Plan, Resources, Span, choose_plan
-from .memory import constant_bytes, process_bytes
-from .packing import pack
-from .worker import BoundStep, Work
-
-_MOST_PLANS = 32
-Seeds = Mapping[Value, Value]
-
-
-class Tail(Protocol):
-    """Nodes behind the model's outputs, which turn them into figures and their gradients."""
-
-    @property
-    def fields(self) -> Sequence[Field]:
-        """What it reads of the samples."""
-
-    def attach(self, program: Program, feeds: Sequence[Feed]) -> tuple[Program, Seeds]:
-        """The program's new inputs are the fields, then any factors with one number per row."""
-
-
-@dataclass(frozen=True)
-class Allowance:
-    """What an executable may use of the machine."""
-
-    batch_size: int  # Rows at a time.
-    threads: int
-    backend: str = "auto"
-    memory_budget: int | None = None
-    most_workers: int | None = None
-    reserved_bytes: int = 0  # Of the budget, for what its owner keeps.
-    closing_bytes: int = 0  # And for what that makes in place of the arenas, after `rest`.
-    comes_again: bool = False  # Rows come more than once.
-    may_cache: bool = False  # And they are the same each time.
-    further_sources: Sequence[Source] = ()  # Whose reading must fit into the memory too.
-    passes: Passes = Passes()  # noqa: RUF009 - frozen
-
-
-def lower_between(model: str, graph: Graph, outputs: Sequence[int], bindings: Bindings) -> Program:
-    """With the inputs that `bindings` gives shapes, in the order of a source's feeds."""
-    try:
-        program = lower(graph, outputs, bindings)
-    except ModelError as error:
-        if bindings.fixed_inputs:
-            raise DataError(f"the inputs that decide shapes do not fit: {error}") from None
-        raise ModelError(f"{model}: {error}") from None
-    return replace(program, inputs=[v for v in program.inputs if v.tensor in bindings.input_shapes])
+from .batching import choose_batching, has_uniform_rows
+from .engine import Engine, WeightSliceFunction
+from .feature_cache import CachedBackbone, estimate_cache_bytes, is_worth_caching
+from .limits import ResourceLimits
+from .memory import estimate_process_bytes
+from .planning import LaneSpan, Plan, PlanConstraints, choose_plan
+from .programs import ProgramCache, add_with_eviction, lower_model
+from .step_hooks import NonFiniteDetector
+from .tail import GradientSeeds, ProgramTail
+from .worker import BatchJob, StepHook
 
 
 class Executable:
+    """A compiled model with its threads and memory. It knows no loss and no optimizer.
+
+    `run` computes a forward pass. For training, pass the loss as a `ProgramTail`: call
+    `plan_gradient` once, then `compute_gradient` for each batch. Programs and plans are compiled on
+    first use and cached.
+
+    The memory is planned for `sampler`, but any source with the same fields can be run. `bindings`
+    supplies the trainable weights, and `gradient_slices` maps each one's tensor index to its place
+    in the flat gradient.
+    """
+
     def __init__(
         self,
         graph: Graph,
         ports: Ports,
-        source: Source,
-        allowance: Allowance,
+        sampler: Sampler,
+        limits: ResourceLimits,
         bindings: Bindings | None = None,
         gradient_slices: Mapping[int, slice] | None = None,
     ) -> None:
-        """`source` is what it is planned for; any other with the same fields runs too."""
-        self._graph, self._ports, self._source, self._allowance = graph, ports, source, allowance
-        shapes = {port.index: port.shape for port in ports.inputs}
-        bindings = replace(
-            bindings or Bindings(), input_shapes=shapes, timing=ports.timing, decoder=ports.decoder
-        )
-        self._bindings = bindings
-        backend = load_backend(allowance.backend) if bindings.float_type == np.float32 else NUMPY
-        self._engine = Engine(
-            backend, allowance.threads, gradient_slices or {}, bindings.float_type
-        )
-        self.backend, self._first_group = backend, source.first_group()
-        self._programs: dict[bytes, Program] = {}
+        bindings = bindings or Bindings()
+        float_type = bindings.float_type
+        self.backend = load_backend(limits.backend) if float_type == np.float32 else NUMPY
+        self._ports = ports
+        self._sampler = sampler
+        self._limits = limits
+        self._engine = Engine(self.backend, limits.threads, gradient_slices or {}, float_type)
+        self._first_group = sampler.get_planning_group()
+        self._programs = ProgramCache(graph, ports, bindings)
         self._plans: dict[tuple[object, ...], Plan] = {}
         self._gradient_plan: Plan | None = None
-        self._caches: dict[tuple[Feed, ...], cache.FrontCache] = {}
-        self._front: tuple[Program, Plan] | None = None
-        self._reserved = allowance.reserved_bytes
-        if allowance.may_cache and ports.batch == 1 and not (source.shapes or sequences_in(source)):
-            self._consider_cache()
+        self._reserved_bytes = limits.reserved_bytes
+        self._backbone: CachedBackbone | None = None
+        if limits.may_cache_features and ports.batch_size == 1 and has_uniform_rows(sampler):
+            self._set_up_feature_cache()
 
-    def sibling(self, graph: Graph, tensor: int | None = None) -> "Executable":
-        """For forward passes of another graph or up to a tensor, in the same threads and memory."""
+    def _set_up_feature_cache(self) -> None:
+        """Split off the frozen backbone and cache its features, if that saves enough time."""
+        backbone, remainder = split_frozen_backbone(self._programs.get(self._first_group))
+        num_samples = max(len(feed.column) for feed in self._sampler.inputs)
+        if not is_worth_caching(backbone, remainder, num_samples):
+            return
+        self._programs.omit_backbone(self._first_group, remainder)
+        self._reserved_bytes += estimate_cache_bytes(backbone, num_samples)
+        plan = self._compile(backbone, {}, LaneSpan())
+        self._reserved_bytes += plan.buffer_bytes
+        self._backbone = CachedBackbone(backbone, plan, self._engine, self._limits.revisits_rows)
+
+    def make_forward_executable(self, graph: Graph, tensor: int | None = None) -> "Executable":
+        """Return an executable for forward passes of `graph`, in this one's threads and arenas.
+
+        If `tensor` is given, that tensor is its only output.
+        """
         ports = self._ports
         if tensor is not None:
-            ports = replace(ports, timing=ports.timing and ports.timing._replace(stacked=()))
-            bindings = ports.bindings(self._first_group.fixed_inputs)
-            (value,) = lower_between(ports.model, graph, [tensor], bindings).outputs
-            ports = replace(ports, outputs=[make_port(graph, tensor, value.shape, ports.batch)])
-        allowance = replace(
-            self._allowance,
-            most_workers=self._most_workers,
+            if ports.timing:
+                ports = replace(ports, timing=ports.timing._replace(stacked=()))
+            bindings = ports.make_bindings(self._first_group.fixed_inputs)
+            (value,) = lower_model(ports.model_name, graph, [tensor], bindings).outputs
+            ports = replace(
+                ports, outputs=[make_port(graph, tensor, value.shape, ports.batch_size)]
+            )
+        limits = replace(
+            self._limits,
+            max_workers=self._max_workers,
             reserved_bytes=0,
-            closing_bytes=0,
-            may_cache=False,
+            export_bytes=0,
+            may_cache_features=False,
         )
-        other = Executable(graph, ports, self._source, allowance)
-        other._engine = self._engine
-        return other
+        executable = Executable(graph, ports, self._sampler, limits)
+        executable._engine = self._engine
+        return executable
 
-    def follow(self, graph: Graph) -> None:
-        """Goes on with a graph that differs in its quantizations, but not in the frozen front's."""
-        self._graph = graph
-        self._programs.clear()
+    def set_graph(self, graph: Graph) -> None:
+        """Continue with a graph that differs only in quantization, outside the cached backbone."""
+        self._programs.set_graph(graph)
         self._plans.clear()
 
     @property
-    def batch(self) -> int:
-        return self._ports.batch
-
-    def bytes_with(self, tail: Tail | None) -> int:
-        """What its forward passes add to the memory of a run."""
-        feeds = [self._source.feeds[field] for field in tail.fields] if tail else []
-        return _own_bytes(self._plan(self._source, self._first_group, tail, feeds, False))
+    def model_batch_size(self) -> int:
+        """The batch size that is fixed in the model file."""
+        return self._ports.batch_size
 
     @property
-    def front_plan(self) -> Plan | None:
-        """That of the frozen front, if its results are cached."""
-        return self._front[1] if self._front else None
+    def backbone_plan(self) -> Plan | None:
+        """The plan of the frozen backbone, or None if its features are not cached."""
+        return self._backbone.plan if self._backbone else None
 
     @property
     def cache_seconds(self) -> float:
-        """Spent on the frozen front so far, for the source that it was planned for."""
-        front = self._caches.get(self._source.inputs)
-        return front.seconds if front else 0.0
+        """The time spent so far on filling the feature cache for the planned source."""
+        return self._backbone.get_compute_seconds(self._sampler.inputs) if self._backbone else 0.0
 
     @property
-    def _most_workers(self) -> int | None:
-        """Under a budget, later plans make do with the arenas of the gradient's."""
-        plan, allowance = self._gradient_plan, self._allowance
-        return plan.workers if plan and allowance.memory_budget else allowance.most_workers
+    def _max_workers(self) -> int | None:
+        """The limit on workers. Under a memory budget, later plans reuse the gradient's arenas."""
+        if self._gradient_plan and self._limits.memory_budget:
+            return self._gradient_plan.workers
+        return self._limits.max_workers
 
-    def program(self, group: Group | None = None) -> Program:
-        """Its outputs are the ports', then the extents of the tensors with open ranges."""
-        group, ports = group or self._first_group, self._ports
-        if group.key not in self._programs:
-            bindings = replace(self._bindings, fixed_inputs=group.fixed_inputs)
-            if group.length:
-                shapes = {port.index: (*port.shape[:-1], group.length) for port in ports.inputs}
-                bindings = replace(bindings, input_shapes=shapes)
-            outputs = [port.index for port in ports.outputs]
-            program = lower_between(ports.model, self._graph, outputs, bindings)
-            extents = [(value, EXTENT) for value in program.outputs[len(outputs) :]]
-            program = with_gauges(program, len(outputs), extents, ports.batch)
-            for port, value in zip(ports.outputs, program.outputs, strict=False):
-                if value.shape != port.shape and not group.length:
-                    raise DataError(
-                        f"the inputs that decide shapes make the output '{port.name}' "
-                        f"{show(value.shape)} for some samples and {show(port.shape)} for others"
-                    )
-            if self._front:
-                program = split_frozen_front(program, program.inputs)[1]
-            _remember(self._programs, group.key, program)
-        return self._programs[group.key]
+    @property
+    def _invocations_per_batch(self) -> int:
+        return -(-self._limits.batch_size // self._ports.batch_size)
 
-    def _consider_cache(self) -> None:
-        program, samples = self.program(), max(len(feed.column) for feed in self._source.inputs)
-        front, rest = split_frozen_front(program, program.inputs)
-        if cache.is_worth_caching(front, rest, samples):
-            self._programs[self._first_group.key] = rest
-            self._reserved += cache.resident_bytes(front, samples)
-            plan = self._choose(front, {}, Span())
-            self._reserved += _own_bytes(plan)
-            self._front = front, plan
+    def estimate_forward_bytes(self, tail: ProgramTail | None) -> int:
+        """Return the memory that forward passes with this tail add to the process."""
+        return self._get_initial_plan(tail, backward=False).buffer_bytes
 
-    def plan_gradient(self, tail: Tail) -> Plan:
-        feeds = [self._source.feeds[field] for field in tail.fields]
-        self._gradient_plan = self._plan(self._source, self._first_group, tail, feeds, True)
+    def plan_gradient(self, tail: ProgramTail) -> Plan:
+        """Compile and return the plan of a training step. Call it before `compute_gradient`."""
+        self._gradient_plan = self._get_initial_plan(tail, backward=True)
         return self._gradient_plan
 
-    def _packed(self, source: Source) -> Sequences | None:
-        """Its sequences, if they are to be packed. Generating gives positions of its own."""
-        decoder = self._ports.decoder
-        return sequences_in(source) if decoder and not decoder.remembers else None
+    def _get_initial_plan(self, tail: ProgramTail | None, backward: bool) -> Plan:
+        """Return the plan for the first group of the planned source."""
+        span = choose_batching(self._ports, self._sampler).span
+        tail_feeds = _get_tail_feeds(self._sampler, tail)
+        return self._get_plan(self._first_group, span, tail, tail_feeds, backward)
 
-    def _plan(
-        self, source: Source, group: Group, tail: Tail | None, feeds: Sequence[Feed], backward: bool
+    def _get_plan(
+        self,
+        group: ShapeGroup,
+        span: LaneSpan,
+        tail: ProgramTail | None,
+        tail_feeds: Sequence[Feed],
+        backward: bool,
     ) -> Plan:
-        sequences = self._packed(source)
-        sizes = (sequences.mean_length, sequences.longest) if sequences else ()
-        span = Span(*(int(round_length(size)) for size in sizes))
-        key = group.key, span, tail, backward, *[(feed.shape, feed.dtype) for feed in feeds]
+        key = group.key, span, tail, backward, *[(feed.shape, feed.dtype) for feed in tail_feeds]
         if key not in self._plans:
-            program = self.program(group)
-            program, seeds = tail.attach(program, feeds) if tail else (program, {})
-            _remember(self._plans, key, self._choose(program, seeds if backward else {}, span))
+            program = self._programs.get(group)
+            seeds: GradientSeeds = {}
+            if tail:
+                program, seeds = tail.attach(program, tail_feeds)
+            plan = self._compile(program, seeds if backward else {}, span)
+            add_with_eviction(self._plans, key, plan)
         return self._plans[key]
 
-    def _choose(self, program: Program, seeds: Seeds, span: Span) -> Plan:
-        allowance, sources = self._allowance, [self._source, *self._allowance.further_sources]
-        feeds = {feed for source in sources for feed in source.feeds.values()}
-        gradient, passes = self._engine.gradient_bytes, allowance.passes
-        resources = Resources(
-            allowance.threads,
-            self.backend,
-            allowance.memory_budget,
-            feeds,
-            fixed_bytes=self._reserved
-            + process_bytes(allowance.threads, feeds, sum(map(len, sources)))
-            + gradient * (not seeds),
-            gradient_bytes=gradient * bool(seeds),
-            closing_bytes=allowance.closing_bytes,
-            most_workers=self._most_workers,
+    def _compile(self, program: Program, seeds: GradientSeeds, span: LaneSpan) -> Plan:
+        """Optimize and schedule the program, and choose the fastest plan that fits into memory."""
+        limits = self._limits
+        samplers = [self._sampler, *limits.other_samplers]
+        feeds = {feed for sampler in samplers for feed in sampler.feeds.values()}
+        num_rows = sum(len(sampler) for sampler in samplers)
+        fixed_bytes = self._reserved_bytes + estimate_process_bytes(limits.threads, feeds, num_rows)
+        if seeds:
+            gradient_bytes_per_worker = self._engine.gradient_bytes
+        else:  # A forward pass writes no gradient, but the summed one stays in memory.
+            gradient_bytes_per_worker = 0
+            fixed_bytes += self._engine.gradient_bytes
+        constraints = PlanConstraints(
+            threads=limits.threads,
+            backend=self.backend,
+            memory_budget=limits.memory_budget,
+            feeds=feeds,
+            fixed_bytes=fixed_bytes,
+            gradient_bytes_per_worker=gradient_bytes_per_worker,
+            export_bytes=limits.export_bytes,
+            max_workers=self._max_workers,
             span=span,
         )
-        schedule = partial(
+        make_schedule = partial(
             build_schedule,
-            optimize(program, passes, self.backend),
-            passes,
+            optimize(program, limits.passes, self.backend),
+            limits.passes,
             seeds,
-            is_thrifty=span.most > 1,
+            recomputes_cheap_ops=span.has_many_lanes,
         )
-        return choose_plan(
-            schedule, -(-allowance.batch_size // self._ports.batch), resources, passes
-        )
+        return choose_plan(make_schedule, self._invocations_per_batch, constraints, limits.passes)
 
-    def _input_feeds(self, source: Source, rows: Array) -> Sequence[Feed]:
-        if self._front is None:
-            return source.inputs
-        (front, plan), feeds, engine = self._front, source.inputs, self._engine
-        if feeds not in self._caches:
-            again = self._allowance.comes_again
-            self._caches[feeds] = cache.FrontCache(
-                [(value.size, value.dtype) for value in front.outputs],
-                max(len(feed.column) for feed in feeds),
-                plan.lanes * plan.threads,
-                lambda run: engine.run(Work(plan, feeds, Pick(run), 1, comes_again=again)),
-            )
-        self._caches[feeds].fill(rows)
-        return self._caches[feeds].feeds
-
-    def picks(self, source: Source, rows: Array) -> Iterator[Pick]:
-        """The rows, as many at a time as it was planned for."""
-        size = -(-self._allowance.batch_size // self._ports.batch) * self._ports.batch
-        return (source.pick(rows[block]) for block in blocks(len(rows), size))
+    def iterate_batches(self, sampler: Sampler, rows: Array) -> Iterator[BatchIndex]:
+        """Split the rows into batches of the planned size."""
+        batch_size = self._invocations_per_batch * self._ports.batch_size
+        return (sampler.make_batch(rows[block]) for block in blocks(len(rows), batch_size))
 
     def run(
         self,
-        source: Source,
-        pick: Pick,
-        tail: Tail | None = None,
-        factors: Sequence[Array] = (),
-        around: Callable[[BoundStep], None] | None = None,
+        sampler: Sampler,
+        batch_index: BatchIndex,
+        tail: ProgramTail | None = None,
+        row_weights: Sequence[Array] = (),
+        step_hook: StepHook | None = None,
         backward: bool = False,
     ) -> list[Array]:
-        """The outputs of the program, or of its tail, each as (rows, elements)."""
-        targets = [source.feeds[field] for field in tail.fields] if tail else []
-        feeds, count = [*self._input_feeds(source, pick.rows), *targets], len(pick.rows)
-        results, again = list[Array](), self._allowance.comes_again
-        for group in source.groups(pick):
-            plan, members = self._plan(source, group, tail, targets, backward), group.positions
-            work = Work(plan, feeds, pick, self._ports.batch, factors, around, again)
-            if sequences := self._packed(source):
-                return self._run_packed(work, sequences)
-            if members is None:
-                return self._engine.run(work)
-            chosen, own = pick._replace(rows=pick.rows[members]), [f[members] for f in factors]
-            parts = self._engine.run(work._replace(pick=chosen, factors=own))
-            results = results or [np.empty((count, part.shape[1]), part.dtype) for part in parts]
-            for result, part in zip(results, parts, strict=True):
-                result[members] = part
+        """Run a batch, and return the outputs of the model or of `tail`, each as (rows, elements).
+
+        `row_weights` are the tail's inputs with one number per row. With `backward`, the gradients
+        are added to the workers' gradient arrays.
+        """
+        input_feeds: Sequence[Feed] = sampler.inputs
+        if self._backbone:
+            input_feeds = self._backbone.get_feature_feeds(sampler.inputs, batch_index.rows)
+        tail_feeds = _get_tail_feeds(sampler, tail)
+        batching = choose_batching(self._ports, sampler)
+        results: list[Array] = []
+        # Rows of different shapes need different plans, so each group of equal shapes runs alone.
+        for group in sampler.group_by_shape(batch_index):
+            job = BatchJob(
+                self._get_plan(group, batching.span, tail, tail_feeds, backward),
+                [*input_feeds, *tail_feeds],
+                batch_index,
+                self._ports.batch_size,
+                row_weights,
+                step_hook,
+                self._limits.revisits_rows,
+            )
+            if group.positions is None:  # The group is the whole batch.
+                return batching.run(self._engine, job)
+            group_results = batching.run(self._engine, job.select_rows(group.positions))
+            if not results:
+                num_rows = len(batch_index.rows)
+                results = [np.empty((num_rows, r.shape[1]), r.dtype) for r in group_results]
+            for result, group_result in zip(results, group_results, strict=True):
+                result[group.positions] = group_result
         return results
 
-    def _run_packed(self, work: Work, sequences: Sequences) -> list[Array]:
-        """A sequence's results are the sums over its positions."""
-        rows = work.pick.rows
-        pick, owners, parts = pack(sequences, rows, work.plan.lanes, work.plan.workers)
-        factors = [np.append(factor, 0)[owners] for factor in work.factors]
-        totals = []
-        for result in self._engine.run(work._replace(pick=pick, factors=factors, parts=parts)):
-            np.add.at(total := np.zeros((len(rows) + 1, result.shape[1])), owners, result)
-            totals.append(total[:-1])
-        return totals
+    def run_in_parts(self, sampler: Sampler, tail: ProgramTail | None = None) -> list[Array]:
+        """Run every part of every sample, such as a recording's windows: a result row per part."""
+        parts = sampler.split_into_parts()
+        batches = [
+            self.run(parts, batch, tail) for batch in self.iterate_batches(parts, parts.rows)
+        ]
+        return [np.concatenate(outputs) for outputs in zip(*batches, strict=True)]
 
-    def run_in_parts(self, source: Source, tail: Tail | None = None) -> list[Array]:
-        """As `run`, with a row for each part of the source's samples."""
-        parts = source.in_parts()
-        results = [self.run(parts, pick, tail) for pick in self.picks(parts, parts.rows)]
-        return list(map(np.concatenate, zip(*results, strict=True)))
-
-    def gradient(
+    def compute_gradient(
         self,
-        source: Source,
-        pick: Pick,
-        tail: Tail,
-        factors: Sequence[Array],
-        around: Callable[[BoundStep], None] | None = None,
+        sampler: Sampler,
+        batch_index: BatchIndex,
+        tail: ProgramTail,
+        row_weights: Sequence[Array],
+        step_hook: StepHook | None = None,
     ) -> tuple[Array, list[Array]]:
-        """The flat gradient, and the tail's outputs. The next call adds to what is left in it."""
+        """Run the forward and backward pass, and return the flat gradient and the tail's outputs.
+
+        The next call adds to the same gradient array, so the caller must zero it in between.
+        """
         assert self._gradient_plan is not None
+        results: list[Array] = []
         try:
-            results = self.run(source, pick, tail, factors, around, True) if len(pick.rows) else []
+            if len(batch_index.rows):
+                results = self.run(
+                    sampler, batch_index, tail, row_weights, step_hook, backward=True
+                )
         except BaseException:
             self._engine.clear_gradients()
             raise
         return self._engine.sum_gradients(self._gradient_plan), results
 
-    def locate_fault(
-        self, source: Source, tail: Tail, factors: Sequence[float], backward: bool
+    def locate_non_finite(
+        self, sampler: Sampler, tail: ProgramTail, loss_weights: Sequence[float], backward: bool
     ) -> str:
-        """Runs the rows again one by one, to say where a number first is not finite."""
-        finder, each = FaultFinder(), [np.array([factor]) for factor in factors]
+        """Run the rows one at a time, and describe the first step and sample with NaN or infinity.
+
+        Return "" if all numbers are finite.
+        """
+        detector = NonFiniteDetector()
+        row_weights = [np.array([weight]) for weight in loss_weights]
         try:
-            for row in source.rows.reshape(-1, 1):
-                self.run(source, source.pick(row), tail, each, finder, backward)
-                if finder.found:
-                    return f"first in {finder.found}, on {source.locate(row[0])}"
+            for row in sampler.rows.reshape(-1, 1):
+                self.run(sampler, sampler.make_batch(row), tail, row_weights, detector, backward)
+                if detector.location:
+                    return f"first in {detector.location}, on {sampler.locate(row[0])}"
             return ""
         finally:
             self._engine.clear_gradients()
 
-    def rest(self) -> None:
-        """Gives its arenas back until it next runs."""
+    def free_arenas(self) -> None:
+        """Free the arenas. The next run allocates them again."""
         self._engine.free_arenas()
 
-    def limited(self) -> AbstractContextManager[None]:
-        """For other arithmetic of a step, which must keep to the same threads."""
+    def limit_threads(self) -> AbstractContextManager[None]:
+        """Return a context in which the caller's own arithmetic keeps to the same thread limit."""
         return self._engine
 
-    def each_slice(self, work: SliceWork) -> None:
-        """Shares the pieces of the flat weights among the gradient's threads."""
+    def for_each_weight_slice(self, function: WeightSliceFunction) -> None:
+        """Call `function` on slices that cover the flat weights, on the training step's threads."""
         assert self._gradient_plan is not None
-        self._engine.each_slice(self._gradient_plan, work)
+        self._engine.for_each_weight_slice(self._gradient_plan, function)
 
-    def mark_all(self) -> None:
-        """Weights may move that its own gradients have not reached."""
-        self._engine.marks.add_all()
-
-
-def _own_bytes(plan: Plan) -> int:
-    arenas = plan.workers * plan.arena.size
-    return constant_bytes(plan.schedule) + arenas + 4 * plan.prepared_elements
+    def mark_all_weights_touched(self) -> None:
+        """Make updates cover all weights, including those that no gradient here has touched."""
+        self._engine.touched_weights.mark_all()
 
 
-_Key = TypeVar("_Key")
-_Item = TypeVar("_Item")
-
-
-def _remember(recent: dict[_Key, _Item], key: _Key, item: _Item) -> None:
-    if len(recent) >= _MOST_PLANS:
-        del recent[next(iter(recent))]
-    recent[key] = item
+def _get_tail_feeds(sampler: Sampler, tail: ProgramTail | None) -> list[Feed]:
+    return [sampler.feeds[field] for field in tail.fields] if tail else []

@@ -1,4 +1,5 @@
-"""Private. What a model is to learn from its data: losses, metrics, and a module per job.
+"""What a model learns from its data: one package per task, and the parts that tasks share.
 
-`infer_task` does all the guessing. The `Task` that it returns binds further data the same way.
+`registry` lists the tasks, and `base.Task` says what each one implements. Binding a task to a model
+and a dataset gives a `BoundTask`, which is all that training and evaluation know of it.
 """

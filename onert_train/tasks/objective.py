@@ -1,150 +1,111 @@
-"""What a job is asked, and what it answers with."""
+"""`Objective`: one term of the total loss, with its targets and metrics."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
-from ..data.columns import Column, Notify
-from ..data.given import Data
+from ..data.columns import Column
+from ..data.feed import Feed
 from ..data.ports import Port
-from ..data.source import Feed, Field, Source
+from ..data.sampler import Field, Sampler
 from ..errors import DataError
 from ..kernels.arrays import Array
-from ..settings import LossChoice, Settings, TaskName
+from ..messages import Notifier
+from ..settings import ClassWeights
 from ..state import ModelState
-from .decisions import Decided
-from .endings import Ending
-from .losses import Loss
-from .metrics import Losses, Metric, Review
+from .losses.base import Loss
+from .metrics.base import ErrorAnalyzer, HighestLossAnalyzer, Metric
 
-
-class Output(NamedTuple):
-    """All that is known of one output."""
-
-    port: Port
-    ending: Ending
-    targets: Column | None  # None in a smoke run.
-    loss: LossChoice | None  # The user's choice.
-    labels: Sequence[str]  # The model's own names for its classes.
-    decided: Decided | None = None  # Then the port and the ending are those of the scores.
-
-
-class Situation(NamedTuple):
-    settings: Settings
-    notify: Notify
-    synthetic_samples: int  # Above 0 in a smoke run, where a job draws its targets.
-    further_targets: Mapping[int, Column]  # Those that belong to no output, by negative numbers.
-    labels: Sequence[str]  # The user's names, for whichever output has that many classes.
-    state: ModelState
-    inputs: Mapping[Field, Feed]
-    targets: Sequence[Column]  # All that the data has, in its order.
-
-
-class Habit(NamedTuple):
-    """How a job trains where the user has not said."""
-
-    samples: int = 0  # It sees about so many, in as many epochs as that takes.
-    batch_size: int | None = None
-    augments: bool = False
-    worth: int = 1  # A sample teaches as much as so many with a single label.
+Feeds = Mapping[Field, Feed]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Objective:
-    """One term of the total loss. A job subclasses it to say how its targets are read."""
+    """A loss and metrics on some of a model's outputs.
 
-    job: ClassVar[TaskName | None] = None
-    habit: ClassVar[Habit] = Habit()
+    A task subclasses it and implements `make_feed`. The other methods have defaults.
+    """
 
     name: str
     ports: Sequence[Port]  # The outputs that it reads.
     fields: Sequence[Field]  # Its targets.
     loss: Loss
     weight: float = 1.0
-    metrics: Sequence[Metric] = ()  # Measured in every step.
-    evaluation_metrics: Sequence[Metric] = ()  # And these in every evaluation.
-    class_names: Sequence[str] = field(default_factory=tuple)
+    task_name: str | None = None  # None for a user's loss function or a teacher's outputs.
+    metrics: Sequence[Metric] = ()  # Measured in every training step and evaluation.
+    evaluation_metrics: Sequence[Metric] = ()  # Measured only in evaluations.
+    class_names: Sequence[str] = ()
 
-    colours: Sequence[int] = ()  # Of each class in the masks, or -1.
-    heads: Sequence[int] = ()  # The operators that are its last layer, if those are several.
-    fixed: Sequence[int] = ()  # The operators whose constants must not train.
-    decisions: Mapping[int, Sequence[int]] = field(default_factory=dict)  # Their scores' tensors.
-
-    def feed(self, field: Field, column: Column) -> Feed:
-        """Checks a column of targets, and fits it to the loss."""
-        raise NotImplementedError
-
-    def feeds(
-        self, columns: Mapping[int, Column], inputs: Mapping[Field, Feed]
-    ) -> dict[Field, Feed]:
-        """For all its fields, from further data."""
-        if any(field.tensor not in columns for field in self.fields):
-            raise DataError(f"there is no target for the output '{self.name}'")
-        return {field: self.feed(field, columns[field.tensor]) for field in self.fields}
-
-    def share(self, targets: Sequence[Array]) -> Array | int:
-        """0 for held-out samples that are only there for a metric, and else 1."""
-        return 1
-
-    def mean_of(self, parts: Array, counts: Array) -> Array:
-        """What the loss reads of samples that ran in so many parts each."""
-        return means(parts, counts)
-
-    def reviews(self) -> Sequence[Review]:
-        """What finds its mistakes."""
-        return [Losses()]
-
-    def learnable(self, source: Source, notify: Notify) -> Source:
-        """The samples that it should train on."""
-        return source
-
-    def report(self, top_k: int) -> Sequence[Metric]:
-        """What a full evaluation measures beyond `metrics`."""
-        return ()
-
-    def for_training(self, source: Source, settings: Settings) -> Self:
-        """With what only training uses, so that validation losses stay comparable."""
-        return self
-
-    def baseline(self, source: Source) -> float | None:
-        """The loss of always giving the same answer, where no accuracy shows that."""
-        return None
-
-    def strata(self, source: Source) -> Array | None:
-        """Each row's class, if a split should give every class its share."""
-        return None
+    head_operators: Sequence[int] = ()  # The operators of its last layer, if there are several.
+    frozen_operators: Sequence[int] = ()  # The operators whose constants must not train.
+    # For each discrete output, such as an ArgMax, the tensors that hold its scores.
+    score_tensors: Mapping[int, Sequence[int]] = field(default_factory=dict)
 
     @property
     def class_count(self) -> int:
         return len(self.class_names)
 
-    def learned_names(self) -> Mapping[int, Sequence[str]]:
-        """By output, the class names that the trained model should have."""
-        return {}
+    def make_feed(self, column: Column) -> Feed:
+        """Check a column of targets, and return the feed that converts it for the loss."""
+        raise NotImplementedError
+
+    def make_feeds(self, targets: Mapping[Field, Column], inputs: Feeds) -> dict[Field, Feed]:
+        """Return the feeds of all its targets for another dataset, such as the validation data."""
+        if any(field not in targets for field in self.fields):
+            raise DataError(f"there is no target for the output '{self.name}'")
+        return {field: self.make_feed(targets[field]) for field in self.fields}
+
+    def mask_samples(self, targets: Sequence[Array]) -> Array | int:
+        """Return 1 for each sample that counts for the loss, and 0 if only metrics use it."""
+        return 1
+
+    def average_windows(self, windows: Array, counts: Array) -> Array:
+        """Combine the outputs for the windows of long samples, which have `counts` windows each."""
+        return average_groups(windows, counts)
+
+    def make_error_analyzers(self) -> Sequence[ErrorAnalyzer]:
+        """Return what describes each sample's mistake for `--mistakes`."""
+        return [HighestLossAnalyzer()]
+
+    def make_report_metrics(self, top_k: int) -> Sequence[Metric]:
+        """Return the metrics that only a full evaluation measures, such as a confusion matrix."""
+        return ()
+
+    def select_training_samples(self, sampler: Sampler, notifier: Notifier) -> Sampler:
+        """Return the samples that should be trained on."""
+        return sampler
+
+    def for_training(
+        self, sampler: Sampler, label_smoothing: float, class_weights: ClassWeights
+    ) -> Self:
+        """Return the objective for training steps. Validation keeps the plain loss."""
+        return self
+
+    def compute_baseline_loss(self, sampler: Sampler) -> float | None:
+        """Return the loss of always predicting the mean, if there is no accuracy to go by."""
+        return None
+
+    def read_sample_classes(self, sampler: Sampler) -> Array | None:
+        """Return each sample's class, if it has exactly one. Stratified splits use these."""
+        return None
+
+    def annotate(self, state: ModelState) -> ModelState:
+        """Return the model with what its file should remember, such as the class names."""
+        return state
 
 
-Found = tuple[Objective, Mapping[Field, Feed]]
-Recognise = Callable[[Sequence[Output], Situation], Sequence[Found]]
-"""Is offered the outputs that no earlier job has taken, and answers for those that it knows."""
+FedObjective = tuple[Objective, Feeds]
+"""An objective with the feeds of its targets in the first dataset."""
 
 
-class Job(NamedTuple):
-    """One that takes the whole model, where the data or the user asks for it."""
-
-    claim: Callable[[ModelState, Data, Settings], Sequence[int]]
-    """The tensors where its loss attaches; none if this is not its job."""
-    recognise: Recognise
-    with_classes: Callable[[ModelState, Data, Settings, Notify], ModelState]
-    """The model with a head for the data's classes, if the settings ask for that."""
-
-
-def means(parts: Array, counts: Array) -> Array:
-    """Of so many consecutive rows each."""
-    totals = np.add.reduceat(parts, np.cumsum(counts) - counts)
-    return np.asarray(totals / counts.reshape(-1, *[1] * (parts.ndim - 1)), parts.dtype)
+def average_groups(rows: Array, counts: Array) -> Array:
+    """Return the mean of each group of consecutive rows. `counts` has the groups' sizes."""
+    totals = np.add.reduceat(rows, np.cumsum(counts) - counts)
+    return np.asarray(totals / counts.reshape(-1, *[1] * (rows.ndim - 1)), rows.dtype)
 
 
 def target_field(port: Port) -> Field:
+    """Return the field that holds the targets of an output."""
     return Field("target", port.index)

@@ -1,1 +1,5 @@
-"""Private. From a model's state and a task to a new state: the learner, and the run around it."""
+"""Trains a model: from a prepared task and dataset to new weights and a history.
+
+`fit` is the whole run. `Trainer` takes single steps, and callbacks add everything that happens
+between steps.
+"""

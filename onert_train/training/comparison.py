@@ -1,162 +1,201 @@
-"""The starting model and the written one, measured on the same samples."""
+"""Compares the trained model with the starting model and the teacher, on the same samples."""
 
 import math
-from contextlib import nullcontext, suppress
-from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
-from ..data.columns import silent
-from ..data.given import Data, asked_as, held_out_part
-from ..data.source import Source
+from ..data.sampler import Sampler
 from ..errors import DataError, DivergedError, SettingsError
+from ..messages import Notifier
+from ..random_streams import Subsample
 from ..runtime.executable import Executable
-from ..runtime.memory import tidy
-from ..tasks.figures import Evaluation, headline
-from ..tasks.infer import infer_task
-from ..tasks.teaching.teacher import for_labels
-from .cluster import get_cluster
-from .evaluation import allowance_for, measure
-from .problem import Problem
+from ..runtime.memory import release_unused_memory
+from ..tasks.base import TaskContext
+from ..tasks.bound_task import BoundTask
+from ..tasks.distillation.loss import AGREEMENT
+from ..tasks.distillation.teacher import strip_teacher_weights
+from ..tasks.metrics.definitions import MetricValue, find_main_score
+from ..tasks.metrics.results import Evaluation
+from ..tasks.selection import select_task
+from .input_range import check_input_range
+from .measurement import measure
 from .results import History
 from .run import Run
+from .setup import TrainingSetup
 
-_FEWEST, _MOST, _SHARE = 128, 2048, 1 / 8
-_FREE_FLOPS = 2e9  # So much takes no time that anyone notices.
-_NOISE_IN_ACCURACY, _NOISE_IN_LOSS = 0.02, 0.01
-_MOST_VALUES, _FEWEST_FOR_A_MEAN, _CLEARLY = 1 << 18, 16, 1.5
-_TOO_FEW_TO_TELL, _LEAST_AGREEMENT = 100, 0.9
-# A short measurement is finished before a request to stop is answered, so that the first step can
-# leave a checkpoint.
-_PATIENCE = 2048
+# The comparison uses a sample of the training data if there is no validation data.
+_MIN_PREDICTIONS = 128
+_MIN_SAMPLES = 16
+_MAX_SAMPLES = 2048
+_SAMPLED_SHARE = 1 / 8
+_FREE_FLOPS = 2e9  # So much computing takes no time that anyone notices.
 
-
-class Start(NamedTuple):
-    samples: Source
-    figures: Evaluation | None  # A smoke run has none.
-
-
-def _yardstick(problem: Problem, seed: int) -> Source:
-    """The validation data, or else a sample of the training data."""
-    training = problem.training
-    fewest = max(_FEWEST_FOR_A_MEAN, _FEWEST / problem.task.figures_per_sample(training))
-    wanted = max(fewest, len(training) * _SHARE, _FREE_FLOPS / max(1, problem.flops()))
-    if problem.validation or len(training) <= min(wanted, _MOST):
-        return problem.validation or training
-    drawn = training.drawn(int(min(wanted, _MOST)), seed + 1)
-    return training.at(np.sort(drawn.rows))
+_SCORE_NOISE = 0.02
+_RELATIVE_LOSS_NOISE = 0.01
+_MIN_AGREEMENT = 0.9
+_BASELINE_MARGIN = 1.5  # A loss this many times the constant predictor's is clearly worse.
+_MAX_BASELINE_VALUES = 1 << 18
+_MIN_SAMPLES_TO_SEE_FORGETTING = 100
+_MIN_ACCURACY_TO_FORGET = 0.4
 
 
-def measure_start(run: Run) -> Start:
-    """It also warns if the figures point to a wrong input range."""
-    problem, learner = run.problem, run.learner
-    tidy(problem.state)
-    samples, figures = _yardstick(problem, run.settings.seed), None
-    tick = partial(run.reporter.evaluating, patience=_PATIENCE)
-    # In the training data, the step that meets such a number can say more about it.
-    with nullcontext() if problem.validation else suppress(DivergedError):
-        if not problem.task.is_synthetic:
-            figures = learner.evaluate_as_written(samples, tick, is_untrained=True)
-            learner.check_range(figures, run.notify)
-    return Start(samples, figures)
+def choose_comparison_samples(setup: TrainingSetup, seed: int) -> Sampler:
+    """Return the validation data, or else a sample of the training data."""
+    if setup.validation:
+        return setup.validation
+    training = setup.training
+    minimum = max(
+        _MIN_SAMPLES, _MIN_PREDICTIONS / setup.task.count_predictions_per_sample(training)
+    )
+    affordable = _FREE_FLOPS / max(1, setup.count_flops())
+    count = min(max(minimum, len(training) * _SAMPLED_SHARE, affordable), _MAX_SAMPLES)
+    if len(training) <= count:
+        return training
+    sample = training.random_subset(int(count), seed + Subsample.BEFORE_AND_AFTER)
+    return training.with_rows(np.sort(sample.rows))
 
 
-def compare_with_teacher(run: Run, data: Data, start: Start) -> Evaluation | None:
-    """Where labels judge, they judge the teacher too. One of another form is passed over."""
-    problem, settings, before = run.problem, for_labels(run.settings), start.figures
-    teacher = problem.teacher
-    if not (teacher and before) or teacher.is_self or problem.task.judging is problem.task:
+def evaluate_initial_model(run: Run, samples: Sampler) -> Evaluation | None:
+    """Evaluate the starting model, and warn if its results point to a wrong input range."""
+    setup = run.setup
+    evaluation = None
+    release_unused_memory(setup.state)
+    if setup.task.is_synthetic:
         return None
-    held_out = held_out_part(data, settings)
-    part, cluster = asked_as(held_out or data, data), get_cluster(settings.distributed)
     try:
-        task, source = infer_task(teacher.state, part, settings, silent)
+        # A short evaluation ends before a request to stop is answered, so that the first step
+        # can still leave a checkpoint.
+        evaluation = run.evaluator.evaluate_initial(samples, stop_after=_MAX_SAMPLES)
+        check_input_range(
+            setup.state,
+            setup.task.primary_task,
+            setup.training,
+            evaluation,
+            run.trainer.executable,
+            run.config.hardware.cluster,
+            run.notifier,
+        )
+    except DivergedError:
+        # For training samples, the step that meets the same number gives a better message.
+        if setup.validation:
+            raise
+    return evaluation
+
+
+def evaluate_teacher(run: Run, samples: Sampler) -> Evaluation | None:
+    """Evaluate the teacher on the labels, if there are any and its outputs fit them."""
+    setup, teacher, hardware = run.setup, run.setup.teacher, run.config.hardware
+    if not teacher or teacher.is_self or not run.initial_evaluation:
+        return None
+    if setup.task.evaluation_task is setup.task:  # There are no labels.
+        return None
+    settings = strip_teacher_weights(run.config.settings)
+    dataset = setup.dataset.validation_for(settings) or setup.dataset
+    context = TaskContext(teacher.model, dataset.with_options_of(setup.dataset), settings)
+    try:
+        task, sampler = select_task(context).bind(context)
     except (DataError, SettingsError):
         return None
-    executable = Executable(
-        teacher.state.graph, task.ports, source, allowance_for(settings, cluster)
-    )
-    theirs = measure(
-        executable, task.scoring(evaluates=True), source.at(start.samples.rows), cluster
-    )
-    figure = headline(theirs.accuracy, theirs.metrics)
-    words = f"{figure[0]} {figure[1]:.2%}, " if figure else ""
-    who = "The float model" if problem.origin is teacher.state else "The teacher"
-    run.notify(f"{who} has {words}loss {theirs.loss:.4g} on the samples that judge this run.")
-    if is_worse(theirs, before) and problem.origin is not teacher.state:
-        run.notify(
-            "Warning: the teacher is worse than the model. Check its classes and input range."
+    limits = hardware.make_limits(run.config.batch_size)
+    executable = Executable(teacher.state.graph, task.ports, sampler, limits)
+    scoring = task.make_scoring(for_evaluation=True)
+    evaluation = measure(executable, scoring, sampler.with_rows(samples.rows), hardware.cluster)
+
+    is_float_source = setup.float_source is teacher.state
+    subject = "The float model" if is_float_source else "The teacher"
+    results = f"loss {evaluation.loss:.4g}"
+    if score := _get_score(evaluation):
+        results = f"{score.definition.title} {score.value:.2%}, {results}"
+    run.notifier.info(f"{subject} has {results} on the samples that this run is evaluated on.")
+    if not is_float_source and is_worse(evaluation, run.initial_evaluation):
+        run.notifier.warn("the teacher is worse than the model. Check its classes and input range.")
+    return evaluation
+
+
+def _get_score(evaluation: Evaluation) -> MetricValue | None:
+    return find_main_score(evaluation.accuracy, evaluation.metrics)
+
+
+def is_worse(after: Evaluation, before: Evaluation) -> bool:
+    """Return whether the main score has clearly fallen, or the loss has risen without a gain."""
+    old, new = _get_score(before), _get_score(after)
+    score_drop = old.value - new.value if old and new else 0
+    has_higher_loss = after.loss - before.loss > _RELATIVE_LOSS_NOISE * abs(before.loss)
+    return score_drop > _SCORE_NOISE or (score_drop >= 0 and has_higher_loss)
+
+
+def warn_of_quantization_loss(
+    task: BoundTask, after: Evaluation | None, teacher: Evaluation | None, notifier: Notifier
+) -> None:
+    """Warn if a quantized model is clearly worse than its float source, whatever it gained."""
+    if not (after and task.recovers_precision):
+        return
+    score = _get_score(after)
+    float_score = _get_score(teacher) if teacher else None
+    agreement = (after.metrics or {}).get(AGREEMENT, 1)
+    if score and float_score and float_score.value - score.value > _SCORE_NOISE:
+        gap = (
+            f"has {score.definition.title} {score.value:.1%}, and the float model "
+            f"{float_score.value:.1%}"
         )
-    return theirs
-
-
-def shortfall(problem: Problem, after: Evaluation | None, twin: Evaluation | None) -> str | None:
-    """A warning, if a small file stays clearly behind its twin, which "before" does not show."""
-    if not (after and problem.task.recovers):
-        return None
-    theirs, ours = (each and headline(each.accuracy, each.metrics) for each in (twin, after))
-    if theirs and ours and theirs[1] - ours[1] > _NOISE_IN_ACCURACY:
-        words = f"has {ours[0]} {ours[1]:.1%}, and its float twin {theirs[1]:.1%}"
-    elif (agreement := (after.metrics or {}).get("agreement", 1)) < _LEAST_AGREEMENT:
-        words = f"gives its float twin's answer for only {agreement:.1%} of the samples"
+    elif agreement < _MIN_AGREEMENT:
+        gap = f"gives the float model's answer for only {agreement:.1%} of the samples"
     else:
-        return None
-    return (
-        f"Warning: the written model {words}. Give more samples or --epochs, or keep more bits "
+        return
+    notifier.warn(
+        f"the written model {gap}. Give more samples or --epochs, or keep more bits "
         "with --quantize int8-weights or float16."
     )
 
 
-def is_worse(after: Evaluation, before: Evaluation) -> bool:
-    """The accuracy or the job's own figure decides, unless it has hardly moved."""
-    was, now = (headline(each.accuracy, each.metrics) for each in (before, after))
-    fall = was[1] - now[1] if was and now else 0
-    has_risen = after.loss - before.loss > _NOISE_IN_LOSS * abs(before.loss)
-    return fall > _NOISE_IN_ACCURACY or (fall >= 0 and has_risen)
-
-
-def _better_constant(problem: Problem, after: Evaluation) -> float | None:
-    (objective, *others), samples = (
-        problem.task.judging.objectives,
-        problem.validation or problem.training,
-    )
-    count = min(_FEWEST, _MOST_VALUES // math.prod(objective.ports[0].sample_shape))
-    if others or min(count, len(samples)) < _FEWEST_FOR_A_MEAN:
-        return None
-    loss = objective.baseline(samples.drawn(count, 0))
-    return loss if loss and after.outputs[0].loss > _CLEARLY * loss else None
-
-
-def verdict(run: Run, history: History) -> str | None:
-    """What the user must know beyond the figures."""
-    problem, settings, before, after = run.problem, run.settings, history.before, history.after
+def review_result(run: Run, history: History) -> None:
+    """Tell the user if the trained model is worse, useless, or too little tested."""
+    setup, before, after = run.setup, history.before, history.after
     if not (before and after) or after is before:
-        return None
+        return
+    had_skill = not setup.state.new_head and (before.accuracy or 0) > _MIN_ACCURACY_TO_FORGET
+    has_few_samples = len(setup.training) < _MIN_SAMPLES_TO_SEE_FORGETTING
     if is_worse(after, before):
-        figures = f"loss {before.loss:.4g} to {after.loss:.4g}"
-        was, now = (headline(each.accuracy, each.metrics) for each in (before, after))
-        if was and now:
-            figures = f"{was[0]} {was[1]:.1%} to {now[1]:.1%}, {figures}"
-        advice = (
-            "Leave --learning-rate out or lower it"
-            if settings.learning_rate and "learning_rate" not in problem.chosen
-            else "Check the labels, try a low --learning-rate"
-        )
-        return (
-            f"Warning: the trained model is worse than the one that it started from, on the "
-            f"{'validation' if problem.validation else 'training'} data: {figures}. {advice}"
-            f"{'' if settings.keep_best else ', or give --keep-best'}."
-        )
-    if constant := _better_constant(problem, after):
-        return (
-            f"Warning: always giving the targets' mean has a loss of about {constant:.3g}, which "
+        run.notifier.warn(_describe_worse_model(run, before, after))
+    elif baseline := _find_better_baseline(setup, after):
+        run.notifier.warn(
+            f"always giving the targets' mean has a loss of about {baseline:.3g}, which "
             "beats the trained model. Bring inputs and targets to a size near 1, or train longer."
         )
-    is_kept = not problem.state.new_head and (before.accuracy or 0) > 0.4
-    if is_kept and not problem.validation and len(problem.training) < _TOO_FEW_TO_TELL:
-        return (
-            f"These {len(problem.training)} samples cannot show what the model has forgotten; "
+    elif had_skill and has_few_samples and not setup.validation:
+        run.notifier.info(
+            f"These {len(setup.training)} samples cannot show what the model has forgotten; "
             "--validation-data can."
         )
+
+
+def _describe_worse_model(run: Run, before: Evaluation, after: Evaluation) -> str:
+    """Return the warning for a model that training has made worse, with advice."""
+    change = f"loss {before.loss:.4g} to {after.loss:.4g}"
+    old, new = _get_score(before), _get_score(after)
+    if old and new:
+        change = f"{old.definition.title} {old.value:.1%} to {new.value:.1%}, {change}"
+    advice = "Check the labels, try a low --learning-rate"
+    if run.config.settings.learning_rate and "learning_rate" not in run.setup.task_settings:
+        advice = "Leave --learning-rate out or lower it"
+    if not run.config.keep_best:
+        advice += ", or give --keep-best"
+    part = "validation" if run.setup.validation else "training"
+    return (
+        f"the trained model is worse than the one that it started from, on the {part} data: "
+        f"{change}. {advice}."
+    )
+
+
+def _find_better_baseline(setup: TrainingSetup, after: Evaluation) -> float | None:
+    """Return the loss of always predicting the targets' mean, if that clearly beats the model."""
+    objective, *others = setup.task.evaluation_task.objectives
+    samples = setup.validation or setup.training
+    output_size = math.prod(objective.ports[0].sample_shape)
+    count = min(_MIN_PREDICTIONS, _MAX_BASELINE_VALUES // output_size)
+    if others or min(count, len(samples)) < _MIN_SAMPLES:
+        return None
+    baseline = objective.compute_baseline_loss(samples.random_subset(count, 0))
+    if baseline and after.outputs[0].loss > _BASELINE_MARGIN * baseline:
+        return baseline
     return None

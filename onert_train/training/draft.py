@@ -1,85 +1,115 @@
-"""A model while it learns: its live weights, and how far its last layers' results have reached."""
+"""`ModelDraft`: the part of a model in training that is needed to export it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ..edits.dithering import dithered
-from ..edits.merging import merge, needs_sketch, with_merged
-from ..edits.open_ranges import open_groups, widened
-from ..edits.requantize import store
-from ..edits.trainable import Trainable
+from ..analysis.activation_ranges import find_output_range_groups, widen_range
 from ..graph.ir import Graph, Quantization
-from ..graph.ops.adapters import Factors
+from ..graph.ops.lora import LoRAFactors
 from ..kernels.arrays import Array
-from ..state import Merged, ModelState
+from ..state import MergedWeights, ModelState
+from ..transforms.lora.merging import merge_adapters, needs_sketch, with_merged_weights
+from ..transforms.quantization.requantize import requantize
+from ..transforms.quantization.stochastic_rounding import round_master_weights
+from ..transforms.trainable import TrainableGraph
 from .weights import Weights
 
+MeasureInputs = Callable[[dict[int, LoRAFactors]], Mapping[int, Array | None]]
+"""Returns the input statistics of the layers that have these adapters, by weight tensor."""
 
-class Draft:
-    """It holds no optimizer, executable or data, so a model may keep it until it is next read."""
+
+class ModelDraft:
+    """The starting model, the current weights and the output ranges observed so far.
+
+    In a quantized model, the activations after the last trained layers have "open" ranges: training
+    does not clamp them, and `export` widens them to hold the values that were observed.
+
+    A draft holds no optimizer, executable or data, so a model can keep one and export it lazily.
+    """
 
     def __init__(
         self,
-        start: ModelState,
-        trainable: Trainable,
+        initial_state: ModelState,
+        trainable: TrainableGraph,
         weights: Weights,
         outputs: Sequence[int],
     ) -> None:
-        self._start, self._graph, self._weights = start, trainable.graph, weights
-        self._groups = open_groups(self._graph, outputs, trainable.parameters)
-        self.open_ranges = list(dict.fromkeys(i for g in self._groups for i in g.measured))
-        self._reach = dict.fromkeys(self.open_ranges, (0.0, 0.0))
-        self._merged: dict[int, Merged] = {}
+        self._initial_state = initial_state
+        self._graph = trainable.graph
+        self._weights = weights
+        self._range_groups = find_output_range_groups(self._graph, outputs, trainable.parameters)
+        measured = (index for group in self._range_groups for index in group.measured)
+        self.open_ranges = list(dict.fromkeys(measured))  # The tensors to observe.
+        self._observed = dict.fromkeys(self.open_ranges, (0.0, 0.0))  # Minimum and maximum.
+        self._merged_weights: dict[int, MergedWeights] = {}
+        self.is_calibrated = True  # Whether the observed ranges are those of the current weights.
 
-    def follow(self, graph: Graph) -> None:
-        """It differs in the quantizations of inner tensors and weights."""
+    def set_graph(self, graph: Graph) -> None:
+        """Switch to a graph that differs only in the scales and zero points of inner tensors."""
         self._graph = graph
 
     @property
     def is_lossy(self) -> bool:
-        """Whether the written model can differ from the one that the steps compute with."""
-        types = {self._graph.tensors[index].type_name for index in self._weights.slices}
-        return bool(self._groups or types - {"float32"})
+        """Whether the exported model can give other results than the one that training runs."""
+        tensors = (self._graph.tensors[index] for index in self._weights.slices)
+        return bool(self._range_groups) or any(tensor.type_name != "float32" for tensor in tensors)
 
-    def observe(self, results: Sequence[Array]) -> bool:
-        """Takes the extents of the tensors with open ranges. Says whether any reached further."""
-        before = dict(self._reach)
-        for index, result in zip(self.open_ranges, results, strict=True):
-            finite, (low, high) = result[np.isfinite(result)], before[index]
-            self._reach[index] = finite.min(initial=low), finite.max(initial=high)
-        return self._reach != before
+    def observe_ranges(self, activations: Sequence[Array]) -> bool:
+        """Record values of each tensor in `open_ranges`. Return whether any range has grown."""
+        previous = dict(self._observed)
+        for index, values in zip(self.open_ranges, activations, strict=True):
+            finite = values[np.isfinite(values)]
+            low, high = previous[index]
+            self._observed[index] = finite.min(initial=low), finite.max(initial=high)
+        return self._observed != previous
 
-    def forget_reach(self) -> None:
-        self._reach = dict.fromkeys(self._reach, (0.0, 0.0))
+    def reset_ranges(self) -> None:
+        self._observed = dict.fromkeys(self.open_ranges, (0.0, 0.0))
 
-    def state(self, shared: bool = False) -> ModelState:
-        """A `shared` one saves a copy of the weights, and holds only until the next update."""
-        masters, start = self._weights.masters(shared), self._start
-        values = dithered(masters, self._graph, start.file.graph)
-        state = replace(start, graph=store(self._graph, values, self._ranges()), masters=masters)
-        self.merge(lambda coarse: {})
-        return with_merged(state, self._merged) if self._merged else state
+    def export(self, share_weights: bool = False) -> ModelState:
+        """Return the model with the current weights, rounded to the file's types.
 
-    def merge(self, sketch: Callable[[dict[int, Factors]], Mapping[int, Array | None]]) -> None:
-        """Merges the late adapters, once for each state of the weights."""
-        if self._merged or not (factors := self._weights.late_factors()):
+        `share_weights` saves a copy of the weights, but the result is valid only until they change.
+        """
+        masters = self._weights.get_master_weights(share_weights)
+        rounded = round_master_weights(masters, self._graph, self._initial_state.file.graph)
+        graph = requantize(self._graph, rounded, self._widen_output_ranges())
+        state = replace(self._initial_state, graph=graph, master_weights=masters)
+        self.merge_adapters()
+        if self._merged_weights:
+            return with_merged_weights(state, self._merged_weights)
+        return state
+
+    def merge_adapters(self, measure_inputs: MeasureInputs | None = None) -> None:
+        """Merge the deferred LoRA adapters, and cache the result until the weights change.
+
+        With `measure_inputs`, layers of fewer than 8 bits get GPTQ-style rounding.
+        """
+        if self._merged_weights:
             return
-        coarse = {i: own for i, own in factors.items() if needs_sketch(self._graph.tensors[i])}
-        for index, found in (sketch(coarse) if coarse else {}).items():
-            factors[index] = factors[index]._replace(sketch=found)
-        self._merged = merge(self._start, factors)
+        factors = self._weights.copy_deferred_factors()
+        if not factors:
+            return
+        low_bit = {i: lora for i, lora in factors.items() if needs_sketch(self._graph.tensors[i])}
+        if low_bit and measure_inputs:
+            for index, statistics in measure_inputs(low_bit).items():
+                factors[index] = factors[index]._replace(input_statistics=statistics)
+        self._merged_weights = merge_adapters(self._initial_state, factors)
 
-    def forget_merged(self) -> None:
-        self._merged = {}
+    def invalidate(self) -> None:
+        """Drop what was derived from weights that have since changed."""
+        self.is_calibrated = False
+        self._merged_weights = {}
 
-    def _ranges(self) -> dict[int, Quantization]:
-        ranges = {}
-        for group in self._groups:
+    def _widen_output_ranges(self) -> dict[int, Quantization]:
+        """Return new quantization parameters for the tensors whose values left their range."""
+        widened = {}
+        for group in self._range_groups:
             tensor = self._graph.tensors[group.members[0]]
-            values = [v for i in group.measured for v in self._reach[i]]
-            quantization = widened(tensor, min(values), max(values))
+            extremes = [value for index in group.measured for value in self._observed[index]]
+            quantization = widen_range(tensor, min(extremes), max(extremes))
             if quantization is not tensor.quantization:
-                ranges.update(dict.fromkeys(group.members, quantization))
-        return ranges
+                widened.update(dict.fromkeys(group.members, quantization))
+        return widened

@@ -1,192 +1,191 @@
-"""A whole run, from a model's state and data to its history."""
+"""`fit`: a whole training run, from a model and data to its history."""
 
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from ..data.columns import Notify, silent
-from ..data.given import Data, files_of
-from ..files import require_apart
-from ..kernels.backend import load_backend
+from ..data.sampler import Sampler
+from ..data.user_data import Data
+from ..files import check_inputs_not_overwritten
+from ..messages import Notifier
 from ..settings import Settings
 from ..state import ModelState
-from ..tasks.figures import Evaluation
-from ..tasks.habits import adopted
-from .checkpoints import Checkpoints
-from .cluster import get_cluster
-from .comparison import compare_with_teacher, measure_start, shortfall, verdict
-from .conclusion import conclude
-from .epochs import EpochEnded, Stepped, epochs
-from .evaluation import allowance_for
-from .guard import Guard
-from .imprinting import imprint, lacks_old_classes
-from .learner import Learner, Visits
-from .probe import Probe
-from .problem import Problem, pose, split, vet
-from .progress import Progress
-from .quantizing import pose_quantized, require_quantizable
-from .ranging import Ranging
-from .refitting import refit
-from .reporter import Reporter
-from .results import Epoch, History, Observer
-from .run import Publish, Run
-from .tuning import begin_as_chosen, begin_as_given
+from ..tasks.base import TaskContext
+from ..tasks.metrics.results import Evaluation
+from ..tasks.selection import make_context
+from .auto_recipe.choose import start_automatic_recipe, start_manual_recipe
+from .auto_recipe.lr_finder import LRFinder
+from .auto_recipe.rollback import DivergenceRollback
+from .callbacks.base import Callback
+from .callbacks.best_weights import BestWeights
+from .callbacks.early_stopping import EarlyStopping
+from .callbacks.log import JsonLog
+from .callbacks.observer import ObserverCallback
+from .checkpoint.callback import Checkpoints
+from .comparison import (
+    choose_comparison_samples,
+    evaluate_initial_model,
+    evaluate_teacher,
+    review_result,
+    warn_of_quantization_loss,
+)
+from .config import Hardware, RunConfig, resolve_config
+from .distributed import get_cluster
+from .evaluator import Evaluator
+from .exporter import ModelExporter
+from .finalize import finalize_run
+from .imprinting.fit_classes import imprint, lacks_old_classes
+from .loop import run_epochs
+from .qat.convert import prepare_quantized_run, require_quantizable
+from .qat.init_from_float import init_from_float
+from .qat.range_observer import RangeObserver
+from .results import History, Observer
+from .run import Run
+from .setup import TrainingSetup, prepare_run, split_samples, validate_run
+from .task_defaults import report_task_settings
+from .trainer import Trainer
+
+SplitSamples = Callable[[TrainingSetup, RunConfig, Notifier], TrainingSetup]
 
 
-class Hooks:
-    """Where the rest of this package takes part in a run. Users have the `Observer`."""
+@dataclass(frozen=True)
+class RunExtensions:
+    """What the caller of `fit` adds to a run, or replaces in it."""
 
-    may_idle = False  # Whether a run that trains nothing is allowed.
-
-    def split(self, problem: Problem, data: Data, settings: Settings, notify: Notify) -> Problem:
-        return split(problem, data, settings, notify)
-
-    def on_ready(self, problem: Problem, learner: Learner) -> None:
-        """All is checked and planned, and no step has been taken."""
-
-    def on_checked(self) -> None:
-        """The data is sound too."""
-
-    def on_begun(self, learner: Learner) -> None:
-        """A fresh run has its recipe and optimizer."""
-
-    def on_started(self, before: Evaluation | None, head: Epoch | None) -> None:
-        """The observer has had its `on_start`, and gets the epochs next."""
-
-    def on_epoch(self, learner: Learner) -> None:
-        """An epoch has ended."""
-
-    def on_ended(self, history: History) -> None:
-        """Only a verdict on the result may follow."""
-
-    def on_checkpointed(self) -> None:
-        """The run ends early, and its checkpoint folder can continue it."""
+    callbacks: Sequence[Callback] = ()
+    split: SplitSamples = split_samples
+    allow_frozen: bool = False  # Whether a run is allowed in which no weight trains.
 
 
 def fit(
-    state: ModelState,
-    data: Data,
-    settings: Settings,
-    observer: Observer,
-    hooks: Hooks,
-    publish: Publish,
+    state: ModelState, data: Data, settings: Settings, observer: Observer, extensions: RunExtensions
 ) -> History:
-    notify, reporter = observer.on_note, Reporter(observer, settings)
-    share = allowance_for(settings, get_cluster(settings.distributed))
-    settings = replace(settings, threads=share.threads)  # A teacher must keep to it too.
+    """Train a model. Its new state reaches the caller through a callback, as `run.result`."""
+    # A teacher is compiled before the config exists, and must keep to the same threads.
+    settings = replace(settings, threads=Hardware.from_settings(settings).threads)
+    context = make_context(state, data, settings, Notifier(observer.on_note))
     if settings.quantize:
-        require_quantizable(state, data, settings)
+        require_quantizable(context)
         if settings.num_classes or settings.add_classes or state.has_untrained_head:
-            state, settings = _with_head_trained(state, data, settings, observer, hooks, publish)
-        problem, settings = pose_quantized(state, data, settings, notify)
-    else:
-        problem = pose(state, data, settings, notify)
-    settings = adopted(problem.chosen, settings, notify if settings.epochs else silent)
-    problem = hooks.split(problem, data, settings, notify)
-    require_apart(filter(None, [settings.log]), files_of(data))
-    vet(problem, settings, notify, hooks.may_idle)
-    imprints = settings.epochs > 0 and lacks_old_classes(problem)
-    settings = replace(settings, epochs=0) if imprints else settings
-
-    with Checkpoints(problem, settings, notify, hooks.on_checkpointed) as checkpoints:
-        learner = Learner(problem, settings, _visits(settings))
-        run = Run(problem, learner, settings, reporter, checkpoints, publish, imprints)
-        hooks.on_ready(problem, learner)
-        problem.inspect(notify)
-        hooks.on_checked()
-        if excuse := load_backend(settings.backend).excuse:
-            notify(f"This run is on NumPy alone, at half the speed or less: {excuse}.")
-        start = measure_start(run)
-        teachers = compare_with_teacher(run, data, start)
-        ranging = Ranging(problem, learner, settings.seed)
-        if settings.quantize:
-            publish(problem.state)
-        progress, guard = _resume_or_begin(run, ranging, hooks)
-        reporter.start(info := learner.info(len(problem.validation or ())), progress)
-        hooks.on_started(start.figures, progress.head)
-        reporter.replay(progress)
-        _train(run, progress, guard, ranging, hooks)
-
-    hooks.on_ended(history := conclude(run, info, progress, start))
-    for words in filter(None, [verdict(run, history), shortfall(problem, history.after, teachers)]):
-        notify(words)
+            context = _train_head_in_float(context, observer, extensions)
+    history, _ = _fit_stage(context, observer, extensions)
     return history
 
 
-def _with_head_trained(
-    state: ModelState,
-    data: Data,
-    settings: Settings,
-    observer: Observer,
-    hooks: Hooks,
-    publish: Publish,
-) -> tuple[ModelState, Settings]:
-    """A run in float comes first, since a new head has nothing to teach yet.
+def _train_head_in_float(
+    context: TaskContext, observer: Observer, extensions: RunExtensions
+) -> TaskContext:
+    """Run without `--quantize` first, since a float model with a new head can teach nothing yet.
 
-    If that only imprints, the data lacks the old classes, and training would forget those.
+    Return the context for the quantization-aware run that follows.
     """
-    latest: list[Learner | ModelState] = [state]
+    settings = context.settings
+    float_settings = replace(settings, quantize=None)
+    if settings.checkpoint_dir:
+        folder = str(Path(settings.checkpoint_dir, "float"))
+        float_settings = replace(float_settings, checkpoint_dir=folder)
+    if settings.log:
+        log = Path(settings.log)
+        float_settings = replace(float_settings, log=log.with_stem(f"{log.stem}.float"))
+    context.notifier.info("The model first learns its new classes in float.")
+    history, result = _fit_stage(replace(context, settings=float_settings), observer, extensions)
+    trained = result.export() if isinstance(result, ModelExporter) else result
 
-    def keep(result: Learner | ModelState) -> None:
-        latest[:] = [result]
-        publish(result)
-
-    folder = settings.checkpoint_dir and str(Path(settings.checkpoint_dir, "float"))
-    observer.on_note("The model first learns its new classes in float.")
-    log = settings.log and Path(settings.log).with_stem(f"{Path(settings.log).stem}.float")
-    in_float = replace(settings, quantize=None, checkpoint_dir=folder, log=log)
-    history = fit(state, data, in_float, observer, hooks, keep)
-    publish(trained := latest[0].export() if isinstance(latest[0], Learner) else latest[0])
-    left = replace(settings, teacher=None, num_classes=None, add_classes=False)
-    return trained, left if history.info.settings.epochs else replace(left, epochs=0)
+    remaining = replace(settings, teacher=None, num_classes=None, add_classes=False)
+    if not history.info.settings.epochs:
+        # If the classes were imprinted, the data lacks the old ones, and training would lose them.
+        remaining = replace(remaining, epochs=0)
+    return replace(context.with_state(trained), settings=remaining)
 
 
-def _visits(settings: Settings) -> Visits:
-    return "again" if settings.epochs > 1 or settings.learning_rate is None else "once"
+def _fit_stage(
+    context: TaskContext, observer: Observer, extensions: RunExtensions
+) -> tuple[History, ModelState | ModelExporter]:
+    """Make one run, and return its history and its result."""
+    log = _make_log(context.settings)
+    setup, config = _prepare(context, extensions)
+    imprints = config.epochs > 0 and lacks_old_classes(setup)
+    if imprints:
+        config = resolve_config(replace(config.settings, epochs=0))
+    is_automatic = config.is_open("learning_rate") and config.epochs and not setup.task.is_synthetic
+
+    with Checkpoints(setup, config, context.notifier) as checkpoints:
+        is_repeated = config.epochs > 1 or config.is_open("learning_rate")
+        trainer = Trainer(setup, config, "repeated" if is_repeated else "once")
+        setup.inspect_data(context.notifier)
+        rollback = DivergenceRollback(LRFinder(setup, config)) if is_automatic else None
+        ranges = RangeObserver(setup, config.seed)
+        best = BestWeights()
+        stopping = EarlyStopping(config.early_stop) if config.early_stop else None
+        # Those that change the weights come first, and the checkpoint saves what all others did.
+        callbacks = [rollback, ranges, best, stopping, *extensions.callbacks]
+        callbacks += [log, ObserverCallback(), checkpoints]
+        run = Run(trainer, config, observer, [callback for callback in callbacks if callback])
+        for callback in run.callbacks:
+            callback.on_setup(run)
+        if reason := trainer.executable.backend.fallback_reason:
+            run.notifier.info(f"This run is on NumPy alone, at half the speed or less: {reason}.")
+
+        samples = choose_comparison_samples(setup, config.seed)
+        run.initial_evaluation = evaluate_initial_model(run, samples)
+        teacher_evaluation = evaluate_teacher(run, samples)
+        if config.settings.quantize:
+            run.result = setup.state
+        if not checkpoints.resume(run):
+            _start_fresh(run, checkpoints, rollback, ranges)
+            if imprints:
+                imprint(run)
+        for callback in run.callbacks:
+            callback.on_start(run)
+        run_epochs(run, setup.training, partial(_validate, run.evaluator))
+
+    history = finalize_run(run, samples, best.weights, imprints)
+    for callback in run.callbacks:
+        callback.on_end(run, history)
+    review_result(run, history)
+    warn_of_quantization_loss(setup.task, history.after, teacher_evaluation, run.notifier)
+    assert run.result is not None
+    return history, run.result
 
 
-def _resume_or_begin(run: Run, ranging: Ranging, hooks: Hooks) -> tuple[Progress, Guard | None]:
-    problem, learner, settings = run.problem, run.learner, run.settings
-    is_open = settings.learning_rate is None and settings.epochs and not problem.task.is_synthetic
-    probe = Probe(problem.task, problem.training, settings) if is_open else None
-    if progress := run.checkpoints.resume(learner, "main"):
-        run.publish(learner)
+def _make_log(settings: Settings) -> JsonLog | None:
+    """Return the callback for `--log`. Under MPI only rank 0 has one."""
+    if not settings.log or get_cluster(settings.distributed).rank > 0:
+        return None
+    return JsonLog(Path(settings.log))
+
+
+def _prepare(context: TaskContext, extensions: RunExtensions) -> tuple[TrainingSetup, RunConfig]:
+    """Settle what trains, on which samples and how, and refuse a run that cannot work."""
+    settings, notifier = context.settings, context.notifier
+    if settings.quantize:
+        setup, settings = prepare_quantized_run(context)
     else:
-        if settings.epochs and not problem.task.is_synthetic:
-            refit(problem, learner, ranging, settings.seed)
-        progress = begin_as_chosen(run, probe) if probe else begin_as_given(run)
-        hooks.on_begun(learner)
-        if run.imprints:
-            imprint(run)
-        if progress.head:
-            run.checkpoints.save(learner, progress)
-    fallback = progress.fallback
-    return progress, Guard(learner, probe, fallback, run.notify) if probe and fallback else None
+        setup = prepare_run(context)
+    if settings.epochs != 0:
+        report_task_settings(setup.task_settings, notifier)
+    config = resolve_config(replace(settings, **setup.task_settings))
+    setup = extensions.split(setup, config, notifier)
+    if settings.log:
+        check_inputs_not_overwritten([settings.log], context.dataset.list_files())
+    validate_run(setup, config, notifier, extensions.allow_frozen)
+    return setup, config
 
 
-def _train(
-    run: Run, progress: Progress, guard: Guard | None, ranging: Ranging, hooks: Hooks
+def _start_fresh(
+    run: Run, checkpoints: Checkpoints, rollback: DivergenceRollback | None, ranges: RangeObserver
 ) -> None:
-    learner, reporter, checkpoints = run.learner, run.reporter, run.checkpoints
-    source, should_stop = run.problem.training, reporter.should_stop
-    with checkpoints.guarding(learner, progress), learner.limited():
-        for event in epochs(learner, source, run.settings, progress, should_stop, guard, ranging):
-            if isinstance(event, Stepped):
-                run.publish(learner)
-                reporter.step(event)
-                checkpoints.save_if_due(learner, progress)
-            else:
-                reporter.epoch(_close(event, run, progress))
-                checkpoints.save_epoch(learner, progress)
-                hooks.on_epoch(learner)
+    """Prepare a run without a checkpoint: initialize quantized weights, and start the recipe."""
+    if run.config.epochs and not run.setup.task.is_synthetic:
+        init_from_float(run.setup, run.trainer, ranges, run.config.seed)
+    if rollback:
+        start_automatic_recipe(run, checkpoints, rollback.finder)
+        rollback.remember_start(run.trainer)
+    else:
+        start_manual_recipe(run, checkpoints)
 
 
-def _close(event: EpochEnded, run: Run, progress: Progress) -> Epoch:
-    """Validates, and keeps the weights if they are the best so far."""
-    learner, validation = run.learner, run.problem.validation
-    evaluate = learner.evaluate_as_written if event.is_last else learner.evaluate
-    held_out = evaluate(validation, run.reporter.evaluating) if validation else None
-    epoch = progress.close_epoch(event.figures, held_out)
-    progress.final = held_out if event.is_last else None
-    if run.settings.keep_best and progress.best_epoch() is epoch:
-        progress.best = learner.snapshot()
-    return epoch
+def _validate(evaluator: Evaluator, samples: Sampler, is_last_epoch: bool) -> Evaluation:
+    """Evaluate after an epoch. After the last one, evaluate the model as it would be saved."""
+    return evaluator.evaluate_exported(samples) if is_last_epoch else evaluator.evaluate(samples)

@@ -1,118 +1,204 @@
-"""Warns if a picture model that states no input range does plainly better with another one."""
+"""Warns if an image model seems to expect another input range than the one that it is fed.
+
+This applies only to files that do not state their range. There are two tests: whether a common
+range gives clearly better results, and whether the first layer's outputs have a plausible size.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
-from ..data.images import image_layout
-from ..data.inputs import ArrayFeed, scaling_for
+from ..analysis.parameters import classify_constants
+from ..data.arrays.feed import ArrayFeed
+from ..data.image.column import find_image_layout
 from ..data.ports import Port
-from ..data.source import Field, Source
-from ..edits.parameters import take_census
-from ..graph.ops.base import Role
+from ..data.sampler import Field, Sampler
+from ..data.scaling import make_scaling
+from ..graph.ops.base import ParameterRole
 from ..graph.storage import real_values
+from ..messages import Notifier
 from ..runtime.executable import Executable
 from ..settings import INPUT_RANGES
 from ..state import ModelState
-from ..tasks.figures import Evaluation
-from ..tasks.scaling import FLAGS, look_at
-from ..tasks.task import Task
+from ..tasks.bound_task import BoundTask
+from ..tasks.inputs.normalization import SCALING_FLAGS, sample_values
+from ..tasks.metrics.results import Evaluation
+from .distributed import Cluster
+from .measurement import sum_scores
 
-_SAMPLES, _SMALLEST_SIDE, _GOOD_ENOUGH = 40, 8, 0.8
-_ALIKE = 0.05
-_DEVIATIONS = 2.5  # Of a gain in accuracy, that chance does not explain.
-# What a first layer gives in a model that was trained on such inputs, with room on both sides.
-_FAINTEST, _LOUDEST = 0.01, 12
-_LARGEST_NORMALISED = 3
+_TRIAL_SAMPLES = 40
+_FIRST_LAYER_SAMPLES = 4
+_MIN_IMAGE_SIDE = 8
+_GOOD_ACCURACY = 0.8  # A model that reaches this is not checked.
+_SIMILAR_ACCURACY = 0.05  # Ranges within this of the best one are all suggested.
+_MIN_Z_SCORE = 2.5  # Chance does not explain a gain in accuracy of this many standard errors.
+# The plausible size of a first layer's outputs, with a wide margin on both sides.
+_MIN_ACTIVATION_STD = 0.01
+_MAX_ACTIVATION_STD = 12
+_MAX_NORMALIZED_VALUE = 3  # Larger inputs are taken for pixel values in 0..255.
 
-Measure = Callable[[Source], Evaluation | None]
-UpTo = Callable[[int], Executable]
+
+class _Trial(NamedTuple):
+    """The model's results with one input range, and the flags that select that range."""
+
+    evaluation: Evaluation
+    flags: str
 
 
-def doubt_about_range(
+def check_input_range(
     state: ModelState,
-    task: Task,
-    source: Source,
-    figures: Evaluation,
-    measure: Measure,
-    up_to: UpTo,
-) -> str | None:
-    """`figures` are the model's as the source is fed now."""
-    port = task.unexplained_input
-    layout = port and image_layout(port.sample_shape)
-    if not (port and layout) or min(layout[0][:2]) < _SMALLEST_SIDE:
-        return None
-    feed, few = source.feeds[Field("input", port.index)], source.drawn(_SAMPLES, 0)
-    if (figures.accuracy or 0) >= _GOOD_ENOUGH or not isinstance(feed, ArrayFeed):
-        return None
-    if not (top := _white(feed)):
-        return None
-    by_score = None if state.new_head else _by_score(few, port, feed, top, measure)
-    return by_score or _by_first_layer(state, few.subset(slice(4)), feed, up_to)
+    task: BoundTask,
+    sampler: Sampler,
+    evaluation: Evaluation,
+    executable: Executable,
+    cluster: Cluster,
+    notifier: Notifier,
+) -> None:
+    """Warn if the input range looks wrong. `evaluation` has the results with the current range.
+
+    The trials borrow the executable's threads and memory.
+    """
+    port = task.input_of_unknown_range
+    if not port or not _is_image(port) or (evaluation.accuracy or 0) >= _GOOD_ACCURACY:
+        return
+    feed = sampler.feeds[Field("input", port.index)]
+    if not isinstance(feed, ArrayFeed) or not (white_level := _find_white_level(feed)):
+        return
+    samples = sampler.random_subset(_TRIAL_SAMPLES, 0)
+    scoring = task.make_scoring()
+    get_executable = cache(partial(executable.make_forward_executable, state.graph))
+
+    def evaluate(trial_samples: Sampler) -> Evaluation | None:
+        sums = sum_scores(get_executable(), scoring, trial_samples, cluster)
+        if not np.isfinite(sums).all():
+            return None
+        return scoring.make_evaluation(sums, len(trial_samples))
+
+    warning = None
+    if not state.new_head:  # An untrained head does badly with every range.
+        current = evaluate(samples)
+        trials = [
+            _Trial(result, flags)
+            for rescaled, flags in _iterate_other_ranges(samples, port, feed, white_level)
+            if (result := evaluate(rescaled))
+        ]
+        if current and trials:
+            warning = _describe_better_range(current, trials, len(samples))
+    if not warning:
+        first_samples = samples.subset(slice(_FIRST_LAYER_SAMPLES))
+        warning = _check_first_layer(state, first_samples, feed, get_executable)
+    if warning:
+        notifier.warn(warning)
 
 
-def _white(feed: ArrayFeed) -> int | None:
-    """The value of white in the data itself, if it looks like pixels."""
-    if feed.is_augmented:
+def _is_image(port: Port) -> bool:
+    layout = find_image_layout(port.sample_shape)
+    if not layout:
+        return False
+    image_shape = layout[0]
+    return min(image_shape[:2]) >= _MIN_IMAGE_SIDE
+
+
+def _find_white_level(feed: ArrayFeed) -> int | None:
+    """Return the value of white in the unscaled data: 1 or 255, or None if it is not pixels."""
+    if feed.is_augmented:  # Only image files are augmented.
         return 255
-    values = look_at(ArrayFeed(feed.column, feed.shape))
-    return next((top for top in (1, 255) if 0 <= values.min() < values.max() <= top), None)
+    values = sample_values(ArrayFeed(feed.column, feed.shape))
+    for white_level in (1, 255):
+        if 0 <= values.min() < values.max() <= white_level:
+            return white_level
+    return None
 
 
-def _by_score(few: Source, port: Port, feed: ArrayFeed, top: int, measure: Measure) -> str | None:
-    now, found = measure(few), []
-    for name, (means, deviations) in INPUT_RANGES.items():
-        mean, std = ([value * top / 255 for value in part] for part in (means, deviations))
-        if len(mean) in (1, port.sample_shape[0], port.sample_shape[-1]):
-            other = copy(feed)
-            other.scaling = scaling_for(port, mean, std)
-            is_current = np.array_equal(other.scaling, feed.scaling or (0, 1))
-            feeds = {**few.feeds, Field("input", port.index): other}
-            if not is_current and (then := measure(replace(few, feeds=feeds))):
-                spelled = " ".join(
-                    f"--input-{what} {','.join(f'{v:.4g}' for v in values)}"
-                    for what, values in (("mean", mean), ("std", std))
-                )
-                found.append((then, f"--input-range {name}" if top == 255 else spelled))
-    if not (now and found):
-        return None
-    then, flags = min(found, key=lambda entry: entry[0].loss)
-    # Stronger inputs give more confidence too, so a loss alone cannot choose among the good ones.
-    alike = [
-        own
-        for figures, own in found
-        if figures.accuracy and figures.accuracy >= (then.accuracy or 0) - _ALIKE
-    ]
-    flags = " or ".join(alike) or flags
-    if now.accuracy is None or then.accuracy is None:
-        is_clear, gain = then.loss < now.loss / 2, f"a loss of {then.loss:.3g}, not {now.loss:.3g}"
+def _iterate_other_ranges(
+    samples: Sampler, port: Port, feed: ArrayFeed, white_level: int
+) -> Iterator[tuple[Sampler, str]]:
+    """Yield the samples scaled to each common range but the current one, with its flags."""
+    for name, (pixel_mean, pixel_std) in INPUT_RANGES.items():
+        mean = [value * white_level / 255 for value in pixel_mean]
+        std = [value * white_level / 255 for value in pixel_std]
+        if len(mean) not in (1, port.sample_shape[0], port.sample_shape[-1]):
+            continue  # The range is for another number of channels.
+        rescaled = copy(feed)
+        rescaled.scaling = make_scaling(port, mean, std)
+        if np.array_equal(rescaled.scaling, feed.scaling or (0, 1)):
+            continue
+        if white_level == 255:
+            flags = f"--input-range {name}"
+        else:
+            flags = f"--input-mean {_format_values(mean)} --input-std {_format_values(std)}"
+        yield replace(samples, feeds={**samples.feeds, Field("input", port.index): rescaled}), flags
+
+
+def _format_values(values: Sequence[float]) -> str:
+    return ",".join(f"{value:.4g}" for value in values)
+
+
+def _describe_better_range(
+    current: Evaluation, trials: Sequence[_Trial], num_samples: int
+) -> str | None:
+    """Return a warning if the best trial beats the current range by more than chance."""
+    best, best_flags = min(trials, key=lambda trial: trial.evaluation.loss)
+    if current.accuracy is None or best.accuracy is None:
+        is_clear_gain = best.loss < current.loss / 2
+        gain = f"a loss of {best.loss:.3g}, not {current.loss:.3g}"
     else:
-        both = (now.accuracy + then.accuracy) / 2
-        noise = math.sqrt(2 * both * (1 - both) / len(few))
-        is_clear = then.accuracy - now.accuracy > _DEVIATIONS * noise and then.loss < now.loss
-        gain = f"an accuracy of {then.accuracy:.0%}, not {now.accuracy:.0%}"
-    warning = f"Warning: the model seems to expect other inputs. With {flags} it has {gain}."
-    return warning if is_clear else None
+        pooled = (current.accuracy + best.accuracy) / 2
+        standard_error = math.sqrt(2 * pooled * (1 - pooled) / num_samples)
+        is_significant = best.accuracy - current.accuracy > _MIN_Z_SCORE * standard_error
+        is_clear_gain = is_significant and best.loss < current.loss
+        gain = f"an accuracy of {best.accuracy:.0%}, not {current.accuracy:.0%}"
+    if not is_clear_gain:
+        return None
+    # Larger inputs also make the model more confident, so the loss cannot rank the good ranges.
+    min_accuracy = (best.accuracy or 0) - _SIMILAR_ACCURACY
+    similar = [
+        flags for result, flags in trials if result.accuracy and result.accuracy >= min_accuracy
+    ]
+    suggestion = " or ".join(similar) or best_flags
+    return f"the model seems to expect other inputs. With {suggestion} it has {gain}."
 
 
-def _by_first_layer(state: ModelState, few: Source, feed: ArrayFeed, up_to: UpTo) -> str | None:
-    """A new head has no score yet, but the first filters were scaled for the right inputs."""
-    graph, parameters = state.graph, take_census(state.graph).parameters
-    if not (first := next((p for p in parameters if p.role is Role.FILTER), None)):
+def _check_first_layer(
+    state: ModelState,
+    samples: Sampler,
+    feed: ArrayFeed,
+    get_executable: Callable[[int], Executable],
+) -> str | None:
+    """Return a warning if the inputs are far too small or large for the first layer's filters.
+
+    This test needs no trained head. `get_executable` compiles the model up to a tensor.
+    """
+    graph = state.graph
+    parameters = classify_constants(graph).parameters
+    first_filter = next((p for p in parameters if p.role is ParameterRole.FILTER), None)
+    if not first_filter:
         return None
-    operation, pick = first.uses[0].operation, few.pick(few.rows)
-    is_direct = operation.inputs[0] in graph.inputs
-    values = feed.read(pick) if is_direct else up_to(operation.inputs[0]).run(few, pick)[0]
-    filters = real_values(graph.tensors[first.tensor])
-    strength = np.median(np.linalg.norm(filters.reshape(len(filters), -1), axis=1)) * values.std()
-    has_whole_pixels = np.abs(feed.read(pick)).max() > _LARGEST_NORMALISED
-    if not (strength > _LOUDEST if has_whole_pixels else 0 < strength < _FAINTEST):
+    layer_input = first_filter.uses[0].operation.inputs[0]
+    batch = samples.make_batch(samples.rows)
+    if layer_input in graph.inputs:
+        values = feed.read(batch)
+    else:  # The model preprocesses its input.
+        values = get_executable(layer_input).run(samples, batch)[0]
+    filters = real_values(graph.tensors[first_filter.tensor])
+    filter_norm = np.median(np.linalg.norm(filters.reshape(len(filters), -1), axis=1))
+    activation_std = filter_norm * values.std()
+
+    is_unnormalized = np.abs(feed.read(batch)).max() > _MAX_NORMALIZED_VALUE
+    if is_unnormalized and activation_std > _MAX_ACTIVATION_STD:
+        size = "large"
+        expected = "-1..1, 0..1 or imagenet"
+    elif not is_unnormalized and 0 < activation_std < _MIN_ACTIVATION_STD:
+        size = "small"
+        expected = "0..255"
+    else:
         return None
-    size, ranges = ("small", "0..255") if strength < 1 else ("large", "-1..1, 0..1 or imagenet")
     return (
-        f"Warning: the values of {feed.column.origin} are far too {size} for the model's first "
-        f"layer. It seems to expect the range {ranges}; give {FLAGS}."
+        f"the values of {feed.column.origin} are far too {size} for the model's first "
+        f"layer. It seems to expect the range {expected}; give {SCALING_FLAGS}."
     )

@@ -1,6 +1,11 @@
-"""SGD, Adam and AdamW on the flat array."""
+"""SGD with momentum, Adam and AdamW, applied to the flat array of weights.
+
+Adam: Kingma and Ba 2015, "Adam: A Method for Stochastic Optimization".
+AdamW: Loshchilov and Hutter 2019, "Decoupled Weight Decay Regularization".
+"""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -8,41 +13,95 @@ from ..kernels.arrays import Array, aligned_zeros, blocks
 from ..kernels.backend import Backend
 from .recipe import Recipe
 
+_BLOCK_SIZE = 1 << 16  # Keeps the temporary arrays small.
+
 
 class Optimizer:
-    def __init__(self, recipe: Recipe, backend: Backend, flat: Array, scale: Array | None) -> None:
-        """`scale` multiplies each weight's step."""
-        self._recipe, self._backend, self._flat, self._scale = recipe, backend, flat, scale
-        self.state = [aligned_zeros(len(flat), flat.dtype) for _ in range(recipe.state_count)]
+    """Updates the flat weights in place. Call `restart` before the first update."""
+
+    def __init__(self, backend: Backend, weights: Array) -> None:
+        self._backend = backend
+        self._weights = weights
+        self._step_scale: Array | None = None  # A factor on each weight's step.
+        self.state: list[Array] = []  # SGD's velocity, or Adam's two moments.
+
+    def restart(self, recipe: Recipe, compute_step_scale: Callable[[], Array]) -> None:
+        """Switch to this recipe, with a state of zeros."""
+        self._recipe = recipe
+        # The old arrays go first, so that old and new are never in memory together.
+        self._step_scale = None
+        self.state = []
+        if recipe.step_scale == "rms":
+            self._step_scale = compute_step_scale()
+        for _ in range(recipe.state_array_count):
+            self.state.append(aligned_zeros(len(self._weights), self._weights.dtype))
 
     def apply(
-        self, gradient: Array, update: int, rate: float, gain: float, part: slice, marks: Array
+        self,
+        gradient: Array,
+        step: int,
+        learning_rate: float,
+        clip_factor: float,
+        part: slice,
+        active: Array,
     ) -> None:
-        """Updates a part of the weights, and clears its gradient. Updates count from 1."""
-        recipe, keep = self._recipe, 1 - rate * self._recipe.weight_decay
-        w, g, state = self._flat[part], gradient[part], [array[part] for array in self.state]
-        scale = None if self._scale is None else self._scale[part]
+        """Update one slice of the weights, and zero its gradient.
+
+        `step` counts from 1, for Adam's bias correction. `active` marks the blocks of the slice
+        that have ever had a gradient; the kernels may skip the others.
+        """
+        recipe = self._recipe
+        state = [array[part] for array in self.state]
+        step_scale = None if self._step_scale is None else self._step_scale[part]
+        decay_factor = 1 - learning_rate * recipe.weight_decay
         if recipe.optimizer == "sgd":
             velocity = state[0] if state else None
-            self._backend.sgd(w, g, velocity, scale, marks, rate, gain, keep, recipe.momentum)
+            self._backend.sgd(
+                self._weights[part],
+                gradient[part],
+                velocity,
+                step_scale,
+                active,
+                learning_rate,
+                clip_factor,
+                decay_factor,
+                recipe.momentum,
+            )
             return
-        (m, v), beta1, beta2 = state, recipe.beta1, recipe.beta2
-        rate *= math.sqrt(1 - beta2**update) / (1 - beta1**update)
-        self._backend.adam(w, g, m, v, scale, marks, rate, gain, keep, beta1, beta2, recipe.epsilon)
+        first_moment, second_moment = state
+        bias_correction = math.sqrt(1 - recipe.beta2**step) / (1 - recipe.beta1**step)
+        self._backend.adam(
+            self._weights[part],
+            gradient[part],
+            first_moment,
+            second_moment,
+            step_scale,
+            active,
+            learning_rate * bias_correction,
+            clip_factor,
+            decay_factor,
+            recipe.beta1,
+            recipe.beta2,
+            recipe.epsilon,
+        )
 
-    def to_first_step(self, gradient: Array, gain: float) -> float:
-        """Turns a gradient into the update that the rate 1 would make of it, without a history.
+    def convert_to_first_update(self, gradient: Array, clip_factor: float) -> float:
+        """Overwrite a gradient with the update that a fresh optimizer makes at learning rate 1.
 
-        Returns the dot product of the two. SGD's is as long as momentum will make it.
+        Return the dot product of the gradient and that update. For SGD, the update has the length
+        that momentum builds up over many steps.
         """
-        recipe, product = self._recipe, 0.0
-        for block in blocks(len(gradient), 1 << 16):
-            g = gradient[block]
+        recipe = self._recipe
+        dot_product = 0.0
+        for block in blocks(len(gradient), _BLOCK_SIZE):
+            values = gradient[block]
             if recipe.optimizer == "sgd":
-                step = g * (gain / (1 - recipe.momentum))
+                update = values * (clip_factor / (1 - recipe.momentum))
             else:
-                step = g / (np.abs(g) + recipe.epsilon / gain / math.sqrt(1 - recipe.beta2))
-            step *= 1 if self._scale is None else self._scale[block]
-            product += float(g @ step)
-            g[...] = step
-        return product
+                epsilon = recipe.epsilon / clip_factor / math.sqrt(1 - recipe.beta2)
+                update = values / (np.abs(values) + epsilon)
+            if self._step_scale is not None:
+                update *= self._step_scale[block]
+            dot_product += float(values @ update)
+            values[...] = update
+        return dot_product

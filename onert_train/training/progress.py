@@ -1,43 +1,37 @@
-"""Where a run stands. With the seed, this is all of its random state."""
+"""`Progress`: the epochs and steps that a run has done, and their results."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
 from ..kernels.arrays import Array
-from ..tasks.figures import Evaluation
+from ..tasks.metrics.results import Evaluation
 from .results import Epoch
-from .snapshot import Snapshot
 
 Stage = Literal["head", "main"]
 
 
 @dataclass
-class Fallback:
-    """What a run under a chosen recipe goes back to if it collapses."""
-
-    weights: Snapshot
-    lowest_loss: float
-    factor: float = 1.0  # On the chosen rate.
-
-
-@dataclass
 class Progress:
-    history: list[Epoch] = field(default_factory=list)
-    step: int = 0  # Steps done in the current epoch.
-    sums: Array | None = None  # Of those steps.
-    seconds: float = 0.0
+    """The position of a run in its epochs.
+
+    Shuffling and augmentation depend only on the seed and this position, so a checkpoint needs no
+    state of a random generator.
+    """
+
+    history: list[Epoch] = field(default_factory=list)  # The finished epochs.
+    step: int = 0  # The number of steps done in the current epoch.
+    sums: Array | None = None  # The sums of losses and metrics over those steps.
+    seconds: float = 0.0  # The time that those steps took.
     stage: Stage = "main"
-    head: Epoch | None = None  # How the head stage ended.
-    fallback: Fallback | None = None
-    best: Snapshot | None = None  # The weights of the best epoch, if they are kept.
-    final: Evaluation | None = None  # Of the model as written, if the last validation gave it.
+    head: Epoch | None = None  # The last epoch of the head stage, if there was one.
+    final: Evaluation | None = None  # The exported model's validation, after the last epoch.
 
     def __post_init__(self) -> None:
-        self._best_epoch = min(self.history, key=_watched, default=None)
+        self._best_epoch = min(self.history, key=_get_monitored_loss, default=None)
 
     @property
     def epoch(self) -> int:
-        """Epochs done."""
+        """The number of finished epochs."""
         return len(self.history)
 
     def add_step(self, sums: Array, seconds: float) -> None:
@@ -45,32 +39,33 @@ class Progress:
         self.step += 1
         self.seconds += seconds
 
-    def close_epoch(self, trained: Evaluation, held_out: Evaluation | None) -> Epoch:
+    def finish_epoch(self, training: Evaluation, validation: Evaluation | None) -> Epoch:
+        """Add the current epoch to the history, return it, and start the next one."""
         epoch = Epoch(
             epoch=self.epoch + 1,
-            loss=trained.loss,
-            accuracy=trained.accuracy,
-            val_loss=held_out.loss if held_out else None,
-            val_accuracy=held_out.accuracy if held_out else None,
+            loss=training.loss,
+            accuracy=training.accuracy,
+            val_loss=validation.loss if validation else None,
+            val_accuracy=validation.accuracy if validation else None,
             ms_per_step=1000 * self.seconds / self.step,
-            losses=trained.losses,
-            val_losses=held_out.losses if held_out else None,
-            metrics=trained.metrics,
-            val_metrics=held_out.metrics if held_out else None,
+            losses=training.losses,
+            val_losses=validation.losses if validation else None,
+            metrics=training.metrics,
+            val_metrics=validation.metrics if validation else None,
         )
         self.history.append(epoch)
-        self._best_epoch = min(self._best_epoch or epoch, epoch, key=_watched)
-        self.step, self.sums, self.seconds = 0, None, 0.0
+        self._best_epoch = min(self._best_epoch or epoch, epoch, key=_get_monitored_loss)
+        self.step = 0
+        self.sums = None
+        self.seconds = 0.0
         return epoch
 
-    def best_epoch(self) -> Epoch:
-        """The first with the lowest validation loss, or training loss if there is no validation."""
+    def get_best_epoch(self) -> Epoch:
+        """Return the first epoch with the lowest monitored loss."""
         assert self._best_epoch is not None
         return self._best_epoch
 
-    def has_stalled(self, patience: int | None) -> bool:
-        return bool(patience and self.history and self.epoch - self.best_epoch().epoch >= patience)
 
-
-def _watched(epoch: Epoch) -> float:
+def _get_monitored_loss(epoch: Epoch) -> float:
+    """Return the validation loss, or the training loss if there is no validation data."""
     return epoch.loss if epoch.val_loss is None else epoch.val_loss

@@ -1,20 +1,33 @@
-"""How a run updates the weights, with nothing left open."""
+"""`Recipe`: the optimizer's hyperparameters and the learning rate schedule.
+
+Cosine decay: Loshchilov and Hutter 2017, "SGDR: Stochastic Gradient Descent with Warm Restarts".
+"""
 
 import math
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
-from ..settings import OptimizerName, ScheduleName, Settings, StepScale, flag
+from ..settings import OptimizerName, ScheduleName, Settings, StepScale, flag_for
 
-_ADAMW_DECAY = 0.004  # Keras's default.
+# These are Keras's defaults.
+_SGD_LEARNING_RATE = 0.01
+_ADAM_LEARNING_RATE = 0.001
+_ADAMW_WEIGHT_DECAY = 0.004
 
-CHOSEN = ("learning_rate", "schedule", "warmup", "step_scale", "head_first", "head_learning_rate")
-"""What a run chooses for itself when it has no learning rate."""
+AUTOMATIC_FIELDS = (
+    "learning_rate",
+    "schedule",
+    "warmup",
+    "step_scale",
+    "head_first",
+    "head_learning_rate",
+)
+"""The fields that a run chooses for itself if the user gives no learning rate."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """Each field is the setting of the same name."""
+    """How the weights are updated. Each field is the resolved setting of the same name."""
 
     optimizer: OptimizerName
     learning_rate: float
@@ -31,38 +44,50 @@ class Recipe:
     head_learning_rate: float = 0.001
 
     @classmethod
-    def plain(cls, settings: Settings) -> "Recipe":
-        """As the settings say, and as the optimizer usually runs where they are silent."""
-        given = {field.name: getattr(settings, field.name) for field in fields(cls)}
-        usual: dict[str, Any] = {
-            "learning_rate": 0.01 if settings.optimizer == "sgd" else 0.001,
-            "weight_decay": _ADAMW_DECAY if settings.optimizer == "adamw" else 0.0,
+    def from_settings(cls, settings: Settings) -> "Recipe":
+        """Return the settings' recipe, with the optimizer's defaults for those that are None."""
+        is_sgd = settings.optimizer == "sgd"
+        values: dict[str, Any] = {
+            "learning_rate": _SGD_LEARNING_RATE if is_sgd else _ADAM_LEARNING_RATE,
+            "weight_decay": _ADAMW_WEIGHT_DECAY if settings.optimizer == "adamw" else 0.0,
         }
-        return cls(**usual | {name: value for name, value in given.items() if value is not None})
+        for field in fields(cls):
+            if (value := getattr(settings, field.name)) is not None:
+                values[field.name] = value
+        return cls(**values)
 
-    def filling(self, settings: Settings) -> Settings:
+    def fill_settings(self, settings: Settings) -> Settings:
+        """Return the settings with this recipe's values in them."""
         return replace(settings, **asdict(self))
 
     @property
-    def state_count(self) -> int:
-        """The arrays that the optimizer keeps, each as large as the weights."""
-        return int(bool(self.momentum)) if self.optimizer == "sgd" else 2
+    def state_array_count(self) -> int:
+        """The number of arrays in the optimizer's state. Each is as large as the weights."""
+        if self.optimizer != "sgd":
+            return 2
+        return 1 if self.momentum else 0
 
-    def gain(self, norm: float) -> float:
-        """The factor that clips a gradient with that norm."""
-        return self.clip_norm / norm if self.clip_norm and self.clip_norm < norm < math.inf else 1.0
+    def get_clip_factor(self, norm: float) -> float:
+        """Return the factor that scales a gradient of this norm down to `clip_norm`, or 1."""
+        if self.clip_norm and self.clip_norm < norm < math.inf:
+            return self.clip_norm / norm
+        return 1.0
 
-    def rate_at(self, step: int, total: int) -> float:
-        """The rate of the update with that number, counted from 0, in a run of `total` updates."""
-        rate, warmup = self.learning_rate, self.warmup
-        if step < warmup:
-            return rate * (step + 1) / warmup
-        done = min(1, (step - warmup) / (total - warmup)) if total > warmup else 0
+    def get_learning_rate(self, step: int, total_steps: int) -> float:
+        """Return the learning rate of a step, counted from 0: linear warmup, then the schedule."""
+        if step < self.warmup:
+            return self.learning_rate * (step + 1) / self.warmup
+        decay_steps = total_steps - self.warmup
+        progress = min(1, (step - self.warmup) / decay_steps) if decay_steps > 0 else 0
         if self.schedule == "cosine":
-            return rate * (1 + math.cos(math.pi * done)) / 2
-        return rate * (1 - done) if self.schedule == "linear" else rate
+            return self.learning_rate * (1 + math.cos(math.pi * progress)) / 2
+        if self.schedule == "linear":
+            return self.learning_rate * (1 - progress)
+        return self.learning_rate
 
-    def flags(self) -> str:
-        """The chosen part, as options that give the same run."""
-        names = [name for name in CHOSEN if getattr(self, name) != getattr(Recipe, name, None)]
-        return " ".join(f"{flag(name)} {getattr(self, name)}" for name in names)
+    def format_flags(self) -> str:
+        """Return the automatic fields as the flags that give the same run, without defaults."""
+        values = asdict(self)
+        defaults = {field.name: field.default for field in fields(self)}
+        changed = [name for name in AUTOMATIC_FIELDS if values[name] != defaults[name]]
+        return " ".join(f"{flag_for(name)} {values[name]}" for name in changed)

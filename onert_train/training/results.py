@@ -1,21 +1,27 @@
-"""What a run reports, and the callbacks through which it does."""
+"""The public results of a run, and `Observer`, through which a user follows one.
+
+The field names are also the keys in reports, logs and checkpoints.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..runtime.inspection import OperatorTime
+from ..messages import Message
+from ..runtime.step_hooks import OperatorTime
 from ..settings import Settings
-from ..tasks.figures import Evaluation
+from ..tasks.metrics.results import Evaluation
 
 
 @dataclass(frozen=True, kw_only=True)
 class Epoch:
-    """`loss` is the mean over the epoch's samples, each taken before its update.
+    """The losses and metrics of one epoch. The `val_` fields are None without validation data.
 
-    With several losses, it is their weighted sum, and `losses` has each by its output's name.
+    `loss` is the mean over the epoch's samples, each measured before the update that used it. If
+    a model has several losses, `loss` is their weighted sum, and `losses` has them by output name.
+    `metrics` has the task's metrics other than accuracy.
     """
 
-    epoch: int
+    epoch: int  # Counted from 1.
     loss: float
     accuracy: float | None = None
     val_loss: float | None = None
@@ -23,61 +29,72 @@ class Epoch:
     ms_per_step: float
     losses: Mapping[str, float] | None = field(default=None, hash=False)
     val_losses: Mapping[str, float] | None = field(default=None, hash=False)
-    metrics: Mapping[str, float] | None = field(default=None, hash=False)  # The job's own.
+    metrics: Mapping[str, float] | None = field(default=None, hash=False)
     val_metrics: Mapping[str, float] | None = field(default=None, hash=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunInfo:
-    settings: Settings  # With every choice that was left open filled in.
-    losses: Mapping[str, str]  # By output.
-    samples: int
+    """A description of a run: its settings, its sizes and how it executes."""
+
+    settings: Settings  # With every automatic choice filled in.
+    losses: Mapping[str, str]  # The name of each output's loss.
+    samples: int  # The number of training samples.
     validation_samples: int
     steps_per_epoch: int
     trained_parameters: int
-    backend: str
-    workers: int
-    micro_batch: int
-    recomputes: bool
-    caches_front: bool
-    planned_bytes: int
-    ranks: int
+    backend: str  # A description of the kernels in use.
+    workers: int  # The number of threads that share a batch.
+    micro_batch: int  # The number of samples that a worker runs at once.
+    recomputes: bool  # Whether the backward pass recomputes activations to save memory.
+    caches_front: bool  # Whether the features of a frozen backbone are computed only once.
+    planned_bytes: int  # The predicted peak memory of the process.
+    ranks: int  # The number of MPI processes.
 
 
 @dataclass(frozen=True, kw_only=True)
 class History:
+    """The result of `fit`.
+
+    `before` and `after` are measured on the same samples: the validation data, or else a sample
+    of the training data.
+    """
+
     info: RunInfo
     epochs: Sequence[Epoch]
-    final: Evaluation | None = None  # Of the model as `save` writes it, if that differs.
-    profile: Sequence[OperatorTime] = field(default_factory=tuple)
-    # Both on the validation data, or else on the same sample of the training data.
-    before: Evaluation | None = None  # Of the starting weights.
-    after: Evaluation | None = None  # Of the model as `save` writes it.
+    # The model as `save` writes it, if that can differ from what the last epoch measured.
+    final: Evaluation | None = None
+    profile: Sequence[OperatorTime] = field(default_factory=tuple)  # Filled by `--profile`.
+    before: Evaluation | None = None  # The starting model.
+    after: Evaluation | None = None  # The model as `save` writes it.
     head: Epoch | None = None  # The last epoch of the head stage, if there was one.
 
 
 class Observer:
-    """Subclass this to follow a run. All calls come from the thread that called `fit`."""
+    """Receives the events of a run. Subclass it, and override the methods that you need.
 
-    def on_note(self, text: str) -> None:
-        """Something that the user should know, as a sentence."""
+    All calls come from the thread that called `fit`.
+    """
+
+    def on_note(self, text: Message) -> None:
+        """Called with a sentence for the user. Its `severity` is "info" or "warning"."""
 
     def on_start(self, info: RunInfo) -> None:
-        """Just before the first epoch."""
+        """Called just before the first epoch."""
 
     def on_progress(self, stage: str, done: int, total: int) -> None:
-        """After each step of a stage, such as "Training"."""
+        """Called after each batch of a stage, such as "Training" or "Evaluating"."""
 
     def on_step(self, step: int, loss: float) -> None:
-        """After each update of the run, counted from 1, with its batch's loss from before it."""
+        """Called after each update, with its number from 1 and its batch's loss before it."""
 
     def on_epoch(self, epoch: Epoch) -> None:
-        """After each epoch, and on resuming for those that the checkpoint holds."""
+        """Called after each epoch. A resumed run first calls it for the checkpoint's epochs."""
 
     def should_stop(self) -> bool:
-        """If true, `fit` saves its checkpoint and raises KeyboardInterrupt."""
+        """Return True to make `fit` save its checkpoint and raise KeyboardInterrupt."""
         return False
 
 
 class StopRequested(KeyboardInterrupt):
-    """Raised between steps, where the run's state is whole."""
+    """The observer asked to stop. It is raised between steps, where the run is consistent."""

@@ -1,76 +1,114 @@
-"""Updates on batches that the caller brings, one at a time."""
+"""Single updates on batches that the caller brings, for `Stepper`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
 from numpy.typing import ArrayLike
 
-from ..data.columns import silent
-from ..data.given import Data
-from ..edits.named_weights import as_weights
+from ..analysis.weight_names import names_by_tensor
+from ..data.user_data import Data
 from ..errors import DataError, SettingsError
 from ..kernels.arrays import Array
-from ..settings import Settings, flag, off_default, require_number
+from ..messages import SILENT, Notifier
+from ..settings import Settings, flag_for, list_non_default, require_number
 from ..state import ModelState
-from ..tasks.habits import adopted
-from .learner import Learner
-from .problem import pose, vet
-from .results import Observer
+from ..tasks.selection import make_context
+from ..transforms.set_weights import validate_weights
+from .config import resolve_config
+from .exporter import ModelExporter
+from .setup import prepare_run, validate_run
+from .task_defaults import report_task_settings
+from .trainer import Trainer
 
-_OF_WHOLE_RUNS = ["validation_split", "flip", "crop", "augment", "head_learning_rate", "early_stop"]
-_OF_WHOLE_RUNS += ["keep_best", "checkpoint_dir", "checkpoint_every", "log", "profile", "quantize"]
-_OF_THE_CALLERS_LOOP = ("epochs", "batch_size", "shuffle")
+_WHOLE_RUN_SETTINGS = (
+    "validation_split",
+    "flip",
+    "crop",
+    "augment",
+    "head_learning_rate",
+    "early_stop",
+    "keep_best",
+    "checkpoint_dir",
+    "checkpoint_every",
+    "log",
+    "profile",
+    "quantize",
+)
+_LOOP_SETTINGS = ("epochs", "batch_size", "shuffle")
 
 
-def vet_for_steps(settings: Settings, observer: Observer) -> None:
+def validate_step_settings(settings: Settings, notifier: Notifier) -> None:
+    """Refuse the settings that only a whole run can apply."""
     if settings.schedule not in (None, "constant") or settings.head_first:
-        raise SettingsError("single steps have no schedule or stages; give `step` each rate")
+        raise SettingsError(
+            "single steps have no schedule or stages; give `step` each learning rate"
+        )
     if settings.num_classes == "auto" or settings.add_classes:
         raise SettingsError("a stepper sees too few samples to count classes; give their number")
     if settings.class_weights == "balanced":
-        observer.on_note("Warning: a stepper balances the classes by its first batch alone.")
-    if unused := off_default(settings, _OF_WHOLE_RUNS):
-        names = ", ".join(f"{name} ({flag(name)})" for name in unused)
+        notifier.warn("a stepper balances the classes by its first batch alone.")
+    if unused := list_non_default(settings, _WHOLE_RUN_SETTINGS):
+        names = ", ".join(f"{name} ({flag_for(name)})" for name in unused)
         raise SettingsError(f"a stepper would ignore {names}; use `fit`, or leave that out")
-    if described := off_default(settings, _OF_THE_CALLERS_LOOP):
-        observer.on_note(f"With a stepper, your own loop decides {' and '.join(described)}.")
+    if loop_settings := list_non_default(settings, _LOOP_SETTINGS):
+        notifier.info(f"With a stepper, your own loop decides {' and '.join(loop_settings)}.")
 
 
-class Steps:
-    """The task and the plan follow from the first batch."""
+class BatchTrainer:
+    """A trainer whose task and memory plan follow from the first batch that it gets."""
 
     def __init__(
-        self, state: ModelState, first: Data, settings: Settings, observer: Observer
+        self, state: ModelState, first_batch: Data, settings: Settings, notifier: Notifier
     ) -> None:
-        problem = pose(state, first, replace(settings, epochs=1, batch_size=1), observer.on_note)
-        self._task, source = problem.task, problem.training
-        if self._task.is_synthetic:
+        # With these two given, the task chooses no values for a loop that it does not run.
+        one_step = replace(settings, epochs=1, batch_size=1)
+        setup = prepare_run(make_context(state, first_batch, one_step, notifier))
+        if setup.task.is_synthetic:
             raise DataError("a step needs inputs and targets")
-        unused = (*_OF_WHOLE_RUNS, *_OF_THE_CALLERS_LOOP, "schedule", "warmup")
-        chosen = {name: value for name, value in problem.chosen.items() if name not in unused}
-        settings = adopted(chosen, settings, observer.on_note)
-        vet(problem, settings, observer.on_note, may_idle=False)
-        self._learner = Learner(problem, replace(settings, batch_size=len(source)), "streamed")
-        self._first = {first: source}
-        self.latest = self._learner.uncalibrated()
+        unused = (*_WHOLE_RUN_SETTINGS, *_LOOP_SETTINGS, "schedule", "warmup")
+        chosen = {name: value for name, value in setup.task_settings.items() if name not in unused}
+        report_task_settings(chosen, notifier)
+        settings = replace(settings, **chosen)
+        validate_run(setup, resolve_config(settings), notifier)
+        config = resolve_config(replace(settings, batch_size=len(setup.training)))
+        self._trainer = Trainer(setup, config, "streamed")
+        self._exporter = ModelExporter(self._trainer)
+        self._first_batch: Data | None = first_batch  # It is bound already.
+        self.export = self._exporter.export_without_data()
 
-    def take(self, data: Data, rate: float | None) -> float:
-        require_number("learning_rate", rate, lambda value: value >= 0, "0 or more")
-        source, learner = self._first.pop(data, None) or self._task.bind(data), self._learner
-        source, recipe = self._task.learnable(source, silent), learner.recipe
-        rate = recipe.rate_at(learner.updates, 0) if rate is None else rate
-        return learner.loss(learner.step(source, source.rows, rate))
+    def step(self, batch: Data, learning_rate: float | None) -> float:
+        """Make one update, and return the batch's loss from before it."""
+        require_number("learning_rate", learning_rate, lambda value: value >= 0, "0 or more")
+        trainer, setup = self._trainer, self._trainer.setup
+        if batch is self._first_batch:
+            sampler = setup.training
+            self._first_batch = None
+        else:
+            sampler = setup.task.bind_dataset(batch.load(setup.dataset.kind))
+        sampler = setup.task.select_training_samples(sampler, SILENT)
+        if learning_rate is None:
+            learning_rate = trainer.recipe.get_learning_rate(trainer.step_count, 0)
+        sums = trainer.step(sampler, sampler.rows, learning_rate)
+        if trainer.range_extents and trainer.draft.observe_ranges(trainer.range_extents):
+            # An output range is still growing, so it must also hold the results after this update.
+            self._exporter.observe_ranges(sampler)
+        return trainer.scoring.get_total_loss(sums)
 
-    def weights(self) -> dict[str, Array]:
-        with self._learner.named() as views:
-            return {name: view.copy() for name, view in views.items()}
+    def copy_weights(self) -> dict[str, Array]:
+        return {name: view.copy() for name, view in self._get_named_views().items()}
 
     def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
-        with self._learner.named() as views:
-            for name in (name for name in weights if name not in views):
+        """Replace these of the trained weights. If one does not fit, none changes."""
+        views = self._get_named_views()
+        checked = {}
+        for name, values in weights.items():
+            if name not in views:
                 raise DataError(f"'{name}' does not train here; `Stepper.weights` has the names")
-            given = {
-                name: as_weights(name, own, views[name].shape) for name, own in weights.items()
-            }
-            for name, values in given.items():
-                views[name][...] = values
+            checked[name] = validate_weights(name, values, views[name].shape)
+        for name, array in checked.items():
+            views[name][...] = array
+        self._trainer.mark_weights_changed()
+
+    def _get_named_views(self) -> dict[str, Array]:
+        trainer = self._trainer
+        return trainer.weights.get_named_views(names_by_tensor(trainer.setup.trainable.graph))

@@ -1,4 +1,11 @@
-"""The trained numbers, as one flat array of float32 masters."""
+"""`Weights`: all trainable values in one flat array, and the views that the model reads.
+
+The flat array holds float master weights, which the optimizer updates. For a quantized tensor the
+forward pass reads a rounded copy instead; see `qat.fake_quant`. For a tensor with a LoRA adapter,
+the flat array holds only the adapter's two factors.
+
+LoRA: Hu et al. 2021, "LoRA: Low-Rank Adaptation of Large Language Models".
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,182 +13,269 @@ from typing import Any
 
 import numpy as np
 
-from ..edits.requantize import may_rescale
-from ..edits.trainable import Trainable, adapter_shape
 from ..graph.ir import Graph, Tensor
-from ..graph.ops.adapters import Adapter, Factors
-from ..graph.ops.base import Role
+from ..graph.ops.base import ParameterRole
+from ..graph.ops.lora import LoRAAdapter, LoRAFactors
 from ..graph.storage import real_values
 from ..kernels.arrays import Array, aligned_zeros
 from ..kernels.backend import NUMPY, Backend
-from .grid import Grid
+from ..random_streams import Stream
+from ..transforms.lora.targets import adapter_shape
+from ..transforms.quantization.requantize import can_rescale
+from ..transforms.trainable import TrainableGraph
+from .qat.fake_quant import FakeQuantizer
 
-_ALIGNMENT = 16
+_ALIGNMENT = 16  # Each tensor starts at a multiple of this many elements.
 
 
 @dataclass
-class _Adapter:
-    """`weights = base + up @ down`. Only the two factors train."""
+class _AdapterLayout:
+    """The places of a LoRA adapter's factors in the flat array. `weights = base + up @ down`."""
 
-    base: Array | None  # None if it is merged late.
+    base: Array | None  # The frozen weights, or None if merging is deferred until export.
     up: slice
     down: slice
     rank: int
 
-    def factors(self, flat: Array) -> tuple[Array, Array]:
+    def get_factors(self, flat: Array) -> tuple[Array, Array]:
+        """Return views of the matrices `up` and `down`."""
         return flat[self.up].reshape(-1, self.rank), flat[self.down].reshape(self.rank, -1)
 
 
 class Weights:
-    """Programs read `live` and `adapters`: the masters themselves, unless the file rounds them.
+    """The trainable values of a model. All dictionaries are keyed by tensor index.
 
-    A worker's gradient has the layout of `flat`.
+    The optimizer writes to `flat`, and gradients have the same layout. The compiled model reads
+    `forward_weights` and `adapters`. Those are views of `flat` where possible. Quantized tensors,
+    and sparse tensors with an adapter, are derived copies that `refresh` must update.
     """
 
     def __init__(
         self,
-        trainable: Trainable,
-        earlier: Mapping[int, Array],
+        trainable: TrainableGraph,
+        saved_masters: Mapping[int, Array],
         seed: int,
         dtype: np.dtype[Any],
         backend: Backend | None = NUMPY,
     ) -> None:
-        """The `backend` rounds. Without one, nothing is rounded."""
+        """Start from the master weights of an earlier run, or else from the graph's values.
+
+        `backend` does the fake quantization. If it is None, no tensor is rounded.
+        """
+        tensors = trainable.graph.tensors
         self._trainable = trainable
-        graph, parameters, ranks = trainable.graph, trainable.parameters, trainable.ranks
-        self.slices: dict[int, slice] = {}
-        self._adapters: dict[int, _Adapter] = {}
-        self._end = 0
-        tensors = graph.tensors
-
-        def start(index: int) -> Array:
-            return earlier[index] if index in earlier else real_values(tensors[index])
-
-        for parameter in parameters:
-            index = parameter.tensor
-            matrix = adapter_shape(tensors[index].shape, parameter.role)
-            if index in ranks and matrix:
-                up, down = (self._reserve(size * ranks[index]) for size in matrix)
-                base = None if index in trainable.late else start(index)
-                self._adapters[index] = _Adapter(base, up, down, ranks[index])
-                self.slices[index] = slice(up.start, down.stop)
-            else:
-                self.slices[index] = self._reserve(tensors[index].size)
-        self.flat = aligned_zeros(self._end, dtype)
-        direct = [index for index in self.slices if index not in self._adapters]
-        self.direct = {i: self.flat[self.slices[i]].reshape(tensors[i].shape) for i in direct}
-        self.count = sum(view.size for view in self.direct.values())
-        for index, view in self.direct.items():
-            view[...] = start(index)
-        for index, adapter in self._adapters.items():
-            up_factor, down_factor = adapter.factors(self.flat)
-            rng, spread = np.random.default_rng([seed, 5, index]), down_factor.shape[1] ** -0.5
-            down_factor[...] = rng.normal(0, spread, down_factor.shape)
-            self.count += up_factor.size + down_factor.size
-
-        self.whole = [index for index in self.slices if index not in trainable.late]
         self._backend = backend
-        self.follow(graph)
-        self._masks = {
-            i: _stored(tensors[i]) for i in self.slices if tensors[i].positions is not None
+        self._size = 0
+        self.slices: dict[int, slice] = {}  # Each tensor's part of `flat`.
+        self._adapter_layouts: dict[int, _AdapterLayout] = {}
+        self._plan_layout(saved_masters)
+
+        self.flat = aligned_zeros(self._size, dtype)
+        self._views = {  # The tensors that train in full, without an adapter.
+            index: self.flat[part].reshape(tensors[index].shape)
+            for index, part in self.slices.items()
+            if index not in self._adapter_layouts
         }
-        derived = self._grids.keys() | (self._adapters.keys() & self._masks)
-        self._derived = {i: np.empty(tensors[i].shape, dtype) for i in sorted(derived)}
-        self.has_derived = bool(derived)
-        self.live = {i: self._derived.get(i, view) for i, view in self.direct.items()}
-        self.adapters = {i: self._as_read(i) for i in self._adapters}
-        self.nbytes = self.flat.nbytes + sum(array.nbytes for array in self._derived.values())
-        bases = {i: own.base.nbytes for i, own in self._adapters.items() if own.base is not None}
-        self.nbytes += sum(size for index, size in bases.items() if index in derived)
-        self.merged_bytes = sum(bases.values())
+        self._initialize(saved_masters, seed)
+
+        # The tensors whose full values are available during training.
+        self.materialized = [i for i in self.slices if i not in trainable.deferred_merges]
+        self.set_graph(trainable.graph)
+        self._sparsity_masks = {
+            index: _make_sparsity_mask(tensors[index])
+            for index in self.slices
+            if tensors[index].positions is not None
+        }
+        sparse_with_adapter = self._adapter_layouts.keys() & self._sparsity_masks.keys()
+        self._derived = {
+            index: np.empty(tensors[index].shape, dtype)
+            for index in sorted(self._quantizers.keys() | sparse_with_adapter)
+        }
+        self.forward_weights = {i: self._derived.get(i, view) for i, view in self._views.items()}
+        self.adapters = {index: self._make_adapter(index) for index in self._adapter_layouts}
         self.refresh()
 
-    def follow(self, graph: Graph) -> None:
-        """It rounds as this graph stores. Biases in int32 are fine enough to train as they are."""
-        tensors = graph.tensors
-        self._grids = {
-            i: Grid(tensors[i], may_rescale(graph, i), self._backend)
-            for i in self.whole
-            if self._backend and tensors[i].quantization and tensors[i].dtype.itemsize < 4
-        }
-
-    def _as_read(self, index: int) -> Adapter:
-        own, is_merged = self._adapters[index], index in self._derived
-        base, down_at = self._derived.get(index, own.base), own.down.start - own.up.start
-        return Adapter(base, *own.factors(self.flat), down_at, is_merged, self._masks.get(index))
+    def _plan_layout(self, saved_masters: Mapping[int, Array]) -> None:
+        """Assign a slice of the flat array to each tensor, or to its adapter's factors."""
+        trainable = self._trainable
+        for parameter in trainable.parameters:
+            index = parameter.tensor
+            tensor = trainable.graph.tensors[index]
+            matrix_shape = adapter_shape(tensor.shape, parameter.role)
+            if index not in trainable.lora_ranks or not matrix_shape:
+                self.slices[index] = self._reserve(tensor.size)
+                continue
+            rank = trainable.lora_ranks[index]
+            rows, columns = matrix_shape
+            up = self._reserve(rows * rank)
+            down = self._reserve(columns * rank)
+            base = None
+            if index not in trainable.deferred_merges:
+                base = self._read_initial_values(index, saved_masters)
+            self._adapter_layouts[index] = _AdapterLayout(base, up, down, rank)
+            self.slices[index] = slice(up.start, down.stop)
 
     def _reserve(self, size: int) -> slice:
-        start = -(-self._end // _ALIGNMENT) * _ALIGNMENT
-        self._end = start + size
-        return slice(start, self._end)
+        """Return the next aligned slice of the flat array."""
+        start = (self._size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+        self._size = start + size
+        return slice(start, self._size)
 
-    def master(self, index: int) -> Array:
-        if index in self.direct:
-            return self.direct[index]
-        adapter = self._adapters[index]
-        assert adapter.base is not None
-        up, down = adapter.factors(self.flat)
-        merged: Array = (up @ down).reshape(adapter.base.shape)
-        if index in self._masks:
-            merged *= self._masks[index].reshape(merged.shape)
-        merged += adapter.base
-        return merged
+    def _read_initial_values(self, index: int, saved_masters: Mapping[int, Array]) -> Array:
+        if index in saved_masters:
+            return saved_masters[index]
+        return real_values(self._trainable.graph.tensors[index])
 
-    def masters(self, shared: bool) -> dict[int, Array]:
-        """If they are `shared`, the next update changes them."""
-        views = {index: self.master(index) for index in self.whole}
-        return (
-            views if shared else {i: a.copy() if i in self.direct else a for i, a in views.items()}
+    def _initialize(self, saved_masters: Mapping[int, Array], seed: int) -> None:
+        """Fill the flat array. An adapter's `up` stays zero, so at first it changes nothing."""
+        for index, view in self._views.items():
+            view[...] = self._read_initial_values(index, saved_masters)
+        for index, layout in self._adapter_layouts.items():
+            _, down = layout.get_factors(self.flat)
+            rng = np.random.default_rng([seed, Stream.LORA_INIT, index])
+            down[...] = rng.normal(0, down.shape[1] ** -0.5, down.shape)
+
+    def _make_adapter(self, index: int) -> LoRAAdapter:
+        """Return an adapter's arrays in the form that the compiled model reads."""
+        layout = self._adapter_layouts[index]
+        up, down = layout.get_factors(self.flat)
+        return LoRAAdapter(
+            base=self._derived.get(index, layout.base),
+            up=up,
+            down=down,
+            down_offset=layout.down.start - layout.up.start,
+            is_merged=index in self._derived,
+            mask=self._sparsity_masks.get(index),
         )
 
-    def late_factors(self) -> dict[int, Factors]:
-        """Copies."""
-        late = ((i, own) for i, own in self._adapters.items() if own.base is None)
-        return {index: Factors(*map(np.array, own.factors(self.flat))) for index, own in late}
+    @property
+    def parameter_count(self) -> int:
+        """The number of values that train."""
+        count = sum(view.size for view in self._views.values())
+        return count + sum(lora.up.size + lora.down.size for lora in self.adapters.values())
 
-    def by_tensor(self, flat: Array) -> dict[int, Array]:
-        """Views of an array like `flat`. Of adapters it has the late ones, each as one row."""
-        views = {i: flat[self.slices[i]].reshape(view.shape) for i, view in self.direct.items()}
-        return views | {index: flat[self.slices[index]] for index in sorted(self._trainable.late)}
+    @property
+    def has_derived(self) -> bool:
+        """Whether `refresh` has any copies to update."""
+        return bool(self._derived)
 
-    def named(self, names: Mapping[int, str]) -> dict[str, Array]:
-        """Views of all that trains, by the tensors' names."""
-        views = {names[index]: view for index, view in self.direct.items()}
-        for index, adapter in self._adapters.items():
-            views[f"{names[index]}.up"], views[f"{names[index]}.down"] = adapter.factors(self.flat)
+    @property
+    def nbytes(self) -> int:
+        """The size of the flat array, the derived copies and the frozen weights that those need."""
+        total = self.flat.nbytes + sum(array.nbytes for array in self._derived.values())
+        for index, layout in self._adapter_layouts.items():
+            if layout.base is not None and index in self._derived:
+                total += layout.base.nbytes
+        return total
+
+    @property
+    def merged_bytes(self) -> int:
+        """The memory that `get_master_weights` needs to merge the adapters."""
+        layouts = self._adapter_layouts.values()
+        return sum(layout.base.nbytes for layout in layouts if layout.base is not None)
+
+    def set_graph(self, graph: Graph) -> None:
+        """Use this graph's scales and zero points for fake quantization from now on."""
+        self._quantizers: dict[int, FakeQuantizer] = {}
+        if self._backend is None:
+            return
+        for index in self.materialized:
+            tensor = graph.tensors[index]
+            # Biases in int32 have such fine steps that they need no rounding.
+            if tensor.quantization and tensor.dtype.itemsize < 4:
+                may_rescale = can_rescale(graph, index)
+                self._quantizers[index] = FakeQuantizer(tensor, may_rescale, self._backend)
+
+    def refresh(self, quantize: bool = True) -> None:
+        """Update the derived copies after `flat` has changed, rounding them if `quantize`."""
+        for index, derived in self._derived.items():
+            if quantize and index in self._quantizers:
+                self._quantizers[index].round(self._get_master(index), derived)
+            else:
+                derived[...] = self._get_master(index)
+
+    def _get_master(self, index: int) -> Array:
+        """Return a tensor's float values: a view, or a new array with its adapter merged in."""
+        if index in self._views:
+            return self._views[index]
+        layout = self._adapter_layouts[index]
+        assert layout.base is not None
+        up, down = layout.get_factors(self.flat)
+        merged: Array = (up @ down).reshape(layout.base.shape)
+        if index in self._sparsity_masks:
+            merged *= self._sparsity_masks[index].reshape(merged.shape)
+        merged += layout.base
+        return merged
+
+    def get_master_weights(self, share_weights: bool) -> dict[int, Array]:
+        """Return the float values of the materialized tensors.
+
+        With `share_weights` they may be views of `flat`, which the next update changes.
+        """
+        masters = {}
+        for index in self.materialized:
+            values = self._get_master(index)
+            needs_copy = index in self._views and not share_weights
+            masters[index] = values.copy() if needs_copy else values
+        return masters
+
+    def copy_deferred_factors(self) -> dict[int, LoRAFactors]:
+        """Return copies of the factors of the adapters that are merged only at export."""
+        factors = {}
+        for index, layout in self._adapter_layouts.items():
+            if layout.base is None:
+                up, down = layout.get_factors(self.flat)
+                factors[index] = LoRAFactors(up.copy(), down.copy())
+        return factors
+
+    def split_by_tensor(self, flat: Array) -> dict[int, Array]:
+        """Return each tensor's view of an array with the flat layout, such as a gradient.
+
+        A deferred adapter gives one vector that holds both factors. Other adapters are left out.
+        """
+        views = {i: flat[self.slices[i]].reshape(view.shape) for i, view in self._views.items()}
+        for index in sorted(self._trainable.deferred_merges):
+            views[index] = flat[self.slices[index]]
         return views
 
-    def refresh(self, rounds: bool = True) -> None:
-        """After a change of `flat`: rounds as writing would, so that training sees the result."""
-        for index, live in self._derived.items():
-            if rounds and index in self._grids:
-                self._grids[index].round(self.master(index), live)
-            else:
-                live[...] = self.master(index)
+    def get_named_views(self, names: Mapping[int, str]) -> dict[str, Array]:
+        """Return views of all trainable values by name. An adapter has NAME.up and NAME.down."""
+        views = {names[index]: view for index, view in self._views.items()}
+        for index, layout in self._adapter_layouts.items():
+            up, down = layout.get_factors(self.flat)
+            views[f"{names[index]}.up"] = up
+            views[f"{names[index]}.down"] = down
+        return views
 
-    def keep_sparse(self, gradient: Array) -> None:
-        """Takes away the gradient of what a sparse tensor does not store."""
-        for index, mask in self._masks.items():
-            if index in self.direct:
+    def mask_sparse_gradient(self, gradient: Array) -> None:
+        """Zero the gradient of the elements that a sparse tensor does not store."""
+        for index, mask in self._sparsity_masks.items():
+            if index in self._views:
                 gradient[self.slices[index]] *= mask
 
-    def rms_scale(self) -> Array:
-        """Each filter's root mean square. Folded BatchNorm spreads those over many decades."""
+    def compute_rms_scale(self) -> Array:
+        """Return each weight's step size for `--step-scale rms`: its filter's root mean square.
+
+        Folding BatchNorm into the filters spreads their sizes over many orders of magnitude, so
+        one step size cannot suit them all. Biases, adapters and the head get the factor 1.
+        """
         scale = np.ones_like(self.flat)
-        head = {parameter.tensor for parameter in self._trainable.last_layer().parameters}
+        head = {parameter.tensor for parameter in self._trainable.restrict_to_head().parameters}
         for parameter in self._trainable.parameters:
-            index, is_depthwise = parameter.tensor, parameter.role is Role.DEPTHWISE_FILTER
-            is_filter = is_depthwise or parameter.role is Role.FILTER
-            if is_filter and index in self.direct and index not in head:
-                values = self.direct[index]
+            index = parameter.tensor
+            is_depthwise = parameter.role is ParameterRole.DEPTHWISE_FILTER
+            is_filter = is_depthwise or parameter.role is ParameterRole.FILTER
+            if is_filter and index in self._views and index not in head:
+                values = self._views[index]
                 axes = tuple(range(values.ndim - 1) if is_depthwise else range(1, values.ndim))
                 rms = np.sqrt(np.mean(values * values, axis=axes, keepdims=True))
-                scale[self.slices[index]].reshape(values.shape)[...] = rms if rms.any() else 1
+                if rms.any():  # A layer of zeros could otherwise never move.
+                    scale[self.slices[index]].reshape(values.shape)[...] = rms
         return scale
 
 
-def _stored(tensor: Tensor) -> Array:
-    """Which values a sparse tensor stores."""
+def _make_sparsity_mask(tensor: Tensor) -> Array:
+    """Return a flat mask of the elements that a sparse tensor stores."""
     mask = np.zeros(tensor.size, bool)
     mask[tensor.positions] = True
     return mask

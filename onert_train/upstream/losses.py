@@ -1,4 +1,7 @@
-"""The losses that upstream has. Imports nothing heavy, so that `--help` can read it."""
+"""The losses that upstream supports. This module has no imports, so `--help` can use it cheaply."""
 
-CODES = {"1": "mse", "2": "cce"}
-TITLES = dict(zip(CODES.values(), ("mean squared error", "categorical crossentropy"), strict=True))
+# The loss for each value of upstream's `--loss`.
+LOSS_CODES = {"1": "mse", "2": "cce"}
+
+# The name that upstream prints for each loss.
+LOSS_TITLES = {"mse": "mean squared error", "cce": "categorical crossentropy"}

@@ -1,3 +1,5 @@
+"""Reading and writing of nnpackages, as folders and as zips."""
+
 import json
 import zipfile
 from pathlib import Path
@@ -9,12 +11,13 @@ from onert_train import Data, ModelError, WriteError, load
 from tests.support import assert_close, blobs, mlp, needs_posix, require
 
 
-def contents(**manifest):
+def make_files(**overrides):
+    """Return the files of a package by path. `overrides` replace entries of its manifest."""
     manifest = {
         "models": ["sub/net.circle"],
         "model-types": ["circle"],
         "configs": ["c.cfg"],
-        **manifest,
+        **overrides,
     }
     return {
         "metadata/MANIFEST": json.dumps(manifest).encode(),
@@ -23,11 +26,12 @@ def contents(**manifest):
     }
 
 
-def write(path, files, top=""):
+def write_files(path, files, zip_root=""):
+    """Write `files` as a zip or a folder, depending on the suffix of `path`, and return `path`."""
     if path.suffix == ".zip":
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
             for name, data in files.items():
-                archive.writestr(top + name, data)
+                archive.writestr(zip_root + name, data)
         return path
     for name, data in files.items():
         (path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -35,19 +39,23 @@ def write(path, files, top=""):
     return path
 
 
-@pytest.mark.parametrize(("source", "top"), [("pkg", ""), ("pkg.zip", ""), ("pkg.zip", "pkg/")])
-def test_packages_in_and_out(cli, project, source, top):
-    write(project / source, contents(), top)
+@pytest.mark.parametrize(
+    ("source", "zip_root"), [("pkg", ""), ("pkg.zip", ""), ("pkg.zip", "pkg/")]
+)
+def test_a_trained_package_keeps_its_other_files(cli, project, source, zip_root):
+    write_files(project / source, make_files(), zip_root)
+    # "out" comes twice, so that an existing folder is written too.
     for output in "out", "out", "out.zip", "bare.circle":
         cli(source, "--data", "d.npz", "--learning-rate", 0.1, "-o", output)
     trained = Path("bare.circle").read_bytes()
-    assert trained != contents()["sub/net.circle"]
-    for name, data in (contents() | {"sub/net.circle": trained}).items():
+    assert trained != make_files()["sub/net.circle"]
+    for name, data in (make_files() | {"sub/net.circle": trained}).items():
         assert Path("out", name).read_bytes() == zipfile.ZipFile("out.zip").read(name) == data
 
 
 def test_onert_loads_a_package_made_from_a_bare_file(tmp_path):
-    model, (x, y) = mlp(format="circle"), blobs(3)
+    model = mlp(format="circle")
+    x, y = blobs(3)
     model.save(f"{tmp_path}/pkg/")
     require("onert")
     sessions = require("benchmarks.onert_session")
@@ -61,24 +69,24 @@ def test_onert_loads_a_package_made_from_a_bare_file(tmp_path):
     "path",
     ["../net.circle", "/net.circle", "sub/../../net.circle", "..\\net.circle", "C:net.circle"],
 )
-def test_a_manifest_may_not_leave_the_package(tmp_path, name, key, path):
+def test_a_manifest_path_outside_the_package_is_refused(tmp_path, name, key, path):
     with pytest.raises(ModelError, match="leaves the package"):
-        load(write(tmp_path / name, contents(**{key: [path]})))
+        load(write_files(tmp_path / name, make_files(**{key: [path]})))
 
 
-def test_neither_may_a_zip_entry(tmp_path):
+def test_a_zip_entry_outside_the_package_is_refused(tmp_path):
     with pytest.raises(ModelError, match="leaves the package"):
-        load(write(tmp_path / "pkg.zip", contents() | {"../outside": b""}))
+        load(write_files(tmp_path / "pkg.zip", make_files() | {"../outside": b""}))
 
 
 @needs_posix
-def test_nor_may_a_link(tmp_path):
-    (write(tmp_path / "pkg", contents()) / "link").symlink_to(tmp_path / "pkg.zip")
+def test_a_link_out_of_the_package_is_refused(tmp_path):
+    (write_files(tmp_path / "pkg", make_files()) / "link").symlink_to(tmp_path / "pkg.zip")
     with pytest.raises(ModelError, match="leaves the package"):
         load(tmp_path / "pkg")
 
 
-def test_another_folder_is_not_written_into(tmp_path):
+def test_a_folder_that_is_not_a_package_is_not_written_into(tmp_path):
     (tmp_path / "thesis.txt").write_text("keep")
     with pytest.raises(WriteError, match="is no nnpackage"):
         mlp().save(f"{tmp_path}/")

@@ -1,7 +1,8 @@
-"""One row per operator and case. test_ops.py puts every row through the same checks.
+"""The operator test cases, one row each. test_ops.py runs the same checks on every row.
 
-An input is `X` (fed by samples), `W` (a float constant), a list or array (a constant as it is), or
-None (left out). No two geometry numbers in a row are equal, so that a mix-up shows.
+An input is an `X` (fed with random samples), a `W` (a random float constant), a list or array (a
+constant as written), or None (omitted). The sizes within a row differ from each other, so that
+swapped axes or options make a test fail.
 """
 
 import math
@@ -12,6 +13,8 @@ import numpy as np
 
 @dataclass(frozen=True)
 class X:
+    """A model input with uniformly random values in [low, high)."""
+
     shape: tuple
     low: float = -2
     high: float = 2
@@ -19,29 +22,31 @@ class X:
 
 
 class W(X):
-    pass
+    """A constant with random values."""
 
 
 class Spectrum(X):
-    """The Fourier transform of such samples."""
+    """A complex input: the 2D Fourier transform of a random model input."""
 
 
 class State(X):
-    pass
+    """A variable tensor, which starts as zeros."""
 
 
 @dataclass(eq=False)
 class Row:
+    """One test case: an operator with its inputs and options, and the reference to compare with."""
+
     kind: str
     inputs: tuple
     options: dict = field(default_factory=dict)
     outputs: int = 1
     dtype: type | None = None
-    judge: object = "litert"  # Or "onert", or a function of the inputs where neither has the case.
+    reference: object = "litert"  # Or "onert", or a NumPy function if neither runtime runs it.
 
 
-def row(kind, *inputs, outputs=1, dtype=None, judge="litert", **options):
-    return Row(kind, inputs, options, outputs, dtype, judge)
+def row(kind, *inputs, outputs=1, dtype=None, reference="litert", **options):
+    return Row(kind, inputs, options, outputs, dtype, reference)
 
 
 def x(*shape):
@@ -60,7 +65,7 @@ def ints(high, *shape, dtype=np.int32):
     return X(shape, 0, high, dtype)
 
 
-def flags(*shape):
+def booleans(*shape):
     return X(shape, 0, 2, bool)
 
 
@@ -79,10 +84,12 @@ def f32(value):
 def lstm(
     batch=1, coupled=False, peephole=False, projection=0, time_major=False, norm=False, **options
 ):
-    units, features, width = 4, 3, projection or 4
+    """Return a row for the fused sequence LSTM. `projection` is its output size, or 0 for none."""
+    units, features = 4, 3
+    width = projection or units
 
-    def gates(make, count=4):
-        return [None if coupled and i == 0 else make for i in range(count)]
+    def gates(spec, count=4):
+        return [None if coupled and i == 0 else spec for i in range(count)]
 
     return row(
         "UNIDIRECTIONAL_SEQUENCE_LSTM",
@@ -100,7 +107,8 @@ def lstm(
     )
 
 
-def gru_states(x, w_in, b_in, w_state, b_state, state):
+def reference_gru(x, w_in, b_in, w_state, b_state, state):
+    """Return a GRU's state after each time step."""
     states = []
     for step in x:
         a, b = np.split(step @ w_in.T + b_in, 3, -1), np.split(state @ w_state.T + b_state, 3, -1)
@@ -110,7 +118,8 @@ def gru_states(x, w_in, b_in, w_state, b_state, state):
     return np.stack(states)
 
 
-def rotated(x, sin, cos, pairs):
+def reference_rope(x, sin, cos, pairs):
+    """Apply RoPE to the feature pairs given by two slices."""
     first, second = pairs
     y = np.empty_like(x)
     y[..., first] = x[..., first] * cos[..., first] - x[..., second] * sin[..., first]
@@ -118,17 +127,17 @@ def rotated(x, sin, cos, pairs):
     return y
 
 
-def standardised(x, gamma, beta, axes):
+def reference_instance_norm(x, gamma, beta, axes):
     return (x - x.mean(axes, keepdims=True)) / np.sqrt(
         x.var(axes, keepdims=True) + 1e-3
     ) * gamma + beta
 
 
 IMAGE = x(1, 5, 7, 4)
-POOL = {"filter_h": 2, "filter_w": 3, "stride_h": 1, "stride_w": 2}
-GRU = (x(4, 1, 3), w(6, 3), w(6), w(6, 2), w(6), x(1, 2))
+POOL_OPTIONS = {"filter_h": 2, "filter_w": 3, "stride_h": 1, "stride_w": 2}
+GRU_INPUTS = (x(4, 1, 3), w(6, 3), w(6), w(6, 2), w(6), x(1, 2))
 HALVES, NEIGHBOURS = (slice(3), slice(3, 6)), (slice(0, 6, 2), slice(1, 6, 2))
-CORNERS = ({}, {"align_corners": True}, {"half_pixel_centers": True})
+RESIZE_OPTIONS = ({}, {"align_corners": True}, {"half_pixel_centers": True})
 
 LAYERS = [
     row("CONV_2D", IMAGE, w(6, 1, 1, 4), w(6), activation="RELU"),
@@ -198,12 +207,12 @@ LAYERS = [
     *(
         row(
             "BATCH_MATMUL",
-            make_a(*lead_a, *(3, 4)[:: -1 if left else 1]),
-            make_b(*lead_b, *(4, 5)[:: -1 if right else 1]),
+            make_a(*batch_a, *(3, 4)[:: -1 if left else 1]),
+            make_b(*batch_b, *(4, 5)[:: -1 if right else 1]),
             adjoint_lhs=left,
             adjoint_rhs=right,
         )
-        for make_a, lead_a, make_b, lead_b in [
+        for make_a, batch_a, make_b, batch_b in [
             (x, (1, 2), x, (6, 1)),
             (x, (1, 2), w, ()),
             (w, (), x, (1, 2)),
@@ -219,7 +228,7 @@ LAYERS = [
     row("GATHER_ND", x(1, 5, 3), [[0, 4, 1], [0, 4, 1], [0, 2, 2]]),
     row("EMBEDDING_LOOKUP", ints(7, 9), w(7, 3)),
     *(
-        row(kind, IMAGE, padding=padding, **POOL)
+        row(kind, IMAGE, padding=padding, **POOL_OPTIONS)
         for kind in ("MAX_POOL_2D", "AVERAGE_POOL_2D", "L2_POOL_2D")
         for padding in ("SAME", "VALID")
     ),
@@ -231,15 +240,15 @@ LAYERS = [
     lstm(coupled=True, peephole=True, activation="RELU"),
     lstm(batch=2, peephole=True, projection=3, norm=True),
     lstm(coupled=True, time_major=True, norm=True),
-    row("GRU", *GRU, judge=lambda *inputs: gru_states(*inputs)[-1:]),
-    row("GRU", *GRU, return_sequences=True, time_major=True, judge=gru_states),
+    row("GRU", *GRU_INPUTS, reference=lambda *inputs: reference_gru(*inputs)[-1:]),
+    row("GRU", *GRU_INPUTS, return_sequences=True, time_major=True, reference=reference_gru),
     row(
         "INSTANCE_NORM",
         IMAGE,
         w(4),
         w(4),
         epsilon=1e-3,
-        judge=lambda *inputs: standardised(*inputs, axes=(1, 2)),
+        reference=lambda *inputs: reference_instance_norm(*inputs, axes=(1, 2)),
     ),
     row(
         "INSTANCE_NORM",
@@ -247,17 +256,19 @@ LAYERS = [
         w(3),
         w(3),
         epsilon=1e-3,
-        judge=lambda x, gamma, beta: standardised(x, gamma[:, None], beta[:, None], axes=2),
+        reference=lambda x, gamma, beta: reference_instance_norm(
+            x, gamma[:, None], beta[:, None], axes=2
+        ),
     ),
-    row("RMS_NORM", x(1, 3, 7), w(7), judge="onert"),
-    row("RMS_NORM", IMAGE, w(1), epsilon=0.1, judge="onert"),
-    row("ROPE", x(1, 2, 1, 6), x(1, 1, 1, 6), w(1, 1, 1, 6), judge="onert"),
+    row("RMS_NORM", x(1, 3, 7), w(7), reference="onert"),
+    row("RMS_NORM", IMAGE, w(1), epsilon=0.1, reference="onert"),
+    row("ROPE", x(1, 2, 1, 6), x(1, 1, 1, 6), w(1, 1, 1, 6), reference="onert"),
     row(
         "ROPE",
         x(1, 2, 3, 6),
         w(1, 1, 3, 6),
         x(1, 1, 3, 6),
-        judge=lambda *inputs: rotated(*inputs, HALVES),
+        reference=lambda *inputs: reference_rope(*inputs, HALVES),
     ),
     row(
         "ROPE",
@@ -265,7 +276,7 @@ LAYERS = [
         w(3, 6),
         w(3, 6),
         mode="GPT_J",
-        judge=lambda *inputs: rotated(*inputs, NEIGHBOURS),
+        reference=lambda *inputs: reference_rope(*inputs, NEIGHBOURS),
     ),
     row("LOCAL_RESPONSE_NORMALIZATION", x(1, 3, 4, 7), radius=2, bias=1.5, alpha=0.3, beta=0.75),
     row("L2_NORMALIZATION", x(1, 3, 5)),
@@ -327,13 +338,13 @@ ELEMENTWISE = [
         row(kind, ints(3, 1, 9), ints(3, 1))
         for kind in ["EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"]
     ),
-    *(row(kind, flags(1, 9), flags(1, 9)) for kind in ("LOGICAL_AND", "LOGICAL_OR")),
-    row("LOGICAL_NOT", flags(1, 9)),
-    row("SELECT", flags(1, 3, 4), x(1, 3, 4), x(1, 3, 4)),
-    row("SELECT", flags(3), x(3, 4), w(3, 4)),
-    row("SELECT_V2", flags(3, 1), x(1, 3, 4), x(4)),
+    *(row(kind, booleans(1, 9), booleans(1, 9)) for kind in ("LOGICAL_AND", "LOGICAL_OR")),
+    row("LOGICAL_NOT", booleans(1, 9)),
+    row("SELECT", booleans(1, 3, 4), x(1, 3, 4), x(1, 3, 4)),
+    row("SELECT", booleans(3), x(3, 4), w(3, 4)),
+    row("SELECT_V2", booleans(3, 1), x(1, 3, 4), x(4)),
     row("CAST", x(1, 9), dtype=np.int32),
-    row("CAST", flags(1, 9), dtype=np.float32),
+    row("CAST", booleans(1, 9), dtype=np.float32),
     row("CAST", x(1, 9), dtype=np.float32),
 ]
 
@@ -348,8 +359,8 @@ REDUCTIONS = [
             ([0, 1, 2, 3], False),
         ]
     ),
-    row("MEAN", x(1, 3, 4), i64([1]), judge=lambda x, axes: x.mean(1)),
-    *(row(kind, flags(1, 9, 2), [2]) for kind in ("REDUCE_ANY", "REDUCE_ALL")),
+    row("MEAN", x(1, 3, 4), i64([1]), reference=lambda x, axes: x.mean(1)),
+    *(row(kind, booleans(1, 9, 2), [2]) for kind in ("REDUCE_ANY", "REDUCE_ALL")),
     row("ARG_MAX", x(1, 3, 4), i32(1), dtype=np.int64, output_type=4),
     row("ARG_MIN", x(1, 3, 4), i64([-1]), output_type=2),
     *(
@@ -359,10 +370,10 @@ REDUCTIONS = [
     ),
 ]
 
-MOVEMENT = [
+DATA_MOVEMENT = [
     *(row("RESHAPE", x(1, 2, 2), shape) for shape in ([1, 4], [-1, 4], [1, -1], [2, 1, 2])),
     row("RESHAPE", x(1, 2, 2), new_shape=[1, 4]),
-    row("RESHAPE", x(1, 6), i64([3, 2]), judge=np.reshape),
+    row("RESHAPE", x(1, 6), i64([3, 2]), reference=np.reshape),
     row("SQUEEZE", x(1, 3, 1, 2)),
     row("SQUEEZE", x(1, 3, 1, 2), squeeze_dims=[-2]),
     row("EXPAND_DIMS", x(1, 3), i32(-1)),
@@ -404,7 +415,7 @@ MOVEMENT = [
         row(kind, IMAGE, size, **corners)
         for kind in ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
         for size in ([12, 3], [1, 14])
-        for corners in CORNERS
+        for corners in RESIZE_OPTIONS
     ),
     row("SPACE_TO_DEPTH", x(1, 4, 6, 3), block_size=2),
     row("DEPTH_TO_SPACE", x(1, 3, 5, 8), block_size=2),
@@ -413,7 +424,7 @@ MOVEMENT = [
     row("BATCH_TO_SPACE_ND", x(12, 4, 5, 2), [2, 3], [[1, 0], [2, 4]]),
 ]
 
-GENERATORS = [
+CREATION = [
     row("SHAPE", IMAGE, out_type=2),
     row("BROADCAST_ARGS", [3, 1], [2, 1, 4]),
     row("RANK", IMAGE),
@@ -434,18 +445,19 @@ def rnn_inputs(batch):
     return w(4, 3), w(4, 4), w(4), State((batch, 4))
 
 
-def both_ways(merged, time_major):
-    forth, back = lstm_inputs(batch=2), lstm_inputs(batch=2, peephole=True)
+def bidirectional_rows(merged, time_major):
+    """Return a row for the bidirectional LSTM and one for the bidirectional RNN."""
+    forward, backward = lstm_inputs(batch=2), lstm_inputs(batch=2, peephole=True)
     sequence = x(5, 2, 3) if time_major else x(2, 5, 3)
     options = {"merge_outputs": merged, "time_major": time_major, "activation": "TANH"}
-    options["outputs"] = 2 - merged
-    states = *forth[17:19], *back[17:19]
+    options["outputs"] = 1 if merged else 2
+    states = *forward[17:19], *backward[17:19]
     return [
         row(
             "BIDIRECTIONAL_SEQUENCE_LSTM",
             sequence,
-            *forth[:17],
-            *back[:17],
+            *forward[:17],
+            *backward[:17],
             *states,
             *[None] * 9,
             **options,
@@ -461,7 +473,7 @@ def both_ways(merged, time_major):
     ]
 
 
-SEQUENCES = [
+RECURRENT = [
     row("SVDF", x(2, 3), w(8, 3), w(8, 5), w(4), State((2, 40)), rank=2, activation="RELU"),
     row("RNN", x(2, 3), *rnn_inputs(2), activation="TANH"),
     row("UNIDIRECTIONAL_SEQUENCE_RNN", x(2, 5, 3), *rnn_inputs(2), activation="RELU"),
@@ -474,12 +486,12 @@ SEQUENCES = [
     ),
     row("LSTM", x(2, 3), *lstm_inputs(batch=2, peephole=True), activation="TANH"),
     row("LSTM", x(2, 3), *lstm_inputs(batch=2, norm=True), activation="TANH"),
-    *both_ways(False, False),
-    *both_ways(True, True),
+    *bidirectional_rows(False, False),
+    *bidirectional_rows(True, True),
 ]
 
 STRIDES = {"stride_d": 2, "stride_h": 3, "stride_w": 1}
-VOLUMES = [
+CONV_3D = [
     row("CONV_3D", x(2, 6, 7, 5, 3), w(3, 2, 4, 3, 2), w(2), activation="RELU", **STRIDES),
     row("CONV_3D", x(1, 6, 7, 5, 3), w(3, 2, 4, 3, 2), padding="VALID", dilation_d=2, dilation_h=3),
     row("CONV_3D_TRANSPOSE", [2, 6, 9, 4, 2], w(3, 4, 2, 2, 5), x(2, 3, 3, 4, 5), w(2), **STRIDES),
@@ -493,12 +505,12 @@ VOLUMES = [
     ),
 ]
 
-EDGES = {
+STABLEHLO_PADDING = {
     "edge_padding_low": (0, -1, 2),
     "edge_padding_high": (0, 2, -3),
     "interior_padding": (0, 2, 1),
 }
-SLICES = {"offset_dims": (0, 2), "collapsed_slice_dims": (1,), "start_index_map": (1,)}
+GATHER_OPTIONS = {"offset_dims": (0, 2), "collapsed_slice_dims": (1,), "start_index_map": (1,)}
 INDEXING = [
     row("DYNAMIC_UPDATE_SLICE", x(1, 5, 4), x(1, 2, 3), ints(6, 3)),
     row("DYNAMIC_UPDATE_SLICE", x(1, 5, 4), w(1, 2, 4), [0, 2, 0]),
@@ -517,19 +529,19 @@ INDEXING = [
     row("TOPK_V2", x(2, 7), i32(3), outputs=2),
     row("WHERE", np.array([[True, False], [True, True]])),
     row("DILATE", x(2, 4, 3), [1, 2, 3], x()),
-    row("STABLEHLO_PAD", x(2, 4, 3), x(), **EDGES),
+    row("STABLEHLO_PAD", x(2, 4, 3), x(), **STABLEHLO_PADDING),
     row(
         "STABLEHLO_GATHER",
         x(3, 5, 4),
         ints(7, 6, 1),
         slice_sizes=(3, 1, 2),
         index_vector_dim=1,
-        **SLICES,
+        **GATHER_OPTIONS,
     ),
 ]
 
-CORNER = X((9, 4), 0, 1)
-LIMITS = i32(5), f32(0.2), f32(0.3)
+BOXES = X((9, 4), 0, 1)
+NMS_LIMITS = i32(5), f32(0.2), f32(0.3)
 OTHERS = [
     row("ATAN2", x(2, 3), x(2, 3)),
     *(
@@ -543,8 +555,8 @@ OTHERS = [
     row("BITCAST", x(2, 3), dtype=np.int16),
     row("BITCAST", ints(100, 3, 4, dtype=np.int8), dtype=np.int32),
     row("BUCKETIZE", x(2, 5), boundaries=(-1.0, 0.0, 0.5)),
-    row("NON_MAX_SUPPRESSION_V4", CORNER, X((9,), 0, 1), *LIMITS, outputs=2),
-    row("NON_MAX_SUPPRESSION_V5", CORNER, X((9,), 0, 1), *LIMITS, f32(0), outputs=3),
+    row("NON_MAX_SUPPRESSION_V4", BOXES, X((9,), 0, 1), *NMS_LIMITS, outputs=2),
+    row("NON_MAX_SUPPRESSION_V5", BOXES, X((9,), 0, 1), *NMS_LIMITS, f32(0), outputs=3),
     row("RFFT2D", x(2, 3, 10), [4, 8]),
     row("MUL", Spectrum((2, 4)), Spectrum((2, 4))),
     row("CAST", Spectrum((2, 4)), dtype=np.float32),
@@ -552,7 +564,8 @@ OTHERS = [
 ]
 
 
-def detections(count, **options):
+def postprocess_row(count, **options):
+    """Return a row for SSD postprocessing with `count` classes."""
     scales = {"y_scale": 10.0, "x_scale": 8.0, "h_scale": 5.0, "w_scale": 4.0}
     anchors = np.random.default_rng(0).uniform(0.3, 0.7, (30, 4)).astype(np.float32)
     inputs = x(1, 30, 4), X((1, 30, 4), 0, 1), anchors
@@ -561,30 +574,30 @@ def detections(count, **options):
     return row("TFLite_Detection_PostProcess", *inputs, outputs=4, **options)
 
 
-def transposed_with_bias(x, w, bias):
-    """With strides of 2, and the padding that MediaPipe gives a 3x4 filter over 5x4."""
+def reference_transpose_conv(x, w, bias):
+    """Compute MediaPipe's transposed convolution: stride 2, a 3x4 filter and a 5x4 image."""
     y = np.zeros((1, 11, 10, len(w)))
     for i, j in np.ndindex(x.shape[1:3]):
         y[0, 2 * i : 2 * i + 3, 2 * j : 2 * j + 4] += np.moveaxis(w @ x[0, i, j], 0, -1)
     return y[:, 1:10, 1:9] + bias
 
 
-def pooled(x):
+def reference_pool_with_argmax(x):
     windows = x.reshape(1, 2, 2, 2, 3, 5).transpose(0, 1, 3, 5, 2, 4).reshape(1, 2, 2, 5, 6)
     return [windows.max(-1), windows.argmax(-1) + 0.1]
 
 
-def unpooled(x, where):
-    windows = x[..., None] * (where[..., None].astype(int) == np.arange(6))
+def reference_unpool(x, argmax):
+    windows = x[..., None] * (argmax[..., None].astype(int) == np.arange(6))
     return windows.reshape(1, 2, 2, 5, 2, 3).transpose(0, 1, 4, 2, 5, 3).reshape(1, 4, 6, 5)
 
 
-POOL = {"padding": "SAME", "stride_h": 2, "stride_w": 3, "filter_h": 2, "filter_w": 3}
-WHERE = f32(np.arange(20).reshape(1, 2, 2, 5) % 6 + 0.1)
+ARGMAX_POOL = {"padding": "SAME", "stride_h": 2, "stride_w": 3, "filter_h": 2, "filter_w": 3}
+ARGMAX = f32(np.arange(20).reshape(1, 2, 2, 5) % 6 + 0.1)
 CUSTOM = [
-    detections(3, max_classes_per_detection=1),
-    detections(4, max_classes_per_detection=2),
-    detections(3, max_classes_per_detection=1, use_regular_nms=True, detections_per_class=2),
+    postprocess_row(3, max_classes_per_detection=1),
+    postprocess_row(4, max_classes_per_detection=2),
+    postprocess_row(3, max_classes_per_detection=1, use_regular_nms=True, detections_per_class=2),
     row(
         "Convolution2DTransposeBias",
         x(1, 5, 4, 6),
@@ -593,38 +606,52 @@ CUSTOM = [
         padding="SAME",
         stride_h=2,
         stride_w=2,
-        judge=transposed_with_bias,
+        reference=reference_transpose_conv,
     ),
-    row("MaxPoolingWithArgmax2D", x(1, 4, 6, 5), outputs=2, judge=pooled, **POOL),
-    row("MaxUnpooling2D", x(1, 2, 2, 5), WHERE, judge=unpooled, **POOL),
-    row("FlexRFFT", x(2, 7), [8], judge=lambda x, n: np.fft.rfft(x, 8)),
-    row("FlexComplexAbs", Spectrum((2, 4, 8)), judge=np.abs),
-    row("BatchMatMulV2", x(2, 4, 3), w(4, 5), adj_x=True, judge=lambda a, b: a.swapaxes(1, 2) @ b),
-    row("MatMul", x(2, 3), w(5, 3), transpose_b=True, judge=lambda a, b: a @ b.T),
+    row(
+        "MaxPoolingWithArgmax2D",
+        x(1, 4, 6, 5),
+        outputs=2,
+        reference=reference_pool_with_argmax,
+        **ARGMAX_POOL,
+    ),
+    row("MaxUnpooling2D", x(1, 2, 2, 5), ARGMAX, reference=reference_unpool, **ARGMAX_POOL),
+    row("FlexRFFT", x(2, 7), [8], reference=lambda x, n: np.fft.rfft(x, 8)),
+    row("FlexComplexAbs", Spectrum((2, 4, 8)), reference=np.abs),
+    row(
+        "BatchMatMulV2",
+        x(2, 4, 3),
+        w(4, 5),
+        adj_x=True,
+        reference=lambda a, b: a.swapaxes(1, 2) @ b,
+    ),
+    row("MatMul", x(2, 3), w(5, 3), transpose_b=True, reference=lambda a, b: a @ b.T),
 ]
 for flex in "", "Flex":
     CUSTOM += [
-        row(f"{flex}AddV2", x(2, 3), w(3), judge=np.add),
-        row(f"{flex}BroadcastTo", x(3), [2, 3], judge=np.broadcast_to),
-        row(f"{flex}Erf", x(2, 3), judge=np.vectorize(math.erf)),
+        row(f"{flex}AddV2", x(2, 3), w(3), reference=np.add),
+        row(f"{flex}BroadcastTo", x(3), [2, 3], reference=np.broadcast_to),
+        row(f"{flex}Erf", x(2, 3), reference=np.vectorize(math.erf)),
         row(
             f"{flex}TensorListReserve",
             [-1, 3],
             i32(2),
             dtype=np.float32,
-            judge=lambda *_: np.zeros((2, 1, 3)),
+            reference=lambda *_: np.zeros((2, 1, 3)),
         ),
         row(
             f"{flex}TensorListSetItem",
             x(2, 3),
             i32(1),
             x(3),
-            judge=lambda a, i, b: np.stack([a[0], b]),
+            reference=lambda a, i, b: np.stack([a[0], b]),
         ),
-        row(f"{flex}TensorListGetItem", x(2, 3), i32(1), [3], judge=lambda a, i, _: a[i]),
-        row(f"{flex}TensorListStack", x(2, 3), [3], dtype=np.float32, judge=lambda a, _: a),
-        row(f"{flex}TensorListFromTensor", x(2, 3), [3], dtype=np.float32, judge=lambda a, _: a),
+        row(f"{flex}TensorListGetItem", x(2, 3), i32(1), [3], reference=lambda a, i, _: a[i]),
+        row(f"{flex}TensorListStack", x(2, 3), [3], dtype=np.float32, reference=lambda a, _: a),
+        row(
+            f"{flex}TensorListFromTensor", x(2, 3), [3], dtype=np.float32, reference=lambda a, _: a
+        ),
     ]
 
-ROWS = [*LAYERS, *ELEMENTWISE, *REDUCTIONS, *MOVEMENT, *GENERATORS]
-ROWS += [*SEQUENCES, *VOLUMES, *INDEXING, *OTHERS, *CUSTOM]
+ROWS = [*LAYERS, *ELEMENTWISE, *REDUCTIONS, *DATA_MOVEMENT, *CREATION]
+ROWS += [*RECURRENT, *CONV_3D, *INDEXING, *OTHERS, *CUSTOM]

@@ -1,59 +1,78 @@
-"""LoRA as `x @ W + (x @ A) @ B`, so that neither the sum nor its gradient is ever formed."""
+"""Computes a LoRA layer as `x @ W + (x @ A) @ B`, which never forms `W + A @ B` or its gradient.
+
+Hu et al., 2021, "LoRA: Low-Rank Adaptation of Large Language Models".
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ...graph.ops.adapters import Adapted
-from ...graph.ops.base import Call, clear
-from ...graph.ops.linear import Dense, TimesFilters, TimesMatrix
+from ...graph.ops.base import Call, fill_zeros
+from ...graph.ops.linear import Dense, MatMulTransposedWeights, MatMulWeights
+from ...graph.ops.lora import LoRAWeights
 from ...graph.ops.views import View
 from ...graph.value import Value
-from ...kernels.finish import Finish
-from ..program import Node, site_of
-from .rewriting import Context, new_node, standing_for, viewed
+from ...kernels.epilogue import Epilogue
+from ..program import Node, make_site
+from .rewriting import RewriteContext, make_node, make_reshape_node, replace_node
 
 
-def split_adapter(node: Node, context: Context) -> Sequence[Node] | None:
+def split_adapter(node: Node, context: RewriteContext) -> Sequence[Node] | None:
+    """Replace a layer with adapted weights by the frozen layer plus a low-rank branch."""
     if not isinstance(node.op, Dense) or node.operand().varies != node.outputs[0].varies:
         return None
-    adapted = adapter_of(node.operand(1), context.producer)
-    return _beside_layer(node, node.op, adapted) if adapted else None
+    adapter = find_adapter_node(node.operand(1), context.get_producer)
+    return _make_low_rank_branch(node, node.op, adapter) if adapter else None
 
 
-def adapter_of(weights: Value, producer: Callable[[Value], Node | None]) -> Node | None:
-    node = producer(weights)
+def find_adapter_node(weights: Value, get_producer: Callable[[Value], Node | None]) -> Node | None:
+    """Return the `LoRAWeights` node that computes these weights. Sparse weights give None."""
+    node = get_producer(weights)
     while node and isinstance(node.op, View) and node.operand().shape == weights.shape:
-        node = producer(node.operand())
-    return node if node and isinstance(node.op, Adapted) and node.op.mask is None else None
+        node = get_producer(node.operand())
+    if node and isinstance(node.op, LoRAWeights) and node.op.mask is None:
+        return node
+    return None
 
 
-class _Silent(TimesFilters):
-    """Its product is in the rounded weights already, so it is only there for the gradients."""
+class _GradientOnlyFilters(MatMulTransposedWeights):
+    """A product that adds nothing in the forward pass, but has the usual gradients.
+
+    It ends the low-rank branch when the adapter is already merged into the rounded base weights.
+    """
 
     def prepared_elements(self, lanes: int, is_reused: bool) -> int:
         return 0
 
-    def apply(self, c: Call, finish: Finish) -> None:
+    def apply(self, c: Call, finish: Epilogue) -> None:
         if finish.addend is None:
-            clear(c, c.y)
+            fill_zeros(c, c.y)
         else:
             c.backend.copy(finish.addend.reshape(c.y.shape), c.y)
 
 
-class _SilentMatrix(_Silent, TimesMatrix):
-    pass
+class _GradientOnlyMatrix(_GradientOnlyFilters, MatMulWeights):
+    """`_GradientOnlyFilters` for weights in the layout (inputs, outputs)."""
 
 
-def _beside_layer(node: Node, op: Dense, adapted: Node) -> Sequence[Node]:
-    base, up, down = adapted.present_inputs
-    x, nodes, is_matrix = node.operand(), [], isinstance(op, TimesMatrix)
-    first, second = (up, down) if is_matrix else (down, up)
-    family = TimesMatrix if is_matrix else TimesFilters
-    if base.is_live:  # It holds the sum, so the input's whole gradient comes through the layer.
-        nodes.append(replace(viewed(x, x.shape, node), has_gradient=False))
-        x, family = nodes[0].outputs[0], _SilentMatrix if is_matrix else _Silent
-    nodes.append(new_node(op.narrowed(up.shape[1]), [x, first], node))
-    inputs = [*nodes[-1].outputs, second, None, node.input(op.addend_slot)]
-    nodes.append(new_node(family(site_of(*inputs[:2]), node.outputs[0].shape), inputs, node))
-    layer = node.with_input(1, base).with_input(op.addend_slot, nodes[-1].outputs[0])
-    return standing_for(node, *nodes, layer)
+def _make_low_rank_branch(node: Node, op: Dense, adapter: Node) -> Sequence[Node]:
+    """Return the branch's two products, then the base layer, which adds the branch's result."""
+    base, up, down = adapter.present_inputs
+    is_matrix = isinstance(op, MatMulWeights)
+    first_factor, second_factor = (up, down) if is_matrix else (down, up)
+    product_type = MatMulWeights if is_matrix else MatMulTransposedWeights
+    x = node.operand()
+    nodes = []
+    if base.is_derived:
+        # The base weights include the adapter, so the base layer gives the whole gradient of `x`.
+        stop_gradient = replace(make_reshape_node(x, x.shape, node), has_gradient=False)
+        nodes.append(stop_gradient)
+        x = stop_gradient.outputs[0]
+        product_type = _GradientOnlyMatrix if is_matrix else _GradientOnlyFilters
+    rank = up.shape[1]
+    first_product = make_node(op.with_output_channels(rank), [x, first_factor], node)
+    (hidden,) = first_product.outputs
+    second_op = product_type(make_site(hidden, second_factor), node.outputs[0].shape)
+    addend = node.input(op.addend_slot)
+    second_product = make_node(second_op, [hidden, second_factor, None, addend], node)
+    base_layer = node.with_input(1, base).with_input(op.addend_slot, second_product.outputs[0])
+    return replace_node(node, *nodes, first_product, second_product, base_layer)

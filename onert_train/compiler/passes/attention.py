@@ -1,191 +1,266 @@
-"""Finds `softmax(factor * q @ k.T + mask) @ v`, with the transposes around its heads."""
+"""Fuses `softmax(factor * q @ k.T + mask) @ v` and the transposes of its heads into one node.
+
+The fused operator does not keep the attention weights, so its memory is linear in the sequence
+length.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from ...graph.algebra import X, number
 from ...graph.ops.activations import Softmax
-from ...graph.ops.arithmetic import Binary, BroadcastTo, build_product, build_sum
-from ...graph.ops.attention import Attention, Layout
-from ...graph.ops.base import Op, Spec
+from ...graph.ops.arithmetic import Binary, BroadcastTo, build_add, build_mul
+from ...graph.ops.attention import Attention, MatrixLayout
+from ...graph.ops.base import Op, TensorSpec
 from ...graph.ops.linear import BatchMatMul
 from ...graph.ops.logic import Select
 from ...graph.ops.site import Site
 from ...graph.ops.slicing import Transpose
 from ...graph.value import Value, constant
 from ...kernels.arrays import Shape
-from ..program import Node, is_sum, site_of
-from .rewriting import Context, named, new_node, scalar, standing_for
+from ..program import Node, is_addition, make_site
+from .rewriting import RewriteContext, get_scalar, make_node, relabel, replace_node
 
-_SWALLOWING = -1e30  # No score added to this changes it.
+_MAX_ABSORBING_FILL = -1e30  # Adding a score to a number below this does not change the number.
+
+
+class Scaling(NamedTuple):
+    """The product of a value and a constant factor."""
+
+    operand: Value
+    factor: float
+
+
+class _Masking(NamedTuple):
+    """The sum of attention scores and an additive mask."""
+
+    scores: Value
+    mask: Value
+
+
+class _Operand(NamedTuple):
+    """The queries, keys or values, traced back to `source` through a Transpose and a factor."""
+
+    source: Value
+    transpose: Node | None
+    factor: float
 
 
 @dataclass
-class _Scores:
-    """What lies between the first product and the softmax."""
+class _ScoreTransform:
+    """The factor and the mask between `q @ k.T` and the softmax, collected back to front."""
 
     factor: float
-    shape: Shape | None = None  # That the mask broadcasts to.
     mask: Value | None = None
-    # A choice of a finite fill equals a sum only while no other mask hides the rest of a row.
-    must_stay_alone: bool = False
-    nodes: list[Node] = field(default_factory=list)  # They compute the mask.
+    masked_shape: Shape | None = None  # The shape that the mask broadcasts to.
+    # A Select with a finite fill equals an addition only if no other mask hides the rest of a row.
+    allows_one_mask_only: bool = False
+    mask_nodes: list[Node] = field(default_factory=list)  # New nodes that compute the mask.
 
-    def emit(self, build: Callable[[Site], Op], like: Node, *inputs: Value) -> Value:
-        self.nodes.append(new_node(build(site_of(*inputs)), inputs, like))
-        return self.nodes[-1].outputs[0]
+    def add_node(self, build: Callable[[Site], Op], original: Node, *inputs: Value) -> Value:
+        """Append a node to the mask's computation, and return its output."""
+        node = make_node(build(make_site(*inputs)), inputs, original)
+        self.mask_nodes.append(node)
+        return node.outputs[0]
 
-    def add_mask(self, mask: Value, node: Node) -> bool:
-        """Says whether it can be added to the others."""
-        self.shape = self.shape or node.outputs[0].shape
-        if self.shape != node.outputs[0].shape or (self.mask and self.must_stay_alone):
+    def try_adding_mask(self, mask: Value, node: Node) -> bool:
+        """Add the mask that `node` applies. Return False if it cannot be combined with the rest."""
+        self.masked_shape = self.masked_shape or node.outputs[0].shape
+        if self.masked_shape != node.outputs[0].shape or (self.mask and self.allows_one_mask_only):
             return False
         if self.factor != 1:
-            mask = self.emit(build_product, node, mask, constant(np.array(self.factor, mask.dtype)))
-        self.mask = self.emit(build_sum, node, self.mask, mask) if self.mask else mask
+            factor = constant(np.array(self.factor, mask.dtype))
+            mask = self.add_node(build_mul, node, mask, factor)
+        self.mask = self.add_node(build_add, node, self.mask, mask) if self.mask else mask
         return True
 
 
-def fuse_attention(node: Node, context: Context, fewest_keys: int) -> Sequence[Node] | None:
+def fuse_attention(node: Node, context: RewriteContext, min_keys: int) -> Sequence[Node] | None:
+    """Replace the attention that ends in `node`, its product of weights and values."""
     if not isinstance(node.op, BatchMatMul) or node.op.adjoint[0]:
         return None
-    if node.operand().shape[-1] < fewest_keys:
+    weights_shape = node.operand().shape
+    if weights_shape[-1] < min_keys:
         return None
-    weights, softmax = node.operand().shape, context.behind_views(node.operand())
+    softmax = context.find_exclusive_producer(node.operand())
     if not softmax or type(softmax.op) is not Softmax:
         return None
-    scores = _Scores(softmax.op.beta)
-    first = _first_product(softmax.operand(), scores, context)
-    if not first or not isinstance(first.op, BatchMatMul):
+    transform = _ScoreTransform(softmax.op.beta)
+    key_matmul = _find_key_matmul(softmax.operand(), transform, context)
+    if not key_matmul or not isinstance(key_matmul.op, BatchMatMul):
         return None
-    operands = [*first.present_inputs, node.operand(1)]
-    count = math.prod(weights[:-2])
-    has_own_matrices = all(math.prod(v.shape[:-2]) == count for v in (*operands, *node.outputs))
-    if first.outputs[0].shape[-2:] != weights[-2:] or not has_own_matrices:
+    queries, keys = key_matmul.present_inputs
+    values = node.operand(1)
+    num_matrices = math.prod(weights_shape[:-2])
+    broadcasts = any(
+        math.prod(value.shape[:-2]) != num_matrices
+        for value in (queries, keys, values, *node.outputs)
+    )
+    if key_matmul.outputs[0].shape[-2:] != weights_shape[-2:] or broadcasts:
         return None
 
-    origins = [_origin(value, context, scales=slot < 2) for slot, value in enumerate(operands)]
-    heads = (scores.shape or _split_shape(origins[0][1], operands[0].shape))[:-2]
-    swaps = first.op.adjoint[0], not first.op.adjoint[1], node.op.adjoint[1]
-    inputs, layouts = [], []
-    for value, origin, is_swapped in zip(operands, origins, swaps, strict=True):
-        source, transpose, factor = origin
-        layout = _layout(transpose, (*heads, *value.shape[-2:]))
-        inputs.append(source if layout else value)
-        scores.factor *= factor if layout else 1
-        layout = layout or Layout.plain((*heads, *value.shape[-2:]))
+    operands = [
+        _trace_operand(queries, context, absorbs_factors=True),
+        _trace_operand(keys, context, absorbs_factors=True),
+        _trace_operand(values, context, absorbs_factors=False),
+    ]
+    unmerged_shape = transform.masked_shape or _unmerge_heads(operands[0].transpose, queries.shape)
+    batch_shape = unmerged_shape[:-2]
+    swaps = key_matmul.op.adjoint[0], not key_matmul.op.adjoint[1], node.op.adjoint[1]
+    inputs = []
+    layouts = []
+    for value, operand, is_swapped in zip((queries, keys, values), operands, swaps, strict=True):
+        shape = (*batch_shape, *value.shape[-2:])
+        if layout := _find_strided_layout(operand.transpose, shape):
+            inputs.append(operand.source)
+            transform.factor *= operand.factor
+        else:
+            inputs.append(value)
+            layout = MatrixLayout.plain(shape)
         layouts.append(layout._replace(is_swapped=is_swapped))
-    result = Layout.plain((*heads, *node.outputs[0].shape[-2:]))
-    op = Attention(layouts, result, scores.factor, node.outputs[0].dtype)
-    fused = named("Attention", new_node(op, [*inputs, scores.mask], softmax))
-    return standing_for(node, *scores.nodes, fused)
+    output_layout = MatrixLayout.plain((*batch_shape, *node.outputs[0].shape[-2:]))
+    op = Attention(layouts, output_layout, transform.factor, node.outputs[0].dtype)
+    fused = relabel(make_node(op, [*inputs, transform.mask], softmax), "Attention")
+    return replace_node(node, *transform.mask_nodes, fused)
 
 
-def _first_product(value: Value, scores: _Scores, context: Context) -> Node | None:
-    """Walks back to it, and notes factors and masks on the way."""
-    shape = value.shape
-    while (node := context.behind_views(value)) and not isinstance(node.op, BatchMatMul):
-        if scaled := scaled_by(node):
-            value, scores.factor = scaled[0], scores.factor * scaled[1]
+def _find_key_matmul(
+    softmax_input: Value, transform: _ScoreTransform, context: RewriteContext
+) -> Node | None:
+    """Walk back to the product `q @ k.T`, and record the factors and masks in `transform`."""
+    matrix_shape = softmax_input.shape[-2:]
+    scores = softmax_input
+    while node := context.find_exclusive_producer(scores):
+        has_matrix_shape = node.outputs[0].shape[-2:] == matrix_shape
+        if isinstance(node.op, BatchMatMul):
+            return node if has_matrix_shape else None
+        if scaling := match_scaling(node):
+            transform.factor *= scaling.factor
+            scores = scaling.operand
             continue
-        masked = node.outputs[0].shape[-2:] == shape[-2:] and _masked(node, scores, context)
-        if not masked or not scores.add_mask(masked[1], node):
+        masking = _match_masking(node, transform, context) if has_matrix_shape else None
+        if not masking or not transform.try_adding_mask(masking.mask, node):
             return None
-        value = masked[0]
-    return node if node and node.outputs[0].shape[-2:] == shape[-2:] else None
-
-
-def scaled_by(node: Node) -> tuple[Value, float] | None:
-    """The operand and the factor, if that is all that the node does."""
-    numbers = [scalar(value) for value in node.inputs]
-    is_finite = math.isfinite(sum(filter(None, numbers)))
-    if not node.op.algebra or numbers.count(None) != 1 or not is_finite:
-        return None
-    result = node.op.algebra(*(X if n is None else number(n) for n in numbers))
-    factor = result.factor_of(X) if result else 0
-    if not factor or result != number(factor) * X:
-        return None
-    return node.operand(numbers.index(None)), factor
-
-
-def _masked(node: Node, scores: _Scores, context: Context) -> tuple[Value, Value] | None:
-    """The scores from before this node, and what it adds to them."""
-    size = node.outputs[0].size
-    if is_sum(node):
-        for value, mask in node.present_inputs, node.present_inputs[::-1]:
-            if value.size == size and mask not in context.learning and _has_product(value, context):
-                source = context.producer(mask)
-                is_spread = source and isinstance(source.op, BroadcastTo)
-                return value, source.operand() if source and is_spread else mask
-    if isinstance(node.op, Select) and not node.op.picks_rows:
-        condition = node.operand()
-        for slot in 1, 2:
-            value, fill = node.operand(slot), node.operand(3 - slot)
-            if value.size == size and _hides(condition, slot == 1, scalar(fill) or 0):
-                scores.must_stay_alone |= scalar(fill) != -math.inf
-                zero = constant(np.zeros((), fill.dtype))
-                choices = (zero, fill) if slot == 1 else (fill, zero)
-                return value, scores.emit(Select, node, condition, *choices)
+        scores = masking.scores
     return None
 
 
-def _hides(condition: Value, keeps: bool, fill: float) -> bool:
-    """Whether adding `fill` does what choosing it does. In a row without scores it would not."""
+def match_scaling(node: Node) -> Scaling | None:
+    """Return the operand and the factor if the node only multiplies by a finite, nonzero scalar."""
+    scalars = [get_scalar(value) for value in node.inputs]
+    is_finite = math.isfinite(sum(filter(None, scalars)))
+    if not node.op.algebra or scalars.count(None) != 1 or not is_finite:
+        return None
+    result = node.op.algebra(*(X if scalar is None else number(scalar) for scalar in scalars))
+    factor = result.coefficient_of(X) if result else 0
+    if not factor or result != number(factor) * X:
+        return None
+    return Scaling(node.operand(scalars.index(None)), factor)
+
+
+def _match_masking(
+    node: Node, transform: _ScoreTransform, context: RewriteContext
+) -> _Masking | None:
+    """Match an addition or a Select that masks attention scores. A Select becomes an addition."""
+    size = node.outputs[0].size
+    if is_addition(node):
+        for scores, mask in node.present_inputs, node.present_inputs[::-1]:
+            is_fixed_mask = mask not in context.requires_grad
+            if scores.size == size and is_fixed_mask and _comes_from_matmul(scores, context):
+                producer = context.get_producer(mask)
+                if producer and isinstance(producer.op, BroadcastTo):
+                    return _Masking(scores, producer.operand())
+                return _Masking(scores, mask)
+    if isinstance(node.op, Select) and not node.op.picks_rows:
+        condition, if_true, if_false = node.present_inputs
+        for scores, fill, visible_when in (if_true, if_false, True), (if_false, if_true, False):
+            fill_value = get_scalar(fill) or 0
+            if scores.size == size and _select_equals_addition(condition, visible_when, fill_value):
+                if fill_value != -math.inf:
+                    transform.allows_one_mask_only = True
+                zero = constant(np.zeros((), fill.dtype))
+                choices = (zero, fill) if visible_when else (fill, zero)
+                return _Masking(scores, transform.add_node(Select, node, condition, *choices))
+    return None
+
+
+def _select_equals_addition(condition: Value, visible_when: bool, fill: float) -> bool:
+    """Return whether adding `fill` to the hidden scores gives the same softmax as selecting it.
+
+    For a finite fill, that holds only if every row has a visible score.
+    """
     if not condition.is_constant:
         return fill == -math.inf
-    return fill < _SWALLOWING and bool((condition.array == keeps).any(axis=-1).all())
+    return fill < _MAX_ABSORBING_FILL and bool((condition.array == visible_when).any(axis=-1).all())
 
 
-def _has_product(value: Value, context: Context, depth: int = 4) -> bool:
-    node = context.behind_views(value)
-    if node and depth and isinstance(node.op, Binary | Select):
-        return any(_has_product(source, context, depth - 1) for source in node.present_inputs)
-    return bool(node and isinstance(node.op, BatchMatMul))
+def _comes_from_matmul(value: Value, context: RewriteContext, max_depth: int = 4) -> bool:
+    """Return whether the value is a batched product, after a few elementwise operators at most."""
+    node = context.find_exclusive_producer(value)
+    if not node:
+        return False
+    if max_depth and isinstance(node.op, Binary | Select):
+        return any(_comes_from_matmul(x, context, max_depth - 1) for x in node.present_inputs)
+    return isinstance(node.op, BatchMatMul)
 
 
-def _origin(value: Value, context: Context, scales: bool) -> tuple[Value, Node | None, float]:
-    """The value from before a Transpose and any factors, with these."""
-    transpose, factor = None, 1.0
-    while node := context.behind_views(value):
-        if scales and (scaled := scaled_by(node)):
-            value, factor = scaled[0], factor * scaled[1]
+def _trace_operand(value: Value, context: RewriteContext, absorbs_factors: bool) -> _Operand:
+    """Walk back through one Transpose at most and, if `absorbs_factors`, any constant factors."""
+    transpose = None
+    factor = 1.0
+    while node := context.find_exclusive_producer(value):
+        if absorbs_factors and (scaling := match_scaling(node)):
+            factor *= scaling.factor
+            value = scaling.operand
         elif isinstance(node.op, Transpose) and not transpose:
-            value, transpose = node.operand(), node
+            transpose = node
+            value = node.operand()
         else:
             break
-    return value, transpose, factor
+    return _Operand(value, transpose, factor)
 
 
-def _long_axes(shape: Shape) -> list[int]:
+def _drop_unit_axes(shape: Shape) -> list[int]:
     return [size for size in shape if size > 1]
 
 
-def _split_shape(transpose: Node | None, shape: Shape) -> Shape:
-    """The matrices with their batch and heads apart, which only then can be a view."""
-    split = transpose.outputs[0].shape if transpose else shape
-    return split if split[-2:] == shape[-2:] else shape
+def _unmerge_heads(transpose: Node | None, shape: Shape) -> Shape:
+    """Return `shape` as it was before a reshape merged the Transpose's batch and head axes.
+
+    Only with those axes separate can the Transpose be read as a strided view.
+    """
+    if transpose and transpose.outputs[0].shape[-2:] == shape[-2:]:
+        return transpose.outputs[0].shape
+    return shape
 
 
-def _layout(transpose: Node | None, shape: Shape) -> Layout | None:
+def _find_strided_layout(transpose: Node | None, shape: Shape) -> MatrixLayout | None:
+    """Return how to view the Transpose's input as `shape`, or None if that would take a copy."""
     if not transpose or not isinstance(transpose.op, Transpose):
-        return Layout.plain(shape)
-    is_view = _long_axes(transpose.outputs[0].shape) == _long_axes(shape)
-    return Layout(transpose.operand().shape, transpose.op.order, shape) if is_view else None
+        return MatrixLayout.plain(shape)
+    if _drop_unit_axes(transpose.outputs[0].shape) != _drop_unit_axes(shape):
+        return None
+    return MatrixLayout(transpose.operand().shape, transpose.op.order, shape)
 
 
-def absorb_transpose(node: Node, context: Context) -> Sequence[Node] | None:
-    """Lets attention write its heads where the following Transpose would put them."""
-    before = context.behind_views(node.operand()) if isinstance(node.op, Transpose) else None
-    if not before or not isinstance(before.op, Attention) or not isinstance(node.op, Transpose):
+def absorb_transpose(node: Node, context: RewriteContext) -> Sequence[Node] | None:
+    """Merge a Transpose into the attention before it, which then writes its heads transposed."""
+    if not isinstance(node.op, Transpose):
         return None
-    op, (shape, dtype) = copy(before.op), node.op.outputs[0]
-    is_plain = op.result == Layout.plain(op.result.shape)
-    if not is_plain or _long_axes(node.operand().shape) != _long_axes(op.result.shape):
+    attention = context.find_exclusive_producer(node.operand())
+    if not attention or not isinstance(attention.op, Attention):
         return None
-    op.result = Layout(shape, np.argsort(node.op.order).tolist(), op.result.shape)
-    op.outputs = [Spec(shape, dtype)]
-    return [replace(before, op=op, outputs=node.outputs)]
+    layout = attention.op.result
+    is_reshaped = _drop_unit_axes(node.operand().shape) != _drop_unit_axes(layout.shape)
+    if layout != MatrixLayout.plain(layout.shape) or is_reshaped:
+        return None
+    shape, dtype = node.op.outputs[0]
+    op = copy(attention.op)
+    op.result = MatrixLayout(shape, np.argsort(node.op.order).tolist(), layout.shape)
+    op.outputs = [TensorSpec(shape, dtype)]
+    return [replace(attention, op=op, outputs=node.outputs)]

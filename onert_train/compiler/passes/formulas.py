@@ -1,16 +1,19 @@
-"""Finds norms, softmax, SiLU and GELU, however a converter has spelled them out.
+"""Fuses LayerNorm, RMSNorm, softmax, SiLU and GELU that a converter has split into primitive ops.
 
-From each tensor that is read several times, the operators that follow from it alone are worked out
-as expressions. One that equals a known formula is replaced by that formula's operator.
+Every converter decomposes them differently, so they are found by algebra and not by patterns. Each
+tensor with several consumers is taken as the *root* `X`, and the nodes that depend only on it are
+evaluated symbolically. A node whose expression equals a known formula is replaced by one operator.
+Normalization and reductions are along the last axis, whose vectors are called rows.
 """
 
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
-from ...graph.algebra import LARGEST, VARIANCE, Atom, Expression, X, call, number, of
+from ...graph.algebra import ROW_MAX, VARIANCE, Atom, Expression, X, call, from_atom, number
 from ...graph.ops.activations import Bounds, Clamp, Softmax, Swish
 from ...graph.ops.arithmetic import Binary
 from ...graph.ops.base import Op
@@ -18,156 +21,232 @@ from ...graph.ops.normalization import RowNorm
 from ...graph.ops.reductions import Mean, Reduction, Sum
 from ...graph.ops.views import View
 from ...graph.value import Value
-from ..program import Node, site_of
-from .rewriting import Context, is_row, named, new_node, scalar, standing_for
+from ..program import Node, make_site
+from .rewriting import (
+    RewriteContext,
+    get_scalar,
+    is_channel_vector,
+    make_node,
+    relabel,
+    replace_node,
+)
 
-_MOST_NODES, _MOST_TERMS = 24, 6
-_NARROWEST = 16  # Row by row, a shorter scale would be slower than a plain product.
+_MAX_FORMULA_NODES = 24
+_MAX_FORMULA_TERMS = 6
+_MIN_AFFINE_WIDTH = 16  # For shorter rows, the row-by-row kernel is slower than a plain product.
+_NONLINEAR_FUNCTIONS = ("exp", "logistic")
+_X_CUBED = X**3
 
-_NONLINEAR, _CUBE = ("exp", "logistic"), X**3
 
-Fused = tuple[Op, Sequence[Value | None]]
+class _Match(NamedTuple):
+    """The operator that computes a recognized formula, and its inputs."""
+
+    op: Op
+    inputs: Sequence[Value | None]
 
 
-def fuse_formula(node: Node, context: Context) -> Sequence[Node] | None:
-    fused = context.found_by(_formulas).get(node)
-    if not fused:
+def fuse_formula(node: Node, context: RewriteContext) -> Sequence[Node] | None:
+    """Replace the last node of a known formula by the formula's operator."""
+    match = context.run_analysis(_find_formulas).get(node)
+    if not match:
         return None
-    name = "Norm" if isinstance(fused[0], RowNorm) else type(fused[0]).__name__
-    return standing_for(node, named(name, new_node(*fused, node)))
+    name = "Norm" if isinstance(match.op, RowNorm) else type(match.op).__name__
+    return replace_node(node, relabel(make_node(match.op, match.inputs, node), name))
 
 
-def _formulas(context: Context) -> dict[Node, Fused]:
-    """By the node that each ends in."""
-    program, found = context.program, dict[Node, Fused]()
-    places = {node: place for place, node in enumerate(program.nodes)}
+def _find_formulas(context: RewriteContext) -> dict[Node, _Match]:
+    """Return the longest formula of each root, keyed by the formula's last node."""
+    program = context.program
+    positions = {node: position for position, node in enumerate(program.nodes)}
+    matches: dict[Node, _Match] = {}
     for root in (*program.inputs, *(value for node in program.nodes for value in node.outputs)):
-        if root.varies and root.dtype.kind == "f" and root.shape and context.readers[root][1:]:
-            region = dict(_region(root, context, places))
-            for node, expression in reversed(region.items()):
-                fused = _recognised(expression, root) if node.outputs[0].size == root.size else None
-                if fused and _is_closed(node, region, context):
-                    found.setdefault(node, fused)
-                    break
-    return found
+        is_float_activation = root.varies and root.dtype.kind == "f" and root.shape
+        if not is_float_activation or len(context.consumers[root]) < 2:
+            continue
+        expressions = dict(_evaluate_descendants(root, context, positions))
+        for node, expression in reversed(expressions.items()):
+            if node.outputs[0].size != root.size:
+                continue
+            match = _match_formula(expression, root)
+            if match and _is_self_contained(node, list(expressions), context):
+                matches.setdefault(node, match)
+                break
+    return matches
 
 
-def _region(
-    root: Value, context: Context, places: Mapping[Node, int]
+def _evaluate_descendants(
+    root: Value, context: RewriteContext, positions: Mapping[Node, int]
 ) -> Iterator[tuple[Node, Expression]]:
-    known, waiting, seen = {root: X}, list[int](), set[Node | None]([None])
+    """Yield, in execution order, each node that is a function of `root`, with its expression."""
+    expressions = {root: X}
+    queue: list[int] = []  # A heap of positions in the program.
+    queued: set[Node] = set()
     newest = root
-    while len(known) <= _MOST_NODES:
-        for reader in set(context.readers[newest]) - seen:
-            assert reader is not None
-            seen.add(reader)
-            heapq.heappush(waiting, places[reader])
-        if not waiting:
+    while len(expressions) <= _MAX_FORMULA_NODES:
+        for consumer in context.consumers[newest]:
+            if consumer is not None and consumer not in queued:
+                queued.add(consumer)
+                heapq.heappush(queue, positions[consumer])
+        if not queue:
             return
-        node = context.program.nodes[heapq.heappop(waiting)]
-        if expression := _worked_out(node, known, root):
-            known[newest := node.outputs[0]] = expression
+        node = context.program.nodes[heapq.heappop(queue)]
+        if expression := _evaluate_node(node, expressions, root):
+            newest = node.outputs[0]
+            expressions[newest] = expression
             yield node, expression
 
 
-def _worked_out(node: Node, known: Mapping[Value, Expression], root: Value) -> Expression | None:
-    op, result, width = node.op, node.outputs[0], root.shape[-1]
-    is_whole = result.size == root.size and result.shape[-1:] == (width,)
-    if not (is_whole or result.size * width == root.size) or result.dtype != root.dtype:
+def _evaluate_node(
+    node: Node, expressions: Mapping[Value, Expression], root: Value
+) -> Expression | None:
+    """Return the node's output as an expression, or None if it cannot be part of a formula."""
+    op = node.op
+    output = node.outputs[0]
+    width = root.shape[-1]
+    has_full_rows = output.size == root.size and output.shape[-1:] == (width,)
+    has_one_number_per_row = output.size * width == root.size
+    if not (has_full_rows or has_one_number_per_row) or output.dtype != root.dtype:
         return None
-    first = known.get(node.present_inputs[0])
+    argument = expressions.get(node.present_inputs[0])
     if isinstance(op, View):
-        return first
-    if isinstance(op, Clamp):  # Keras guards its variance.
-        return first if first == VARIANCE and op.bounds == Bounds(0) else None
+        return argument
+    if isinstance(op, Clamp):  # Keras clamps the variance at zero.
+        return argument if argument == VARIANCE and op.bounds == Bounds(0) else None
     if isinstance(op, Reduction):
         source = node.operand()
-        if not first or op.axes != (len(source.shape),) or source.size != root.size:
+        last_axis = len(source.shape)  # `op.axes` count the lane axis too.
+        if not argument or op.axes != (last_axis,) or source.size != root.size:
             return None
         if isinstance(op, Sum):
-            return first.mean() * number(1 if isinstance(op, Mean) else width)
-        return LARGEST if op.ufunc is np.maximum and first == X else None
-    operands = [_operand(value, known, result, is_whole) for value in node.present_inputs]
+            return argument.mean() * number(1 if isinstance(op, Mean) else width)
+        return ROW_MAX if op.ufunc is np.maximum and argument == X else None
+    operands = [
+        _evaluate_operand(value, expressions, output, has_full_rows)
+        for value in node.present_inputs
+    ]
     expression = op.algebra(*operands) if op.algebra and all(operands) else None
     return expression if expression and _is_simple(expression) else None
 
 
-def _is_simple(e: Expression) -> bool:
-    """The known formulas have few terms, and no function of a function."""
-    inner = (
-        atom for name in _NONLINEAR for argument in e.arguments(name) for atom in argument.atoms
-    )
-    return len(e.terms) <= _MOST_TERMS and not any(atom.function in _NONLINEAR for atom in inner)
+def _is_simple(expression: Expression) -> bool:
+    """Return whether the expression has few terms and no nested nonlinearity, as formulas do."""
+    inner_functions = {
+        atom.function
+        for function in _NONLINEAR_FUNCTIONS
+        for argument in expression.arguments(function)
+        for atom in argument.atoms
+    }
+    has_few_terms = len(expression.terms) <= _MAX_FORMULA_TERMS
+    return has_few_terms and inner_functions.isdisjoint(_NONLINEAR_FUNCTIONS)
 
 
-def _operand(
-    value: Value, known: Mapping[Value, Expression], result: Value, is_whole: bool
+def _evaluate_operand(
+    value: Value, expressions: Mapping[Value, Expression], output: Value, has_full_rows: bool
 ) -> Expression | None:
-    """If it broadcasts as expressions assume: along the rows, or along the last axis."""
-    if value in known:
-        is_column = is_whole and value.shape[-1:] == (1,)
-        return known[value] if value.size == result.size or is_column else None
-    if (constant := scalar(value)) is not None:
-        return number(constant) if np.isfinite(constant) else None
-    return of(Atom("vector", value)) if is_whole and is_row(value, result.shape) else None
+    """Return an elementwise operator's operand as an expression.
 
-
-def _is_closed(end: Node, region: Mapping[Node, Expression], context: Context) -> bool:
-    """Whether the nodes that lead to `end` serve nothing else, so that they all go away."""
-    leading: set[Node | None] = {end}
-    for node in reversed(list(region)):
-        readers = set(context.readers[node.outputs[0]])
-        if node is not end and readers & leading:
-            if readers - leading:
-                return False
-            leading.add(node)
-    return True
-
-
-def _recognised(e: Expression, root: Value) -> Fused | None:
-    site, width = site_of(root), root.shape[-1]
-    for gate in e.arguments("logistic") if len(e.terms) == 1 < len(e.atoms) else ():
-        factor, cubic = gate.factor_of(X), gate.factor_of(_CUBE)
-        if e == X * call("logistic", number(factor) * X + number(cubic) * _CUBE):
-            return Swish(site, factor, cubic), [root]
-    for exponent in e.arguments("exp"):
-        beta, powers = exponent.factor_of(X), call("exp", exponent)
-        is_shift = exponent in (number(beta) * X, number(beta) * (X - LARGEST))
-        if is_shift and e == powers * (number(width) * powers.mean()) ** -1:
-            return Softmax(site_of(root, beta=beta)), [root]
-    vectors = [None, *(atom for atom in e.atoms if atom.function == "vector")]
-    for spread, centres in product(e.arguments("group"), (True, False)):
-        epsilon = spread.factor_of(number(1))
-        if epsilon < 0 or spread != (VARIANCE if centres else (X * X).mean()) + number(epsilon):
-            continue
-        normal = (X - X.mean() if centres else X) * spread**-0.5
-        for scale, offset in product(vectors, vectors):
-            if e == normal * (of(scale) if scale else number(1)) + (
-                of(offset) if offset else number(0)
-            ):
-                return RowNorm(site, epsilon, centres), [root, *map(_vector, (scale, offset))]
+    Return None unless it has the output's size, or is a scalar, one number per row, or one vector
+    for all rows. Expressions cannot represent any other broadcasting.
+    """
+    if value in expressions:
+        is_column = has_full_rows and value.shape[-1:] == (1,)
+        return expressions[value] if value.size == output.size or is_column else None
+    scalar = get_scalar(value)
+    if scalar is not None:
+        return number(scalar) if np.isfinite(scalar) else None
+    if has_full_rows and is_channel_vector(value, output.shape):
+        return from_atom(Atom("vector", value))
     return None
 
 
-def _vector(atom: Atom | None) -> Value | None:
+def _is_self_contained(last: Node, nodes: Sequence[Node], context: RewriteContext) -> bool:
+    """Return whether the `nodes` that lead to `last` have no other use, so fusing removes them."""
+    formula_nodes: set[Node | None] = {last}
+    for node in reversed(nodes):
+        consumers = set(context.consumers[node.outputs[0]])
+        if node is not last and consumers & formula_nodes:
+            if consumers - formula_nodes:
+                return False
+            formula_nodes.add(node)
+    return True
+
+
+def _match_formula(expression: Expression, root: Value) -> _Match | None:
+    return (
+        _match_swish(expression, root)
+        or _match_softmax(expression, root)
+        or _match_norm(expression, root)
+    )
+
+
+def _match_swish(expression: Expression, root: Value) -> _Match | None:
+    """Match `x * sigmoid(a * x + b * x**3)`: SiLU, and the sigmoid and tanh forms of GELU."""
+    if len(expression.terms) != 1 or len(expression.atoms) < 2:
+        return None
+    for argument in expression.arguments("logistic"):
+        linear = argument.coefficient_of(X)
+        cubic = argument.coefficient_of(_X_CUBED)
+        if expression == X * call("logistic", number(linear) * X + number(cubic) * _X_CUBED):
+            return _Match(Swish(make_site(root), linear, cubic), [root])
+    return None
+
+
+def _match_softmax(expression: Expression, root: Value) -> _Match | None:
+    """Match `exp(beta * x) / sum(exp(beta * x))`, with or without subtracting the maximum."""
+    width = root.shape[-1]
+    for exponent in expression.arguments("exp"):
+        beta = exponent.coefficient_of(X)
+        if exponent not in (number(beta) * X, number(beta) * (X - ROW_MAX)):
+            continue
+        exponential = call("exp", exponent)
+        if expression == exponential * (number(width) * exponential.mean()) ** -1:
+            return _Match(Softmax(make_site(root, beta=beta)), [root])
+    return None
+
+
+def _match_norm(expression: Expression, root: Value) -> _Match | None:
+    """Match LayerNorm or RMSNorm, each with an optional scale and an optional offset."""
+    vectors = [None, *(atom for atom in expression.atoms if atom.function == "vector")]
+    for radicand, subtracts_mean in product(expression.arguments("group"), (True, False)):
+        epsilon = radicand.coefficient_of(number(1))
+        second_moment = VARIANCE if subtracts_mean else (X * X).mean()
+        if epsilon < 0 or radicand != second_moment + number(epsilon):
+            continue
+        normalized = (X - X.mean() if subtracts_mean else X) * radicand**-0.5
+        for scale, offset in product(vectors, vectors):
+            factor = from_atom(scale) if scale else number(1)
+            addend = from_atom(offset) if offset else number(0)
+            if expression == normalized * factor + addend:
+                op = RowNorm(make_site(root), epsilon, subtracts_mean)
+                return _Match(op, [root, _get_vector(scale), _get_vector(offset)])
+    return None
+
+
+def _get_vector(atom: Atom | None) -> Value | None:
+    """Return the program value that a "vector" atom stands for."""
     return atom.argument if atom and isinstance(atom.argument, Value) else None
 
 
-def fuse_affine(node: Node, context: Context) -> Sequence[Node] | None:
-    """A trained scale, with the offset that follows it, where the norm's result has other uses."""
+def fuse_affine(node: Node, context: RewriteContext) -> Sequence[Node] | None:
+    """Fuse a trainable per-channel scale and the offset after it into one `RowNorm` node.
+
+    This covers a norm whose unscaled result has other consumers, so that `fuse_formula` could not
+    include its scale and offset.
+    """
     if not isinstance(node.op, Binary) or node.outputs[0].dtype.kind != "f":
         return None
-    for x, row in node.present_inputs, node.present_inputs[::-1]:
-        if not x.varies or not is_row(row, x.shape) or row.size < _NARROWEST:
-            continue
-        before = context.sole_producer(x)
-        if node.op.function is np.multiply and row.trained:
-            return standing_for(node, new_node(RowNorm(site_of(x), None), [x, row], node))
+    for x, vector in node.present_inputs, node.present_inputs[::-1]:
         if (
-            node.op.function is np.add
-            and before
-            and isinstance(before.op, RowNorm)
-            and not before.input(2)
+            not x.varies
+            or not is_channel_vector(vector, x.shape)
+            or vector.size < _MIN_AFFINE_WIDTH
         ):
-            return standing_for(node, before.with_input(2, row))
+            continue
+        if node.op.function is np.multiply and vector.trained:
+            scale_only = RowNorm(make_site(x), None)
+            return replace_node(node, make_node(scale_only, [x, vector], node))
+        norm = context.get_exclusive_producer(x)
+        lacks_offset = norm and isinstance(norm.op, RowNorm) and not norm.input(2)
+        if node.op.function is np.add and norm and lacks_offset:
+            return replace_node(node, norm.with_input(2, vector))
     return None

@@ -1,39 +1,47 @@
-"""Lets lookups and layers read weights as the file packs them, in place of a decoded copy."""
+"""Passes that let lookups and layers read compressed weights directly, without a float copy."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from ...graph.ir import Tensor
-from ...graph.ops.decoding import Decode, DecodingLookup, PackedDense
-from ...graph.ops.linear import FullyConnected, TimesMatrix
+from ...graph.ops.linear import FullyConnected, MatMulWeights
+from ...graph.ops.lm_head import LMHead
 from ...graph.ops.lookup import Lookup
-from ...graph.ops.next_tokens import Projection
+from ...graph.ops.quantized_weights import DequantizeConstant, PackedDense, QuantizedLookup
 from ...graph.storage import as_packed
 from ...graph.value import Value
-from ..program import Node, origin_of
-from .rewriting import Context
+from ..program import Node, find_producer
+from .rewriting import RewriteContext
 
 
-def _decoded_from(value: Value | None, context: Context) -> Tensor | None:
-    node = None if value is None else origin_of(value, context.producers)
-    return node.op.tensor if node and isinstance(node.op, Decode) else None
+def _find_compressed_tensor(value: Value | None, context: RewriteContext) -> Tensor | None:
+    """Return the file's tensor that `value` is decoded from at every step, if there is one."""
+    node = None if value is None else find_producer(value, context.producers)
+    return node.op.tensor if node and isinstance(node.op, DequantizeConstant) else None
 
 
-def decode_picked_rows(node: Node, context: Context) -> Sequence[Node] | None:
-    if not isinstance(op := node.op, Lookup) or len(op.limits) > 1:
+def decode_selected_rows(node: Node, context: RewriteContext) -> Sequence[Node] | None:
+    """Make an embedding lookup decode only the rows that it selects, not the whole table."""
+    op = node.op
+    if not isinstance(op, Lookup) or len(op.limits) > 1:
         return None
-    table = _decoded_from(node.operand(op.table_slot), context)
-    if not table or op.table[:3] != (1, 1, table.shape[0]):
+    table = _find_compressed_tensor(node.operand(op.table_slot), context)
+    if not table or op.table[:3] != (1, 1, table.shape[0]):  # It must index the first axis.
         return None
-    return [replace(node, op=DecodingLookup(op, table), inputs=[node.operand(op.index_slot)])]
+    return [replace(node, op=QuantizedLookup(op, table), inputs=[node.operand(op.index_slot)])]
 
 
-def multiply_packed(node: Node, context: Context) -> Sequence[Node] | None:
-    layer = node.op.layer if isinstance(node.op, Projection) else node.op
-    if not isinstance(layer, FullyConnected) or not (held := _decoded_from(node.input(1), context)):
+def multiply_packed(node: Node, context: RewriteContext) -> Sequence[Node] | None:
+    """Make a dense layer, or a language model's output projection, multiply by packed weights."""
+    layer = node.op.layer if isinstance(node.op, LMHead) else node.op
+    if not isinstance(layer, FullyConnected):
         return None
-    if held.shape != node.operand(1).shape[-2:] or not (weights := as_packed(held)):
+    tensor = _find_compressed_tensor(node.input(1), context)
+    if not tensor or tensor.shape != node.operand(1).shape[-2:]:
         return None
-    packed = PackedDense(layer, weights, not isinstance(layer, TimesMatrix))
-    op = node.op.through(packed) if isinstance(node.op, Projection) else packed
+    weights = as_packed(tensor)
+    if not weights:
+        return None
+    packed_layer = PackedDense(layer, weights, not isinstance(layer, MatMulWeights))
+    op = node.op.with_layer(packed_layer) if isinstance(node.op, LMHead) else packed_layer
     return [replace(node, op=op, inputs=[node.operand(), None, *node.inputs[2:]])]

@@ -1,4 +1,4 @@
-"""What all rewrites share: the walk over a program, and short ways to make nodes."""
+"""The framework of the passes: applies a rewrite to every node, and helps to build replacements."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,92 +10,118 @@ from ...graph.ops.base import Op
 from ...graph.ops.views import View
 from ...graph.value import Value
 from ...kernels.arrays import Shape
-from ..program import Node, Program, outputs_of, site_of, trained_dependents
+from ..program import Node, Program, find_values_requiring_grad, make_outputs, make_site
 
-_Found = TypeVar("_Found")
+_Result = TypeVar("_Result")
 
 
-class Context:
-    """What a rewrite may ask. Producers are the rewritten nodes, and readers the original ones."""
+class RewriteContext:
+    """Answers a rewrite's questions about the program.
+
+    `producers` has the nodes so far, as already rewritten. `consumers` has the original nodes.
+    """
 
     def __init__(self, program: Program) -> None:
-        self.program, self._found = program, dict[object, Any]()
+        self.program = program
         self.producers: dict[Value, Node] = {}
+        self._analyses: dict[object, Any] = {}
 
     @cached_property
-    def readers(self) -> defaultdict[Value, list[Node | None]]:
-        """Once for each input that it is. None reads the program's outputs."""
-        readers: defaultdict[Value, list[Node | None]] = defaultdict(list)
+    def consumers(self) -> defaultdict[Value, list[Node | None]]:
+        """The nodes that read each value, once per use. None stands for a program output."""
+        consumers: defaultdict[Value, list[Node | None]] = defaultdict(list)
         for node in self.program.nodes:
             for value in node.present_inputs:
-                readers[value].append(node)
+                consumers[value].append(node)
         for value in self.program.outputs:
-            readers[value].append(None)
-        return readers
-
-    def found_by(self, search: Callable[["Context"], _Found]) -> _Found:
-        """The result of a search of the whole program, which is made only once."""
-        if search not in self._found:
-            self._found[search] = search(self)
-        found: _Found = self._found[search]
-        return found
+            consumers[value].append(None)
+        return consumers
 
     @cached_property
-    def learning(self) -> set[Value]:
-        return trained_dependents(self.program)
+    def requires_grad(self) -> set[Value]:
+        """The values that depend differentiably on a trainable parameter."""
+        return find_values_requiring_grad(self.program)
 
-    def producer(self, value: Value | None) -> Node | None:
+    def run_analysis(self, analysis: Callable[["RewriteContext"], _Result]) -> _Result:
+        """Return the result of a whole-program analysis, which is computed once per pass."""
+        if analysis not in self._analyses:
+            self._analyses[analysis] = analysis(self)
+        result: _Result = self._analyses[analysis]
+        return result
+
+    def get_producer(self, value: Value | None) -> Node | None:
         return None if value is None else self.producers.get(value)
 
-    def sole_producer(self, value: Value | None) -> Node | None:
-        """The producer of a value that nothing else reads."""
-        return self.producer(value) if value is None or len(self.readers[value]) <= 1 else None
+    def get_exclusive_producer(self, value: Value | None) -> Node | None:
+        """Return the value's producer if the value has at most one use, so that it can be fused."""
+        if value is None or len(self.consumers[value]) > 1:
+            return None
+        return self.producers.get(value)
 
-    def behind_views(self, value: Value | None) -> Node | None:
-        """The same, however the value was reshaped on its way."""
-        while (node := self.sole_producer(value)) and isinstance(node.op, View):
+    def find_exclusive_producer(self, value: Value | None) -> Node | None:
+        """Return `get_exclusive_producer(value)`, looking through reshapes and other views."""
+        while (node := self.get_exclusive_producer(value)) and isinstance(node.op, View):
             value = node.operand()
         return node
 
 
-Rewrite = Callable[[Node, Context], Sequence[Node] | None]
+Rewrite = Callable[[Node, RewriteContext], Sequence[Node] | None]
+"""Returns the nodes that replace a node and write its output values, or None to keep the node.
+
+A rewrite need not remove the earlier nodes that it makes unnecessary: they are pruned afterwards.
+"""
 
 
-def rewritten(program: Program, rewrite: Rewrite) -> Program:
-    context, nodes, has_changed = Context(program), [], False
-    for old in program.nodes:
-        new = rewrite(old, context)
-        has_changed |= bool(new)
-        for node in new or [old]:
+def apply_rewrite(program: Program, rewrite: Rewrite) -> Program:
+    """Offer each node to `rewrite` in execution order, and return the resulting program."""
+    context = RewriteContext(program)
+    nodes = []
+    has_changed = False
+    for original in program.nodes:
+        replacement = rewrite(original, context)
+        if replacement:
+            has_changed = True
+        for node in replacement or [original]:
             nodes.append(node)
             context.producers.update(dict.fromkeys(node.outputs, node))
-    return replace(program, nodes=nodes).pruned() if has_changed else program
+    return replace(program, nodes=nodes).prune() if has_changed else program
 
 
-def new_node(op: Op, inputs: Sequence[Value | None], like: Node) -> Node:
-    return Node(op, inputs, outputs_of(op, inputs), like.label, like.operation)
+def make_node(op: Op, inputs: Sequence[Value | None], original: Node) -> Node:
+    """Return a new node that has the label and the file operation of `original`."""
+    return Node(op, inputs, make_outputs(op, inputs), original.label, original.operation)
 
 
-def named(name: str, node: Node) -> Node:
-    """For profiles and faults: what it is, at the place of the operator that it stands for."""
+def make_reshape_node(source: Value, shape: Shape, original: Node) -> Node:
+    return make_node(View(make_site(source), shape), [source], original)
+
+
+def relabel(node: Node, name: str) -> Node:
+    """Return the node labelled `@<index of its file operation>_<name>`, for profiles and errors."""
     return replace(node, label=f"@{node.operation.index}_{name}") if node.operation else node
 
 
-def viewed(source: Value, shape: Shape, like: Node) -> Node:
-    return new_node(View(site_of(source), shape), [source], like)
+def replace_node(original: Node, *nodes: Node) -> list[Node]:
+    """Return `nodes` as the replacement for `original`.
+
+    The last node takes over the original's output value, through a reshape if their shapes differ.
+    """
+    replacement = list(nodes)
+    (result,) = replacement[-1].outputs
+    (output,) = original.outputs
+    if result.shape != output.shape:
+        replacement.append(make_reshape_node(result, output.shape, original))
+    replacement[-1] = replace(replacement[-1], outputs=original.outputs)
+    return replacement
 
 
-def standing_for(old: Node, *nodes: Node) -> list[Node]:
-    """These nodes, of which the last gives the old one's result in whatever shape."""
-    (result,), (wanted,) = nodes[-1].outputs, old.outputs
-    chain = nodes if result.shape == wanted.shape else (*nodes, viewed(result, wanted.shape, old))
-    return [*chain[:-1], replace(chain[-1], outputs=old.outputs)]
+def get_scalar(value: Value | None) -> float | None:
+    """Return the number in a constant with one element, or None for any other value."""
+    if value and value.is_constant and value.size == 1:
+        return float(value.array.item())
+    return None
 
 
-def scalar(value: Value | None) -> float | None:
-    return float(value.array.item()) if value and value.is_constant and value.size == 1 else None
-
-
-def is_row(value: Value, of: Shape) -> bool:
-    """Whether it is one vector for all samples, along the last axis of that shape."""
-    return not value.varies and value.shape[-1:] == of[-1:] == (value.size,)
+def is_channel_vector(value: Value, shape: Shape) -> bool:
+    """Return whether the value is one vector for all samples, along the last axis of `shape`."""
+    return not value.varies and value.shape[-1:] == shape[-1:] == (value.size,)

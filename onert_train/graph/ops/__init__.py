@@ -1,13 +1,18 @@
-"""The operators, one module per family. `base` says what an operator provides."""
+"""The operators, with one module per family.
 
-from . import (  # noqa: F401 - importing a family registers its operators
+Importing this package registers every operator that a file can contain. To add one, see `Op` in
+`base`. The other modules hold fused operators that only the compiler and the tasks create.
+"""
+
+from . import (  # noqa: F401 - importing a module registers its operators
     activations,
     arithmetic,
-    control,
+    control_flow,
     convolution,
+    convolution_3d,
+    creation,
     detection,
-    foreign,
-    generators,
+    fft,
     indexing,
     joining,
     linear,
@@ -16,15 +21,14 @@ from . import (  # noqa: F401 - importing a family registers its operators
     normalization,
     pooling,
     recurrent,
+    recurrent_decomposed,
     reductions,
     resizing,
-    sequences,
     slicing,
-    spectra,
+    tensorflow_ops,
     unpooling,
     views,
-    volumes,
 )
-from .base import RULES, known_rule, label, printed_name, rule_of
+from .base import OP_DEFS, find_op_def, get_op_def, op_display_name, op_label
 
-__all__ = ["RULES", "known_rule", "label", "printed_name", "rule_of"]
+__all__ = ["OP_DEFS", "find_op_def", "get_op_def", "op_display_name", "op_label"]

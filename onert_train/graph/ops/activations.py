@@ -1,4 +1,4 @@
-"""Functions of one tensor, element by element, and the two softmaxes."""
+"""Element-wise functions of one tensor, such as activations, and the two softmaxes."""
 
 import math
 from collections.abc import Callable, Collection
@@ -8,17 +8,31 @@ from typing import NamedTuple, Unpack
 import numpy as np
 
 from ...kernels.arrays import Array, blockwise
-from ...kernels.finish import Finish
+from ...kernels.epilogue import Epilogue
 from ...kernels.special import log_softmax, logistic, sum_last
-from ..algebra import Algebra, Expression, call, number
-from .base import OUTPUT, Call, Decision, Effect, Op, Scale, Spec, Traits, define, op
+from .. import algebra
+from ..algebra import Expression, SymbolicFunction, number
+from .base import (
+    OUTPUT,
+    Call,
+    Decision,
+    Op,
+    ScaleConstraint,
+    TensorSpec,
+    Traits,
+    ValueEffect,
+    define,
+    op,
+)
 from .site import Site
 
 
 class Bounds(NamedTuple):
+    """The range that values are clamped to, and the step that they are rounded to."""
+
     low: float = -math.inf
     high: float = math.inf
-    step: float = 0.0  # The spacing of a quantized tensor's values.
+    step: float = 0.0  # A quantized tensor's scale; 0 means no rounding.
 
 
 RELU_BOUNDS = {
@@ -28,133 +42,165 @@ RELU_BOUNDS = {
     "RELU_0_TO_1": Bounds(0, 1),
 }
 FUSED_ACTIVATIONS = ("TANH", *RELU_BOUNDS)  # The operators that the option `activation` can name.
-_SQUASHING = Traits(scale=Scale.PRESCRIBED, effect=Effect.SQUASH)
+_PROBABILITY_TRAITS = Traits(
+    scale=ScaleConstraint.FIXED_OUTPUT, effect=ValueEffect.TO_PROBABILITIES
+)
 
 
 class Clamp(Op):
-    """The schedule passes its gradient strictly inside the bounds, and through the rounding."""
+    """Clamps to `bounds` and rounds to their step: every ReLU, and fake quantization.
+
+    There is no `backward`, because the schedule masks the gradient itself. The gradient passes
+    strictly inside the bounds, and unchanged through the rounding (the straight-through estimator).
+    """
 
     in_place = True
     passes_gradient = (0,)
 
     def __init__(self, site: Site, bounds: Bounds) -> None:
         x = site.value(0, kinds="fiu")
-        self.bounds, self.binds = bounds, x.dtype.kind == "f"
-        self.outputs = [Spec(x.shape, x.dtype)]
+        self.bounds = bounds
+        self.recordable = x.dtype.kind == "f"
+        self.outputs = [TensorSpec(x.shape, x.dtype)]
 
-    def forward(self, c: Call) -> None:
-        if c.x.dtype.kind == "f":
-            c.backend.finish(c.x, c.y, Finish(None, None, None, *self.bounds))
+    def forward(self, call: Call) -> None:
+        if call.x.dtype.kind == "f":
+            call.backend.apply_epilogue(call.x, call.y, Epilogue(None, None, None, *self.bounds))
         else:
-            c.y[...] = np.where(c.x > self.bounds.high, self.bounds.high, c.x.clip(self.bounds.low))
+            call.y[...] = np.where(
+                call.x > self.bounds.high, self.bounds.high, call.x.clip(self.bounds.low)
+            )
 
 
 for _kind, _bounds in RELU_BOUNDS.items():
     # LiteRT rescales here, but tflite-micro's ReLU6 does not: equal scales must stay equal.
-    define(_kind, "ReLU", partial(Clamp, bounds=_bounds), scale=Scale.KEPT)
+    define(_kind, "ReLU", partial(Clamp, bounds=_bounds), scale=ScaleConstraint.SAME)
 
 
 @op("FAKE_QUANT", "FakeQuant")
 class FakeQuant(Clamp):
-    """Its range moves so that zero is among its values. As everywhere, float64 is not rounded."""
+    """TensorFlow's fake quantization. Its range is nudged so that it represents zero exactly.
+
+    As in all operators, float64 values are not rounded, so that gradient checks work.
+    """
 
     def __init__(self, site: Site) -> None:
-        low, high, bits = site.number("min"), site.number("max"), int(site.number("num_bits"))
+        low, high = site.float_option("min"), site.float_option("max")
+        bits = int(site.float_option("num_bits"))
         site.require(low < high and 2 <= bits <= 16, f"it has {bits} bits from {low} to {high}")
-        site.support(not site.flag("narrow_range"), "a narrow range")
-        step = (high - low) / (most := 2**bits - 1)
-        zero = min(max(math.floor(0.5 - low / step), 0), most)
-        rounds = site.floats(0).dtype == np.float32
-        super().__init__(site, Bounds(-zero * step, (most - zero) * step, step * rounds))
+        site.require_supported(not site.bool_option("narrow_range"), "a narrow range")
+        qmax = 2**bits - 1
+        scale = (high - low) / qmax
+        zero_point = min(max(math.floor(0.5 - low / scale), 0), qmax)
+        step = scale if site.float_input(0).dtype == np.float32 else 0.0
+        super().__init__(site, Bounds(-zero_point * scale, (qmax - zero_point) * scale, step))
 
 
 Function = Callable[[Array], Array]
 
 
-class Formula(NamedTuple):
-    """A function and its derivative, in terms of the input `x` or, to save memory, the output."""
+class UnaryFormula(NamedTuple):
+    """An element-wise function and its derivative.
+
+    The derivative is a function of the input or, to save memory, of the output. Without either,
+    the operator has no gradient.
+    """
 
     function: Function
-    slope: Function | None = None
-    slope_from_output: Function | None = None
-    kinds: str = "f"
-    algebra: Algebra | None = None
+    derivative: Function | None = None
+    derivative_from_output: Function | None = None
+    kinds: str = "f"  # The allowed letters of `dtype.kind`.
+    algebra: SymbolicFunction | None = None
 
 
-FormulaSource = Formula | Callable[[Site], Formula]
+FormulaSource = UnaryFormula | Callable[[Site], UnaryFormula]
 
 
 class Unary(Op):
+    """Applies a `UnaryFormula` element-wise. It may depend on the operator's options."""
+
     in_place = True
 
     def __init__(self, site: Site, formula: FormulaSource) -> None:
-        self.formula = formula if isinstance(formula, Formula) else formula(site)
-        x, self.algebra = site.value(0, kinds=self.formula.kinds), self.formula.algebra
-        self.outputs = [Spec(x.shape, x.dtype)]
+        self.formula = formula if isinstance(formula, UnaryFormula) else formula(site)
+        x = site.value(0, kinds=self.formula.kinds)
+        self.algebra = self.formula.algebra
+        self.outputs = [TensorSpec(x.shape, x.dtype)]
 
-    def forward(self, c: Call) -> None:
-        blockwise(self.formula.function, c.y, c.x)
+    def forward(self, call: Call) -> None:
+        blockwise(self.formula.function, call.y, call.x)
 
     def reads(self, slot: int) -> Collection[int]:
-        return (0,) if self.formula.slope else (OUTPUT,)
+        return (0,) if self.formula.derivative else (OUTPUT,)
 
-    def backward(self, c: Call) -> None:
-        slope = self.formula.slope or self.formula.slope_from_output
-        assert slope is not None
-        blockwise(lambda dy, at: dy * slope(at), c.dx, c.dy, c.x if self.formula.slope else c.y)
+    def backward(self, call: Call) -> None:
+        derivative = self.formula.derivative or self.formula.derivative_from_output
+        assert derivative is not None
+        argument = call.x if self.formula.derivative else call.y
+        blockwise(lambda dy, at: dy * derivative(at), call.dx, call.dy, argument)
 
 
-def _unary(kind: str, name: str, formula: FormulaSource, **traits: Unpack[Traits]) -> None:
-    flat = isinstance(formula, Formula) and not (formula.slope or formula.slope_from_output)
-    traits["gradient"] = not flat
+def _define_unary(kind: str, name: str, formula: FormulaSource, **traits: Unpack[Traits]) -> None:
+    """Register a `Unary` operator."""
+    if isinstance(formula, UnaryFormula) and not (
+        formula.derivative or formula.derivative_from_output
+    ):
+        traits["gradient"] = False
     define(kind, name, partial(Unary, formula=formula), **traits)
 
 
-def leaky_slope(x: Array, alpha: Array | float) -> Array:
-    """1 or `alpha`. Arithmetic, since `np.where` is slow on signs that look random."""
+def leaky_relu_derivative(x: Array, alpha: Array | float) -> Array:
+    """Return 1 where `x > 0`, else `alpha`. Arithmetic beats `np.where` on random signs."""
     positive = (x > 0).astype(x.dtype)
     result: Array = positive + alpha * (1 - positive)
     return result
 
 
-def _leaky_relu(site: Site) -> Formula:
-    slope = partial(leaky_slope, alpha=site.number("alpha"))
-    return Formula(lambda x: x * slope(x), slope)
+def _leaky_relu_formula(site: Site) -> UnaryFormula:
+    derivative = partial(leaky_relu_derivative, alpha=site.float_option("alpha"))
+    return UnaryFormula(lambda x: x * derivative(x), derivative)
 
 
 class _ExactGelu(Op):
-    in_place = binds = True
+    """`x * P(X <= x)` for a standard normal `X`."""
+
+    in_place = recordable = True
 
     def __init__(self, site: Site) -> None:
-        self.outputs = [Spec(site.floats(0).shape, site.floats(0).dtype)]
+        self.outputs = [TensorSpec(site.float_input(0).shape, site.float_input(0).dtype)]
 
-    def forward(self, c: Call) -> None:
-        c.backend.gelu(c.x, None, c.y)
+    def forward(self, call: Call) -> None:
+        call.backend.gelu(call.x, None, call.y)
 
     def reads(self, slot: int) -> Collection[int]:
         return (0,)
 
-    def backward(self, c: Call) -> None:
-        c.backend.gelu(c.x, c.dy, c.dx)
+    def backward(self, call: Call) -> None:
+        call.backend.gelu(call.x, call.dy, call.dx)
 
 
 class Swish(_ExactGelu):
-    """`x * logistic(factor * x + cubic * x^3)`."""
+    """`x * logistic(factor * x + cubic * x^3)`: SiLU, or the tanh approximation of GELU."""
 
     def __init__(self, site: Site, factor: float, cubic: float) -> None:
         super().__init__(site)
-        self.factor, self.cubic = factor, cubic
+        self.factor = factor
+        self.cubic = cubic
 
-    def forward(self, c: Call) -> None:
-        c.backend.swish(c.x, None, c.y, self.factor, self.cubic)
+    def forward(self, call: Call) -> None:
+        call.backend.swish(call.x, None, call.y, self.factor, self.cubic)
 
-    def backward(self, c: Call) -> None:
-        c.backend.swish(c.x, c.dy, c.dx, self.factor, self.cubic)
+    def backward(self, call: Call) -> None:
+        call.backend.swish(call.x, call.dy, call.dx, self.factor, self.cubic)
 
 
-def _gelu(site: Site) -> Op:
+def _build_gelu(site: Site) -> Op:
     factor = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is the logistic of 2u.
-    return Swish(site, factor, 0.044715 * factor) if site.flag("approximate") else _ExactGelu(site)
+    return (
+        Swish(site, factor, 0.044715 * factor)
+        if site.bool_option("approximate")
+        else _ExactGelu(site)
+    )
 
 
 def _hard_swish(x: Array) -> Array:
@@ -162,7 +208,7 @@ def _hard_swish(x: Array) -> Array:
     return result
 
 
-def _hard_swish_slope(x: Array) -> Array:
+def _hard_swish_derivative(x: Array) -> Array:
     result: Array = (x / 6 + 0.5).clip(0, 1) + x / 6 * (np.abs(x) < 3)
     return result
 
@@ -172,69 +218,116 @@ def _elu(x: Array) -> Array:
     return result
 
 
-def _tanh(x: Expression) -> Expression:
-    return number(2) * call("logistic", number(2) * x) - number(1)
+def _symbolic_tanh(x: Expression) -> Expression:
+    return number(2) * algebra.call("logistic", number(2) * x) - number(1)
 
 
-_formula = Formula(logistic, None, lambda y: y * (1 - y), algebra=partial(call, "logistic"))
-_unary("LOGISTIC", "Logistic", _formula, **_SQUASHING)
-_formula = Formula(np.tanh, slope_from_output=lambda y: 1 - y * y, algebra=_tanh)
-_unary("TANH", "Tanh", _formula, scale=Scale.PRESCRIBED)
-_formula = Formula(_elu, slope_from_output=lambda y: np.minimum(y, 0) + 1)
-_unary("ELU", "ELU", _formula, scale=Scale.FREE)
-define("GELU", "GELU", _gelu, scale=Scale.FREE)
-_unary("LEAKY_RELU", "LeakyRelu", _leaky_relu, scale=Scale.FREE)
-_unary("HARD_SWISH", "HardSwish", Formula(_hard_swish, _hard_swish_slope), scale=Scale.FREE)
-_unary("ABS", "Abs", Formula(np.abs, np.sign, kinds="fi"), scale=Scale.FREE)
-_formula = Formula(np.negative, lambda x: np.full_like(x, -1), None, "fi", lambda x: number(-1) * x)
-# LiteRT negates the codes. A range that holds both sides is symmetric, as that needs.
-_unary("NEG", "Neg", _formula, scale=Scale.KEPT)
-_formula = Formula(np.exp, slope_from_output=lambda y: y, algebra=partial(call, "exp"))
-_unary("EXP", "Exp", _formula, scale=Scale.FREE)
-_unary("LOG", "Log", Formula(np.log, np.reciprocal), scale=Scale.FREE)
-_formula = Formula(np.sqrt, slope_from_output=lambda y: 0.5 / y, algebra=lambda x: x**0.5)
-_unary("SQRT", "Sqrt", _formula, scale=Scale.FREE)
-_formula = Formula(
-    lambda x: 1 / np.sqrt(x), None, lambda y: -0.5 * y * y * y, "f", lambda x: x**-0.5
+_define_unary(
+    "LOGISTIC",
+    "Logistic",
+    UnaryFormula(
+        logistic,
+        derivative_from_output=lambda y: y * (1 - y),
+        algebra=partial(algebra.call, "logistic"),
+    ),
+    **_PROBABILITY_TRAITS,
 )
-_unary("RSQRT", "RSqrt", _formula, scale=Scale.FREE)
-_unary("SQUARE", "Square", Formula(np.square, lambda x: 2 * x, kinds="fi", algebra=lambda x: x**2))
-_unary("SIN", "Sin", Formula(np.sin, np.cos))
-_unary("COS", "Cos", Formula(np.cos, lambda x: -np.sin(x)))
-_unary("FLOOR", "Floor", Formula(np.floor), decision=Decision.DOWN)
-_unary("CEIL", "Ceil", Formula(np.ceil), decision=Decision.UP)
-_unary("ROUND", "Round", Formula(np.rint), decision=Decision.NEAREST)
-_unary("SIGN", "Sign", Formula(np.sign, kinds="fi"))
-_unary("LOGICAL_NOT", "LogicalNot", Formula(np.logical_not, kinds="b"))
+_define_unary(
+    "TANH",
+    "Tanh",
+    UnaryFormula(np.tanh, derivative_from_output=lambda y: 1 - y * y, algebra=_symbolic_tanh),
+    scale=ScaleConstraint.FIXED_OUTPUT,
+)
+_define_unary(
+    "ELU",
+    "ELU",
+    UnaryFormula(_elu, derivative_from_output=lambda y: np.minimum(y, 0) + 1),
+    scale=ScaleConstraint.FREE,
+)
+define("GELU", "GELU", _build_gelu, scale=ScaleConstraint.FREE)
+_define_unary("LEAKY_RELU", "LeakyRelu", _leaky_relu_formula, scale=ScaleConstraint.FREE)
+_define_unary(
+    "HARD_SWISH",
+    "HardSwish",
+    UnaryFormula(_hard_swish, _hard_swish_derivative),
+    scale=ScaleConstraint.FREE,
+)
+_define_unary("ABS", "Abs", UnaryFormula(np.abs, np.sign, kinds="fi"), scale=ScaleConstraint.FREE)
+# LiteRT negates the quantized values. That needs a symmetric range, which sharing one ensures.
+_define_unary(
+    "NEG",
+    "Neg",
+    UnaryFormula(
+        np.negative, lambda x: np.full_like(x, -1), kinds="fi", algebra=lambda x: number(-1) * x
+    ),
+    scale=ScaleConstraint.SAME,
+)
+_define_unary(
+    "EXP",
+    "Exp",
+    UnaryFormula(np.exp, derivative_from_output=lambda y: y, algebra=partial(algebra.call, "exp")),
+    scale=ScaleConstraint.FREE,
+)
+_define_unary("LOG", "Log", UnaryFormula(np.log, np.reciprocal), scale=ScaleConstraint.FREE)
+_define_unary(
+    "SQRT",
+    "Sqrt",
+    UnaryFormula(np.sqrt, derivative_from_output=lambda y: 0.5 / y, algebra=lambda x: x**0.5),
+    scale=ScaleConstraint.FREE,
+)
+_define_unary(
+    "RSQRT",
+    "RSqrt",
+    UnaryFormula(
+        lambda x: 1 / np.sqrt(x),
+        derivative_from_output=lambda y: -0.5 * y * y * y,
+        algebra=lambda x: x**-0.5,
+    ),
+    scale=ScaleConstraint.FREE,
+)
+_define_unary(
+    "SQUARE", "Square", UnaryFormula(np.square, lambda x: 2 * x, kinds="fi", algebra=lambda x: x**2)
+)
+_define_unary("SIN", "Sin", UnaryFormula(np.sin, np.cos))
+_define_unary("COS", "Cos", UnaryFormula(np.cos, lambda x: -np.sin(x)))
+_define_unary("FLOOR", "Floor", UnaryFormula(np.floor), decision=Decision.FLOOR)
+_define_unary("CEIL", "Ceil", UnaryFormula(np.ceil), decision=Decision.CEIL)
+_define_unary("ROUND", "Round", UnaryFormula(np.rint), decision=Decision.ROUND)
+_define_unary("SIGN", "Sign", UnaryFormula(np.sign, kinds="fi"))
+_define_unary("LOGICAL_NOT", "LogicalNot", UnaryFormula(np.logical_not, kinds="b"))
 
 
-@op("SOFTMAX", "Softmax", **_SQUASHING)
+@op("SOFTMAX", "Softmax", **_PROBABILITY_TRAITS)
 class Softmax(Op):
-    in_place = binds = True
-    absent_beta = 0.0  # The runtimes take missing options as zeros.
+    """`softmax(beta * x)` along the last axis."""
+
+    in_place = recordable = True
+    default_beta = 0.0  # The runtimes read missing options as zeros.
 
     def __init__(self, site: Site) -> None:
-        x = site.vectors(0)
-        self.beta = site.number("beta", self.absent_beta)
-        self.outputs = [Spec(x.shape, x.dtype)]
+        x = site.nonscalar_input(0)
+        self.beta = site.float_option("beta", self.default_beta)
+        self.outputs = [TensorSpec(x.shape, x.dtype)]
 
-    def forward(self, c: Call) -> None:
-        c.backend.softmax(c.x, c.y, self.beta)
+    def forward(self, call: Call) -> None:
+        call.backend.softmax(call.x, call.y, self.beta)
 
     def reads(self, slot: int) -> Collection[int]:
         return (OUTPUT,)
 
-    def backward(self, c: Call) -> None:
-        c.backend.softmax_gradient(c.y, c.dy, c.dx, self.beta)
+    def backward(self, call: Call) -> None:
+        call.backend.softmax_gradient(call.y, call.dy, call.dx, self.beta)
 
 
-@op("LOG_SOFTMAX", "LogSoftmax", **_SQUASHING)
+@op("LOG_SOFTMAX", "LogSoftmax", **_PROBABILITY_TRAITS)
 class LogSoftmax(Softmax):
-    binds = False
-    absent_beta = 1.0
+    """`log(softmax(x))` along the last axis."""
 
-    def forward(self, c: Call) -> None:
-        c.y[...] = log_softmax(c.x)
+    recordable = False
+    default_beta = 1.0
 
-    def backward(self, c: Call) -> None:
-        np.subtract(c.dy, np.exp(c.y) * sum_last(c.dy), out=c.dx)
+    def forward(self, call: Call) -> None:
+        call.y[...] = log_softmax(call.x)
+
+    def backward(self, call: Call) -> None:
+        np.subtract(call.dy, np.exp(call.y) * sum_last(call.dy), out=call.dx)

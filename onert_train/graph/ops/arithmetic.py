@@ -1,4 +1,4 @@
-"""Functions of several tensors that broadcast against each other."""
+"""Element-wise operators on several tensors, with NumPy-style broadcasting."""
 
 import operator
 from collections.abc import Callable, Collection, Sequence
@@ -8,87 +8,122 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 
 from ...kernels.arrays import Array, Shape
-from ..algebra import Algebra
+from ..algebra import SymbolicFunction
 from ..ir import Operation, Tensor
-from .activations import leaky_slope
-from .base import Call, Effect, Op, Role, Scale, Spec, Traits, Version, define, op, with_rank
+from .activations import leaky_relu_derivative
+from .base import (
+    Call,
+    Op,
+    OpVersion,
+    ParameterRole,
+    ScaleConstraint,
+    TensorSpec,
+    Traits,
+    ValueEffect,
+    define,
+    op,
+    with_rank,
+)
 from .site import Site
 
 
 class Broadcasting(Op):
-    """Gradients have the output's shape; the schedule sums them down to each input's."""
+    """A base class for operators whose inputs broadcast to the output's shape.
+
+    `backward` writes a gradient of the output's shape. The schedule sums it to the input's shape.
+    """
 
     in_place = True
 
     def gradient_shape(self, slot: int, shape: Shape) -> Shape:
         return self.outputs[0].shape
 
-    def aligned(self, c: Call) -> list[Any]:
+    def aligned(self, call: Call) -> list[Any]:
+        """Return the inputs, with axes inserted after the lane axis so that they broadcast."""
         ndim = len(self.outputs[0].shape) + 1
-        return [None if x is None else with_rank(x, ndim) for x in c.inputs]
+        return [None if x is None else with_rank(x, ndim) for x in call.inputs]
 
 
-class Partial(NamedTuple):
-    """The derivative by one operand, from the operands that it reads."""
+class Derivative(NamedTuple):
+    """The partial derivative of `f(a, b)` by one operand, and the operands that it needs."""
 
-    slope: Callable[[Array, Array], Array | float]
+    evaluate: Callable[[Array, Array], Array | float]
     reads: Collection[int] = (0, 1)
 
 
-_ONE = Partial(lambda a, b: 1, ())
+_ONE = Derivative(lambda a, b: 1, reads=())
 
 
 class Binary(Broadcasting):
+    """`y = function(a, b)`, with one partial derivative per operand if it is differentiable."""
+
     def __init__(
         self,
         site: Site,
         function: Callable[..., Any],
-        partials: tuple[Partial, ...],
+        derivatives: tuple[Derivative, ...],
         kinds: str,
-        algebra: Algebra | None,
+        algebra: SymbolicFunction | None,
     ) -> None:
-        a, b = site.alike((0, 1), kinds)
-        self.function, self.partials, self.algebra = function, partials, algebra
-        self.passes_gradient = [slot for slot, by in enumerate(partials) if by is _ONE]
-        self.outputs = [Spec(site.broadcast(a.shape, b.shape), a.dtype)]
+        a, b = site.same_type_inputs((0, 1), kinds)
+        self.function = function
+        self.derivatives = derivatives
+        self.algebra = algebra
+        self.passes_gradient = [
+            slot for slot, derivative in enumerate(derivatives) if derivative is _ONE
+        ]
+        self.outputs = [TensorSpec(site.broadcast(a.shape, b.shape), a.dtype)]
 
-    def forward(self, c: Call) -> None:
-        self.function(*self.aligned(c)[:2], out=c.y)
+    def forward(self, call: Call) -> None:
+        self.function(*self.aligned(call)[:2], out=call.y)
 
     def reads(self, slot: int) -> Collection[int]:
-        return self.partials[slot].reads
+        return self.derivatives[slot].reads
 
-    def backward(self, c: Call) -> None:
-        np.multiply(c.dy, self.partials[c.slot].slope(*self.aligned(c)[:2]), out=c.dx)
-
-
-class _Looped(Binary):
-    """The backend has a loop of the function's name. Slopes are operands or numbers."""
-
-    def __init__(self, site: Site, **parts: Any) -> None:
-        super().__init__(site, **parts)
-        self.binds = self.outputs[0].dtype.kind != "c"  # A conjugate is no view.
-
-    def forward(self, c: Call) -> None:
-        getattr(c.backend, self.function.__name__)(*self.aligned(c)[:2], c.y)
-
-    def backward(self, c: Call) -> None:
-        slope = np.asarray(self.partials[c.slot].slope(*self.aligned(c)[:2]), c.dy.dtype)
-        c.backend.multiply(c.dy, slope if slope.ndim else slope.reshape([1] * c.dy.ndim), c.dx)
+    def backward(self, call: Call) -> None:
+        np.multiply(
+            call.dy, self.derivatives[call.slot].evaluate(*self.aligned(call)[:2]), out=call.dx
+        )
 
 
-def _binary(
+class _KernelBinary(Binary):
+    """Add, subtract or multiply, through the backend's kernel of the same name.
+
+    Each partial derivative is an operand or a constant, so the gradient is one multiplication.
+    """
+
+    def __init__(self, site: Site, **arguments: Any) -> None:
+        super().__init__(site, **arguments)
+        # Complex gradients need a conjugate, which is a copy and cannot be recorded.
+        self.recordable = self.outputs[0].dtype.kind != "c"
+
+    def forward(self, call: Call) -> None:
+        getattr(call.backend, self.function.__name__)(*self.aligned(call)[:2], call.y)
+
+    def backward(self, call: Call) -> None:
+        factor = np.asarray(
+            self.derivatives[call.slot].evaluate(*self.aligned(call)[:2]), call.dy.dtype
+        )
+        call.backend.multiply(
+            call.dy, factor if factor.ndim else factor.reshape([1] * call.dy.ndim), call.dx
+        )
+
+
+def _define_binary(
     kind: str,
     name: str,
     function: Callable[..., Any],
-    *partials: Partial,
+    *derivatives: Derivative,
     kinds: str = "fiu",
-    algebra: Algebra | None = None,
+    algebra: SymbolicFunction | None = None,
     **traits: Unpack[Traits],
 ) -> Callable[[Site], Op]:
-    traits["gradient"] = bool(partials)
-    family = _Looped if function in (np.add, np.subtract, np.multiply) else Binary
-    build = partial(family, function=function, partials=partials, kinds=kinds, algebra=algebra)
+    """Register a `Binary` operator, and return the function that builds it."""
+    traits["gradient"] = bool(derivatives)
+    op_class = _KernelBinary if function in (np.add, np.subtract, np.multiply) else Binary
+    build = partial(
+        op_class, function=function, derivatives=derivatives, kinds=kinds, algebra=algebra
+    )
     define(kind, name, build, **traits)
     return build
 
@@ -102,12 +137,14 @@ def _divide(a: Array, b: Array, out: Array) -> None:
 
 def _power(a: Array, b: Array, out: Array) -> None:
     if b.size == 1 and b.item() == 3:
-        out[...] = a * a * a  # GELU's cube; `power` is very slow on negative numbers.
+        out[...] = a * a * a  # GELU's cube; `np.power` is very slow on negative numbers.
+    elif b.size == 1 and out.dtype.kind == "f":
+        out[...] = a ** b.item()
     else:
-        out[...] = a ** (b.item() if b.size == 1 and out.dtype.kind == "f" else b * 1.0)
+        out[...] = a ** (b * 1.0)  # NumPy refuses negative integer exponents.
 
 
-def _power_by_base(a: Array, b: Array) -> Array:
+def _power_base_derivative(a: Array, b: Array) -> Array:
     if b.size == 1 and b.item() != 0:
         return float(b.item()) * a ** float(b.item() - 1)
     return np.where(b == 0, 0, b * a ** (b - 1))
@@ -122,97 +159,158 @@ def _prelu(x: Array, alpha: Array, out: Array) -> None:
     np.add(np.maximum(x, 0, out=out), negative, out=out)
 
 
-def _mul_version(operation: Operation, tensors: Sequence[Tensor]) -> Version:
-    grids = [tensors[index].quantization for index in (*operation.inputs, *operation.outputs)]
-    scales = [float(grid.scale[0]) for grid in grids if grid]
-    magnifies = len(scales) == 3 and scales[0] * scales[1] >= scales[2]
-    return Version(3, "1.15.0") if magnifies else Version()
+def _mul_version(operation: Operation, tensors: Sequence[Tensor]) -> OpVersion:
+    """Return version 3 for a quantized MUL whose rescaling factor is at least 1."""
+    operands = [tensors[index] for index in (*operation.inputs, *operation.outputs)]
+    scales = [float(tensor.quantization.scale[0]) for tensor in operands if tensor.quantization]
+    scales_up = len(scales) == 3 and scales[0] * scales[1] >= scales[2]
+    return OpVersion(3, "1.15.0") if scales_up else OpVersion()
 
 
-def addition(
+def make_add_operation(
     index: int, terms: tuple[int, int], output: int, activation: str = "NONE"
 ) -> Operation:
-    """A new operator, for edits. Every runtime has it, and it follows open sizes."""
+    """Return a new ADD for a graph edit. Every runtime runs it, even with dynamic shapes."""
     return Operation(index, "ADD", terms, (output,), {"activation": activation})
 
 
-_OFFSETS = Traits(roles={0: Role.OFFSET, 1: Role.OFFSET}, scale=Scale.CLAMPING)
-build_sum = _binary("ADD", "Add", np.add, _ONE, _ONE, algebra=operator.add, **_OFFSETS)
-
-_slopes = _ONE, Partial(lambda a, b: -1, ())
-_binary("SUB", "Sub", np.subtract, *_slopes, algebra=operator.sub, scale=Scale.CLAMPING)
-
-_FACTORS = Traits(roles={0: Role.SCALE, 1: Role.SCALE}, scale=Scale.CLAMPING, version=_mul_version)
-_slopes = Partial(lambda a, b: b.conj(), (1,)), Partial(lambda a, b: a.conj(), (0,))
-build_product = _binary(
-    "MUL", "Mul", np.multiply, *_slopes, kinds="fiubc", algebra=operator.mul, **_FACTORS
+build_add = _define_binary(
+    "ADD",
+    "Add",
+    np.add,
+    _ONE,
+    _ONE,
+    algebra=operator.add,
+    roles={0: ParameterRole.OFFSET, 1: ParameterRole.OFFSET},
+    scale=ScaleConstraint.CLAMPING,
 )
-
-_slopes = Partial(lambda a, b: 1 / b, (1,)), Partial(lambda a, b: -a / b / b)
-_binary("DIV", "Div", _divide, *_slopes, algebra=lambda a, b: a * b**-1, scale=Scale.FREE)
-
-_slopes = Partial(_power_by_base), Partial(lambda a, b: np.where(a > 0, a**b * np.log(a), 0))
-_binary("POW", "Pow", _power, *_slopes, algebra=lambda a, b: a**b.constant if b.constant else None)
-
-_binary("MAXIMUM", "Max", np.maximum, Partial(np.greater_equal), Partial(np.less), scale=Scale.KEPT)
-_binary("MINIMUM", "Min", np.minimum, Partial(np.less_equal), Partial(np.greater), scale=Scale.KEPT)
-
-_slopes = Partial(lambda a, b: 2 * (a - b)), Partial(lambda a, b: 2 * (b - a))
-_binary(
+_define_binary(
+    "SUB",
+    "Sub",
+    np.subtract,
+    _ONE,
+    Derivative(lambda a, b: -1, reads=()),
+    algebra=operator.sub,
+    scale=ScaleConstraint.CLAMPING,
+)
+build_mul = _define_binary(
+    "MUL",
+    "Mul",
+    np.multiply,
+    Derivative(lambda a, b: b.conj(), reads=(1,)),
+    Derivative(lambda a, b: a.conj(), reads=(0,)),
+    kinds="fiubc",
+    algebra=operator.mul,
+    roles={0: ParameterRole.SCALE, 1: ParameterRole.SCALE},
+    scale=ScaleConstraint.CLAMPING,
+    version=_mul_version,
+)
+_define_binary(
+    "DIV",
+    "Div",
+    _divide,
+    Derivative(lambda a, b: 1 / b, reads=(1,)),
+    Derivative(lambda a, b: -a / b / b),
+    algebra=lambda a, b: a * b**-1,
+    scale=ScaleConstraint.FREE,
+)
+_define_binary(
+    "POW",
+    "Pow",
+    _power,
+    Derivative(_power_base_derivative),
+    Derivative(lambda a, b: np.where(a > 0, a**b * np.log(a), 0)),
+    algebra=lambda a, b: a**b.constant if b.constant else None,
+)
+_define_binary(
+    "MAXIMUM",
+    "Max",
+    np.maximum,
+    Derivative(np.greater_equal),
+    Derivative(np.less),
+    scale=ScaleConstraint.SAME,
+)
+_define_binary(
+    "MINIMUM",
+    "Min",
+    np.minimum,
+    Derivative(np.less_equal),
+    Derivative(np.greater),
+    scale=ScaleConstraint.SAME,
+)
+_define_binary(
     "SQUARED_DIFFERENCE",
     "SquaredDifference",
     _squared_difference,
-    *_slopes,
+    Derivative(lambda a, b: 2 * (a - b)),
+    Derivative(lambda a, b: 2 * (b - a)),
     algebra=lambda a, b: (a - b) ** 2,
-    scale=Scale.FREE,
+    scale=ScaleConstraint.FREE,
 )
+_define_binary(
+    "PRELU",
+    "PReLU",
+    _prelu,
+    Derivative(leaky_relu_derivative),
+    Derivative(lambda x, alpha: np.minimum(x, 0), reads=(0,)),
+    kinds="f",
+    roles={1: ParameterRole.SLOPE},
+    scale=ScaleConstraint.FREE,
+)
+_define_binary(
+    "ATAN2",
+    "Atan2",
+    np.arctan2,
+    Derivative(lambda a, b: b / (a * a + b * b)),
+    Derivative(lambda a, b: -a / (a * a + b * b)),
+    kinds="f",
+)
+_define_binary("BITWISE_XOR", "BitwiseXor", np.bitwise_xor, kinds="iu")
+_define_binary("RIGHT_SHIFT", "RightShift", np.right_shift, kinds="iu")
+_define_binary("STABLEHLO_AND", "StablehloAnd", np.bitwise_and, kinds="iub")
+_define_binary("STABLEHLO_SHIFT_LEFT", "StablehloShiftLeft", np.left_shift, kinds="iu")
+_define_binary("FLOOR_DIV", "FloorDiv", np.floor_divide)
+_define_binary("FLOOR_MOD", "FloorMod", np.mod)
+_define_binary("LOGICAL_AND", "LogicalAnd", np.logical_and, kinds="b")
+_define_binary("LOGICAL_OR", "LogicalOr", np.logical_or, kinds="b")
 
-_slopes = Partial(leaky_slope), Partial(lambda x, alpha: np.minimum(x, 0), (0,))
-_binary("PRELU", "PReLU", _prelu, *_slopes, kinds="f", roles={1: Role.SLOPE}, scale=Scale.FREE)
 
-_slopes = Partial(lambda a, b: b / (a * a + b * b)), Partial(lambda a, b: -a / (a * a + b * b))
-_binary("ATAN2", "Atan2", np.arctan2, *_slopes, kinds="f")
-_binary("BITWISE_XOR", "BitwiseXor", np.bitwise_xor, kinds="iu")
-_binary("RIGHT_SHIFT", "RightShift", np.right_shift, kinds="iu")
-_binary("STABLEHLO_AND", "StablehloAnd", np.bitwise_and, kinds="iub")
-_binary("STABLEHLO_SHIFT_LEFT", "StablehloShiftLeft", np.left_shift, kinds="iu")
-_binary("FLOOR_DIV", "FloorDiv", np.floor_divide)
-_binary("FLOOR_MOD", "FloorMod", np.mod)
-_binary("LOGICAL_AND", "LogicalAnd", np.logical_and, kinds="b")
-_binary("LOGICAL_OR", "LogicalOr", np.logical_or, kinds="b")
-
-
-@op("ADD_N", "AddN", scale=Scale.FREE)
+@op("ADD_N", "AddN", scale=ScaleConstraint.FREE)
 class AddN(Broadcasting):
+    """Sums any number of tensors."""
+
     in_place = False
 
     def __init__(self, site: Site) -> None:
         self.passes_gradient = range(len(site.inputs))
-        terms = site.alike(self.passes_gradient, "fiu")
-        self.outputs = [Spec(site.broadcast(*(term.shape for term in terms)), terms[0].dtype)]
+        terms = site.same_type_inputs(self.passes_gradient, "fiu")
+        self.outputs = [TensorSpec(site.broadcast(*(term.shape for term in terms)), terms[0].dtype)]
 
-    def forward(self, c: Call) -> None:
-        c.y[...], *rest = self.aligned(c)
+    def forward(self, call: Call) -> None:
+        first, *rest = self.aligned(call)
+        call.y[...] = first
         for term in rest:
-            c.y += term
+            call.y += term
 
 
 @op(
     "BROADCAST_TO",
     "BroadcastTo",
     static=[1],
-    scale=Scale.KEPT,
-    effect=Effect.COPY,
-    version=lambda operation, tensors: Version(2, "2.5.0"),  # Version 1 was never released.
+    scale=ScaleConstraint.SAME,
+    effect=ValueEffect.COPY,
+    version=lambda operation, tensors: OpVersion(2, "2.5.0"),  # Version 1 was never released.
 )
 class BroadcastTo(Broadcasting):
+    """Broadcasts its input to a static shape."""
+
     passes_gradient = (0,)
 
     def __init__(self, site: Site) -> None:
-        x, shape = site.value(0), tuple(site.ints(1, "shape", least=0))
+        x, shape = site.value(0), tuple(site.static_ints(1, "shape", minimum=0))
         if site.broadcast(x.shape, shape) != shape:
             site.reject(1, "shape", f"the input of {list(x.shape)} is larger")
-        self.outputs = [Spec(shape, x.dtype)]
+        self.outputs = [TensorSpec(shape, x.dtype)]
 
-    def forward(self, c: Call) -> None:
-        c.y[...] = with_rank(c.x, c.y.ndim)
+    def forward(self, call: Call) -> None:
+        call.y[...] = with_rank(call.x, call.y.ndim)

@@ -1,4 +1,4 @@
-"""Attention as one operator. No file has it: a pass puts it in place of its plain equivalent."""
+"""Fused scaled dot-product attention. A compiler pass substitutes it for the separate operators."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -8,57 +8,74 @@ import numpy as np
 
 from ...kernels import attention
 from ...kernels.arrays import Array, Shape
-from .base import Call, Op, Spec, with_rank
+from .base import Call, Op, TensorSpec, with_rank
 
 
-class Layout(NamedTuple):
-    """How a tensor holds its matrices: they are its memory as `stored`, transposed by `order`."""
+class MatrixLayout(NamedTuple):
+    """How to view a tensor's memory as a batch of matrices, without copying it.
+
+    The memory has the shape `stored`. It is transposed by `order` and reshaped to `shape`.
+    """
 
     stored: Shape
     order: Sequence[int]
-    shape: Shape  # The result, give or take axes of length 1.
+    shape: Shape  # Differs from the transposed shape only by axes of length 1.
     is_swapped: bool = False  # Whether each matrix is then transposed.
 
     @classmethod
-    def plain(cls, shape: Shape) -> "Layout":
+    def plain(cls, shape: Shape) -> "MatrixLayout":
+        """Return the layout of a tensor that already is a batch of matrices."""
         return cls(shape, range(len(shape)), shape)
 
     def view(self, array: Array) -> Array:
+        """Return the matrices of an array that has a lane axis."""
         moved = array.reshape(len(array), *self.stored).transpose(0, *(i + 1 for i in self.order))
         matrices = moved.reshape(len(array), *self.shape)
         return matrices.swapaxes(-1, -2) if self.is_swapped else matrices
 
 
 class Attention(Op):
-    """`softmax(factor * q @ k.T + mask) @ v`. The mask, which is optional, gets no gradient."""
+    """`softmax(scale * q @ k.T + mask) @ v`. The mask is optional and gets no gradient.
 
-    joint = binds = True
+    `layouts` describes the inputs q, k and v, and `result` describes the output.
+    """
+
+    joint_backward = recordable = True
 
     def __init__(
-        self, layouts: Sequence[Layout], result: Layout, factor: float, dtype: np.dtype[Any]
+        self,
+        layouts: Sequence[MatrixLayout],
+        result: MatrixLayout,
+        scale: float,
+        dtype: np.dtype[Any],
     ) -> None:
-        self.layouts, self.result, self.factor = layouts, result, factor
-        self.outputs = [Spec(result.stored, dtype)]
-        *heads, queries, width = result.shape
-        keys = math.prod(layouts[2].shape[-2:]) // width
-        features = width + math.prod(layouts[0].shape[-2:]) // queries
-        self.flops = 2 * math.prod(heads) * queries * keys * features
-        self.thread_elements = attention.thread_elements(keys, features)
-        self.numpy_per_lane = attention.elements_per_lane(math.prod(heads), queries, keys)
+        self.layouts = layouts
+        self.result = result
+        self.scale = scale
+        self.outputs = [TensorSpec(result.stored, dtype)]
+        *heads, num_queries, value_dim = result.shape
+        num_keys = math.prod(layouts[2].shape[-2:]) // value_dim
+        features = value_dim + math.prod(layouts[0].shape[-2:]) // num_queries
+        self.flops = 2 * math.prod(heads) * num_queries * num_keys * features
+        self.thread_elements = attention.native_scratch_elements(num_keys, features)
+        self.numpy_per_lane = attention.numpy_scratch_per_lane(
+            math.prod(heads), num_queries, num_keys
+        )
 
-    def _operands(self, c: Call) -> tuple[Array, Array, Array, Array | None]:
-        q, k, v = (layout.view(x) for layout, x in zip(self.layouts, c.inputs, strict=False))
-        mask = c.optional(3)
+    def _operands(self, call: Call) -> tuple[Array, Array, Array, Array | None]:
+        """Return the queries, keys, values and mask as the kernel takes them."""
+        q, k, v = (layout.view(x) for layout, x in zip(self.layouts, call.inputs, strict=False))
+        mask = call.optional(3)
         return q, k, v, None if mask is None else with_rank(mask, q.ndim)
 
-    def forward(self, c: Call) -> None:
-        c.backend.attend(*self._operands(c), self.result.view(c.y), self.factor)
+    def forward(self, call: Call) -> None:
+        call.backend.attend(*self._operands(call), self.result.view(call.y), self.scale)
 
     def reads(self, slot: int) -> Collection[int]:
         return (0, 1, 2, 3)
 
-    def backward(self, c: Call) -> None:
-        pairs = zip(self.layouts, c.dxs, strict=False)
+    def backward(self, call: Call) -> None:
+        pairs = zip(self.layouts, call.dxs, strict=False)
         dq, dk, dv = (None if dx is None else layout.view(dx) for layout, dx in pairs)
-        dy = self.result.view(c.dy)
-        c.backend.attend_gradients(*self._operands(c), dy, dq, dk, dv, self.factor)
+        dy = self.result.view(call.dy)
+        call.backend.attend_gradients(*self._operands(call), dy, dq, dk, dv, self.scale)

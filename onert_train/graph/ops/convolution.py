@@ -1,4 +1,4 @@
-"""Convolutions."""
+"""2D convolutions: regular, grouped, depthwise and transposed. Images are NHWC."""
 
 import math
 from collections.abc import Sequence
@@ -7,247 +7,294 @@ import numpy as np
 
 from ...kernels import convolution
 from ...kernels.arrays import Array, Shape, blocks, scratch
-from ...kernels.finish import PLAIN, Finish
+from ...kernels.epilogue import NO_EPILOGUE, Epilogue
 from ...kernels.window import POINTWISE, Window
-from ..ir import OMITTED, Operation, Tensor, show
-from .base import Call, Role, Scale, Version, custom, define, op
-from .linear import Dense, Layer, hybrid_since
+from ..ir import OMITTED, Operation, Tensor, format_shape
+from .base import Call, OpVersion, ParameterRole, ScaleConstraint, custom, define, op
+from .linear import Dense, WeightedLayer, hybrid_since
 from .site import Site
-from .windows import images, slide
+from .windows import as_nhwc, sliding_window
 
 
-def _patch_scratch(window: Window, patch_size: int) -> int:
-    return 0 if window == POINTWISE else patch_size * convolution.piece_pixels(patch_size)
+def _im2col_elements(window: Window, patch_size: int) -> int:
+    """Return the size of the NumPy backend's im2col buffer. A pointwise convolution needs none."""
+    return 0 if window == POINTWISE else patch_size * convolution.im2col_block_pixels(patch_size)
 
 
-def _lay_out_windows(layer: Layer, site: Site) -> Window:
-    x, w = site.floats(0), site.floats(1)
-    window, size = slide(site, x.shape[1:3], w.shape[1:3])
-    layer.numpy_elements = _patch_scratch(window, math.prod(w.shape[1:]))
-    layer.lay_out(site, (x.shape[0], *size, w.shape[0]), 2 * x.shape[0] * math.prod(size) * w.size)
+def _configure_conv(layer: WeightedLayer, site: Site) -> Window:
+    """Set a regular or grouped convolution's output and costs, and return its window."""
+    x, w = site.float_input(0), site.float_input(1)
+    window, size = sliding_window(site, x.shape[1:3], w.shape[1:3])
+    layer.numpy_elements = _im2col_elements(window, math.prod(w.shape[1:]))
+    layer.configure(
+        site, (x.shape[0], *size, w.shape[0]), 2 * x.shape[0] * math.prod(size) * w.size
+    )
     return window
 
 
 class Conv2D(Dense):
+    """A convolution with one group. The filter is (output channels, KH, KW, input channels)."""
+
     def __init__(self, site: Site) -> None:
-        self.window, self.depth = _lay_out_windows(self, site), math.prod(site.floats(1).shape[1:])
+        self.window = _configure_conv(self, site)
+        self.depth = math.prod(site.float_input(1).shape[1:])
 
     def as_images(self, array: Array, is_input: bool) -> Array:
-        return images(array)
+        return as_nhwc(array)
 
 
-class GroupedConv2D(Layer):
-    """Each group's channels are copied to a contiguous array, and back."""
+class GroupedConv2D(WeightedLayer):
+    """A grouped convolution. Each group's channels are copied to a contiguous array and back."""
 
-    binds = False
+    recordable = False
 
     def __init__(self, site: Site, groups: int) -> None:
-        self.groups, self.window = groups, _lay_out_windows(self, site)
+        self.groups = groups
+        self.window = _configure_conv(self, site)
 
-    def _split(self, array: Array) -> list[Array]:
+    def _split_groups(self, array: Array) -> list[Array]:
         channels = array.shape[-1]
-        return [images(array)[..., group] for group in blocks(channels, channels // self.groups)]
+        return [as_nhwc(array)[..., group] for group in blocks(channels, channels // self.groups)]
 
-    def _filters(self, w: Array) -> Array:
+    def _group_filters(self, w: Array) -> Array:
         return w.reshape(self.groups, -1, *w.shape[2:])
 
-    def apply(self, c: Call, finish: Finish) -> None:
-        whole = c.y if finish.addend is None else scratch("whole", c.y.shape, c.y.dtype)
-        groups = self._split(c.x), self._filters(c.inputs[1]), self._split(whole)
+    def apply(self, call: Call, finish: Epilogue) -> None:
+        product = call.y if finish.addend is None else scratch("whole", call.y.shape, call.y.dtype)
+        groups = (
+            self._split_groups(call.x),
+            self._group_filters(call.inputs[1]),
+            self._split_groups(product),
+        )
         for x, w, y in zip(*groups, strict=True):
-            sums = scratch("outputs", y.shape, y.dtype)
-            c.backend.convolve(_copied(c, "inputs", x), w, sums, self.window, PLAIN, None)
-            c.backend.copy(sums, y)
-        c.backend.finish(whole, c.y, finish)
+            group_output = scratch("outputs", y.shape, y.dtype)
+            call.backend.convolve(
+                _contiguous_copy(call, "inputs", x), w, group_output, self.window, NO_EPILOGUE, None
+            )
+            call.backend.copy(group_output, y)
+        call.backend.apply_epilogue(product, call.y, finish)
 
-    def differentiate(
-        self, c: Call, dx: Array | None, dw: Array | None, dbias: Array | None
+    def compute_gradients(
+        self, call: Call, dx: Array | None, dw: Array | None, dbias: Array | None
     ) -> None:
-        gradients = c.backend.convolve_gradients
+        gradients = call.backend.convolve_gradients
         if dbias is not None:
-            c.backend.bias_gradient(c.dy, dbias)
-        xs, dxs = [] if dw is None else self._split(c.x), [] if dx is None else self._split(dx)
-        for group, part in enumerate(self._split(c.dy)):
-            dy = _copied(c, "outputs", part)
+            call.backend.bias_gradient(call.dy, dbias)
+        x_groups = [] if dw is None else self._split_groups(call.x)
+        dx_groups = [] if dx is None else self._split_groups(dx)
+        for group, strided_dy in enumerate(self._split_groups(call.dy)):
+            dy = _contiguous_copy(call, "outputs", strided_dy)
             if dw is not None:
-                x = _copied(c, "inputs", xs[group])
-                gradients(x, None, dy, None, self._filters(dw)[group], None, self.window, PLAIN)
+                x = _contiguous_copy(call, "inputs", x_groups[group])
+                group_dw = self._group_filters(dw)[group]
+                gradients(x, None, dy, None, group_dw, None, self.window, NO_EPILOGUE)
             if dx is not None:
-                w, place = self._filters(c.inputs[1])[group], dxs[group]
-                sums = scratch("inputs", place.shape, place.dtype)
-                gradients(None, w, dy, sums, None, None, self.window, PLAIN)
-                c.backend.copy(sums, place)
+                w = self._group_filters(call.inputs[1])[group]
+                group_dx = scratch("inputs", dx_groups[group].shape, dx.dtype)
+                gradients(None, w, dy, group_dx, None, None, self.window, NO_EPILOGUE)
+                call.backend.copy(group_dx, dx_groups[group])
 
 
-def _copied(c: Call, name: str, array: Array) -> Array:
-    c.backend.copy(array, copy := scratch(name, array.shape, array.dtype))
+def _contiguous_copy(call: Call, name: str, array: Array) -> Array:
+    """Copy `array` into the scratch buffer called `name`, and return the copy."""
+    copy = scratch(name, array.shape, array.dtype)
+    call.backend.copy(array, copy)
     return copy
 
 
-_DEPTHWISE_ROLES = {1: Role.DEPTHWISE_FILTER, 2: Role.BIAS}
+_DEPTHWISE_ROLES = {1: ParameterRole.DEPTHWISE_FILTER, 2: ParameterRole.BIAS}
 
 
-@op("DEPTHWISE_CONV_2D", "DepthwiseConv2D", roles=_DEPTHWISE_ROLES, scale=Scale.CLAMPING)
-class DepthwiseConv2D(Layer):
-    """With a multiplier, the input's channels are repeated so that one kernel serves."""
+@op("DEPTHWISE_CONV_2D", "DepthwiseConv2D", roles=_DEPTHWISE_ROLES, scale=ScaleConstraint.CLAMPING)
+class DepthwiseConv2D(WeightedLayer):
+    """A depthwise convolution. With a depth multiplier, the input's channels are repeated first."""
 
-    channel_axis = 3  # Of the filter; the axis at its other end has length 1.
+    channel_axis = 3  # The filter's channel axis. The axis at its other end has length 1.
 
     def __init__(self, site: Site) -> None:
-        x, w = site.floats(0, rank=4), site.floats(1, "filter", rank=4)
+        x, w = site.float_input(0, rank=4), site.float_input(1, "filter", rank=4)
         channels = w.shape[self.channel_axis]
-        self.multiplier, rest = divmod(channels, max(1, x.shape[3]))
+        self.multiplier, remainder = divmod(channels, max(1, x.shape[3]))
         site.require(
-            w.shape[3 - self.channel_axis] == 1 and self.multiplier and not rest,
-            f"the input {show(x.shape)} does not fit a filter of {show(w.shape)}",
+            w.shape[3 - self.channel_axis] == 1 and self.multiplier and not remainder,
+            f"the input {format_shape(x.shape)} does not fit a filter of {format_shape(w.shape)}",
         )
-        self.window, size = slide(site, x.shape[1:3], w.shape[1:3])
-        self.binds = self.multiplier == 1 and self.channel_axis == 3
+        self.window, size = sliding_window(site, x.shape[1:3], w.shape[1:3])
+        self.recordable = self.multiplier == 1 and self.channel_axis == 3
         self.numpy_per_lane = 4 * x.size * self.multiplier // 3  # A padded copy.
         self.scratch_elements = 2 * x.size * self.multiplier if self.multiplier > 1 else 0
         pixels = x.shape[0] * math.prod(size)
-        self.lay_out(site, (x.shape[0], *size, channels), 2 * pixels * w.size)
+        self.configure(site, (x.shape[0], *size, channels), 2 * pixels * w.size)
 
     def _channels_last(self, w: Array) -> Array:
-        """A view of the filter as (KH, KW, C)."""
+        """Return a view of the filter as (KH, KW, C)."""
         return w.swapaxes(self.channel_axis + 1, 4)[0, 0, ...]
 
-    def _widened(self, x: Array) -> Array:
-        x = images(x)
+    def _repeat_channels(self, x: Array) -> Array:
+        """Return the images with each channel repeated `multiplier` times."""
+        x = as_nhwc(x)
         if self.multiplier == 1:
             return x
         repeated = scratch("inputs", (*x.shape, self.multiplier), x.dtype)
         repeated[...] = x[..., None]
         return repeated.reshape(*x.shape[:3], -1)
 
-    def apply(self, c: Call, finish: Finish) -> None:
-        x, w = self._widened(c.x), np.ascontiguousarray(self._channels_last(c.inputs[1]))
-        c.backend.depthwise(x, w, images(c.y), self.window, finish)
+    def apply(self, call: Call, finish: Epilogue) -> None:
+        x = self._repeat_channels(call.x)
+        w = np.ascontiguousarray(self._channels_last(call.inputs[1]))
+        call.backend.depthwise(x, w, as_nhwc(call.y), self.window, finish)
 
-    def differentiate(
-        self, c: Call, dx: Array | None, dw: Array | None, dbias: Array | None
+    def compute_gradients(
+        self, call: Call, dx: Array | None, dw: Array | None, dbias: Array | None
     ) -> None:
-        x = w = wide = sums = None
+        x = w = repeated_dx = contiguous_dw = None
         if dw is not None:
             dw = self._channels_last(dw)
-            x, sums = self._widened(c.x), np.ascontiguousarray(dw)
+            x = self._repeat_channels(call.x)
+            contiguous_dw = np.ascontiguousarray(dw)
         if dx is not None:
-            w = np.ascontiguousarray(self._channels_last(c.inputs[1]))
-            wide = images(dx)
+            w = np.ascontiguousarray(self._channels_last(call.inputs[1]))
+            repeated_dx = as_nhwc(dx)
             if self.multiplier > 1:
-                wide = scratch("outputs", (*wide.shape[:3], c.dy.shape[-1]), dx.dtype)
-        c.backend.depthwise_gradients(x, w, images(c.dy), wide, sums, dbias, self.window, c.finish)
-        if dw is not None and sums is not dw:
-            dw[...] = sums
-        if dx is not None and wide is not None and self.multiplier > 1:
-            wide.reshape(*dx.shape, self.multiplier).sum(axis=-1, out=dx)
+                repeated_dx = scratch(
+                    "outputs", (*repeated_dx.shape[:3], call.dy.shape[-1]), dx.dtype
+                )
+        call.backend.depthwise_gradients(
+            x, w, as_nhwc(call.dy), repeated_dx, contiguous_dw, dbias, self.window, call.epilogue
+        )
+        if dw is not None and contiguous_dw is not dw:
+            dw[...] = contiguous_dw
+        if dx is not None and repeated_dx is not None and self.multiplier > 1:
+            repeated_dx.reshape(*dx.shape, self.multiplier).sum(axis=-1, out=dx)
 
 
-class _GroupPerChannel(DepthwiseConv2D):
-    """How Keras writes the depthwise layers of ConvNeXt."""
+class _GroupPerChannelConv2D(DepthwiseConv2D):
+    """A CONV_2D with one group per channel, as Keras writes ConvNeXt's depthwise layers."""
 
     channel_axis = 0
 
 
-def _conv_2d(site: Site) -> Layer:
-    x, w = site.floats(0, rank=4), site.floats(1, "filter", rank=4)
+def _build_conv_2d(site: Site) -> WeightedLayer:
+    """Build a regular, grouped or depthwise convolution, depending on the filter's shape."""
+    x, w = site.float_input(0, rank=4), site.float_input(1, "filter", rank=4)
     if w.shape[3] == 1 < x.shape[3]:
-        return _GroupPerChannel(site)
+        return _GroupPerChannelConv2D(site)
     groups = x.shape[3] // max(1, w.shape[3])
     site.require(
         groups and groups * w.shape[3] == x.shape[3] and w.shape[0] % groups == 0,
-        f"the input {show(x.shape)} does not fit a filter of {show(w.shape)}",
+        f"the input {format_shape(x.shape)} does not fit a filter of {format_shape(w.shape)}",
     )
     return Conv2D(site) if groups == 1 else GroupedConv2D(site, groups)
 
 
-_ROLES = {1: Role.FILTER, 2: Role.BIAS}
-define("CONV_2D", "Conv2D", _conv_2d, roles=_ROLES, scale=Scale.CLAMPING, version=hybrid_since(2))
+_CONV_ROLES = {1: ParameterRole.FILTER, 2: ParameterRole.BIAS}
+define(
+    "CONV_2D",
+    "Conv2D",
+    _build_conv_2d,
+    roles=_CONV_ROLES,
+    scale=ScaleConstraint.CLAMPING,
+    version=hybrid_since(2),
+)
 
 
-def _transposed_version(operation: Operation, tensors: Sequence[Tensor]) -> Version:
-    return Version() if operation.input(3) == OMITTED else Version(3, "2.3.0")
+def _transposed_version(operation: Operation, tensors: Sequence[Tensor]) -> OpVersion:
+    """Return the version that a TRANSPOSE_CONV needs: a bias requires version 3."""
+    return OpVersion() if operation.input(3) == OMITTED else OpVersion(3, "2.3.0")
 
 
 @op(
     "TRANSPOSE_CONV",
     "TransposeConv",
     static=[0],
-    roles={1: Role.FILTER, 3: Role.BIAS},
-    scale=Scale.FREE,
+    roles={1: ParameterRole.FILTER, 3: ParameterRole.BIAS},
+    scale=ScaleConstraint.FREE,
     version=_transposed_version,
     onert_takes_bias=False,
 )
-class TransposeConv(Layer):
-    """The input gradient of a convolution from this output to this input, and the reverse."""
+class TransposeConv(WeightedLayer):
+    """A transposed convolution. Its inputs are the output shape, filter, data and bias.
+
+    Its forward pass is the input gradient of a regular convolution, and vice versa.
+    """
 
     data_slot, bias_slot, addend_slot = 2, 3, 4
-    binds = False
+    recordable = False
 
     def __init__(self, site: Site) -> None:
-        shape = tuple(site.ints(0, "output shape", 4, least=1))
-        x, w = site.floats(2, rank=4), site.floats(1, "filter", rank=4)
+        shape = tuple(site.static_ints(0, "output shape", 4, minimum=1))
+        x, w = site.float_input(2, rank=4), site.float_input(1, "filter", rank=4)
         if (shape[0], shape[3]) != (x.shape[0], w.shape[0]):
             site.reject(0, "output shape", f"it must be [{x.shape[0]}, H, W, {w.shape[0]}]")
-        self.spread(site, shape, slide(site, shape[1:3], w.shape[1:3])[0])
+        window, _ = sliding_window(site, shape[1:3], w.shape[1:3])
+        self.configure_transposed(site, shape, window)
 
-    def spread(self, site: Site, shape: Shape, window: Window) -> None:
-        x, w = site.floats(self.data_slot), site.floats(1)
+    def configure_transposed(self, site: Site, shape: Shape, window: Window) -> None:
+        """Validate the geometry, and set the window, the output of this `shape` and the costs."""
+        x, w = site.float_input(self.data_slot), site.float_input(1)
         site.require(
             x.shape[3] == w.shape[3],
-            f"the input {show(x.shape)} does not fit a filter of {show(w.shape)}",
+            f"the input {format_shape(x.shape)} does not fit a filter of {format_shape(w.shape)}",
         )
-        stride_h, stride_w = site.positive("stride_h"), site.positive("stride_w")
+        stride_h, stride_w = site.positive_option("stride_h"), site.positive_option("stride_w")
         self.window = window._replace(stride_h=stride_h, stride_w=stride_w)
         site.require(
             (x.shape[1] - 1) * self.window.stride_h < shape[1] + w.shape[1]
             and (x.shape[2] - 1) * self.window.stride_w < shape[2] + w.shape[2],
-            f"its strides spread the input {show(x.shape)} beyond the output {show(shape)}",
+            f"its strides spread the input {format_shape(x.shape)} beyond the output "
+            f"{format_shape(shape)}",
         )
-        self.numpy_elements = _patch_scratch(self.window, w.size // max(1, w.shape[3]))
-        self.lay_out(site, shape, 2 * math.prod(x.shape[:3]) * w.size)
+        self.numpy_elements = _im2col_elements(self.window, w.size // max(1, w.shape[3]))
+        self.configure(site, shape, 2 * math.prod(x.shape[:3]) * w.size)
 
     @staticmethod
-    def _reversed(w: Array) -> Array:
+    def _swap_channel_axes(w: Array) -> Array:
         return np.ascontiguousarray(w[0].swapaxes(0, 3))
 
-    def apply(self, c: Call, finish: Finish) -> None:
-        x, w = images(c.inputs[self.data_slot]), self._reversed(c.inputs[1])
-        c.backend.convolve_gradients(None, w, x, images(c.y), None, None, self.window, finish)
+    def apply(self, call: Call, finish: Epilogue) -> None:
+        x, w = as_nhwc(call.inputs[self.data_slot]), self._swap_channel_axes(call.inputs[1])
+        call.backend.convolve_gradients(
+            None, w, x, as_nhwc(call.y), None, None, self.window, finish
+        )
 
-    def differentiate(
-        self, c: Call, dx: Array | None, dw: Array | None, dbias: Array | None
+    def compute_gradients(
+        self, call: Call, dx: Array | None, dw: Array | None, dbias: Array | None
     ) -> None:
-        dy = images(c.dy)
+        dy = as_nhwc(call.dy)
         if dbias is not None:
-            c.backend.bias_gradient(dy, dbias)
+            call.backend.bias_gradient(dy, dbias)
         if dw is not None:
-            x = images(c.inputs[self.data_slot])
-            sums = np.zeros_like(dw[0].swapaxes(0, 3), order="C")
-            c.backend.convolve_gradients(dy, None, x, None, sums, None, self.window, PLAIN)
-            dw += sums.swapaxes(0, 3)
+            x = as_nhwc(call.inputs[self.data_slot])
+            swapped_dw = np.zeros_like(dw[0].swapaxes(0, 3), order="C")
+            call.backend.convolve_gradients(
+                dy, None, x, None, swapped_dw, None, self.window, NO_EPILOGUE
+            )
+            dw += swapped_dw.swapaxes(0, 3)
         if dx is not None:
-            w = self._reversed(c.inputs[1])
-            c.backend.convolve(dy, w, images(dx), self.window, PLAIN, None)
+            w = self._swap_channel_axes(call.inputs[1])
+            call.backend.convolve(dy, w, as_nhwc(dx), self.window, NO_EPILOGUE, None)
 
 
 class TransposeConvWithBias(TransposeConv):
-    """MediaPipe's, which works out the output's size by a rule of its own."""
+    """MediaPipe's custom transposed convolution, which has its own rule for the output size."""
 
     data_slot, bias_slot, addend_slot = 0, 2, 3
 
     def __init__(self, site: Site) -> None:
-        x, w = site.floats(0, rank=4), site.floats(1, "filter", rank=4)
-        same, sizes, leading = site.choice("padding", "SAME", "VALID") == "SAME", [], []
-        for length, cells, side in zip(x.shape[1:3], w.shape[1:3], "hw", strict=True):
-            stride = site.positive(f"stride_{side}")
-            cut = max(0, cells - (length - 1) % stride - 1) if same else 0
-            sizes.append(stride * (length - 1) + cells - cut)
-            leading.append(cut // 2)
-        site.require(min(*sizes, *w.shape) > 0, f"its filter is {show(w.shape)}")
-        window = Window(w.shape[1], w.shape[2], 1, 1, 1, 1, *leading)
-        self.spread(site, (x.shape[0], *sizes, w.shape[0]), window)
+        x, w = site.float_input(0, rank=4), site.float_input(1, "filter", rank=4)
+        same = site.enum_option("padding", "SAME", "VALID") == "SAME"
+        sizes, padding_before = [], []
+        for length, filter_size, side in zip(x.shape[1:3], w.shape[1:3], "hw", strict=True):
+            stride = site.positive_option(f"stride_{side}")
+            padding = max(0, filter_size - (length - 1) % stride - 1) if same else 0
+            sizes.append(stride * (length - 1) + filter_size - padding)
+            padding_before.append(padding // 2)
+        site.require(min(*sizes, *w.shape) > 0, f"its filter is {format_shape(w.shape)}")
+        window = Window(w.shape[1], w.shape[2], 1, 1, 1, 1, *padding_before)
+        self.configure_transposed(site, (x.shape[0], *sizes, w.shape[0]), window)
 
 
-_STRUCT = ("padding", "stride_w", "stride_h")
-custom("Convolution2DTransposeBias", TransposeConvWithBias, roles=_ROLES, struct=_STRUCT)
+_STRUCT_OPTIONS = ("padding", "stride_w", "stride_h")
+custom(
+    "Convolution2DTransposeBias", TransposeConvWithBias, roles=_CONV_ROLES, struct=_STRUCT_OPTIONS
+)

@@ -1,4 +1,4 @@
-"""Operators that place their inputs in a larger output."""
+"""Operators that copy their inputs into a larger output: concatenation, padding and tiling."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,225 +7,280 @@ from itertools import accumulate, chain
 import numpy as np
 
 from ...kernels.arrays import Array, Shape
-from ..ir import show
-from .base import Call, Effect, Fusing, Op, Row, Scale, Spec, along, op, replaced
+from ..ir import format_shape
+from .base import (
+    ActivationFusion,
+    Call,
+    Op,
+    Row,
+    ScaleConstraint,
+    TensorSpec,
+    ValueEffect,
+    index_along,
+    op,
+    replace_axis,
+)
 from .site import Site
 
 
 class Placement(Op):
-    """Input `i` lies at `places[i]` of the output."""
+    """A base class that copies input `i` to `y[places[i]]`. A subclass sets `places`."""
 
     places: Sequence[tuple[int | slice, ...]]
-    binds = True
+    recordable = True
 
-    def forward(self, c: Call) -> None:
-        for place, x in zip(self.places, c.inputs, strict=False):
-            c.backend.copy(x, c.y[place])
+    def forward(self, call: Call) -> None:
+        for place, x in zip(self.places, call.inputs, strict=False):
+            call.backend.copy(x, call.y[place])
 
-    def backward(self, c: Call) -> None:
-        c.backend.copy(c.dy[self.places[c.slot]], c.dx)
+    def backward(self, call: Call) -> None:
+        call.backend.copy(call.dy[self.places[call.slot]], call.dx)
 
 
-@op("CONCATENATION", "Concat", scale=Scale.KEPT, fusing=Fusing.NEVER)
+@op("CONCATENATION", "Concat", scale=ScaleConstraint.SAME, fusing=ActivationFusion.NEVER)
 class Concatenation(Placement):
+    """Joins tensors along an existing axis."""
+
     def __init__(self, site: Site) -> None:
-        parts = site.alike(range(len(site.inputs)))
+        parts = site.same_type_inputs(range(len(site.inputs)))
         first = parts[0].shape
         axis = site.axis_option(len(first))
         for part in parts:
             site.require(
                 len(part.shape) == len(first)
-                and replaced(part.shape, axis) == replaced(first, axis),
-                f"{show(first)} and {show(part.shape)} cannot be joined along axis {axis}",
+                and replace_axis(part.shape, axis) == replace_axis(first, axis),
+                f"{format_shape(first)} and {format_shape(part.shape)} cannot be joined along axis "
+                f"{axis}",
             )
         edges = [0, *accumulate(part.shape[axis] for part in parts)]
-        self.places = [along(axis, slice(*edges[i : i + 2])) for i in range(len(parts))]
-        self.outputs = [Spec(replaced(first, axis, edges[-1]), parts[0].dtype)]
+        self.places = [index_along(axis, slice(*edges[i : i + 2])) for i in range(len(parts))]
+        self.outputs = [TensorSpec(replace_axis(first, axis, edges[-1]), parts[0].dtype)]
         self.row_axis = axis
 
     def pick_rows(self, rows_of: Callable[[int], list[Row]]) -> list[Row]:
         return list(chain.from_iterable(map(rows_of, range(len(self.places)))))
 
 
-@op("PACK", "Pack", scale=Scale.KEPT)
+@op("PACK", "Pack", scale=ScaleConstraint.SAME)
 class Pack(Placement):
+    """Stacks tensors along a new axis."""
+
     def __init__(self, site: Site) -> None:
-        parts = site.alike(range(len(site.inputs)))
+        parts = site.same_type_inputs(range(len(site.inputs)))
         shape = parts[0].shape
         axis = site.axis_option(len(shape) + 1)
         for part in parts:
-            site.require(part.shape == shape, f"{show(shape)} and {show(part.shape)} differ")
-        self.places = [along(axis, i) for i in range(len(parts))]
-        self.outputs = [Spec((*shape[:axis], len(parts), *shape[axis:]), parts[0].dtype)]
+            site.require(
+                part.shape == shape, f"{format_shape(shape)} and {format_shape(part.shape)} differ"
+            )
+        self.places = [index_along(axis, i) for i in range(len(parts))]
+        self.outputs = [TensorSpec((*shape[:axis], len(parts), *shape[axis:]), parts[0].dtype)]
 
 
-def _padded(shape: Shape, amounts: Sequence[tuple[int, int]]) -> tuple[Shape, tuple[slice, ...]]:
-    """The padded shape, and where the original lies in an array of it."""
+def _pad_shape(shape: Shape, amounts: Sequence[tuple[int, int]]) -> tuple[Shape, tuple[slice, ...]]:
+    """Return the padded shape, and the index of the original in a padded array with lanes."""
     sides = list(zip(shape, amounts, strict=True))
     inner = (slice(before, before + size) for size, (before, _) in sides)
     return tuple(size + sum(pair) for size, pair in sides), (slice(None), *inner)
 
 
-@op("PAD", "Pad", static=[1], scale=Scale.KEPT)
-@op("PADV2", "Pad", static=[1], scale=Scale.KEPT)
+def _fill_value_gradient(call: Call, interior: tuple[int | slice, ...]) -> None:
+    """Write the gradient of a padding value: the sum of `dy` outside `interior`."""
+    border = call.dy.copy()
+    border[interior] = 0
+    call.dx.reshape(-1)[...] = border.reshape(len(border), -1).sum(axis=1)
+
+
+@op("PAD", "Pad", static=[1], scale=ScaleConstraint.SAME)
+@op("PADV2", "Pad", static=[1], scale=ScaleConstraint.SAME)
 class Pad(Placement):
-    binds = False
+    """Pads with zeros, or with the scalar at input 2."""
+
+    recordable = False
 
     def __init__(self, site: Site) -> None:
         x = site.value(0)
         if site.has(2):
-            site.require(site.alike((0, 2))[1].size == 1, "its fill value (input 2) is no scalar")
-        self.amounts = site.pairs(1, "paddings", len(x.shape))
-        shape, place = _padded(x.shape, self.amounts)
+            site.require(
+                site.same_type_inputs((0, 2))[1].size == 1, "its fill value (input 2) is no scalar"
+            )
+        self.amounts = site.static_pairs(1, "paddings", len(x.shape))
+        shape, place = _pad_shape(x.shape, self.amounts)
         self.places = [place]
-        self.outputs = [Spec(shape, x.dtype)]
+        self.outputs = [TensorSpec(shape, x.dtype)]
 
-    def forward(self, c: Call) -> None:
-        fill = c.optional(2)
-        c.y.reshape(len(c.y), -1)[...] = 0 if fill is None else fill.reshape(-1, 1)
-        super().forward(c)
+    def forward(self, call: Call) -> None:
+        fill = call.optional(2)
+        call.y.reshape(len(call.y), -1)[...] = 0 if fill is None else fill.reshape(-1, 1)
+        super().forward(call)
 
-    def backward(self, c: Call) -> None:
-        if c.slot == 0:
-            super().backward(c)
+    def backward(self, call: Call) -> None:
+        if call.slot == 0:
+            super().backward(call)
             return
-        border = c.dy.copy()
-        border[self.places[0]] = 0
-        c.dx.reshape(-1)[...] = border.reshape(len(border), -1).sum(axis=1)
+        _fill_value_gradient(call, self.places[0])
 
 
 @op("STABLEHLO_PAD", "StablehloPad")
-class Spread(Op):
-    """Pads between the elements too. A negative amount at an edge cuts."""
+class InteriorPad(Op):
+    """StableHLO's pad, which also pads between elements. Negative edge padding crops."""
 
     def __init__(self, site: Site) -> None:
         names = "edge_padding_low", "edge_padding_high", "interior_padding"
-        self.lay_out(site, 1, *(site.options.get(name) or () for name in names))
+        self.configure(site, 1, *(site.options.get(name) or () for name in names))
 
-    def lay_out(self, site: Site, fill_slot: int, *amounts: Sequence[int]) -> None:
-        (x, fill), self.fill_slot = site.alike((0, fill_slot)), fill_slot
+    def configure(self, site: Site, fill_slot: int, *amounts: Sequence[int]) -> None:
+        """Set the output and the slices to copy, from the low, high and interior padding."""
+        x, fill = site.same_type_inputs((0, fill_slot))
+        self.fill_slot = fill_slot
         fits = fill.size == 1 and {*map(len, amounts)} == {len(x.shape)}
-        site.require(fits and min(amounts[2], default=0) >= 0, f"it does not fit {show(x.shape)}")
-        shape, self.source, self.place = [], [slice(None)], [slice(None)]
-        for size, low, high, between in zip(x.shape, *amounts, strict=True):
-            step = between + 1
+        site.require(
+            fits and min(amounts[2], default=0) >= 0, f"it does not fit {format_shape(x.shape)}"
+        )
+        shape = []
+        self.source = [slice(None)]  # The input elements that are not cropped.
+        self.target = [slice(None)]  # Their positions in the output.
+        for size, low, high, interior in zip(x.shape, *amounts, strict=True):
+            step = interior + 1
             shape.append(max(0, (size - 1) * step + 1 + low + high))
             first = max(0, -(low // step))
             count = max(0, min(size, -((low - shape[-1]) // step)) - first)
             start = low + first * step
             self.source.append(slice(first, first + count))
-            self.place.append(slice(start, start + count * step, step))
-        self.outputs = [Spec(tuple(shape), x.dtype)]
+            self.target.append(slice(start, start + count * step, step))
+        self.outputs = [TensorSpec(tuple(shape), x.dtype)]
 
-    def forward(self, c: Call) -> None:
-        c.y.reshape(len(c.y), -1)[...] = c.inputs[self.fill_slot].reshape(-1, 1)
-        c.y[tuple(self.place)] = c.x[tuple(self.source)]
+    def forward(self, call: Call) -> None:
+        call.y.reshape(len(call.y), -1)[...] = call.inputs[self.fill_slot].reshape(-1, 1)
+        call.y[tuple(self.target)] = call.x[tuple(self.source)]
 
-    def backward(self, c: Call) -> None:
-        if c.slot == 0:
-            c.dx.fill(0)
-            c.dx[tuple(self.source)] = c.dy[tuple(self.place)]
+    def backward(self, call: Call) -> None:
+        if call.slot == 0:
+            call.dx.fill(0)
+            call.dx[tuple(self.source)] = call.dy[tuple(self.target)]
             return
-        border = c.dy.copy()
-        border[tuple(self.place)] = 0
-        c.dx.reshape(-1)[...] = border.reshape(len(border), -1).sum(axis=1)
+        _fill_value_gradient(call, tuple(self.target))
 
 
 @op("DILATE", "Dilate", static=[1])
-class Dilate(Spread):
+class Dilate(InteriorPad):
+    """Inserts a padding value between the elements along each axis."""
+
     def __init__(self, site: Site) -> None:
-        between = [step - 1 for step in site.ints(1, "dilations", least=1)]
-        self.lay_out(site, 2, [0] * len(between), [0] * len(between), between)
+        between = [step - 1 for step in site.static_ints(1, "dilations", minimum=1)]
+        self.configure(site, 2, [0] * len(between), [0] * len(between), between)
 
 
-@op("TILE", "Tile", static=[1], scale=Scale.KEPT, effect=Effect.COPY)
+@op("TILE", "Tile", static=[1], scale=ScaleConstraint.SAME, effect=ValueEffect.COPY)
 class Tile(Op):
+    """Repeats a tensor along each axis, like `np.tile`."""
+
     def __init__(self, site: Site) -> None:
         x = site.value(0)
-        times = site.ints(1, "multiples", len(x.shape), least=0)
-        pairs = list(zip(times, x.shape, strict=True))
-        self.tiled = tuple(chain.from_iterable(pairs))
-        self.single = tuple(chain.from_iterable((1, size) for size in x.shape))
-        self.outputs = [Spec(tuple(count * size for count, size in pairs), x.dtype)]
+        multiples = site.static_ints(1, "multiples", len(x.shape), minimum=0)
+        pairs = list(zip(multiples, x.shape, strict=True))
+        self.tiled_shape = tuple(chain.from_iterable(pairs))
+        self.input_shape = tuple(chain.from_iterable((1, size) for size in x.shape))
+        self.outputs = [TensorSpec(tuple(count * size for count, size in pairs), x.dtype)]
 
-    def forward(self, c: Call) -> None:
-        c.y.reshape(len(c.y), *self.tiled)[...] = c.x.reshape(len(c.x), *self.single)
+    def forward(self, call: Call) -> None:
+        call.y.reshape(len(call.y), *self.tiled_shape)[...] = call.x.reshape(
+            len(call.x), *self.input_shape
+        )
 
-    def backward(self, c: Call) -> None:
-        tiles = c.dy.reshape(len(c.dy), *self.tiled)
-        tiles.sum(axis=tuple(range(1, tiles.ndim, 2)), out=c.dx)
+    def backward(self, call: Call) -> None:
+        tiles = call.dy.reshape(len(call.dy), *self.tiled_shape)
+        tiles.sum(axis=tuple(range(1, tiles.ndim, 2)), out=call.dx)
 
 
-class BlocksInBatch(Op):
-    """Padded images, cut into a grid of blocks: each place in a block becomes its own image."""
+class _SpaceBatchOp(Op):
+    """A base class for space-to-batch and its inverse.
 
-    def lay_out(self, site: Site, images: Shape, amounts: Sequence[tuple[int, int]]) -> Shape:
-        """Returns the shape on the batch side."""
+    Padded images are cut into a grid of blocks, and each position in a block becomes an image.
+    """
+
+    def configure(self, site: Site, images: Shape, amounts: Sequence[tuple[int, int]]) -> Shape:
+        """Set the geometry for images of this shape and padding, and return the batched shape."""
         spatial = len(self.block)
         rest = images[spatial + 1 :]
-        self.padded, self.place = _padded(images, [(0, 0), *amounts, *[(0, 0)] * len(rest)])
-        sizes = list(zip(self.padded[1:], self.block, strict=False))
+        self.padded_shape, self.interior = _pad_shape(
+            images, [(0, 0), *amounts, *[(0, 0)] * len(rest)]
+        )
+        sizes = list(zip(self.padded_shape[1:], self.block, strict=False))
         if any(size % block for size, block in sizes):
-            site.reject(1, "block shape", f"the padded input is {show(self.padded)}")
+            site.reject(1, "block shape", f"the padded input is {format_shape(self.padded_shape)}")
         grid = [size // block for size, block in sizes]
-        self.split = (images[0], *chain.from_iterable(zip(grid, self.block, strict=True)), -1)
+        self.split_shape = (images[0], *chain.from_iterable(zip(grid, self.block, strict=True)), -1)
         in_block, in_grid = range(3, 2 * spatial + 2, 2), range(2, 2 * spatial + 2, 2)
         self.order = (0, *in_block, 1, *in_grid, 2 * spatial + 2)
         return (images[0] * math.prod(self.block), *grid, *rest)
 
     def read_block(self, site: Site) -> Shape:
+        """Read and validate the block shape, and return the input's shape."""
         shape = site.value(0).shape
-        self.block = site.ints(1, "block shape", least=1)
+        self.block = site.static_ints(1, "block shape", minimum=1)
         if len(self.block) >= len(shape):
-            site.reject(1, "block shape", f"the input is {show(shape)}")
+            site.reject(1, "block shape", f"the input is {format_shape(shape)}")
         return shape
 
-    def _grid(self, like: Array) -> tuple[Array, Array]:
-        padded = np.zeros((len(like), *self.padded), like.dtype)
-        return padded[self.place], padded.reshape(len(like), *self.split).transpose(self.order)
+    def _padded_views(self, like: Array) -> tuple[Array, Array]:
+        """Allocate padded images, and return two views: their interior, and all in batch order."""
+        padded_shape = np.zeros((len(like), *self.padded_shape), like.dtype)
+        return padded_shape[self.interior], padded_shape.reshape(
+            len(like), *self.split_shape
+        ).transpose(self.order)
 
     def to_batch(self, images: Array, batch: Array) -> None:
-        inner, blocks = self._grid(images)
+        """Pad `images` and rearrange them into `batch`."""
+        inner, blocks = self._padded_views(images)
         inner[...] = images
         batch.reshape(blocks.shape)[...] = blocks
 
     def to_space(self, batch: Array, images: Array) -> None:
-        inner, blocks = self._grid(images)
+        """Rearrange `batch` and crop it into `images`."""
+        inner, blocks = self._padded_views(images)
         blocks[...] = batch.reshape(blocks.shape)
         images[...] = inner
 
 
-@op("SPACE_TO_BATCH_ND", "SpaceToBatchND", static=[1, 2], scale=Scale.KEPT)
-class SpaceToBatch(BlocksInBatch):
+@op("SPACE_TO_BATCH_ND", "SpaceToBatchND", static=[1, 2], scale=ScaleConstraint.SAME)
+class SpaceToBatch(_SpaceBatchOp):
+    """Pads images, and moves each position within a block to the batch axis."""
+
     def __init__(self, site: Site) -> None:
         images = self.read_block(site)
-        batch = self.lay_out(site, images, site.pairs(2, "paddings", len(self.block)))
-        self.outputs = [Spec(batch, site.value(0).dtype)]
+        batch = self.configure(site, images, site.static_pairs(2, "paddings", len(self.block)))
+        self.outputs = [TensorSpec(batch, site.value(0).dtype)]
 
-    def forward(self, c: Call) -> None:
-        self.to_batch(c.x, c.y)
+    def forward(self, call: Call) -> None:
+        self.to_batch(call.x, call.y)
 
-    def backward(self, c: Call) -> None:
-        self.to_space(c.dy, c.dx)
+    def backward(self, call: Call) -> None:
+        self.to_space(call.dy, call.dx)
 
 
-@op("BATCH_TO_SPACE_ND", "BatchToSpaceND", static=[1, 2], scale=Scale.KEPT)
-class BatchToSpace(BlocksInBatch):
+@op("BATCH_TO_SPACE_ND", "BatchToSpaceND", static=[1, 2], scale=ScaleConstraint.SAME)
+class BatchToSpace(_SpaceBatchOp):
+    """Interleaves images of a batch into blocks, and crops the result."""
+
     def __init__(self, site: Site) -> None:
         batch = self.read_block(site)
-        crops = site.pairs(2, "crops", len(self.block))
-        count, left_over = divmod(batch[0], math.prod(self.block))
-        if left_over:
+        crops = site.static_pairs(2, "crops", len(self.block))
+        count, remainder = divmod(batch[0], math.prod(self.block))
+        if remainder:
             site.reject(1, "block shape", f"the input has {batch[0]} images")
-        sizes = [n * b - sum(c) for n, b, c in zip(batch[1:], self.block, crops, strict=False)]
+        sizes = [
+            size * block - sum(crop)
+            for size, block, crop in zip(batch[1:], self.block, crops, strict=False)
+        ]
         if min(sizes, default=1) < 1:
             site.reject(2, "crops", "they leave nothing")
         images = (count, *sizes, *batch[len(sizes) + 1 :])
-        self.lay_out(site, images, crops)
-        self.outputs = [Spec(images, site.value(0).dtype)]
+        self.configure(site, images, crops)
+        self.outputs = [TensorSpec(images, site.value(0).dtype)]
 
-    def forward(self, c: Call) -> None:
-        self.to_space(c.x, c.y)
+    def forward(self, call: Call) -> None:
+        self.to_space(call.x, call.y)
 
-    def backward(self, c: Call) -> None:
-        self.to_batch(c.dy, c.dx)
+    def backward(self, call: Call) -> None:
+        self.to_batch(call.dy, call.dx)

@@ -1,4 +1,4 @@
-"""Matrix products, and what all layers with weights and a bias share."""
+"""Matrix products, and the base classes of all layers with weights and a bias."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -10,60 +10,74 @@ import numpy as np
 from ...kernels import winograd
 from ...kernels.arrays import Array, Shape, as_rows
 from ...kernels.convolution import panel_elements
-from ...kernels.finish import PLAIN, Finish
+from ...kernels.epilogue import NO_EPILOGUE, Epilogue
 from ...kernels.window import POINTWISE
-from ..ir import OMITTED, Operation, Tensor, show
+from ..ir import OMITTED, Operation, Tensor, format_shape
 from .activations import Bounds
 from .base import (
+    ActivationFusion,
     Call,
-    Fusing,
     Op,
-    Role,
-    Scale,
-    Spec,
-    Version,
+    OpVersion,
+    ParameterRole,
+    ScaleConstraint,
+    TensorSpec,
     Versioning,
     define,
-    flat,
+    flatten,
     op,
     with_rank,
 )
 from .site import Site
 
-_MANY_ROWS = 512  # With these, packing the filters for each micro-batch hardly shows.
+# From this many rows, packing the filters for each micro-batch costs next to nothing.
+_MAX_PREPACK_ROWS = 512
 
 
-class Layer(Op):
-    """`y = clamp(product(x, w) + bias + addend)`. Only passes give it bounds and an addend.
+class WeightedLayer(Op):
+    """The base class of layers that compute `y = clamp(product(x, w) + bias + addend)`.
 
-    `backward` sees the gradient from before the clamp.
+    Compiler passes supply the clamp (`bounds`) and the addend, when they fuse a ReLU or a residual
+    sum. `backward` receives the gradient of the value before the clamp.
+
+    A subclass calls `configure` in its constructor, and implements `apply` and `compute_gradients`.
     """
 
     data_slot, weight_slot, bias_slot, addend_slot = 0, 1, 2, 3
     bounds = Bounds()
-    joint = binds = takes_addend = True
+    joint_backward = recordable = takes_addend = True
 
-    def lay_out(self, site: Site, shape: Shape, flops: int) -> None:
+    def configure(self, site: Site, shape: Shape, flops: int) -> None:
+        """Validate the bias, and set an output of this shape."""
         if site.has(self.bias_slot):
-            site.sized(self.bias_slot, "bias", shape[-1])
+            site.sized_input(self.bias_slot, "bias", shape[-1])
+        self.configure_slots(TensorSpec(shape, site.float_input(self.data_slot).dtype), flops)
+
+    def configure_slots(self, output: TensorSpec, flops: int) -> None:
+        """Set the output, and declare how the gradient of each input is written."""
         self.shared = self.accumulates = (self.weight_slot, self.bias_slot)
         self.passes_gradient = (self.addend_slot,)
-        self.finishes = self.data_slot if self.binds else None
-        self.outputs = [Spec(shape, site.floats(self.data_slot).dtype)]
+        self.epilogue_slot = self.data_slot if self.recordable else None
+        self.outputs = [output]
         self.flops = flops
 
-    def apply(self, c: Call, finish: Finish) -> None:
+    def apply(self, call: Call, finish: Epilogue) -> None:
+        """Compute the product into `call.y`, with the bias, addend and clamp of the epilogue."""
         raise NotImplementedError
 
-    def differentiate(
-        self, c: Call, dx: Array | None, dw: Array | None, dbias: Array | None
+    def compute_gradients(
+        self, call: Call, dx: Array | None, dw: Array | None, dbias: Array | None
     ) -> None:
-        """At least one of the first two is wanted."""
+        """Write `dx`, and add to `dw` and `dbias`, skipping those that are None.
+
+        At least one of `dx` and `dw` is an array.
+        """
         raise NotImplementedError
 
-    def forward(self, c: Call) -> None:
-        bias, addend = flat(c.optional(self.bias_slot)), c.optional(self.addend_slot)
-        self.apply(c, Finish(bias, addend, None, *self.bounds))
+    def forward(self, call: Call) -> None:
+        bias = flatten(call.optional(self.bias_slot))
+        addend = call.optional(self.addend_slot)
+        self.apply(call, Epilogue(bias, addend, None, *self.bounds))
 
     def reads(self, slot: int) -> Collection[int]:
         others = {self.data_slot: self.weight_slot, self.weight_slot: self.data_slot}
@@ -72,182 +86,220 @@ class Layer(Op):
     def backward_flops(self, slots: Collection[int]) -> int:
         return self.flops * sum(slot in slots for slot in (self.data_slot, self.weight_slot))
 
-    def backward(self, c: Call) -> None:
-        dx, dw = c.gradient(self.data_slot), c.gradient(self.weight_slot)
-        dbias = flat(c.gradient(self.bias_slot))
+    def backward(self, call: Call) -> None:
+        dx, dw = call.gradient(self.data_slot), call.gradient(self.weight_slot)
+        dbias = flatten(call.gradient(self.bias_slot))
         if dx is not None or dw is not None:
-            self.differentiate(c, dx, dw, dbias)
+            self.compute_gradients(call, dx, dw, dbias)
         elif dbias is not None:
-            c.backend.bias_gradient(c.dy, dbias)
+            call.backend.bias_gradient(call.dy, dbias)
 
 
-class CodeSteps(NamedTuple):
-    """A layer's data and its frozen filters are whole multiples of these, up to 255 of them."""
+class IntegerScales(NamedTuple):
+    """The scales of a layer's 8-bit data and frozen filters, which allow an integer product.
+
+    Each value is an integer of at most 255 in magnitude times its scale.
+    """
 
     data: float
     filters: Array
 
 
-class Dense(Layer):
-    """Each output channel has a filter of `depth` weights, over all input channels."""
+class Dense(WeightedLayer):
+    """A layer in which each output channel has a filter of `depth` weights over all input channels.
 
-    window, depth = POINTWISE, 0
-    may_tile = False  # By Winograd, where that pays.
-    steps: CodeSteps | None = None
+    It runs as a convolution. A subclass sets `depth` and `window`, and implements `as_images`.
+    """
+
+    window = POINTWISE
+    depth = 0
+    allows_winograd = False  # Whether Winograd's algorithm may be used where it is faster.
+    integer_scales: IntegerScales | None = None  # Set by a compiler pass to compute in integers.
 
     def as_images(self, array: Array, is_input: bool) -> Array:
+        """Return an NHWC view of the input or output, or of its gradient."""
         raise NotImplementedError
 
-    def narrowed(self, channels: int) -> Self:
-        """The bare product with that many filters."""
-        other, ((*rows, own), dtype) = copy(self), self.outputs[0]
-        other.outputs, other.bounds = [Spec((*rows, channels), dtype)], Bounds()
-        other.flops = self.flops // own * channels
-        return other
+    def with_output_channels(self, channels: int) -> Self:
+        """Return a copy with this many output channels and no clamp, for LoRA's down projection."""
+        (*rows, old_channels), dtype = self.outputs[0]
+        layer = copy(self)
+        layer.outputs = [TensorSpec((*rows, channels), dtype)]
+        layer.bounds = Bounds()
+        layer.flops = self.flops // old_channels * channels
+        return layer
 
-    def _tiles(self, results: Shape) -> bool:
-        return self.may_tile and winograd.pays(results, self.depth // 9)
+    def _uses_winograd(self, output_shape: Shape) -> bool:
+        return self.allows_winograd and winograd.is_faster(output_shape, self.depth // 9)
 
     def prepared_elements(self, lanes: int, is_reused: bool) -> int:
         *rows, filters = shape = self.outputs[0].shape
-        count = lanes * math.prod(rows)
-        if count == 1 or self._tiles((lanes * shape[0], *shape[1:])):
+        num_rows = lanes * math.prod(rows)
+        if num_rows == 1 or self._uses_winograd((lanes * shape[0], *shape[1:])):
             return 0
-        if self.steps:
+        if self.integer_scales:
             return panel_elements(filters, math.ceil(self.depth / 2))
-        return panel_elements(filters, self.depth) if is_reused and count < _MANY_ROWS else 0
-
-    def prepare(self, c: Call) -> None:
-        assert c.prepared is not None
-        filters = c.inputs[1].reshape(-1, self.depth)
-        if self.steps:
-            codes = np.zeros((len(filters), self.depth + self.depth % 2), np.int16)
-            codes[:, : self.depth] = np.rint(filters / self.steps.filters[:, None])
-            filters = codes.view(np.float32)
-        c.backend.pack_filters(filters, c.prepared)
-
-    def apply(self, c: Call, finish: Finish) -> None:
-        x, w, y = self.as_images(c.x, True), c.inputs[1], self.as_images(c.y, False)
-        if self.steps and c.prepared is not None:
-            step, scales = self.steps.data, self.steps.filters * np.float32(self.steps.data)
-            c.backend.convolve_codes(x, step, w, scales, y, self.window, finish, c.prepared)
-        elif self._tiles(y.shape):
-            c.backend.winograd(x, w, y, self.window, finish)
-        else:
-            c.backend.convolve(x, w, y, self.window, finish, c.prepared)
-
-    def differentiate(
-        self, c: Call, dx: Array | None, dw: Array | None, dbias: Array | None
-    ) -> None:
-        x, dx = (None if a is None else self.as_images(a, True) for a in (c.optional(0), dx))
-        dy = self.as_images(c.dy, False)
-        loop = (
-            c.backend.winograd_gradients if self._tiles(dy.shape) else c.backend.convolve_gradients
+        return (
+            panel_elements(filters, self.depth) if is_reused and num_rows < _MAX_PREPACK_ROWS else 0
         )
-        loop(x, c.inputs[1], dy, dx, dw, dbias, self.window, c.finish)
+
+    def prepare(self, call: Call) -> None:
+        assert call.prepared is not None
+        filters = call.inputs[1].reshape(-1, self.depth)
+        if self.integer_scales:
+            quantized = np.zeros((len(filters), self.depth + self.depth % 2), np.int16)
+            quantized[:, : self.depth] = np.rint(filters / self.integer_scales.filters[:, None])
+            filters = quantized.view(np.float32)  # Packing moves two int16 values as one float.
+        call.backend.pack_filters(filters, call.prepared)
+
+    def apply(self, call: Call, finish: Epilogue) -> None:
+        x, w, y = self.as_images(call.x, True), call.inputs[1], self.as_images(call.y, False)
+        if self.integer_scales and call.prepared is not None:
+            step = self.integer_scales.data
+            scales = self.integer_scales.filters * np.float32(self.integer_scales.data)
+            call.backend.convolve_quantized(
+                x, step, w, scales, y, self.window, finish, call.prepared
+            )
+        elif self._uses_winograd(y.shape):
+            call.backend.winograd(x, w, y, self.window, finish)
+        else:
+            call.backend.convolve(x, w, y, self.window, finish, call.prepared)
+
+    def compute_gradients(
+        self, call: Call, dx: Array | None, dw: Array | None, dbias: Array | None
+    ) -> None:
+        x, dx = (None if a is None else self.as_images(a, True) for a in (call.optional(0), dx))
+        dy = self.as_images(call.dy, False)
+        kernel = (
+            call.backend.winograd_gradients
+            if self._uses_winograd(dy.shape)
+            else call.backend.convolve_gradients
+        )
+        kernel(x, call.inputs[1], dy, dx, dw, dbias, self.window, call.epilogue)
 
 
-_BIAS_TYPES = {2: np.int32, 4: np.int64}  # By the schema's codes of types.
+_BIAS_TYPES = {2: np.int32, 4: np.int64}  # By the schema's TensorType number.
 
 
 def integer_bias_type(
     operation: Operation, tensors: Sequence[Tensor], slots: Sequence[int]
 ) -> np.dtype[Any]:
-    """With 16-bit data, kernels add in 64 bits unless the layer's option or old bias says 32."""
+    """Return the dtype of a quantized layer's bias. `slots` are those of data, weights and bias.
+
+    With 16-bit data, kernels accumulate in 64 bits, unless the layer's option or its existing bias
+    says 32.
+    """
     data, _, bias = map(operation.input, slots)
     if tensors[data].dtype.itemsize == 1:
         return np.dtype(np.int32)
-    usual = np.int64 if bias == OMITTED else tensors[bias].dtype
-    return np.dtype(_BIAS_TYPES.get(operation.options.get("quantized_bias_type", 0), usual))
+    default = np.int64 if bias == OMITTED else tensors[bias].dtype
+    return np.dtype(_BIAS_TYPES.get(operation.options.get("quantized_bias_type", 0), default))
 
 
 def hybrid_since(number: int) -> Versioning:
-    """For a layer that takes int8 weights beside float data from that version on."""
+    """Return the version rule of a layer that needs version `number` for hybrid quantization.
 
-    def version(operation: Operation, tensors: Sequence[Tensor]) -> Version:
+    A hybrid layer has int8 weights and float data.
+    """
+
+    def version(operation: Operation, tensors: Sequence[Tensor]) -> OpVersion:
         types = [tensors[index].dtype for index in operation.inputs[:2]]
-        return Version(number, "1.14.0") if types == [np.float32, np.int8] else Version()
+        return OpVersion(number, "1.14.0") if types == [np.float32, np.int8] else OpVersion()
 
     return version
 
 
-_DENSE_ROLES = {0: Role.MATRIX, 1: Role.FILTER, 2: Role.BIAS}
+_DENSE_ROLES = {0: ParameterRole.MATRIX, 1: ParameterRole.FILTER, 2: ParameterRole.BIAS}
 
 
 @op(
     "FULLY_CONNECTED",
     "FullyConnected",
     roles=_DENSE_ROLES,
-    scale=Scale.CLAMPING,
-    fusing=Fusing.ALWAYS,
+    scale=ScaleConstraint.CLAMPING,
+    fusing=ActivationFusion.ALWAYS,
     version=hybrid_since(3),
 )
 class FullyConnected(Dense):
+    """`x @ w.T + bias`. The input is flattened to rows, unless `keep_num_dims` is set."""
+
     def __init__(self, site: Site) -> None:
-        x = site.vectors(0)
-        units, self.depth = site.floats(1, "weights", rank=2).shape
-        site.choice("weights_format", "DEFAULT")
-        keeps_rank = site.flag("keep_num_dims")
+        x = site.nonscalar_input(0)
+        units, self.depth = site.float_input(1, "weights", rank=2).shape
+        site.enum_option("weights_format", "DEFAULT")
+        keeps_rank = site.bool_option("keep_num_dims")
+        if keeps_rank:
+            fits = x.shape[-1] == self.depth
+        else:
+            fits = self.depth > 0 and x.size % self.depth == 0
         site.require(
-            x.shape[-1] == self.depth if keeps_rank else self.depth and x.size % self.depth == 0,
-            f"the input {show(x.shape)} does not fit weights of {show((units, self.depth))}",
+            fits,
+            f"the input {format_shape(x.shape)} does not fit weights of "
+            f"{format_shape((units, self.depth))}",
         )
         rows = x.shape[:-1] if keeps_rank else (x.size // self.depth,)
-        self.lay_out(site, (*rows, units), 2 * x.size * units)
+        self.configure(site, (*rows, units), 2 * x.size * units)
 
     def as_images(self, array: Array, is_input: bool) -> Array:
         return array.reshape(1, 1, -1, self.depth if is_input else array.shape[-1])
 
 
-class TimesFilters(FullyConnected):
-    """`x @ w.T` for one matrix of weights."""
+class MatMulTransposedWeights(FullyConnected):
+    """`x @ w.T`, with one weight matrix for the whole batch."""
 
     def __init__(self, site: Site, shape: Shape) -> None:
-        self.depth = site.floats(0).shape[-1]
-        self.lay_out(site, shape, 2 * math.prod(shape) * self.depth)
+        self.depth = site.float_input(0).shape[-1]
+        self.configure(site, shape, 2 * math.prod(shape) * self.depth)
 
 
-class TimesMatrix(TimesFilters):
-    """`x @ w` for one matrix of weights."""
+class MatMulWeights(MatMulTransposedWeights):
+    """`x @ w`, with one weight matrix for the whole batch."""
 
     def prepared_elements(self, lanes: int, is_reused: bool) -> int:
         return 0
 
-    def apply(self, c: Call, finish: Finish) -> None:
-        c.backend.matmul(as_rows(c.x), as_rows(c.inputs[1]), as_rows(c.y), finish)
+    def apply(self, call: Call, finish: Epilogue) -> None:
+        call.backend.matmul(as_rows(call.x), as_rows(call.inputs[1]), as_rows(call.y), finish)
 
-    def differentiate(
-        self, c: Call, dx: Array | None, dw: Array | None, dbias: Array | None
+    def compute_gradients(
+        self, call: Call, dx: Array | None, dw: Array | None, dbias: Array | None
     ) -> None:
-        dy = as_rows(c.dy)
+        dy = as_rows(call.dy)
         if dbias is not None:
-            c.backend.bias_gradient(dy, dbias)
+            call.backend.bias_gradient(dy, dbias)
         if dw is not None:
-            c.backend.matmul(as_rows(c.x).T, dy, as_rows(dw), Finish(addend=dw))
+            call.backend.matmul(as_rows(call.x).T, dy, as_rows(dw), Epilogue(addend=dw))
         if dx is not None:
-            c.backend.matmul(dy, as_rows(c.inputs[1]).T, as_rows(dx), c.finish)
+            call.backend.matmul(dy, as_rows(call.inputs[1]).T, as_rows(dx), call.epilogue)
 
 
 class BatchMatMul(Op):
-    binds = True
+    """A batched matrix product that broadcasts batch axes and can transpose either operand."""
+
+    recordable = True
 
     def __init__(self, site: Site) -> None:
-        a, b = site.alike((0, 1), "f")
+        a, b = site.same_type_inputs((0, 1), "f")
         site.require(len(a.shape) > 1 and len(b.shape) > 1, "its inputs must have rank 2 or more")
-        self.adjoint = (site.flag("adjoint_lhs"), site.flag("adjoint_rhs"))
-        m, k = a.shape[-2:][:: -1 if self.adjoint[0] else 1]
-        depth, n = b.shape[-2:][:: -1 if self.adjoint[1] else 1]
-        site.require(k == depth, f"{show(a.shape)} and {show(b.shape)} cannot be multiplied")
+        self.adjoint = (site.bool_option("adjoint_lhs"), site.bool_option("adjoint_rhs"))
+        m, k = reversed(a.shape[-2:]) if self.adjoint[0] else a.shape[-2:]
+        depth, n = reversed(b.shape[-2:]) if self.adjoint[1] else b.shape[-2:]
+        site.require(
+            k == depth, f"{format_shape(a.shape)} and {format_shape(b.shape)} cannot be multiplied"
+        )
         self.batch = site.broadcast(a.shape[:-2], b.shape[:-2])
-        self.outputs = [Spec((*self.batch, m, n), a.dtype)]
+        self.outputs = [TensorSpec((*self.batch, m, n), a.dtype)]
         self.flops = 2 * math.prod(self.batch) * m * n * k
 
     def _matrices(self, array: Array, slot: int) -> Array:
+        """Return operand `slot` at the output's rank, transposed if its option says so."""
         array = with_rank(array, len(self.batch) + 3)
         return array.swapaxes(-1, -2) if self.adjoint[slot] else array
 
-    def forward(self, c: Call) -> None:
-        c.backend.matmul(self._matrices(c.x, 0), self._matrices(c.inputs[1], 1), c.y, PLAIN)
+    def forward(self, call: Call) -> None:
+        call.backend.matmul(
+            self._matrices(call.x, 0), self._matrices(call.inputs[1], 1), call.y, NO_EPILOGUE
+        )
 
     def reads(self, slot: int) -> Collection[int]:
         return (1 - slot,)
@@ -255,21 +307,30 @@ class BatchMatMul(Op):
     def gradient_shape(self, slot: int, shape: Shape) -> Shape:
         return (*self.batch, *shape[-2:])
 
-    def backward(self, c: Call) -> None:
-        other = self._matrices(c.inputs[1 - c.slot], 1 - c.slot).swapaxes(-1, -2)
-        left, right = (c.dy, other) if c.slot == 0 else (other, c.dy)
-        if self.adjoint[c.slot]:
+    def backward(self, call: Call) -> None:
+        other = self._matrices(call.inputs[1 - call.slot], 1 - call.slot).swapaxes(-1, -2)
+        left, right = (call.dy, other) if call.slot == 0 else (other, call.dy)
+        if self.adjoint[call.slot]:
             left, right = right.swapaxes(-1, -2), left.swapaxes(-1, -2)
-        c.backend.matmul(left, right, c.dx, PLAIN)
+        call.backend.matmul(left, right, call.dx, NO_EPILOGUE)
 
 
-def _batch_matmul(site: Site) -> Op:
-    """One matrix of weights for all rows is a single large product, as in FullyConnected."""
-    general, right = BatchMatMul(site), site.floats(1)
-    if right.varies or math.prod(right.shape[:-2]) != 1 or general.adjoint[0] or site.inputs[2:]:
+def _build_batch_matmul(site: Site) -> Op:
+    """Build a BATCH_MATMUL. If all rows share one weight matrix, it is one large product."""
+    general = BatchMatMul(site)
+    right = site.float_input(1)
+    is_one_matrix = not right.varies and math.prod(right.shape[:-2]) == 1
+    if not is_one_matrix or general.adjoint[0] or len(site.inputs) > 2:
         return general
-    return (TimesFilters if general.adjoint[1] else TimesMatrix)(site, general.outputs[0].shape)
+    op_class = MatMulTransposedWeights if general.adjoint[1] else MatMulWeights
+    return op_class(site, general.outputs[0].shape)
 
 
-_MATRICES = {0: Role.MATRIX, 1: Role.MATRIX}
-define("BATCH_MATMUL", "BatchMatMul", _batch_matmul, roles=_MATRICES, scale=Scale.FREE)
+_MATMUL_ROLES = {0: ParameterRole.MATRIX, 1: ParameterRole.MATRIX}
+define(
+    "BATCH_MATMUL",
+    "BatchMatMul",
+    _build_batch_matmul,
+    roles=_MATMUL_ROLES,
+    scale=ScaleConstraint.FREE,
+)

@@ -1,4 +1,4 @@
-"""Pools."""
+"""2D max, average and L2 pooling."""
 
 from collections.abc import Collection
 from functools import cached_property
@@ -6,105 +6,125 @@ from functools import cached_property
 import numpy as np
 
 from ...kernels.arrays import Array, scratch
-from ...kernels.finish import PLAIN
+from ...kernels.epilogue import NO_EPILOGUE
 from ...kernels.reduce import sum_to
-from .base import OUTPUT, Call, Op, Scale, Spec, op
+from .base import OUTPUT, Call, Op, ScaleConstraint, TensorSpec, op
 from .site import Site
-from .windows import images, slide
+from .windows import as_nhwc, sliding_window
 
 
 class Pool(Op):
+    """A base class that reads the pooling window from the options, and sets the output."""
+
     def __init__(self, site: Site) -> None:
-        x = site.floats(0, rank=4)
-        self.image = x.shape[1:3]
-        cells = site.positive("filter_h"), site.positive("filter_w")
-        self.window, size = slide(site, self.image, cells)
-        self.outputs = [Spec((x.shape[0], *size, x.shape[3]), x.dtype)]
+        x = site.float_input(0, rank=4)
+        self.image_size = x.shape[1:3]
+        window_size = site.positive_option("filter_h"), site.positive_option("filter_w")
+        self.window, size = sliding_window(site, self.image_size, window_size)
+        self.outputs = [TensorSpec((x.shape[0], *size, x.shape[3]), x.dtype)]
 
 
-@op("MAX_POOL_2D", "MaxPool2D", scale=Scale.KEPT)
+@op("MAX_POOL_2D", "MaxPool2D", scale=ScaleConstraint.SAME)
 class MaxPool2D(Pool):
-    binds, finishes = True, 0
+    """Max pooling. The gradient goes to the first maximum of each window."""
 
-    def forward(self, c: Call) -> None:
-        c.backend.max_pool(images(c.x), images(c.y), self.window)
+    recordable = True
+    epilogue_slot = 0
+
+    def forward(self, call: Call) -> None:
+        call.backend.max_pool(as_nhwc(call.x), as_nhwc(call.y), self.window)
 
     def reads(self, slot: int) -> Collection[int]:
         return (0, OUTPUT)
 
-    def backward(self, c: Call) -> None:
-        x, y, dy, dx = map(images, (c.x, c.y, c.dy, c.dx))
-        c.backend.max_pool_gradient(x, y, dy, dx, self.window, c.finish)
+    def backward(self, call: Call) -> None:
+        x, y, dy, dx = map(as_nhwc, (call.x, call.y, call.dy, call.dx))
+        call.backend.max_pool_gradient(x, y, dy, dx, self.window, call.epilogue)
 
 
-@op("AVERAGE_POOL_2D", "AvgPool2D", scale=Scale.KEPT)
+@op("AVERAGE_POOL_2D", "AvgPool2D", scale=ScaleConstraint.SAME)
 class AveragePool2D(Pool):
-    """Divides by the cells inside the image. A Pad that a pass folds in still counts as image."""
+    """Average pooling, which leaves padding out of the count.
+
+    If a compiler pass folds a Pad into `window`, that padding still counts as part of the image.
+    """
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self.counted, self.codes = self.window, site.ranges.get(0)
-        self.numpy_per_lane = 4 * site.floats(0).size // 3  # A padded copy.
-        site.require(min(self.image) > 0, "a window lies wholly in the padding")
+        self.original_window = self.window  # Stays as it is when a Pad is folded in.
+        self.input_range = site.ranges.get(0)
+        self.numpy_per_lane = 4 * site.float_input(0).size // 3  # A padded copy.
+        site.require(min(self.image_size) > 0, "a window lies wholly in the padding")
 
     @cached_property
-    def _shares(self) -> Array:
-        """One over each window's cell count, as (OH, OW, 1)."""
-        window, (shape, dtype) = self.counted, self.outputs[0]
+    def _inverse_counts(self) -> Array:
+        """One over the number of image pixels in each window, as (OH, OW, 1)."""
+        window = self.original_window
+        shape, dtype = self.outputs[0]
         top = np.arange(shape[1]) * window.stride_h - window.top
         left = np.arange(shape[2]) * window.stride_w - window.left
-        rows = np.minimum(top + window.height, self.image[0]) - np.maximum(top, 0)
-        columns = np.minimum(left + window.width, self.image[1]) - np.maximum(left, 0)
+        rows = np.minimum(top + window.height, self.image_size[0]) - np.maximum(top, 0)
+        columns = np.minimum(left + window.width, self.image_size[1]) - np.maximum(left, 0)
         return np.asarray(1 / np.outer(rows, columns)[..., None], dtype)
 
     @cached_property
     def _ones(self) -> Array:
+        """A depthwise filter of ones, which sums each window."""
         shape, dtype = self.outputs[0]
         return np.ones((*self.window[:2], shape[3]), dtype)
 
     def _is_global(self, x: Array) -> bool:
-        return (
-            self.window[:2] == x.shape[2:4] and self._shares.size == 1 and not any(self.window[6:])
-        )
+        """Return whether there is a single window, which covers exactly the image."""
+        window = self.window
+        covers_image = (window.height, window.width) == x.shape[2:4]
+        return covers_image and self._inverse_counts.size == 1 and not (window.top or window.left)
 
-    def average(self, c: Call, x: Array) -> None:
+    def average(self, call: Call, x: Array) -> None:
+        """Write the mean of each window of `x` into `call.y`."""
         if self._is_global(x):
-            sum_to(x, c.y)
+            sum_to(x, call.y)
         else:
-            x, y = images(x), images(c.y)
-            c.backend.depthwise(x, self._ones, y, self.window, PLAIN)
-        c.backend.multiply(c.y, self._shares[None, None], c.y)
+            x, y = as_nhwc(x), as_nhwc(call.y)
+            call.backend.depthwise(x, self._ones, y, self.window, NO_EPILOGUE)
+        call.backend.multiply(call.y, self._inverse_counts[None, None], call.y)
 
-    def spread(self, c: Call, dy: Array) -> None:
-        shared = scratch("outputs", dy.shape, dy.dtype)
-        c.backend.multiply(dy, self._shares[None, None], shared)
-        if self._is_global(c.dx):
-            c.backend.copy(shared, c.dx)
+    def average_gradient(self, call: Call, dy: Array) -> None:
+        """Distribute each element of `dy` evenly over its window, into `call.dx`."""
+        scaled = scratch("outputs", dy.shape, dy.dtype)
+        call.backend.multiply(dy, self._inverse_counts[None, None], scaled)
+        if self._is_global(call.dx):
+            call.backend.copy(scaled, call.dx)
         else:
-            dy, dx = images(shared), images(c.dx)
-            c.backend.depthwise_gradients(None, self._ones, dy, dx, None, None, self.window, PLAIN)
+            dy, dx = as_nhwc(scaled), as_nhwc(call.dx)
+            call.backend.depthwise_gradients(
+                None, self._ones, dy, dx, None, None, self.window, NO_EPILOGUE
+            )
 
-    def forward(self, c: Call) -> None:
-        self.average(c, c.x)
-        if self.codes and self.codes.step:
-            # Ties are common here, and integer kernels round them away from the code 0.
-            nudge = self._shares * (self.codes.step / 4)
-            c.y += np.copysign(nudge, c.y - self.codes.origin)
+    def forward(self, call: Call) -> None:
+        self.average(call, call.x)
+        if self.input_range and self.input_range.step:
+            # Ties are common here, and integer kernels round them away from the integer 0.
+            nudge = self._inverse_counts * (self.input_range.step / 4)
+            call.y += np.copysign(nudge, call.y - self.input_range.origin)
 
-    def backward(self, c: Call) -> None:
-        self.spread(c, c.dy)
+    def backward(self, call: Call) -> None:
+        self.average_gradient(call, call.dy)
 
 
 @op("L2_POOL_2D", "L2Pool2D")
 class L2Pool2D(AveragePool2D):
-    def forward(self, c: Call) -> None:
-        self.average(c, np.square(c.x))
-        np.sqrt(c.y, out=c.y)
+    """Outputs the root mean square of each window."""
+
+    def forward(self, call: Call) -> None:
+        self.average(call, np.square(call.x))
+        np.sqrt(call.y, out=call.y)
 
     def reads(self, slot: int) -> Collection[int]:
         return (0, OUTPUT)
 
-    def backward(self, c: Call) -> None:
-        # y = sqrt(mean(x^2)), so dy/dx = x / (cells * y); an all-zero window passes nothing.
-        self.spread(c, np.divide(c.dy, c.y, out=np.zeros_like(c.y), where=c.y > 0))
-        c.dx *= c.x
+    def backward(self, call: Call) -> None:
+        # y = sqrt(mean(x^2)), so dy/dx = x / (count * y); an all-zero window passes nothing.
+        self.average_gradient(
+            call, np.divide(call.dy, call.y, out=np.zeros_like(call.y), where=call.y > 0)
+        )
+        call.dx *= call.x

@@ -1,4 +1,4 @@
-"""Operators that combine the elements along some axes."""
+"""Reductions along axes, argmax and top-k, and cumulative sums."""
 
 import math
 from collections.abc import Callable, Collection
@@ -8,81 +8,120 @@ import numpy as np
 
 from ...kernels.arrays import Array
 from ...kernels.reduce import sum_to
-from ..ir import show
-from .base import OUTPUT, Call, Decision, Op, Scale, Spec, Traits, define, op, replaced
+from ..ir import format_shape
+from .base import (
+    OUTPUT,
+    Call,
+    Decision,
+    Op,
+    ScaleConstraint,
+    TensorSpec,
+    Traits,
+    define,
+    op,
+    replace_axis,
+)
 from .site import Site
 
 
 class Reduction(Op):
+    """Reduces with `ufunc` along the static axes in input 1. Subclasses add the gradient."""
+
     def __init__(self, site: Site, ufunc: np.ufunc = np.add, kinds: str = "fiu") -> None:
         x = site.value(0, kinds=kinds)
-        axes = set(site.axes(1, "axes", len(x.shape)) if x.shape else ())
+        axes = set(site.static_axes(1, "axes", len(x.shape)) if x.shape else ())
         self.ufunc = ufunc
-        self.axes = tuple(sorted(axis + 1 for axis in axes))
+        self.axes = tuple(sorted(axis + 1 for axis in axes))  # Counting the lane axis.
         self.count = math.prod(x.shape[axis] for axis in axes)
         site.require(self.count or ufunc.identity is not None, "it reduces an empty axis")
-        self.kept_shape = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
-        dropped = tuple(n for axis, n in enumerate(x.shape) if axis not in axes)
-        self.outputs = [Spec(self.kept_shape if site.flag("keep_dims") else dropped, x.dtype)]
+        self.keepdims_shape = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
+        squeezed_shape = tuple(n for axis, n in enumerate(x.shape) if axis not in axes)
+        self.outputs = [
+            TensorSpec(
+                self.keepdims_shape if site.bool_option("keep_dims") else squeezed_shape, x.dtype
+            )
+        ]
 
-    def kept(self, reduced: Array) -> Array:
-        """With the reduced axes in place, at length 1."""
-        return reduced.reshape(len(reduced), *self.kept_shape)
+    def with_reduced_axes(self, reduced: Array) -> Array:
+        """Return a view of the output or its gradient with the reduced axes at length 1."""
+        return reduced.reshape(len(reduced), *self.keepdims_shape)
 
-    def forward(self, c: Call) -> None:
-        self.ufunc.reduce(c.x, axis=self.axes, keepdims=True, out=self.kept(c.y))
+    def forward(self, call: Call) -> None:
+        self.ufunc.reduce(call.x, axis=self.axes, keepdims=True, out=self.with_reduced_axes(call.y))
 
 
-@op("SUM", "ReduceSUM", static=[1], scale=Scale.FREE)
+@op("SUM", "ReduceSUM", static=[1], scale=ScaleConstraint.FREE)
 class Sum(Reduction):
-    def forward(self, c: Call) -> None:
-        sum_to(c.x, self.kept(c.y))
+    """Sums along static axes."""
 
-    def backward(self, c: Call) -> None:
-        c.dx[...] = self.kept(c.dy)
+    def forward(self, call: Call) -> None:
+        sum_to(call.x, self.with_reduced_axes(call.y))
+
+    def backward(self, call: Call) -> None:
+        call.dx[...] = self.with_reduced_axes(call.dy)
 
 
-@op("MEAN", "ReduceMean", static=[1], scale=Scale.FREE)
+@op("MEAN", "ReduceMean", static=[1], scale=ScaleConstraint.FREE)
 class Mean(Sum):
-    def forward(self, c: Call) -> None:
-        if c.y.dtype.kind == "f":
-            super().forward(c)
-            c.y /= self.count
+    """Averages along static axes."""
+
+    def forward(self, call: Call) -> None:
+        if call.y.dtype.kind == "f":
+            super().forward(call)
+            call.y /= self.count
         else:
-            self.kept(c.y)[...] = c.x.mean(axis=self.axes, keepdims=True)
+            self.with_reduced_axes(call.y)[...] = call.x.mean(axis=self.axes, keepdims=True)
 
-    def backward(self, c: Call) -> None:
-        c.dx[...] = self.kept(c.dy) / self.count
+    def backward(self, call: Call) -> None:
+        call.dx[...] = self.with_reduced_axes(call.dy) / self.count
 
 
-class Extreme(Reduction):
-    """Equal extremes share the gradient, as in TensorFlow and in PyTorch's `amax`."""
+class ReduceExtreme(Reduction):
+    """A maximum or minimum. Ties share the gradient, as in TensorFlow and PyTorch's `amax`."""
 
     def reads(self, slot: int) -> Collection[int]:
         return (0, OUTPUT)
 
-    def backward(self, c: Call) -> None:
-        np.equal(c.x, self.kept(c.y), out=c.dx)
-        c.dx *= self.kept(c.dy) / c.dx.sum(axis=self.axes, keepdims=True)
+    def backward(self, call: Call) -> None:
+        np.equal(call.x, self.with_reduced_axes(call.y), out=call.dx)
+        call.dx *= self.with_reduced_axes(call.dy) / call.dx.sum(axis=self.axes, keepdims=True)
 
 
-class Product(Reduction):
+class ReduceProduct(Reduction):
+    """Multiplies along static axes."""
+
     def reads(self, slot: int) -> Collection[int]:
         return (0,)
 
-    def backward(self, c: Call) -> None:
-        # The slope is the product of the others. Dividing the whole product by x gives it, except
-        # at zeros: a lone zero gets the product of the rest, and any other zero makes it vanish.
-        zero = c.x == 0
-        nonzero = np.where(zero, 1, c.x)
+    def backward(self, call: Call) -> None:
+        # The derivative is the product of the other elements, which is the whole product over x,
+        # except at zeros: a lone zero gets the product of the rest, and all else gets 0.
+        zero = call.x == 0
+        nonzero = np.where(zero, 1, call.x)
         others = nonzero.prod(axis=self.axes, keepdims=True) / nonzero
-        c.dx[...] = self.kept(c.dy) * others * (zero.sum(axis=self.axes, keepdims=True) == zero)
+        call.dx[...] = (
+            self.with_reduced_axes(call.dy)
+            * others
+            * (zero.sum(axis=self.axes, keepdims=True) == zero)
+        )
 
 
-define("REDUCE_MAX", "ReduceMax", partial(Extreme, ufunc=np.maximum), static=[1], scale=Scale.KEPT)
-define("REDUCE_MIN", "ReduceMin", partial(Extreme, ufunc=np.minimum), static=[1], scale=Scale.KEPT)
-_product = partial(Product, ufunc=np.multiply)
-define("REDUCE_PROD", "ReduceProd", _product, static=[1], scale=Scale.FREE)
+define(
+    "REDUCE_MAX",
+    "ReduceMax",
+    partial(ReduceExtreme, ufunc=np.maximum),
+    static=[1],
+    scale=ScaleConstraint.SAME,
+)
+define(
+    "REDUCE_MIN",
+    "ReduceMin",
+    partial(ReduceExtreme, ufunc=np.minimum),
+    static=[1],
+    scale=ScaleConstraint.SAME,
+)
+_product = partial(ReduceProduct, ufunc=np.multiply)
+define("REDUCE_PROD", "ReduceProd", _product, static=[1], scale=ScaleConstraint.FREE)
 for _kind, _name, _ufunc in (
     ("REDUCE_ANY", "ReduceAny", np.logical_or),
     ("REDUCE_ALL", "ReduceAll", np.logical_and),
@@ -91,72 +130,82 @@ for _kind, _name, _ufunc in (
 
 
 class Ranking(Op):
-    """Its last output has indices along this axis."""
+    """A base class for argmax, argmin and top-k. The last output holds indices along `axis`."""
 
     axis: int
 
 
 class ArgExtreme(Ranking):
+    """Argmax or argmin, depending on `find`."""
+
     def __init__(self, site: Site, find: Callable[..., Array]) -> None:
         x = site.value(0)
-        (self.axis,) = site.axes(1, "axis", len(x.shape), count=1)
+        (self.axis,) = site.static_axes(1, "axis", len(x.shape), count=1)
         self.find = find
-        self.outputs = [Spec(replaced(x.shape, self.axis), site.output_types[0])]
+        self.outputs = [TensorSpec(replace_axis(x.shape, self.axis), site.output_types[0])]
 
-    def forward(self, c: Call) -> None:
-        c.y[...] = self.find(c.x, axis=self.axis + 1)
+    def forward(self, call: Call) -> None:
+        call.y[...] = self.find(call.x, axis=self.axis + 1)
 
 
 for _kind, _find, _decision in (
-    ("ARG_MAX", np.argmax, Decision.LARGEST),
-    ("ARG_MIN", np.argmin, Decision.SMALLEST),
+    ("ARG_MAX", np.argmax, Decision.ARGMAX),
+    ("ARG_MIN", np.argmin, Decision.ARGMIN),
 ):
-    _traits = Traits(static=[1], gradient=False, scale=Scale.PRESCRIBED, decision=_decision)
+    _traits = Traits(
+        static=[1], gradient=False, scale=ScaleConstraint.FIXED_OUTPUT, decision=_decision
+    )
     define(_kind, "ArgMinMax", partial(ArgExtreme, find=_find), **_traits)
 
 
-@op("TOPK_V2", "TopKV2", static=[1], decision=Decision.LARGEST, scale=Scale.KEPT)
+@op("TOPK_V2", "TopKV2", static=[1], decision=Decision.ARGMAX, scale=ScaleConstraint.SAME)
 class TopK(Ranking):
-    """Of equal values, the earlier comes first."""
+    """Outputs the k largest values on the last axis, and their indices. Ties stay in order."""
 
     def __init__(self, site: Site) -> None:
-        x, (self.count,) = site.value(0, kinds="fiu"), site.ints(1, "k", 1, least=0)
-        if not x.shape or self.count > x.shape[-1]:
-            site.reject(1, "k", f"the input is {show(x.shape)}")
-        self.axis, shape = len(x.shape) - 1, (*x.shape[:-1], self.count)
-        self.outputs = [Spec(shape, x.dtype), Spec(shape, site.output_types[-1])]
+        x = site.value(0, kinds="fiu")
+        (self.k,) = site.static_ints(1, "k", 1, minimum=0)
+        if not x.shape or self.k > x.shape[-1]:
+            site.reject(1, "k", f"the input is {format_shape(x.shape)}")
+        self.axis = len(x.shape) - 1
+        shape = (*x.shape[:-1], self.k)
+        self.outputs = [TensorSpec(shape, x.dtype), TensorSpec(shape, site.output_types[-1])]
         self.scratch_per_lane = 3 * x.size
 
-    def forward(self, c: Call) -> None:
-        descending = -c.x if c.x.dtype.kind == "f" else ~c.x
-        c.outputs[1][...] = np.argsort(descending, kind="stable")[..., : self.count]
-        c.y[...] = np.take_along_axis(c.x, c.outputs[1], -1)
+    def forward(self, call: Call) -> None:
+        descending = -call.x if call.x.dtype.kind == "f" else ~call.x  # Negation could overflow.
+        call.outputs[1][...] = np.argsort(descending, kind="stable")[..., : self.k]
+        call.y[...] = np.take_along_axis(call.x, call.outputs[1], -1)
 
     def reads(self, slot: int) -> Collection[int]:
         return (OUTPUT,)
 
-    def backward(self, c: Call) -> None:
-        c.dx.fill(0)
-        np.put_along_axis(c.dx, c.outputs[1], c.dy, -1)
+    def backward(self, call: Call) -> None:
+        call.dx.fill(0)
+        np.put_along_axis(call.dx, call.outputs[1], call.dy, -1)
 
 
-@op("CUMSUM", "Cumsum", static=[1], scale=Scale.FREE)
+@op("CUMSUM", "Cumsum", static=[1], scale=ScaleConstraint.FREE)
 class Cumsum(Op):
+    """A cumulative sum. Its gradient is the cumulative sum in the other direction."""
+
     def __init__(self, site: Site) -> None:
         x = site.value(0, kinds="fiu")
-        (self.axis,) = site.axes(1, "axis", len(x.shape), count=1)
-        self.exclusive, self.reverse = site.flag("exclusive"), site.flag("reverse")
-        self.outputs = [Spec(x.shape, x.dtype)]
+        (self.axis,) = site.static_axes(1, "axis", len(x.shape), count=1)
+        self.exclusive, self.reverse = site.bool_option("exclusive"), site.bool_option("reverse")
+        self.outputs = [TensorSpec(x.shape, x.dtype)]
 
     def _scan(self, x: Array, y: Array, reverse: bool) -> None:
-        x, y = (np.moveaxis(array, self.axis + 1, 0)[:: -1 if reverse else 1] for array in (x, y))
+        x, y = (np.moveaxis(array, self.axis + 1, 0) for array in (x, y))
+        if reverse:
+            x, y = x[::-1], y[::-1]
         if self.exclusive:
             y[:1] = 0
             x, y = x[:-1], y[1:]
         x.cumsum(axis=0, out=y)
 
-    def forward(self, c: Call) -> None:
-        self._scan(c.x, c.y, self.reverse)
+    def forward(self, call: Call) -> None:
+        self._scan(call.x, call.y, self.reverse)
 
-    def backward(self, c: Call) -> None:
-        self._scan(c.dy, c.dx, not self.reverse)
+    def backward(self, call: Call) -> None:
+        self._scan(call.dy, call.dx, not self.reverse)

@@ -1,106 +1,136 @@
-"""Operators that rebuild each axis from weighted picks of the old one."""
+"""Image resizing and mirror padding, as a sparse linear map along each axis."""
 
 from collections.abc import Collection
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
 from ...kernels.arrays import Array
 from ...kernels.resample import AxisMap
-from ..ir import show
-from .base import Call, Op, Scale, Spec, op
+from ..ir import format_shape
+from .base import Call, Op, ScaleConstraint, TensorSpec, op
 from .site import Site
 
 
 class Resampling(Op):
-    shifted_axes: Collection[int] = ()  # Rebuilt even if their length stays.
+    """A base class for operators that resample each axis separately.
 
-    def resample(self, site: Site, shape: tuple[int, ...]) -> None:
+    A subclass calls `configure` in its constructor, and implements `axis_map`.
+    """
+
+    shifted_axes: Collection[int] = ()  # Axes to resample even if their length is unchanged.
+
+    def configure(self, site: Site, shape: tuple[int, ...]) -> None:
+        """Set an output of this shape."""
         x = site.value(0)
-        self.before = x.shape
-        self.outputs = [Spec(shape, x.dtype)]
+        self.input_shape = x.shape
+        self.outputs = [TensorSpec(shape, x.dtype)]
 
-    def axis_map(self, axis: int, before: int, after: int) -> AxisMap:
+    def axis_map(self, axis: int, input_size: int, output_size: int) -> AxisMap:
+        """Return the input indices and weights of each output element along `axis`."""
         raise NotImplementedError
 
     @cached_property
     def maps(self) -> list[tuple[int, AxisMap]]:
-        """Made on first use, after the sizes have passed the limits."""
-        sizes = enumerate(zip(self.before, self.outputs[0].shape, strict=True))
+        """The map of each axis that changes. It is lazy so that size limits are checked first."""
+        sizes = enumerate(zip(self.input_shape, self.outputs[0].shape, strict=True))
         return [
             (axis + 1, self.axis_map(axis, old, new))
             for axis, (old, new) in sizes
             if old != new or axis in self.shifted_axes
         ]
 
-    def forward(self, c: Call) -> None:
-        array = c.x
-        for axis, picks in reversed(self.maps):
-            array = picks.apply(array, axis)
-        c.y[...] = array
+    def forward(self, call: Call) -> None:
+        array = call.x
+        for axis, axis_map in reversed(self.maps):
+            array = axis_map.apply(array, axis)
+        call.y[...] = array
 
-    def backward(self, c: Call) -> None:
-        array = c.dy
-        for axis, picks in self.maps:
-            array = picks.transpose(array, axis)
-        c.dx[...] = array
+    def backward(self, call: Call) -> None:
+        array = call.dy
+        for axis, axis_map in self.maps:
+            array = axis_map.transpose(array, axis)
+        call.dx[...] = array
 
 
-@op("MIRROR_PAD", "MirrorPad", static=[1], scale=Scale.KEPT)
+@op("MIRROR_PAD", "MirrorPad", static=[1], scale=ScaleConstraint.SAME)
 class MirrorPad(Resampling):
+    """Pads by mirroring. REFLECT does not repeat the edge element, and SYMMETRIC does."""
+
     def __init__(self, site: Site) -> None:
         shape = site.value(0).shape
-        self.reflects = site.choice("mode", "REFLECT", "SYMMETRIC") == "REFLECT"
-        self.amounts = site.pairs(1, "paddings", len(shape))
+        self.reflects = site.enum_option("mode", "REFLECT", "SYMMETRIC") == "REFLECT"
+        self.amounts = site.static_pairs(1, "paddings", len(shape))
         sides = list(zip(shape, self.amounts, strict=True))
-        if any(max(pair) > size - self.reflects for size, pair in sides):
-            site.reject(1, "paddings", f"the input {show(shape)} is too small to mirror that far")
-        self.resample(site, tuple(size + sum(pair) for size, pair in sides))
+        skipped = 1 if self.reflects else 0
+        if any(max(pair) > size - skipped for size, pair in sides):
+            site.reject(
+                1, "paddings", f"the input {format_shape(shape)} is too small to mirror that far"
+            )
+        self.configure(site, tuple(size + sum(pair) for size, pair in sides))
 
-    def axis_map(self, axis: int, before: int, after: int) -> AxisMap:
-        cells, amounts = np.arange(before), self.amounts[axis]
-        return AxisMap(before, np.pad(cells, amounts, "reflect" if self.reflects else "symmetric"))
+    def axis_map(self, axis: int, input_size: int, output_size: int) -> AxisMap:
+        mode: Literal["reflect", "symmetric"] = "reflect" if self.reflects else "symmetric"
+        return AxisMap(input_size, np.pad(np.arange(input_size), self.amounts[axis], mode))
 
 
 class Resize(Resampling):
+    """A base class for resizing NHWC images to the static size in input 1."""
+
     kinds = "fiub"
 
     def __init__(self, site: Site) -> None:
-        n, _, _, c = site.value(0, kinds=self.kinds, rank=4).shape
-        self.align_corners = site.flag("align_corners")
-        self.half_pixel = site.flag("half_pixel_centers")
-        self.resample(site, (n, *site.ints(1, "size", 2, least=1), c))
+        batch, _, _, channels = site.value(0, kinds=self.kinds, rank=4).shape
+        self.align_corners = site.bool_option("align_corners")
+        self.half_pixel = site.bool_option("half_pixel_centers")
+        self.configure(site, (batch, *site.static_ints(1, "size", 2, minimum=1), channels))
 
-    def centres(self, before: int, after: int) -> Array:
-        """In float32 like the runtimes, since rounding decides which cell is nearest."""
-        corners = self.align_corners and after > 1
-        scale = np.float32(before - corners) / np.float32(after - corners)
-        return (np.arange(after, dtype=np.float32) + np.float32(0.5 * self.half_pixel)) * scale
+    @property
+    def pixel_offset(self) -> np.float32:
+        """The distance from a pixel's index to its centre."""
+        return np.float32(0.5 if self.half_pixel else 0)
+
+    def source_positions(self, input_size: int, output_size: int) -> Array:
+        """Return the position in the input of each output pixel.
+
+        This uses float32 like the runtimes, because rounding decides which pixel is nearest.
+        """
+        if self.align_corners and output_size > 1:
+            scale = np.float32(input_size - 1) / np.float32(output_size - 1)
+        else:
+            scale = np.float32(input_size) / np.float32(output_size)
+        return (np.arange(output_size, dtype=np.float32) + self.pixel_offset) * scale
 
 
-@op("RESIZE_BILINEAR", "ResizeBilinear", static=[1], scale=Scale.KEPT)
+@op("RESIZE_BILINEAR", "ResizeBilinear", static=[1], scale=ScaleConstraint.SAME)
 class ResizeBilinear(Resize):
+    """Resizes by interpolating between the two nearest pixels along each axis."""
+
     kinds = "f"
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        # Only XNNPACK takes both options, and it heeds the corners.
-        self.half_pixel &= not self.align_corners
+        if self.align_corners:  # Only XNNPACK accepts both options, and it ignores this one.
+            self.half_pixel = False
 
-    def axis_map(self, axis: int, before: int, after: int) -> AxisMap:
-        position = self.centres(before, after) - np.float32(0.5 * self.half_pixel)
+    def axis_map(self, axis: int, input_size: int, output_size: int) -> AxisMap:
+        position = self.source_positions(input_size, output_size) - self.pixel_offset
         lower = np.floor(position)
-        cells = np.stack([lower, lower + 1]).clip(0, before - 1).astype(np.intp)
-        return AxisMap(before, cells, np.stack([1 - (position - lower), position - lower]))
+        indices = np.stack([lower, lower + 1]).clip(0, input_size - 1).astype(np.intp)
+        return AxisMap(input_size, indices, np.stack([1 - (position - lower), position - lower]))
 
 
-@op("RESIZE_NEAREST_NEIGHBOR", "ResizeNearestNeighbor", static=[1], scale=Scale.KEPT)
+@op("RESIZE_NEAREST_NEIGHBOR", "ResizeNearestNeighbor", static=[1], scale=ScaleConstraint.SAME)
 class ResizeNearestNeighbor(Resize):
+    """Resizes by copying the nearest pixel."""
+
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        if self.align_corners and self.half_pixel:  # Half a cell is added, and then rounded up.
+        if self.align_corners and self.half_pixel:  # Half a pixel is added and then rounded up.
             self.shifted_axes = (1, 2)
 
-    def axis_map(self, axis: int, before: int, after: int) -> AxisMap:
-        cells = np.floor(self.centres(before, after).astype(np.float64) + 0.5 * self.align_corners)
-        return AxisMap(before, cells.clip(0, before - 1).astype(np.intp))
+    def axis_map(self, axis: int, input_size: int, output_size: int) -> AxisMap:
+        positions = self.source_positions(input_size, output_size).astype(np.float64)
+        indices = np.floor(positions + 0.5 if self.align_corners else positions)
+        return AxisMap(input_size, indices.clip(0, input_size - 1).astype(np.intp))

@@ -1,4 +1,4 @@
-"""Operators whose outputs are parts of the input, or the input in another order."""
+"""Operators whose outputs are slices or permutations of their input."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
@@ -7,37 +7,55 @@ from types import EllipsisType
 import numpy as np
 
 from ...kernels.arrays import Array, Shape
-from ..ir import show
+from ..ir import format_shape
 from ..value import Value
-from .base import Call, Effect, Op, Row, Scale, Spec, along, clear, op, replaced
+from .base import (
+    Call,
+    Op,
+    Row,
+    ScaleConstraint,
+    TensorSpec,
+    ValueEffect,
+    fill_zeros,
+    index_along,
+    op,
+    replace_axis,
+)
 from .site import Site
 
 Index = tuple[int | slice | EllipsisType | None, ...]
 
 
 class Selection(Op):
-    """`parts` gives a view of the input per output. Forward reads the views, backward writes."""
+    """A base class for operators whose outputs are copies of views of one input.
 
-    covers_input = binds = True
+    A subclass calls `select` in its constructor, or overrides `parts`. The forward pass reads those
+    views of the input, and the backward pass writes the same views of its gradient.
+    """
+
+    recordable = True
+    covers_input = True  # Whether the views include every element of the input.
+    data_slot = 0
 
     def select(self, x: Value, indices: Sequence[Index]) -> None:
+        """Set one output for each index into `x`. An index includes the lane axis."""
         self.indices = indices
         shape_only = np.broadcast_to(np.False_, (1, *x.shape))
-        self.outputs = [Spec(shape_only[index].shape[1:], x.dtype) for index in indices]
+        self.outputs = [TensorSpec(shape_only[index].shape[1:], x.dtype) for index in indices]
         self.covers_input = sum(shape_only[index].size for index in indices) == x.size
-        self.source = 0
 
     def select_one(self, x: Value, index: Index) -> None:
+        """Set a single output. If `index` cuts only one axis, that becomes the `row_axis`."""
         self.select(x, [index])
-        is_plain = all(isinstance(part, int | slice) for part in index)
-        parts = zip(index[1:], x.shape, strict=False) if is_plain else ()
-        cut = [
+        if not all(isinstance(part, int | slice) for part in index):
+            return
+        cuts = [
             (axis, part)
-            for axis, (part, size) in enumerate(parts)
+            for axis, (part, size) in enumerate(zip(index[1:], x.shape, strict=False))
             if not isinstance(part, slice) or part.indices(size) != (0, size, 1)
         ]
-        if len(cut) == 1:
-            self.row_axis, self.picked = cut[0]
+        if len(cuts) == 1:
+            self.row_axis, self.picked = cuts[0]
 
     def pick_rows(self, rows_of: Callable[[int], list[Row]]) -> list[Row]:
         if isinstance(self.picked, int):
@@ -46,90 +64,118 @@ class Selection(Op):
         return rows_of(0)[self.picked]
 
     def parts(self, x: Array) -> list[Array]:
+        """Return one view of `x` for each output."""
         return [x[index] for index in self.indices]
 
-    def forward(self, c: Call) -> None:
-        for y, part in zip(c.outputs, self.parts(c.inputs[self.source]), strict=True):
-            c.backend.copy(part, y.reshape(part.shape))
+    def forward(self, call: Call) -> None:
+        for y, part in zip(call.outputs, self.parts(call.inputs[self.data_slot]), strict=True):
+            call.backend.copy(part, y.reshape(part.shape))
 
-    def backward(self, c: Call) -> None:
+    def backward(self, call: Call) -> None:
         if not self.covers_input:
-            clear(c, c.dx)
-        for dy, part in zip(c.dys, self.parts(c.dx), strict=True):
+            fill_zeros(call, call.dx)
+        for dy, part in zip(call.dys, self.parts(call.dx), strict=True):
             if dy is None:
-                clear(c, part)
+                fill_zeros(call, part)
             else:
-                c.backend.copy(dy.reshape(part.shape), part)
+                call.backend.copy(dy.reshape(part.shape), part)
 
 
-@op("SLICE", "Slice", static=[1, 2], scale=Scale.KEPT, effect=Effect.COPY)
+@op("SLICE", "Slice", static=[1, 2], scale=ScaleConstraint.SAME, effect=ValueEffect.COPY)
 class Slice(Selection):
+    """Slices by a static begin and size. A size of -1 means the rest of the axis."""
+
     def __init__(self, site: Site) -> None:
         x = site.value(0)
-        begin = site.ints(1, "begin", len(x.shape), least=0)
-        sizes = site.ints(2, "size", len(x.shape), least=-1)
+        begin = site.static_ints(1, "begin", len(x.shape), minimum=0)
+        sizes = site.static_ints(2, "size", len(x.shape), minimum=-1)
         index = [slice(None)]
         for start, size, length in zip(begin, sizes, x.shape, strict=True):
             if start > length:
-                site.reject(1, "begin", f"the input is {show(x.shape)}")
+                site.reject(1, "begin", f"the input is {format_shape(x.shape)}")
             if start + size > length:
-                reason = f"the input is {show(x.shape)} and the slice starts at {begin}"
+                reason = f"the input is {format_shape(x.shape)} and the slice starts at {begin}"
                 site.reject(2, "size", reason)
             index.append(slice(start, None if size == -1 else start + size))
         self.select_one(x, tuple(index))
 
 
-@op("STRIDED_SLICE", "StridedSlice", static=[1, 2, 3], scale=Scale.KEPT, effect=Effect.COPY)
+@op(
+    "STRIDED_SLICE",
+    "StridedSlice",
+    static=[1, 2, 3],
+    scale=ScaleConstraint.SAME,
+    effect=ValueEffect.COPY,
+)
 class StridedSlice(Selection):
+    """TensorFlow's strided slice, translated into a NumPy index."""
+
     def __init__(self, site: Site) -> None:
-        x, begin = site.value(0), site.ints(1, "begin")
-        end, strides = site.ints(2, "end", len(begin)), site.ints(3, "strides", len(begin))
+        x = site.value(0)
+        begin = site.static_ints(1, "begin")
+        end, strides = (
+            site.static_ints(2, "end", len(begin)),
+            site.static_ints(3, "strides", len(begin)),
+        )
         if 0 in strides:
             site.reject(3, "strides", "a stride cannot be 0")
 
-        def masked(mask: str, position: int) -> bool:
+        def is_masked(mask: str, position: int) -> bool:
             return bool(site.options.get(f"{mask}_mask", 0) >> position & 1)
 
         index: list[int | slice | EllipsisType | None] = [slice(None)]
         for i, (start, stop, stride) in enumerate(zip(begin, end, strides, strict=True)):
-            if masked("ellipsis", i):
+            if is_masked("ellipsis", i):
                 index.append(...)
-            elif masked("new_axis", i):
+            elif is_masked("new_axis", i):
                 index.append(None)
-            elif masked("shrink_axis", i):
-                index.append(0 if masked("begin", i) else start)
+            elif is_masked("shrink_axis", i):
+                index.append(0 if is_masked("begin", i) else start)
             else:
-                stop += start if site.flag("offset") else 0
-                first = None if masked("begin", i) else start
-                index.append(slice(first, None if masked("end", i) else stop, stride))
+                if site.bool_option("offset"):
+                    stop += start
+                first = None if is_masked("begin", i) else start
+                index.append(slice(first, None if is_masked("end", i) else stop, stride))
         try:
             self.select_one(x, tuple(index))
         except (IndexError, OverflowError):
-            site.reject(1, "begin", f"with its masks that does not fit the input {show(x.shape)}")
+            site.reject(
+                1, "begin", f"with its masks that does not fit the input {format_shape(x.shape)}"
+            )
 
 
 class Splitting(Selection):
+    """A base class for operators that split a tensor along one axis."""
+
     def split(self, x: Value, axis: int, sizes: Sequence[int]) -> None:
         spans = pairwise(accumulate(sizes, initial=0))
-        self.select(x, [along(axis, slice(*span)) for span in spans])
+        self.select(x, [index_along(axis, slice(*span)) for span in spans])
 
 
-@op("SPLIT", "Split", static=[0], scale=Scale.KEPT)
+@op("SPLIT", "Split", static=[0], scale=ScaleConstraint.SAME)
 class Split(Splitting):
+    """Splits input 1 into equal parts along the axis in input 0."""
+
+    data_slot = 1
+
     def __init__(self, site: Site) -> None:
         x, count = site.value(1), len(site.output_types)
-        (axis,) = site.axes(0, "axis", len(x.shape), count=1)
+        (axis,) = site.static_axes(0, "axis", len(x.shape), count=1)
         if x.shape[axis] % count:
-            site.reject(0, "axis", f"there {show(x.shape)} does not divide into {count} parts")
+            site.reject(
+                0, "axis", f"there {format_shape(x.shape)} does not divide into {count} parts"
+            )
         self.split(x, axis, [x.shape[axis] // count] * count)
-        self.source = 1
 
 
-@op("SPLIT_V", "SplitV", static=[1, 2], scale=Scale.KEPT)
+@op("SPLIT_V", "SplitV", static=[1, 2], scale=ScaleConstraint.SAME)
 class SplitV(Splitting):
+    """Splits into parts of static sizes. One size may be -1, which takes the rest."""
+
     def __init__(self, site: Site) -> None:
-        x, sizes = site.value(0), site.ints(1, "sizes", len(site.output_types), least=-1)
-        (axis,) = site.axes(2, "axis", len(x.shape), count=1)
+        x = site.value(0)
+        sizes = site.static_ints(1, "sizes", len(site.output_types), minimum=-1)
+        (axis,) = site.static_axes(2, "axis", len(x.shape), count=1)
         if sizes.count(-1) == 1:
             sizes[sizes.index(-1)] = x.shape[axis] - sum(sizes) - 1
         if min(sizes) < 0 or sum(sizes) != x.shape[axis]:
@@ -137,57 +183,66 @@ class SplitV(Splitting):
         self.split(x, axis, sizes)
 
 
-@op("UNPACK", "Unpack", scale=Scale.KEPT, effect=Effect.COPY)
+@op("UNPACK", "Unpack", scale=ScaleConstraint.SAME, effect=ValueEffect.COPY)
 class Unpack(Selection):
+    """Unstacks a tensor along an axis."""
+
     def __init__(self, site: Site) -> None:
         x, count = site.value(0), len(site.output_types)
         axis = site.axis_option(len(x.shape))
         site.require(x.shape[axis] == count, f"it has {count} outputs for {x.shape[axis]} parts")
-        self.select(x, [along(axis, part) for part in range(count)])
+        self.select(x, [index_along(axis, part) for part in range(count)])
 
 
-@op("REVERSE_V2", "Reverse", static=[1], scale=Scale.KEPT, effect=Effect.COPY)
+@op("REVERSE_V2", "Reverse", static=[1], scale=ScaleConstraint.SAME, effect=ValueEffect.COPY)
 class Reverse(Selection):
+    """Reverses a tensor along static axes."""
+
     def __init__(self, site: Site) -> None:
         x = site.value(0)
-        axes = site.axes(1, "axes", len(x.shape))
-        steps = [-1 if axis in axes else 1 for axis in range(-1, len(x.shape))]
+        axes = site.static_axes(1, "axes", len(x.shape))
+        steps = [1, *(-1 if axis in axes else 1 for axis in range(len(x.shape)))]  # Lanes first.
         self.select(x, [tuple(slice(None, None, step) for step in steps)])
 
 
 class Permutation(Selection):
-    """Reads the input as `split`, and orders those axes by `order`."""
-
-    source = 0
+    """Reshapes the input to `split`, transposes it by `order`, and reshapes that to `shape`."""
 
     def __init__(self, x: Value, split: Shape, order: Sequence[int], shape: Shape) -> None:
-        self.split, self.order = split, tuple(order)
-        self.outputs = [Spec(shape, x.dtype)]
+        self.split = split
+        self.order = tuple(order)
+        self.outputs = [TensorSpec(shape, x.dtype)]
 
     def parts(self, x: Array) -> list[Array]:
         return [x.reshape(len(x), *self.split).transpose(0, *(axis + 1 for axis in self.order))]
 
 
 class Transpose(Permutation):
+    """Permutes the axes. Compiler passes build this directly, without a `Site`."""
+
     def __init__(self, x: Value, order: Sequence[int]) -> None:
         super().__init__(x, x.shape, order, tuple(x.shape[axis] for axis in order))
 
 
-@op("TRANSPOSE", "Transpose", static=[1], scale=Scale.KEPT, effect=Effect.COPY)
+@op("TRANSPOSE", "Transpose", static=[1], scale=ScaleConstraint.SAME, effect=ValueEffect.COPY)
 class _TransposeFromFile(Transpose):
+    """The TRANSPOSE operator. An empty permutation reverses the axes."""
+
     def __init__(self, site: Site) -> None:
         x = site.value(0)
         rank = len(x.shape)
-        order = site.axes(1, "perm", rank) or list(reversed(range(rank)))
+        order = site.static_axes(1, "perm", rank) or list(reversed(range(rank)))
         if sorted(order) != list(range(rank)):
             site.reject(1, "perm", f"it must name each of {rank} axes once")
         super().__init__(x, order)
 
 
-@op("SPACE_TO_DEPTH", "SpaceToDepth", scale=Scale.KEPT)
+@op("SPACE_TO_DEPTH", "SpaceToDepth", scale=ScaleConstraint.SAME)
 class SpaceToDepth(Permutation):
+    """Moves square blocks of pixels into the channel axis."""
+
     def __init__(self, site: Site) -> None:
-        x, block = site.value(0, rank=4), site.positive("block_size")
+        x, block = site.value(0, rank=4), site.positive_option("block_size")
         n, h, w, c = x.shape
         site.require(
             not h % block and not w % block, f"{h}x{w} is no multiple of blocks of {block}"
@@ -196,11 +251,13 @@ class SpaceToDepth(Permutation):
         super().__init__(x, split, (0, 1, 3, 2, 4, 5), (n, split[1], split[3], c * block * block))
 
 
-@op("DEPTH_TO_SPACE", "DepthToSpace", scale=Scale.KEPT)
+@op("DEPTH_TO_SPACE", "DepthToSpace", scale=ScaleConstraint.SAME)
 class DepthToSpace(Permutation):
+    """Moves channels into square blocks of pixels (pixel shuffle)."""
+
     def __init__(self, site: Site) -> None:
-        x, block = site.value(0, rank=4), site.positive("block_size")
+        x, block = site.value(0, rank=4), site.positive_option("block_size")
         n, h, w, c = x.shape
         site.require(not c % block**2, f"{c} channels do not fill blocks of {block}x{block}")
-        split = replaced(x.shape, 3, block, block, c // block**2)
+        split = replace_axis(x.shape, 3, block, block, c // block**2)
         super().__init__(x, split, (0, 1, 3, 2, 4, 5), (n, h * block, w * block, split[5]))

@@ -1,4 +1,7 @@
-"""MediaPipe's pool that says where each maximum was, and its inverse."""
+"""MediaPipe's custom operators for max pooling with argmax, and for max unpooling.
+
+An argmax index counts row by row within its window. It is stored as a float, plus 0.1.
+"""
 
 from __future__ import annotations
 
@@ -8,105 +11,141 @@ import numpy as np
 
 from ...kernels.arrays import Array, Shape
 from ...kernels.window import Window
-from ..ir import show
-from .base import OUTPUT, Call, Fusing, Op, Spec, custom
+from ..ir import format_shape
+from .base import OUTPUT, ActivationFusion, Call, Op, TensorSpec, custom
 from .site import Site
-from .windows import images, slide
+from .windows import as_nhwc, sliding_window
 
-_STRUCT = ("padding", "stride_w", "stride_h", "filter_w", "filter_h", "activation")
-_MOST_CELLS = 1024
+_STRUCT_OPTIONS = ("padding", "stride_w", "stride_h", "filter_w", "filter_h", "activation")
+_MAX_WINDOW_SIZE = 1024
+_INDEX_OFFSET = 0.1
 
 
-class _Windows(Op):
-    """A cell's number counts through its window row by row. It is stored as a float, plus 0.1."""
+class _ArgmaxWindowOp(Op):
+    """A base class that loops over the positions within a pooling window."""
 
     window: Window
 
-    def lay_out(self, site: Site, image: Shape) -> Shape:
-        cells = site.positive("filter_h"), site.positive("filter_w")
-        site.support(cells[0] * cells[1] <= _MOST_CELLS, f"a window of {show(cells)}")
-        self.window, size = slide(site, image, cells)
+    def configure(self, site: Site, image: Shape) -> Shape:
+        """Set the window for images of this size, and return the pooled size."""
+        window_size = site.positive_option("filter_h"), site.positive_option("filter_w")
+        site.require_supported(
+            window_size[0] * window_size[1] <= _MAX_WINDOW_SIZE,
+            f"a window of {format_shape(window_size)}",
+        )
+        self.window, size = sliding_window(site, image, window_size)
         return size
 
-    def cells(self, large: Array, small: Array) -> Iterator[tuple[int, Array, tuple[slice, ...]]]:
-        """Each cell's number, its view of the large images, and the windows that have it there."""
-        w = self.window
-        for number, cell in enumerate(np.ndindex(w.height, w.width)):
+    def window_positions(
+        self, unpooled: Array, pooled: Array
+    ) -> Iterator[tuple[int, Array, tuple[slice, ...]]]:
+        """Yield (index, pixels, windows) for each position within the window.
+
+        `read_image` views that position of each window in the `unpooled` images. `windows` indexes
+        the `pooled` images, and leaves out the windows for which the position is in the padding.
+        """
+        window = self.window
+        for index, position in enumerate(np.ndindex(window.height, window.width)):
             inside, windows = [slice(None)], [slice(None)]
             for axis, offset, stride in (
-                (1, cell[0] - w.top, w.stride_h),
-                (2, cell[1] - w.left, w.stride_w),
+                (1, position[0] - window.top, window.stride_h),
+                (2, position[1] - window.left, window.stride_w),
             ):
+                # Windows `first` to `stop` have this position inside the image.
                 first = max(0, -(offset // stride))
-                stop = max(first, min(small.shape[axis], -((offset - large.shape[axis]) // stride)))
+                stop = max(
+                    first, min(pooled.shape[axis], -((offset - unpooled.shape[axis]) // stride))
+                )
                 start = offset + first * stride
                 inside.append(slice(start, start + (stop - first) * stride, stride))
                 windows.append(slice(first, stop))
-            yield number, large[tuple(inside)], tuple(windows)
+            yield index, unpooled[tuple(inside)], tuple(windows)
 
 
-class PoolWithArgmax(_Windows):
+class MaxPoolWithArgmax(_ArgmaxWindowOp):
+    """Outputs the maximum of each window and its index there."""
+
     def __init__(self, site: Site) -> None:
-        x = site.floats(0, rank=4)
-        site.support(site.options.get("activation", "NONE") == "NONE", "a fused activation")
-        size = self.lay_out(site, x.shape[1:3])
-        self.outputs = [Spec((x.shape[0], *size, x.shape[3]), x.dtype)] * 2
+        x = site.float_input(0, rank=4)
+        site.require_supported(
+            site.options.get("activation", "NONE") == "NONE", "a fused activation"
+        )
+        size = self.configure(site, x.shape[1:3])
+        self.outputs = [TensorSpec((x.shape[0], *size, x.shape[3]), x.dtype)] * 2
 
-    def forward(self, c: Call) -> None:
-        y, where = map(images, c.outputs)
-        y[...], where[...] = -np.inf, 0.1
-        for number, cell, windows in self.cells(images(c.x), y):
-            np.copyto(where[windows], number + 0.1, where=cell > y[windows])
-            np.maximum(y[windows], cell, out=y[windows])
+    def forward(self, call: Call) -> None:
+        y, argmax = map(as_nhwc, call.outputs)
+        y[...] = -np.inf
+        argmax[...] = _INDEX_OFFSET
+        for index, pixels, windows in self.window_positions(as_nhwc(call.x), y):
+            np.copyto(argmax[windows], index + _INDEX_OFFSET, where=pixels > y[windows])
+            np.maximum(y[windows], pixels, out=y[windows])
 
     def reads(self, slot: int) -> Collection[int]:
         return (OUTPUT,)
 
-    def backward(self, c: Call) -> None:
-        c.dx.fill(0)
-        where = images(c.outputs[1]).astype(np.int32)
-        for number, cell, windows in (
-            self.cells(images(c.dx), where) if c.dys[0] is not None else ()
-        ):
-            cell += images(c.dy)[windows] * (where[windows] == number)
+    def backward(self, call: Call) -> None:
+        call.dx.fill(0)
+        if call.dys[0] is None:
+            return
+        argmax = as_nhwc(call.outputs[1]).astype(np.int32)
+        for index, pixels, windows in self.window_positions(as_nhwc(call.dx), argmax):
+            pixels += as_nhwc(call.dy)[windows] * (argmax[windows] == index)
 
 
-class Unpool(_Windows):
-    """Where windows overlap, the last one counts: it has the lowest number there."""
+class MaxUnpool(_ArgmaxWindowOp):
+    """Writes each value at its argmax index in an image of zeros.
+
+    Where windows overlap, the last window wins. It is the one with the lowest index at that pixel.
+    """
 
     def __init__(self, site: Site) -> None:
-        x, where = site.floats(0, rank=4), site.floats(1, "indices", rank=4)
-        site.require(x.shape == where.shape, f"{show(x.shape)} and {show(where.shape)} differ")
-        image = x.shape[1] * site.positive("filter_h"), x.shape[2] * site.positive("filter_w")
-        self.lay_out(site, image)
-        steps = site.positive("stride_h"), site.positive("stride_w")
-        sides = zip(x.shape[1:3], steps, self.window[:2], image, strict=True)
-        top, left = (max(0, (n - 1) * step + cells - size) // 2 for n, step, cells, size in sides)
-        self.window = Window(*self.window[:2], *steps, 1, 1, top, left)
-        self.outputs = [Spec((x.shape[0], *image, x.shape[3]), x.dtype)]
+        x, argmax = site.float_input(0, rank=4), site.float_input(1, "indices", rank=4)
+        site.require(
+            x.shape == argmax.shape,
+            f"{format_shape(x.shape)} and {format_shape(argmax.shape)} differ",
+        )
+        image = (
+            x.shape[1] * site.positive_option("filter_h"),
+            x.shape[2] * site.positive_option("filter_w"),
+        )
+        self.configure(site, image)
+        strides = site.positive_option("stride_h"), site.positive_option("stride_w")
+        sides = zip(x.shape[1:3], strides, self.window[:2], image, strict=True)
+        top, left = (
+            max(0, (n - 1) * stride + extent - size) // 2 for n, stride, extent, size in sides
+        )
+        self.window = Window(*self.window[:2], *strides, 1, 1, top, left)
+        self.outputs = [TensorSpec((x.shape[0], *image, x.shape[3]), x.dtype)]
 
     @staticmethod
-    def _for_lanes(array: Array, lanes: int) -> Array:
-        return images(np.broadcast_to(array, (lanes, *array.shape[1:])))
+    def _broadcast_images(array: Array, lanes: int) -> Array:
+        """Return the array as images, broadcast to this many lanes."""
+        return as_nhwc(np.broadcast_to(array, (lanes, *array.shape[1:])))
 
-    def forward(self, c: Call) -> None:
-        c.y.fill(0)
-        x, where = (
-            self._for_lanes(array, len(c.y)) for array in (c.x, c.inputs[1].astype(np.int32))
+    def forward(self, call: Call) -> None:
+        call.y.fill(0)
+        x, argmax = (
+            self._broadcast_images(array, len(call.y))
+            for array in (call.x, call.inputs[1].astype(np.int32))
         )
-        for number, cell, windows in reversed(list(self.cells(images(c.y), x))):
-            np.copyto(cell, x[windows], where=where[windows] == number)
+        for index, pixels, windows in reversed(list(self.window_positions(as_nhwc(call.y), x))):
+            np.copyto(pixels, x[windows], where=argmax[windows] == index)
 
     def reads(self, slot: int) -> Collection[int]:
         return (1,)
 
-    def backward(self, c: Call) -> None:
-        c.dx.fill(0)
-        dx, where = images(c.dx), self._for_lanes(c.inputs[1].astype(np.int32), len(c.dy))
-        for number, cell, windows in self.cells(images(c.dy).copy(), dx) if c.slot == 0 else ():
-            np.copyto(dx[windows], cell, where=(is_own := where[windows] == number))
-            cell[is_own] = 0
+    def backward(self, call: Call) -> None:
+        call.dx.fill(0)
+        if call.slot != 0:  # The indices have no gradient.
+            return
+        dx = as_nhwc(call.dx)
+        argmax = self._broadcast_images(call.inputs[1].astype(np.int32), len(call.dy))
+        for index, pixels, windows in self.window_positions(as_nhwc(call.dy).copy(), dx):
+            is_argmax = argmax[windows] == index
+            np.copyto(dx[windows], pixels, where=is_argmax)
+            pixels[is_argmax] = 0  # Windows that were overwritten here get nothing.
 
 
-custom("MaxPoolingWithArgmax2D", PoolWithArgmax, struct=_STRUCT)
-custom("MaxUnpooling2D", Unpool, struct=_STRUCT, fusing=Fusing.NEVER)
+custom("MaxPoolingWithArgmax2D", MaxPoolWithArgmax, struct=_STRUCT_OPTIONS)
+custom("MaxUnpooling2D", MaxUnpool, struct=_STRUCT_OPTIONS, fusing=ActivationFusion.NEVER)

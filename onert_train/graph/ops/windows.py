@@ -1,32 +1,32 @@
-"""Window geometry from an operator's options."""
+"""The geometry of a convolution or pooling window, from an operator's options."""
 
 from ...kernels.arrays import Array, Shape
 from ...kernels.window import Window
-from ..limits import MAX_WINDOW_CELLS
+from ..limits import MAX_WINDOW_ELEMENTS
 from .site import Site
 
 
-def images(array: Array) -> Array:
-    """The lanes and the file's batch as one axis."""
+def as_nhwc(array: Array) -> Array:
+    """Return an NHWC view in which the lanes and the file's batch are one axis."""
     return array.reshape(-1, *array.shape[-3:])
 
 
-def slide(site: Site, image: Shape, size: Shape) -> tuple[Window, Shape]:
-    """The window of that size over an image of H x W, and the output's height and width."""
-    site.require(0 < size[0] * size[1] <= MAX_WINDOW_CELLS, f"its window is {size[0]}x{size[1]}")
-    strides = site.positive("stride_h"), site.positive("stride_w")
-    dilations = site.positive("dilation_h"), site.positive("dilation_w")
-    same = site.choice("padding", "SAME", "VALID") == "SAME"
-    outputs, leading = [], []
-    for length, cells, stride, dilation in zip(image, size, strides, dilations, strict=True):
-        reach = (cells - 1) * dilation + 1
+def sliding_window(site: Site, image: Shape, size: Shape) -> tuple[Window, Shape]:
+    """Return the window of this (H, W) `size` over this `image` size, and the output's size."""
+    site.require(0 < size[0] * size[1] <= MAX_WINDOW_ELEMENTS, f"its window is {size[0]}x{size[1]}")
+    strides = site.positive_option("stride_h"), site.positive_option("stride_w")
+    dilations = site.positive_option("dilation_h"), site.positive_option("dilation_w")
+    same = site.enum_option("padding", "SAME", "VALID") == "SAME"
+    outputs, padding_before = [], []
+    for length, extent, stride, dilation in zip(image, size, strides, dilations, strict=True):
+        dilated_extent = (extent - 1) * dilation + 1
         site.require(
-            reach <= (length + MAX_WINDOW_CELLS if same else length),
-            f"its window reaches over {reach} cells of an image of {image[0]}x{image[1]}",
+            dilated_extent <= (length + MAX_WINDOW_ELEMENTS if same else length),
+            f"its window reaches over {dilated_extent} pixels of an image of {image[0]}x{image[1]}",
         )
-        outputs.append(-(-length // stride) if same else (length - reach) // stride + 1)
-        leading.append(max(0, (outputs[-1] - 1) * stride + reach - length) // 2)
-    # A stride or dilation that is never taken is 1, so that no kernel meets a huge step.
+        outputs.append(-(-length // stride) if same else (length - dilated_extent) // stride + 1)
+        padding_before.append(max(0, (outputs[-1] - 1) * stride + dilated_extent - length) // 2)
+    # A stride or dilation that has no effect becomes 1, so that no kernel sees a huge one.
     strides = (strides[0] if outputs[0] > 1 else 1, strides[1] if outputs[1] > 1 else 1)
     dilations = (dilations[0] if size[0] > 1 else 1, dilations[1] if size[1] > 1 else 1)
-    return Window(size[0], size[1], *strides, *dilations, *leading), tuple(outputs)
+    return Window(size[0], size[1], *strides, *dilations, *padding_before), tuple(outputs)

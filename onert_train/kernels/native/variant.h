@@ -1,9 +1,16 @@
-/* All loops for one instruction set. The including file defines TABLE, NAME, LANES (floats in a
- * vector), ROWS and VECTORS (of a product's tile) and, beyond the baseline, TARGET. It may also
- * name instructions that compilers do not find; loops/vector.h has their portable forms. */
+/* Compiles every kernel for one instruction set, and defines that set's KernelTable. Each variant_*.c
+ * includes this file after it has defined:
+ *
+ * KERNEL_TABLE and ISA_NAME, the table's symbol and its name for users; LANES, the floats in a SIMD
+ * vector; MR and NR_VECTORS, the rows and the vectors per row of the GEMM microkernel's register tile;
+ * and, beyond the baseline, TARGET, the compiler's target features.
+ *
+ * A variant may also map macros to instructions that compilers do not find by themselves. compute/simd.h
+ * has their portable forms. The headers below depend on their order. */
+
 #include <string.h>
 
-#include "jobs.h"
+#include "params.h"
 
 #define PRAGMA_TEXT(...) _Pragma(#__VA_ARGS__)
 #define PRAGMA(...) PRAGMA_TEXT(__VA_ARGS__)
@@ -13,29 +20,30 @@ PRAGMA(clang attribute push(__attribute__((target(TARGET))), apply_to = function
 PRAGMA(GCC target(TARGET))
 #endif
 
-#include "loops/vector.h"
-#include "loops/finish.h"
-#include "loops/tile.h"
-#include "loops/panels.h"
-#include "loops/matmul.h"
-#include "loops/packed.h"
-#include "loops/windows.h"
-#include "loops/convolution.h"
-#include "loops/winograd_transforms.h"
-#include "loops/winograd.h"
-#include "loops/depthwise_3x3.h"
-#include "loops/depthwise.h"
-#include "loops/pooling.h"
-#include "loops/elementwise.h"
-#include "loops/activations.h"
-#include "loops/softmax.h"
-#include "loops/norms.h"
-#include "loops/attention.h"
-#include "loops/updates.h"
+#include "compute/simd.h"
+#include "compute/ranges.h"
+#include "compute/epilogue.h"
+#include "compute/microkernel.h"
+#include "compute/packing.h"
+#include "compute/matmul.h"
+#include "compute/quantized_matmul.h"
+#include "compute/im2col.h"
+#include "compute/convolution.h"
+#include "compute/winograd_transforms.h"
+#include "compute/winograd.h"
+#include "compute/depthwise_3x3.h"
+#include "compute/depthwise.h"
+#include "compute/pooling.h"
+#include "compute/elementwise.h"
+#include "compute/activations.h"
+#include "compute/softmax.h"
+#include "compute/norms.h"
+#include "compute/attention.h"
+#include "compute/optimizers.h"
 
 #if defined(TARGET) && defined(__clang__)
 #pragma clang attribute pop
 #endif
 
-#define LOOP(name) name,
-const Loops TABLE = {NAME, LANES, HAS_INTEGER_TILE, EACH_LOOP};
+#define KERNEL(name) name,
+const KernelTable KERNEL_TABLE = {ISA_NAME, LANES, HAS_INTEGER_MICROKERNEL, ALL_KERNELS};

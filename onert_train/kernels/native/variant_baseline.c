@@ -1,23 +1,25 @@
-/* 128-bit vectors, which every 64-bit processor has. Arm has twice the registers. */
-#define TABLE baseline_loops
+/* The kernels for 128-bit vectors (SSE2 or NEON), which every 64-bit processor has. Arm has twice the
+ * registers, so its register tile is larger. variant.h explains the macros. */
+
+#define KERNEL_TABLE baseline_kernels
 #define LANES 4
 #ifdef __aarch64__
 #include <arm_neon.h>
-#define NAME "NEON"
+#define ISA_NAME "NEON"
 #define MULTIPLY_ADD(a, b, c) vfmaq_f32(c, a, b)
 #define ROUND vrndnq_f32
-#define ROWS 6
-#define VECTORS 4
+#define MR 6
+#define NR_VECTORS 4
 #else
-#define NAME "baseline"
-#define ROWS 4
-#define VECTORS 2
+#define ISA_NAME "baseline"
+#define MR 4
+#define NR_VECTORS 2
 #endif
 
 #ifdef __SSE2__
 #include <emmintrin.h>
 #define MAX _mm_max_ps
 #define MIN _mm_min_ps
-#define PAIR_PRODUCTS(a, b) _mm_madd_epi16((__m128i)(a), (__m128i)(b))
+#define DOT_INT16_PAIRS(a, b) _mm_madd_epi16((__m128i)(a), (__m128i)(b))
 #endif
 #include "variant.h"

@@ -1,1 +1,4 @@
-"""The job of finding objects. A box is top, left, bottom and right, from 0 to 1."""
+"""Object detection with SSD, MediaPipe and YOLO models.
+
+Inside this package a box is (top, left, bottom, right), relative to the image: from 0 to 1.
+"""

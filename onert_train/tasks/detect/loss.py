@@ -1,125 +1,152 @@
-"""Which anchors should find which object, and the loss of their scores and decoded boxes.
+"""The detection loss: focal loss on the class scores, plus GIoU loss on the decoded boxes.
 
-The assignment follows from the anchors alone, so the loss is a plain function of the outputs.
+Lin et al. 2017, "Focal Loss for Dense Object Detection".
+Rezatofighi et al. 2019, "Generalized Intersection over Union: A Metric and A Loss for Bounding Box
+Regression".
 """
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from ...data.boxes.column import CLASS, CORNERS, CROWD, areas
-from ...kernels.arrays import Array, blocks
+from ...data.image.boxes import CLASS, CORNERS, CROWD, box_areas
+from ...kernels.arrays import Array
 from ...kernels.special import logistic
-from ..endings import Squash
-from ..losses import Loss
-from .decoding import Decoder, corners_of, ious, overlaps
+from ..losses.base import Loss
+from ..outputs.activations import OutputActivation
+from .assignment import TOP_K_ANCHORS, assign_anchors
+from .decoding import BoxDecoder
+from .geometry import pairwise_intersection, to_corners
 
-_NEAREST, _ENOUGH_OVERLAP = 9, 0.5
-_OBJECT_SHARE, _BOX_WEIGHT = 0.25, 2.0
-
-
-def assign(anchors: Array, truths: Array) -> Array:
-    """Each anchor's object, or -1. Of the anchors whose centres lie in an object, it gets those
-    that are most like it and all that overlap it well; in any case it gets the best one.
-    """
-    owners, claims = np.full(len(anchors), -1), np.full(len(anchors), -np.inf)
-    boxes, (y, x) = corners_of(anchors[:, :2], anchors[:, 2:]), anchors[:, :2].T
-    for block in blocks(len(truths), 16):
-        top, left, bottom, right = truths[block].T[..., None]
-        overlap = ious(truths[block], boxes)
-        offsets = ((top + bottom) / 2 - y) ** 2 + ((left + right) / 2 - x) ** 2
-        span = (bottom - top + anchors[:, 2]) ** 2 + (right - left + anchors[:, 3]) ** 2
-        likeness = overlap - 4 * offsets / span
-        nearest = min(_NEAREST, len(anchors))
-        is_near = likeness >= np.partition(likeness, -nearest)[:, -nearest, None]
-        is_inside = (top < y) & (y < bottom) & (left < x) & (x < right)
-        is_near &= 2 * overlap >= overlap.max(axis=1, keepdims=True)
-        claim = np.where(is_inside & (is_near | (overlap >= _ENOUGH_OVERLAP)), likeness, -np.inf)
-        best = np.arange(len(claim)), likeness.argmax(axis=1)
-        claim[best] = 2 + likeness[best]
-        strongest = claim.max(axis=0)
-        wins = strongest > claims
-        owners[wins], claims[wins] = block.start + claim.argmax(axis=0)[wins], strongest[wins]
-    return owners
+_FOCAL_ALPHA = 0.25  # The weight of positives. Negatives have 1 minus this.
+_BOX_LOSS_WEIGHT = 2.0
+_MIN_CROWD_COVERAGE = 0.5  # An anchor is in a crowd region if more than this share of it is.
 
 
-def generalized_iou(boxes: Array, truths: Array) -> tuple[Array, Array]:
-    """Its distance from 1 for each pair, and that distance's gradient by the corners."""
-    (low, high), (true_low, true_high) = np.hsplit(boxes, 2), np.hsplit(truths, 2)
-    own = (high - low).clip(0)
-    shared = (np.minimum(high, true_high) - np.maximum(low, true_low)).clip(0)
-    hull = np.maximum(high, true_high) - np.minimum(low, true_low)
-    common, enclosed = shared.prod(axis=1, keepdims=True), hull.prod(axis=1, keepdims=True)
-    union = own.prod(axis=1, keepdims=True) + areas(truths)[:, None] - common
-    by_union = common / union**2 - 1 / enclosed
-    by_own = by_union * own[:, ::-1] * (own > 0)
-    by_shared = (-1 / union - by_union) * shared[:, ::-1] * (shared > 0)
-    by_hull = union / enclosed**2 * hull[:, ::-1]
-    by_low = -by_own - np.where(low > true_low, by_shared, by_hull)
-    by_high = by_own + np.where(high < true_high, by_shared, by_hull)
-    return (2 - common / union - union / enclosed).ravel(), np.hstack([by_low, by_high])
+def giou_loss(boxes: Array, true_boxes: Array) -> tuple[Array, Array]:
+    """Return 1 - GIoU for each pair of rows, and its gradient with respect to `boxes`."""
+    box_min, box_max = np.hsplit(boxes, 2)
+    true_min, true_max = np.hsplit(true_boxes, 2)
+    # Each size is (height, width). The hull is the smallest box that encloses both.
+    box_size = (box_max - box_min).clip(0)
+    overlap_size = (np.minimum(box_max, true_max) - np.maximum(box_min, true_min)).clip(0)
+    hull_size = np.maximum(box_max, true_max) - np.minimum(box_min, true_min)
+    intersection = overlap_size.prod(axis=1, keepdims=True)
+    hull = hull_size.prod(axis=1, keepdims=True)
+    union = box_size.prod(axis=1, keepdims=True) + box_areas(true_boxes)[:, None] - intersection
+    losses = 2 - intersection / union - union / hull
+
+    # An area's derivative with respect to one side is the other side, hence `[:, ::-1]`.
+    grad_union = intersection / union**2 - 1 / hull
+    grad_box_size = grad_union * box_size[:, ::-1] * (box_size > 0)
+    grad_overlap_size = (-1 / union - grad_union) * overlap_size[:, ::-1] * (overlap_size > 0)
+    grad_hull_size = union / hull**2 * hull_size[:, ::-1]
+    grad_min = -grad_box_size - np.where(box_min > true_min, grad_overlap_size, grad_hull_size)
+    grad_max = grad_box_size + np.where(box_max < true_max, grad_overlap_size, grad_hull_size)
+    return losses.ravel(), np.hstack([grad_min, grad_max])
 
 
-def _focal(z: Array, is_object: Array) -> tuple[Array, Array]:
-    """The values, and their gradients."""
-    signs = np.where(is_object, z.dtype.type(-1), z.dtype.type(1))
-    wrong, shares = signs * z, (1 - _OBJECT_SHARE) - is_object * z.dtype.type(1 - 2 * _OBJECT_SHARE)
-    p, entropy = logistic(wrong), np.maximum(wrong, 0) + np.log1p(np.exp(-abs(z)))
-    factors = shares * p * p
-    return factors * entropy, signs * factors * (2 * (1 - p) * entropy + p)
+def sigmoid_focal_loss(logits: Array, is_positive: Array) -> tuple[Array, Array]:
+    """Return the focal loss of each logit, with gamma = 2, and its gradient."""
+    to_float = logits.dtype.type
+    signs = np.where(is_positive, to_float(-1), to_float(1))
+    alpha = np.where(is_positive, to_float(_FOCAL_ALPHA), to_float(1 - _FOCAL_ALPHA))
+    wrong_logits = signs * logits  # The log-odds of the wrong answer.
+    p_wrong = logistic(wrong_logits)
+    cross_entropy = np.maximum(wrong_logits, 0) + np.log1p(np.exp(-abs(logits)))
+    focal_weights = alpha * p_wrong * p_wrong
+    losses = focal_weights * cross_entropy
+    return losses, signs * focal_weights * (2 * (1 - p_wrong) * cross_entropy + p_wrong)
 
 
 class DetectionLoss(Loss):
-    choice, name, title = None, "focal+giou", "DetectionLoss"
+    """The loss of a detector's two outputs: its raw boxes, and the logits of its class scores.
 
-    def __init__(self, decoder: Decoder) -> None:
+    An image's target has one row per annotation. Rows with a negative class are padding.
+    """
+
+    option = None
+    name = "focal+giou"
+    title = "DetectionLoss"
+
+    def __init__(self, decoder: BoxDecoder) -> None:
         self._decoder = decoder
 
-    def squash_at(self, position: int) -> Squash | None:
-        return self._decoder.squash if position else None
+    def get_activation(self, position: int) -> OutputActivation | None:
+        is_box_output = position == 0
+        return None if is_box_output else self._decoder.activation
 
     def compute(
         self, outputs: Sequence[Array], targets: Sequence[Array], gradients: Sequence[Array]
     ) -> Array:
         for gradient in gradients:
             gradient.fill(0)
-        samples = zip(*outputs, targets[0], *gradients, strict=True)
-        return np.array([self._of_picture(*sample) for sample in samples])
+        images = zip(*outputs, targets[0], *gradients, strict=True)
+        return np.array([self._compute_image_loss(*arrays) for arrays in images])
 
-    def _of_picture(
-        self, tensor: Array, logits: Array, rows: Array, by_tensor: Array, by_logits: Array
+    def _compute_image_loss(
+        self,
+        raw_boxes: Array,
+        logits: Array,
+        annotations: Array,
+        grad_raw_boxes: Array,
+        grad_logits: Array,
     ) -> float:
-        decoder, anchors = self._decoder, self._decoder.detector.anchors
-        objects, crowds = (
-            rows[(rows[:, CLASS] >= 0) & (rows[:, CROWD] == is_it)] for is_it in (0, 1)
-        )
-        owners = assign(anchors, objects[:, CORNERS])
-        found = np.flatnonzero(owners >= 0)
-        truths, count = objects[owners[found]], _NEAREST * max(len(objects), 1)
-        # Each object counts alike, however few anchors it has.
-        weights = _NEAREST / np.bincount(owners[found])[owners[found]]
+        """Return one image's loss, averaged over its objects, and write the two gradients."""
+        decoder = self._decoder
+        is_annotation = annotations[:, CLASS] >= 0
+        objects = annotations[is_annotation & (annotations[:, CROWD] == 0)]
+        crowds = annotations[is_annotation & (annotations[:, CROWD] == 1)]
+        assignment = assign_anchors(decoder.detector.anchors, objects[:, CORNERS])
+        positives = np.flatnonzero(assignment >= 0)
+        object_indices = assignment[positives]
+        targets = objects[object_indices]
+        # Every object has the same total weight, however few anchors it has.
+        weights = TOP_K_ANCHORS / np.bincount(object_indices)[object_indices]
+        normalizer = TOP_K_ANCHORS * max(len(objects), 1)
 
-        # Under a Softmax, each class competes with the background alone.
-        first, logits = decoder.detector.background, decoder.by_anchor(logits)
-        has_rival = bool(first) and decoder.squash == "softmax"
-        z = logits[:, first:] - logits[:, :1] if has_rival else logits[:, first:]
-        is_object = np.zeros(z.shape, bool)
-        is_object[cells := (found, truths[:, CLASS].astype(np.intp))] = True
-        values, by_z = _focal(z, is_object)
-        values[cells] *= weights
-        by_z[cells] *= weights
-        boxes = corners_of(anchors[:, :2], anchors[:, 2:])
-        for crowd in crowds:
-            is_within = overlaps(crowd[None, CORNERS], boxes)[0] > _ENOUGH_OVERLAP * areas(boxes)
-            unsure = is_within & (owners < 0), int(crowd[CLASS])
-            values[unsure] = by_z[unsure] = 0
-        decoder.by_anchor(by_logits)[:, first:] = by_z / count
-        if has_rival:
-            decoder.by_anchor(by_logits)[:, 0] = -by_z.sum(axis=1) / count
+        class_logits = self._compute_class_logits(logits)
+        positive_cells = positives, targets[:, CLASS].astype(np.intp)
+        is_positive = np.zeros(class_logits.shape, bool)
+        is_positive[positive_cells] = True
+        class_losses, grad_classes = sigmoid_focal_loss(class_logits, is_positive)
+        class_losses[positive_cells] *= weights
+        grad_classes[positive_cells] *= weights
+        for crowd in crowds:  # Its objects have no boxes, so detecting its class is no mistake.
+            ignored_cells = self._find_anchors_in(crowd) & (assignment < 0), int(crowd[CLASS])
+            class_losses[ignored_cells] = 0
+            grad_classes[ignored_cells] = 0
+        self._write_logit_gradient(grad_logits, grad_classes, normalizer)
 
-        boxes, slopes = decoder.boxes(tensor, found)
-        distances, by_corners = generalized_iou(boxes, truths[:, CORNERS])
-        decoder.set_gradient(
-            by_tensor, found, by_corners * weights[:, None] * (_BOX_WEIGHT / count), slopes
-        )
-        return float(values.sum() + _BOX_WEIGHT * distances @ weights) / count
+        boxes, derivatives = decoder.decode_boxes(raw_boxes, positives)
+        box_losses, grad_corners = giou_loss(boxes, targets[:, CORNERS])
+        grad_corners = grad_corners * weights[:, None] * (_BOX_LOSS_WEIGHT / normalizer)
+        decoder.write_box_gradient(grad_raw_boxes, positives, grad_corners, derivatives)
+        return float(class_losses.sum() + _BOX_LOSS_WEIGHT * box_losses @ weights) / normalizer
+
+    @property
+    def _has_softmax_background(self) -> bool:
+        return self._decoder.detector.num_background > 0 and self._decoder.activation == "softmax"
+
+    def _compute_class_logits(self, logits: Array) -> Array:
+        """Return a binary logit for each anchor and class.
+
+        Under a softmax, each class competes with the background alone.
+        """
+        rows = self._decoder.view_by_anchor(logits)
+        class_logits = rows[:, self._decoder.detector.num_background :]
+        return class_logits - rows[:, :1] if self._has_softmax_background else class_logits
+
+    def _write_logit_gradient(self, out: Array, grad_classes: Array, normalizer: int) -> None:
+        """Backpropagate through `_compute_class_logits`, and divide by `normalizer`."""
+        rows = self._decoder.view_by_anchor(out)
+        rows[:, self._decoder.detector.num_background :] = grad_classes / normalizer
+        if self._has_softmax_background:
+            rows[:, 0] = -grad_classes.sum(axis=1) / normalizer
+
+    def _find_anchors_in(self, crowd: Array) -> Array:
+        """Return a mask of the anchors that lie mostly within a crowd annotation."""
+        anchors = self._decoder.detector.anchors
+        anchor_boxes = to_corners(anchors[:, :2], anchors[:, 2:])
+        covered_areas = pairwise_intersection(crowd[None, CORNERS], anchor_boxes)[0]
+        return np.asarray(covered_areas > _MIN_CROWD_COVERAGE * box_areas(anchor_boxes))

@@ -1,0 +1,52 @@
+"""Paths, command-line options and subprocess helpers that the benchmarks share."""
+
+import argparse
+import csv
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import IO
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared"
+ONERT_TRAIN = (sys.executable, "-m", "onert_train")
+
+
+def time_command(*command: object, stdout: IO[str] | int = subprocess.DEVNULL) -> float:
+    """Run a command and return how many seconds it took."""
+    start = time.perf_counter()
+    subprocess.run(list(map(str, command)), check=True, stdout=stdout)
+    return time.perf_counter() - start
+
+
+def time_training(model: Path, data: Path, output: Path, *flags: object) -> float:
+    """Run `onert-train`, save what it prints beside `output`, and return the seconds it took."""
+    with output.with_suffix(".log").open("w") as log:
+        return time_command(*ONERT_TRAIN, model, "--data", data, "-o", output, *flags, stdout=log)
+
+
+def run_example(script: str, *arguments: object) -> None:
+    subprocess.run([sys.executable, ROOT / "examples" / script, *map(str, arguments)], check=True)
+
+
+def read_banking77(shared: Path, split: str) -> list[tuple[str, str]]:
+    """Return the texts and intents of Banking77's "train" or "test" split."""
+    with (shared / f"data/banking77/{split}.csv").open(newline="") as file:
+        _header, *rows = csv.reader(file)
+    return [(text, intent) for text, intent in rows]
+
+
+def add_shared_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--shared", type=Path, default=SHARED, help="the folder that holds models/ and data/"
+    )
+
+
+def add_models_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--models",
+        type=Path,
+        default=SHARED / "models",
+        help="the folder that holds converted/ and public/",
+    )

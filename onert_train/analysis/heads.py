@@ -1,0 +1,104 @@
+"""Finds a model's head: the last layer, or a detector's several, that computes class scores.
+
+The "tail" is the operators after the head, such as a Reshape and a Softmax.
+"""
+
+from collections.abc import Sequence
+
+from ..compiler.graph_check import check_graph
+from ..errors import SettingsError
+from ..graph.ir import OMITTED, Graph, Operation
+from ..graph.ops import get_op_def, op_label
+from ..graph.ops.base import ParameterRole
+from ..graph.traversal import execution_order, upstream_of
+from ..state import ModelState
+from .class_axis import ClassAxisTracker
+from .detectors import Detector, find_last_layers
+from .parameters import find_stored_tensor
+
+
+def find_class_output(state: ModelState, loss_at: str | None) -> int:
+    """Return the tensor with the class scores: the one named by `loss_at`, or the only output."""
+    outputs = state.find_loss_tensors([loss_at] if loss_at else ())
+    if len(outputs) > 1:
+        raise SettingsError("the model has several outputs; name the classes' one with --loss-at")
+    state.require_runnable(outputs)
+    return outputs[0]
+
+
+def find_output_and_num_classes(state: ModelState, loss_at: str | None) -> tuple[int, int]:
+    """Return the tensor with the class scores, and the number of classes of the head before it."""
+    output = find_class_output(state, loss_at)
+    head, _ = find_head(state.graph, output)
+    return output, state.report.shapes[head.outputs[0]][-1]
+
+
+def find_head(graph: Graph, output: int) -> tuple[Operation, list[Operation]]:
+    """Return the last layer before `output`, and the chain of operators from there to `output`."""
+    reversed_tail: list[Operation] = []
+    tensor = output
+    while operation := graph.producers.get(tensor):
+        if _can_be_head(graph, operation):
+            return operation, reversed_tail[::-1]
+        inputs = _activation_inputs(graph, operation)
+        if len(inputs) != 1 or get_op_def(operation).layer_slots:
+            break
+        reversed_tail.append(operation)
+        tensor = inputs[0]
+    location = op_label(operation) if operation else "the model's input"
+    raise SettingsError(
+        "--num-classes needs a FullyConnected or a convolution as the model's last layer, "
+        f"but the search backwards from the output ends at {location}"
+    )
+
+
+def find_class_heads(graph: Graph, detector: Detector) -> tuple[list[Operation], list[Operation]]:
+    """Return the layers that compute a detector's class scores, and the detector's tail."""
+    shapes = check_graph(graph).shapes
+    num_scores = detector.num_background + detector.num_classes
+    layers = find_last_layers(graph, detector)
+    score_tail = _operations_between(graph, layers, [detector.scores])
+    heads = []
+    for layer in layers:
+        if _can_be_head(graph, layer) and shapes[layer.outputs[0]][-1] % num_scores == 0:
+            tracker = ClassAxisTracker(graph, shapes, num_scores, [layer], score_tail)
+            if detector.scores in tracker.layouts:
+                heads.append(layer)
+    if not heads:
+        raise SettingsError("--num-classes finds no layers that give the detector's scores alone")
+    return heads, _operations_between(graph, layers, graph.outputs)
+
+
+def _can_be_head(graph: Graph, operation: Operation) -> bool:
+    """Return whether the operator is a layer with one constant filter per output channel."""
+    rule = get_op_def(operation)
+    if not rule.layer_slots:
+        return False
+    _, weights_slot, _ = rule.layer_slots
+    if rule.roles[weights_slot] is not ParameterRole.FILTER:
+        return False
+    weights = find_stored_tensor(graph, operation.inputs[weights_slot])
+    return graph.tensors[weights].data is not None
+
+
+def _activation_inputs(graph: Graph, operation: Operation) -> list[int]:
+    """Return the operator's inputs that are neither constants nor shape arguments."""
+    return [
+        index
+        for slot, index in enumerate(operation.inputs)
+        if slot not in get_op_def(operation).static
+        and index != OMITTED
+        and graph.tensors[find_stored_tensor(graph, index)].data is None
+    ]
+
+
+def _operations_between(
+    graph: Graph, layers: Sequence[Operation], tensors: Sequence[int]
+) -> list[Operation]:
+    """Return the operators after `layers` that `tensors` depend on, in execution order."""
+    upstream = upstream_of(graph, tensors, lambda operation: operation not in layers)
+    return [
+        operation
+        for operation in execution_order(graph)
+        if upstream.intersection(operation.outputs) and operation not in layers
+    ]

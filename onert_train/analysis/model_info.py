@@ -1,0 +1,63 @@
+"""`ModelInfo`: what kind of model a file holds, worked out once."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from ..graph.decoder import has_kv_cache
+from ..graph.ir import Tensor
+from ..kernels.arrays import Shape
+from ..state import ModelState
+from .detectors import Detector, find_detector
+from .embeddings import find_sequence_logits
+from .parameters import Parameter, classify_constants
+
+_MAX_AUDIO_CHANNELS = 2
+
+
+class ModelInfo:
+    """Facts about one state of a model. Each is computed when it is first read."""
+
+    def __init__(self, state: ModelState) -> None:
+        self.state = state
+
+    @cached_property
+    def detector(self) -> Detector | None:
+        """How boxes and scores are decoded, if the model is an object detector."""
+        return find_detector(self.state)
+
+    @cached_property
+    def parameters(self) -> Sequence[Parameter]:
+        """The constants that could be trained."""
+        return classify_constants(self.state.graph).parameters
+
+    @cached_property
+    def sequence_logits(self) -> int | None:
+        """The output that has vocabulary logits for each input token, if there is one."""
+        return find_sequence_logits(self.state)
+
+    @property
+    def is_language_model(self) -> bool:
+        return has_kv_cache(self.state.graph) or self.sequence_logits is not None
+
+    @property
+    def input_sample_shape(self) -> Shape:
+        """The shape of the first input without its batch axis."""
+        shape = self._first_input.shape
+        return shape[1:] or shape
+
+    @property
+    def takes_tokens(self) -> bool:
+        """Whether the first input is a sequence of token ids."""
+        tensor = self._first_input
+        return not tensor.is_real and tensor.dtype.itemsize > 2 and len(tensor.shape) <= 2
+
+    @property
+    def could_take_audio(self) -> bool:
+        """Whether the first input has the shape of a mono or stereo waveform."""
+        sizes = [size for size in self.input_sample_shape if size != 1]
+        return len(sizes) < 2 or (len(sizes) == 2 and min(sizes) <= _MAX_AUDIO_CHANNELS)
+
+    @property
+    def _first_input(self) -> Tensor:
+        graph = self.state.graph
+        return graph.tensors[graph.inputs[0]]

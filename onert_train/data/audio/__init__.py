@@ -1,0 +1,1 @@
+"""Audio data: decoding and resampling audio files, and cutting them into windows."""

@@ -1,0 +1,160 @@
+"""`Dataset`: the samples of one run, opened for one kind of model."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+
+from ..files import PathLike
+from ..kernels.arrays import Array
+from ..settings import Settings
+from .base import DataKind
+from .columns import Column, FetchedSamples, NamedColumn
+from .labels import read_labels
+from .scaling import ChannelValues
+
+LabelSource = Sequence[str] | PathLike | None
+_FileStamp = tuple[int, int, int]  # The inode, size and time of the last change.
+
+
+@dataclass(frozen=True, eq=False)
+class DataOptions:
+    """How the user wants samples prepared. None leaves a choice to the model's metadata."""
+
+    mean: ChannelValues = None
+    std: ChannelValues = None
+    labels: LabelSource = None
+    tokenizer: Path | None = None
+    sequence_length: int | None = None
+    sample_rate: int | None = None
+
+    @property
+    def has_scaling(self) -> bool:
+        return self.mean is not None or self.std is not None
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    """The opened columns of a dataset."""
+
+    inputs: Sequence[NamedColumn] = ()
+    targets: Sequence[NamedColumn] = ()
+    sample_weights: Column | None = None
+    validation: "Dataset | None" = None  # The split that the files themselves hold out.
+    fetch: Callable[[Array], FetchedSamples] | None = None  # For samples that are made on request.
+    no_targets_reason: str = ""  # The error message if targets are needed and the files have none.
+
+    def columns(self) -> list[Column]:
+        columns = [column for _, column in (*self.inputs, *self.targets)]
+        if self.sample_weights is not None:
+            columns.append(self.sample_weights)
+        return columns
+
+
+class LazyContents:
+    """Opens files on first use, so that a model that cannot run is refused before that."""
+
+    def __init__(self, open_contents: Callable[[], Contents] = Contents) -> None:
+        self._open_contents = open_contents
+        self._contents: Contents | None = None
+        self._stamps: dict[Path, _FileStamp] = {}
+
+    def get(self) -> Contents:
+        if self._contents is None:
+            self._contents = self._open_contents()
+            self._stamps = _stamp_files(self._contents)
+        return self._contents
+
+    def is_stale(self) -> bool:
+        """Return whether a file has been written or replaced since it was opened."""
+        if self._contents is None:
+            return False
+        validation = self._contents.validation
+        if validation and validation.contents.is_stale():
+            return True
+        return not _stamp_files(self._contents).items() <= self._stamps.items()
+
+
+def _stamp_files(contents: Contents) -> dict[Path, _FileStamp]:
+    """Stamp the files that hold a whole column. Checking a file per sample would be slow."""
+    stamps = {}
+    for column in contents.columns():
+        if len(column.paths) == 1 and column.paths[0].is_file():
+            status = column.paths[0].stat()
+            stamps[column.paths[0]] = (status.st_ino, status.st_size, status.st_mtime_ns)
+    return stamps
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Dataset:
+    """An immutable set of input and target columns. `Data.load` makes one.
+
+    Reading a field opens no file; the properties do.
+    """
+
+    kind: DataKind = None  # What the model suggested that the files be read as.
+    options: DataOptions = DataOptions()
+    input_count: int = 0
+    target_names: Sequence[str | None] = ()  # None for a target that is given by position.
+    explicit_validation: "Dataset | None" = None  # From `--validation-data`.
+    contents: LazyContents = field(default_factory=LazyContents)
+
+    @property
+    def inputs(self) -> Sequence[NamedColumn]:
+        return self.contents.get().inputs
+
+    @property
+    def targets(self) -> Sequence[NamedColumn]:
+        return self.contents.get().targets
+
+    @property
+    def first_target(self) -> Column | None:
+        return self.targets[0].column if self.targets else None
+
+    @property
+    def sample_weights(self) -> Column | None:
+        return self.contents.get().sample_weights
+
+    @property
+    def fetch(self) -> Callable[[Array], FetchedSamples] | None:
+        return self.contents.get().fetch
+
+    @property
+    def no_targets_reason(self) -> str:
+        """Why files that could have had targets have none. It is empty if there are targets."""
+        return "" if self.targets else self.contents.get().no_targets_reason
+
+    @property
+    def validation(self) -> "Dataset | None":
+        """The user's validation data, or else the split that the files hold out."""
+        return self.explicit_validation or self.contents.get().validation
+
+    def validation_for(self, settings: Settings) -> "Dataset | None":
+        """Return the validation data, unless `--validation-split` takes its place."""
+        return None if settings.validation_split else self.validation
+
+    def read_class_names(self) -> list[str]:
+        """Return the names that the user gave with `--labels`."""
+        labels = self.options.labels
+        if isinstance(labels, str | os.PathLike):
+            return read_labels(Path(labels))
+        return [] if labels is None else list(map(str, labels))
+
+    def with_options_of(self, other: "Dataset") -> "Dataset":
+        """Return this dataset with the options of `other` where it has none of its own."""
+        missing = [f.name for f in fields(DataOptions) if getattr(self.options, f.name) is None]
+        inherited = {name: getattr(other.options, name) for name in missing}
+        return replace(self, options=replace(self.options, **inherited))
+
+    def list_files(self) -> Iterator[Path]:
+        """Yield every file that this dataset and its validation data read."""
+        contents = self.contents.get()
+        for column in contents.columns():
+            yield from column.paths
+        if isinstance(self.options.labels, str | os.PathLike):
+            yield Path(self.options.labels)
+        if self.options.tokenizer:
+            yield self.options.tokenizer
+        for validation in (self.explicit_validation, contents.validation):
+            if validation:
+                yield from validation.list_files()

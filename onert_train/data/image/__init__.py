@@ -1,0 +1,1 @@
+"""Image data: decoding, caching and augmenting images, and their boxes and masks."""

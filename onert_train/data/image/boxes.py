@@ -1,0 +1,232 @@
+"""Bounding boxes as the targets of object detection.
+
+In arrays, a box is top, left, bottom and right, where the upright image spans 0 to 1.
+"""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ...errors import DataError
+from ...kernels.arrays import Array
+from ...messages import Notifier
+from ..columns import ClassNameColumn, Column
+from ..feed import BatchIndex, Feed
+from ..splits import FilesBySplit
+from .decoding import ImageGeometry, have_same_aspect
+
+# The layout of the six values that `BoxFeed` gives for each box.
+CLASS = 0  # The class index, or -1 for padding.
+CROWD = 1  # 1 for a region that the loss and the metrics ignore, like COCO's `iscrowd`.
+CORNERS = slice(2, 6)
+
+MAX_BOXES_PER_IMAGE = 5000
+MIN_FRACTION_INSIDE = 0.25  # With less of its area in the image, a box's numbers are misread.
+MIN_FRACTION_VISIBLE = 0.4  # A crop that leaves less of a box's area makes it an ignored region.
+_BYTES_PER_BOX = 400  # An estimate of the memory for a box, its label and its location.
+
+
+class Box(NamedTuple):
+    """One box, as its annotation file has it."""
+
+    class_name: str
+    corners: Sequence[float]  # Top, left, bottom and right.
+    location: str  # The file and line, for messages.
+    is_crowd: bool = False
+
+
+class ImageBoxes(NamedTuple):
+    """The boxes of one image.
+
+    They are in pixels if there is a `size`, and otherwise in fractions of the image. The size is
+    the width and height that the annotation declares, with 0 for any that it leaves out.
+    """
+
+    boxes: Sequence[Box] = ()
+    size: tuple[float, float] | None = None
+
+
+class BoxAnnotations(NamedTuple):
+    """All the boxes that were read from a set of annotation files."""
+
+    format_name: str
+    by_image: Mapping[Path, ImageBoxes]
+    files: Sequence[Path]
+    classes: Sequence[str] = ()  # The class names, if the dataset gives them an order.
+    splits: FilesBySplit | None = None  # The images of each split, if the dataset declares them.
+
+
+def box_areas(boxes: Array) -> Array:
+    """Return the area of each box in an array of shape (..., 4)."""
+    result: Array = (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+    return result
+
+
+class _BoxLabelColumn(ClassNameColumn):
+    """The class name of each box."""
+
+    def __init__(self, boxes: Sequence[Box], origin: str) -> None:
+        super().__init__(np.array([box.class_name for box in boxes]), origin)
+        self._locations = [box.location for box in boxes]
+
+    def locate(self, row: int) -> str:
+        return self._locations[row]
+
+
+class BoxColumn(Column):
+    """A column with the boxes of each image. Boxes without an area are left out.
+
+    `boxes`, `is_crowd` and `labels` have one row per box. Those of image `i` are the rows from
+    `starts[i]` to `starts[i + 1]`.
+    """
+
+    dtype = np.dtype(np.float32)
+    has_values = False
+
+    def __init__(self, origin: str, images: Sequence[Path], annotations: BoxAnnotations) -> None:
+        self.origin = origin
+        self.shape = (len(images),)
+        self.paths = annotations.files
+        self.format_name = annotations.format_name
+        self.classes = annotations.classes
+
+        per_image = [annotations.by_image.get(path, ImageBoxes()) for path in images]
+        all_boxes = [box for annotation in per_image for box in annotation.boxes]
+        corners = _normalize_all(per_image, images)
+        has_area = box_areas(corners) > 0
+        valid_boxes = [all_boxes[i] for i in np.flatnonzero(has_area)]
+        if not valid_boxes:
+            raise DataError(f"{origin} has no box in these {len(images):,} images")
+        box_counts = [len(annotation.boxes) for annotation in per_image]
+        image_rows = np.repeat(np.arange(len(images)), box_counts)
+
+        self.boxes = corners[has_area]
+        self.is_crowd = np.array([box.is_crowd for box in valid_boxes])
+        self.labels = _BoxLabelColumn(valid_boxes, origin)
+        self.starts = np.searchsorted(image_rows[has_area], np.arange(len(images) + 1))
+        self.resident_bytes = _BYTES_PER_BOX * len(valid_boxes)
+        self._empty_box_locations = [all_boxes[i].location for i in np.flatnonzero(~has_area)]
+        self._unannotated_images = [path for path in images if path not in annotations.by_image]
+
+    @property
+    def max_boxes_per_image(self) -> int:
+        """The largest number of boxes in one image."""
+        return int(np.diff(self.starts).max())
+
+    def inspect(self, notifier: Notifier) -> None:
+        if empty := self._empty_box_locations:
+            notifier.info(
+                f"Boxes without an area are left out: {len(empty):,}, first in {empty[0]}."
+            )
+        if unannotated := self._unannotated_images:
+            notifier.warn(
+                f"{len(unannotated):,} of {len(self):,} images have no annotation, such "
+                f"as {unannotated[0]}. They count as images without objects."
+            )
+
+    def digest(self) -> str:
+        arrays = self.boxes, self.is_crowd, self.starts, self.labels.read_all()
+        return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+
+
+def _normalize_all(annotations: Sequence[ImageBoxes], images: Sequence[Path]) -> Array:
+    """Return the boxes of all images in one array, as fractions of the upright images."""
+    geometries = [
+        ImageGeometry.read(image) if annotation.size and annotation.boxes else None
+        for annotation, image in zip(annotations, images, strict=True)
+    ]
+    ignores_exif = _tool_ignored_exif(annotations, geometries)
+    arrays = [
+        _normalize_boxes(annotation, image, geometry, ignores_exif)
+        for annotation, image, geometry in zip(annotations, images, geometries, strict=True)
+    ]
+    return np.concatenate([np.zeros((0, 4)), *arrays])
+
+
+def _tool_ignored_exif(
+    annotations: Sequence[ImageBoxes], geometries: Sequence[ImageGeometry | None]
+) -> bool:
+    """Return whether the labelling tool showed images as stored, without their EXIF rotation.
+
+    That shows only in images whose size is declared, and whose rotation changes the aspect ratio.
+    """
+    evidence = []
+    for annotation, geometry in zip(annotations, geometries, strict=True):
+        if not (geometry and annotation.size and min(annotation.size) > 0):
+            continue
+        if not have_same_aspect(geometry.stored_size, geometry.upright_size):
+            evidence.append(geometry.matches_only_stored(annotation.size))
+    return bool(evidence) and all(evidence)
+
+
+def _normalize_boxes(
+    annotation: ImageBoxes, image: Path, geometry: ImageGeometry | None, ignores_exif: bool
+) -> Array:
+    """Check one image's boxes, and return them as fractions of the upright image."""
+    boxes = annotation.boxes
+    points = np.array([box.corners for box in boxes], np.float64).reshape(-1, 2, 2)
+    is_inverted = (points[:, 0] > points[:, 1]).any(axis=1)
+    if is_inverted.any():
+        location = boxes[int(is_inverted.argmax())].location
+        raise DataError(f"{location} has a box whose width or height is negative")
+    if annotation.size and geometry:
+        if 0 < points.max() <= 1 and box_areas(points.reshape(-1, 4)).min() > 0:
+            raise DataError(f"{boxes[0].location} has positions from 0 to 1, but needs pixels")
+        points = _convert_pixels(points, annotation.size, geometry, ignores_exif)
+    corners = np.sort(points, axis=1).reshape(-1, 4)  # A rotation may have swapped them.
+    clipped = corners.clip(0, 1)
+    is_inside = box_areas(clipped) >= MIN_FRACTION_INSIDE * box_areas(corners)
+    if not is_inside.all():
+        location = boxes[int(is_inside.argmin())].location
+        raise DataError(f"{location} has a box that lies outside {image}")
+    if len(boxes) > MAX_BOXES_PER_IMAGE:
+        raise DataError(f"{image} has {len(boxes):,} boxes; the limit is {MAX_BOXES_PER_IMAGE:,}")
+    return clipped
+
+
+def _convert_pixels(
+    points: Array, declared_size: tuple[float, float], geometry: ImageGeometry, ignores_exif: bool
+) -> Array:
+    """Convert points (y, x) from the annotation's pixels to fractions of the upright image."""
+    has_size = min(declared_size) > 0
+    needs_rotation = geometry.transpose is not None and (
+        ignores_exif or (has_size and geometry.matches_only_stored(declared_size))
+    )
+    size: tuple[float, float] = geometry.stored_size if needs_rotation else geometry.upright_size
+    if has_size and have_same_aspect(declared_size, size):
+        size = declared_size  # The image may have been resized since it was labelled.
+    width, height = size
+    fractions = points / (height, width)
+    return geometry.make_points_upright(fractions) if needs_rotation else fractions
+
+
+class BoxFeed(Feed):
+    """A feed of each image's boxes, padded to one length, cropped and flipped with the image."""
+
+    dtype = np.dtype(np.float32)
+    is_augmented = True
+
+    def __init__(self, column: BoxColumn, class_indices: Array) -> None:
+        self.column = column
+        self._starts = column.starts
+        self._targets = np.c_[class_indices, column.is_crowd, column.boxes]
+        self.shape = (column.max_boxes_per_image, self._targets.shape[1])
+
+    def fill(self, batch: BatchIndex, out: Array) -> None:
+        out.fill(-1)
+        for row, sample in zip(batch.rows.tolist(), out, strict=True):
+            targets = self._targets[self._starts[row] : self._starts[row + 1]].copy()
+            boxes = targets[:, CORNERS]  # A view, so changing it changes `targets`.
+            params = batch.draw_augmentation(row)
+            if window := params.crop_window:
+                start, stop = np.tile(window[:2], 2), np.tile(window[2:], 2)
+                unclipped = (boxes - start) / (stop - start)
+                boxes[...] = unclipped.clip(0, 1)
+                targets[box_areas(boxes) < MIN_FRACTION_VISIBLE * box_areas(unclipped), CROWD] = 1
+            if params.flip:
+                boxes[:, [1, 3]] = 1 - boxes[:, [3, 1]]
+            visible = targets[box_areas(boxes) > 0]
+            sample[: len(visible)] = visible

@@ -1,0 +1,90 @@
+"""A column of image files, and the input shapes of a model that can take images."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ...kernels.arrays import Array, Shape
+from ...machine import MB
+from ...messages import Notifier
+from ..augmentation import CropWindow
+from ..columns import FilesColumn
+from .decoding import ImageHeader, crop_and_resize, decode_image, open_image, require_complete
+
+_MODE_BY_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
+_FILL_COLOUR = (128, 128, 128, 255)  # For the part of a crop window that is outside the image.
+_PILLOW_BYTES = 8 * MB  # The memory of the library itself.
+
+MAX_BRIGHTNESS_CHECKS = 12  # The number of high-bit-depth images that `inspect` decodes.
+MIN_PEAK_BRIGHTNESS = 17  # Out of 255. An image of 12 bits in a file of 16 stays below it.
+
+
+class ImageColumn(FilesColumn):
+    """A column of images, one file per sample. They are read with `load`, at a model's size."""
+
+    dtype = np.dtype(np.uint8)
+
+    def __init__(self, origin: object, paths: Sequence[Path]) -> None:
+        super().__init__(origin, paths)
+        # Most headers are equal, and sharing one object among them saves memory.
+        shared: dict[ImageHeader, ImageHeader] = {}
+        self._headers = [shared.setdefault(item, item) for item in map(ImageHeader.read, paths)]
+        self.resident_bytes += _PILLOW_BYTES
+
+    def load(self, row: int, shape: Shape, window: CropWindow | None = None) -> Array:
+        """Decode an image, or a window of it, and resize it to `shape`, which is H x W x C."""
+        channels = shape[2]
+        with open_image(self.paths[row]) as file:
+            image = decode_image(file, _MODE_BY_CHANNELS[channels], _get_min_decoded_side(shape))
+            image = crop_and_resize(image, shape, window, "BILINEAR", _FILL_COLOUR[:channels])
+        return np.asarray(image).reshape(shape)
+
+    def estimate_decoding_bytes(self, shape: Shape) -> int:
+        """Return the peak memory of `load` at this shape, for the most demanding image."""
+        mode = _MODE_BY_CHANNELS[shape[2]]
+        min_side = _get_min_decoded_side(shape)
+        return max(header.estimate_decoding_bytes(mode, min_side) for header in set(self._headers))
+
+    def inspect(self, notifier: Notifier) -> None:
+        """Refuse damaged files, and warn of images whose brightness may be misread."""
+        super().inspect(notifier)
+        for path in self.paths:
+            require_complete(path)
+        self._warn_of_undefined_white(notifier)
+        self._warn_of_dark_images(notifier)
+
+    def _warn_of_undefined_white(self, notifier: Notifier) -> None:
+        for path, header in zip(self.paths, self._headers, strict=True):
+            if not header.has_standard_white:
+                notifier.warn(
+                    f"{path} holds floats or 32-bit numbers, which have no standard "
+                    "white. In each such image it is taken as 1, 255 or 65,535, whichever fits."
+                )
+                return
+
+    def _warn_of_dark_images(self, notifier: Notifier) -> None:
+        rows = [row for row, header in enumerate(self._headers) if header.has_high_bit_depth]
+        for row in rows[:: len(rows) // MAX_BRIGHTNESS_CHECKS + 1]:
+            if 0 < self.load(row, (64, 64, 1)).max() < MIN_PEAK_BRIGHTNESS:
+                notifier.warn(
+                    f"{self.paths[row]} is nearly black, since it uses only the lowest "
+                    "of its bits. Save such images with 8 bits, or with white as 65,535."
+                )
+                return
+
+
+def _get_min_decoded_side(shape: Shape) -> int:
+    """Return the smallest side at which to decode a JPEG without blurring the resized image."""
+    return 2 * max(shape[:2])
+
+
+def find_image_layout(sample_shape: Shape) -> tuple[Shape, bool] | None:
+    """Return an input's (H, W, C) and whether it is channels-first, or None if it is no image."""
+    if len(sample_shape) == 2:
+        return (*sample_shape, 1), False
+    if len(sample_shape) == 3 and sample_shape[2] in _MODE_BY_CHANNELS:
+        return sample_shape, False
+    if len(sample_shape) == 3 and sample_shape[0] in _MODE_BY_CHANNELS:
+        return (*sample_shape[1:], sample_shape[0]), True
+    return None

@@ -1,0 +1,47 @@
+"""The feed that gives a model its input images."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ...errors import DataError
+from ...graph.ir import format_shape
+from ...kernels.arrays import Array
+from ..arrays.feed import ArrayFeed
+from ..feed import BatchIndex
+from ..ports import Port
+from ..scaling import Scaling
+from .cache import ImageCache
+from .column import ImageColumn, find_image_layout
+
+
+class ImageFeed(ArrayFeed):
+    """A feed of images, resized, augmented and normalised for one input of a model."""
+
+    is_augmented = True
+    prefetches = True
+
+    def __init__(self, column: ImageColumn, port: Port, scaling: Scaling | None) -> None:
+        super().__init__(column, port.sample_shape, port.dtype, scaling)
+        layout = find_image_layout(port.sample_shape)
+        if not layout or not port.is_batched:
+            raise DataError(
+                f"{column.origin} holds images, but the input '{port.name}' is "
+                f"{format_shape(port.shape)}"
+            )
+        image_shape, self._channels_first = layout
+        self._images = ImageCache(column, image_shape)
+        self.bytes_per_reader = column.estimate_decoding_bytes(image_shape)
+        self.resident_bytes = self._images.resident_bytes
+
+    def plan_prefetch(self, batch: BatchIndex, cache: bool) -> Sequence[Callable[[], None]]:
+        return self._images.plan_prefetch(batch, cache)
+
+    def fill(self, batch: BatchIndex, out: Array) -> None:
+        for row, sample in zip(batch.rows.tolist(), out, strict=True):
+            image = self._images.get_image(batch, row)
+            if self._channels_first:
+                image = image.transpose(2, 0, 1)
+            np.copyto(sample, image.reshape(sample.shape), casting="unsafe")
+        if self.scaling:
+            self.scaling.apply(out, out)

@@ -1,0 +1,106 @@
+"""Segmentation datasets: a mask image for each input image, paired by file name."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from ....errors import DataError
+from ...base import DataFormat, DataPath, Splits
+from ...folders import sort_paths
+from ...text_files import read_lines
+from ..folder import ANNOTATION_FOLDER, NON_INPUT_FOLDER, ImageFolder, ImageMatcher
+from ..masks import MaskColumn
+from .base import get_image_folder, make_splits, may_be_annotated
+
+_MASK_STEM_ENDING = re.compile(r"[_. -](masks?|seg|segmentation|labels?|gt|l|m)$", re.I)
+_LEGEND_FILES = ("labelmap.txt", "_classes.csv", "class_dict.csv", "classes.csv")
+_HEX_COLOUR = re.compile("#[0-9a-fA-F]{6}")
+
+
+class MaskFormat(DataFormat):
+    """A folder with images and masks. Masks are in a folder such as `masks/`, or named `*_mask`."""
+
+    def matches(self, data: DataPath) -> bool:
+        return may_be_annotated(data) and has_masks(data)
+
+    def read(self, data: DataPath) -> Splits:
+        folder = get_image_folder(data)
+        files = data.cached(_find_masks)
+        assert files is not None
+        mask_by_image = _index_masks_by_image(files.image_by_mask, folder.root)
+        image_columns = folder.split_images(files.images, "segmentation")
+        legend = _read_legend(folder)
+        for images in image_columns:
+            for image in images.paths:
+                if image not in mask_by_image:
+                    raise DataError(f"{image} has no mask of that name in {folder.root}")
+        pairs = [
+            (images, MaskColumn(folder.root, mask_by_image, images.paths, legend))
+            for images in image_columns
+        ]
+        return make_splits(folder, pairs)
+
+
+class _MaskFiles(NamedTuple):
+    """A folder's input images, and for each of its masks the image that it belongs to, if any."""
+
+    images: list[Path]
+    image_by_mask: dict[Path, Path | None]
+
+
+def has_masks(data: DataPath) -> bool:
+    return data.cached(_find_masks) is not None
+
+
+def _find_masks(data: DataPath) -> _MaskFiles | None:
+    """Tell a folder's masks from its input images. Return None if it has no masks."""
+    folder = get_image_folder(data)
+    masks = [path for path in folder.images if folder.is_in_folder(path, ANNOTATION_FOLDER)]
+    images = [path for path in folder.images if not folder.is_in_folder(path, NON_INPUT_FOLDER)]
+    has_mask_folder = bool(masks and images)
+    if not has_mask_folder:
+        masks = [path for path in folder.images if path.stem.casefold().endswith("_mask")]
+        images = sort_paths(set(folder.images).difference(masks))
+    matcher = ImageMatcher(folder, images)
+    image_by_mask = {}
+    for mask in masks:
+        short_stem = _MASK_STEM_ENDING.sub("", mask.stem)
+        image_by_mask[mask] = matcher.find_for_file(mask) or matcher.find_for_file(mask, short_stem)
+    if has_mask_folder or any(image_by_mask.values()):
+        return _MaskFiles(images, image_by_mask)
+    return None
+
+
+def _index_masks_by_image(
+    image_by_mask: Mapping[Path, Path | None], root: Path
+) -> dict[Path, Path]:
+    """Return each image's mask, refusing a mask without an image and an image with two masks."""
+    mask_by_image: dict[Path, Path] = {}
+    for mask, image in image_by_mask.items():
+        if not image:
+            raise DataError(f"{mask} has no image of that name in {root}")
+        if image in mask_by_image:
+            raise DataError(f"{image} has two masks, {mask_by_image[image]} and {mask}; keep one")
+        mask_by_image[image] = mask
+    return mask_by_image
+
+
+def _read_legend(folder: ImageFolder) -> dict[int, str]:
+    """Return class names by mask value, from lines with a name and either an index or a colour."""
+    files = folder.find_metadata_files(_LEGEND_FILES)
+    if not files:
+        return {}
+    legend = {}
+    for line in read_lines(files[0]).values():
+        # One line may mix separators, as in "car:128,0,0::", so this is not CSV.
+        cells = [cell.strip(' "') for cell in re.split(r"[,;:\t]", line) if cell.strip()]
+        numbers = [int(cell) for cell in cells if cell.isdecimal()]
+        names = [cell for cell in cells if not cell.isdecimal()]
+        if hex_colour := next(filter(_HEX_COLOUR.fullmatch, names), None):
+            names = [name for name in names if name != hex_colour]
+            numbers += bytes.fromhex(hex_colour[1:])
+        if len(names) == 1 and len(numbers) in (1, 3) and max(numbers) < 256:
+            rgb = numbers if len(numbers) == 3 else numbers * 3
+            legend[int.from_bytes(bytes(rgb))] = names[0]
+    return legend

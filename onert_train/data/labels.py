@@ -1,0 +1,162 @@
+"""Class names: reading them from a labels file or a column, and mapping them to class indices."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import DataError
+from ..kernels.arrays import Array
+from .columns import ArrayColumn, ClassNameColumn, Column, find_first_row
+from .text_files import read_lines, require_decoded
+
+_NUMBERED_NAME = re.compile(r"([0-9]{1,9})(?:[\s_.,:;)-]+(.*))?", re.S)
+
+
+def _split_number(name: str) -> tuple[int | None, str]:
+    """Split a leading number off a name: "3 lily" gives (3, "lily"), and "lily" (None, "lily")."""
+    match = _NUMBERED_NAME.fullmatch(name)
+    return (int(match[1]), match[2] or "") if match else (None, name)
+
+
+def parse_class_numbers(names: Sequence[str]) -> dict[int, str]:
+    """Return {number: rest of the name} if each name begins with a class number, or else {}.
+
+    The numbers of "1 euro" and "2 euro" are not class numbers, since the rests are the same.
+    """
+    numbered = {number: rest for number, rest in map(_split_number, names) if number is not None}
+    rests = [rest for rest in numbered.values() if rest]
+    if len(numbered) == len(names) and len(set(rests)) == len(rests):
+        return numbered
+    return {}
+
+
+def read_labels(path: Path) -> list[str]:
+    """Read a file with one class name per line, and return the names in class order.
+
+    Lines may begin with their class index, counted from 0 or, if there are no gaps, from 1.
+    """
+    names = [require_decoded(name, path, line) for line, name in read_lines(path).items()]
+    if not names:
+        raise DataError(f"{path} has no class names")
+    numbered = {
+        number: rest for number, rest in map(_split_number, names) if number is not None and rest
+    }
+    if len(numbered) < len(names):
+        return names
+    if sorted(numbered) == list(range(1, len(names) + 1)):
+        return [numbered[number] for number in sorted(numbered)]
+    if 0 in numbered and max(numbered) < 2 * len(names):
+        return [numbered.get(index, str(index)) for index in range(max(numbered) + 1)]
+    return names
+
+
+def _normalize(name: str) -> str:
+    """Return a name in a form that ignores letter case, underscores and extra spaces."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+
+
+class ClassIndex:
+    """A lookup from a class name to its index, which ignores letter case and a leading number."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        # False if a class is named by a bare number that is not its index.
+        self.numbers_are_indices = True
+        self._by_exact_name: dict[str, int] = {}
+        by_full_name: dict[str, int] = {}
+        by_name_without_number: dict[str, int] = {}
+        for index, name in enumerate(names):
+            self._by_exact_name.setdefault(name, index)
+            by_full_name.setdefault(_normalize(name), index)
+            number, rest = _split_number(name)
+            if number == index and rest:
+                by_name_without_number.setdefault(_normalize(rest), index)
+            if number not in (None, index) and not rest:
+                self.numbers_are_indices = False
+        self._by_normalized_name = by_name_without_number | by_full_name
+
+    def find(self, name: str) -> int | None:
+        """Return the index of the class with this name, or None."""
+        index = self._by_exact_name.get(name, self._by_normalized_name.get(_normalize(name)))
+        if index is not None:
+            return index
+        number, rest = _split_number(name)
+        if number is None:
+            return None
+        may_be_index = number < len(self._names) and self.numbers_are_indices
+        if may_be_index and _normalize(rest) in ("", _normalize(self._names[number])):
+            return number
+        return self._by_normalized_name.get(_normalize(rest))
+
+
+def find_class_names(column: Column) -> list[str]:
+    """Return the sorted distinct names in a column of labels, or [] if the labels are numbers.
+
+    Text labels that all spell numbers count as numbers, except in a `ClassNameColumn`.
+    """
+    if column.dtype.kind not in "US":
+        return []
+    names: list[str] = np.unique(_read_text_labels(column)).tolist()
+    if not isinstance(column, ClassNameColumn):
+        if _are_numbers(names):
+            return []
+        _require_consistent_spelling(column, names)
+    if parse_class_numbers(names):
+        return sorted(names, key=lambda name: _split_number(name)[0] or 0)
+    return names
+
+
+def encode_labels(column: Column, names: Sequence[str]) -> Column:
+    """Convert text labels to their indices among `names`, or to the numbers that they spell."""
+    if column.dtype.kind not in "US":
+        return column
+    labels = _read_text_labels(column)
+    lines = column.lines if isinstance(column, ArrayColumn) else None
+    if not find_class_names(column) and not set(np.unique(labels).tolist()) <= set(names):
+        return ArrayColumn(labels.astype(np.float64), column.origin, lines)
+    distinct_labels, inverse = np.unique(labels, return_inverse=True)
+    matches = map(ClassIndex(names).find, distinct_labels.tolist())
+    distinct_indices = np.array([-1 if index is None else index for index in matches], np.int64)
+    indices = distinct_indices[inverse].reshape(labels.shape)
+    is_unknown = indices < 0
+    if is_unknown.any():
+        raise DataError(
+            f"{column.locate(find_first_row(is_unknown))} has the class "
+            f"'{labels[is_unknown][0]}', which the training data does not have"
+        )
+    return ArrayColumn(indices, column.origin, lines)
+
+
+def _read_text_labels(column: Column) -> Array:
+    """Return a column's labels as Unicode strings, stripped unless they are exact class names."""
+    labels = column.read_all()
+    if labels.dtype.kind == "S":
+        labels = np.char.decode(labels, "utf-8", "replace")
+    return labels if isinstance(column, ClassNameColumn) else np.char.strip(labels)
+
+
+def _are_numbers(names: Sequence[str]) -> bool:
+    try:
+        np.array(names).astype(np.float64)
+    except ValueError:
+        return False
+    return True
+
+
+def _require_consistent_spelling(column: Column, names: Sequence[str]) -> None:
+    """Refuse "Cat" beside "cat" as a typing error. Single letters may differ in case alone."""
+    spellings: dict[str, str] = {}
+    for name in names:
+        if len(name) <= 1:
+            continue
+        normalized = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        other = spellings.setdefault(normalized, name)
+        if other != name:
+            row = find_first_row(_read_text_labels(column) == other)
+            raise DataError(
+                f"{column.locate(row)} has the class '{other}', and others have '{name}'; spell "
+                "each class one way"
+            )

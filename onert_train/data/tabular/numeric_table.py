@@ -1,0 +1,261 @@
+"""CSV tables with numeric features and at most one label column.
+
+Anything that could be read in two ways is refused, with its line and value.
+"""
+
+import re
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from ...errors import DataError
+from ...kernels.arrays import Array
+from ..base import ColumnKey, DataFormat, DataPath, Splits
+from ..columns import ArrayColumn, Column
+from ..text_files import read_lines, require_decoded
+from .numbers import NumberParser, is_number, may_be_thousands, parse_number
+from .records import (
+    JSON_SUFFIXES,
+    LABEL_COLUMN_NAMES,
+    MISSING_VALUES,
+    SNIFFED_ROWS,
+    TABLE_SUFFIXES,
+    CsvReader,
+    describe_missing_label_column,
+    find_column,
+)
+
+_SUMMARY_LABELS = ("total", "totals", "grand total", "sum", "average", "mean")
+_INDEX_HEADER = re.compile(r"(Unnamed: \d+(\.\d+)?)?")  # How pandas and R head their row numbers.
+
+
+class NumericTableFormat(DataFormat):
+    """A CSV file with one sample per row, whose features are numbers."""
+
+    def matches(self, data: DataPath) -> bool:
+        if data.is_folder or data.suffix in JSON_SUFFIXES or data.hints.text_column is not None:
+            return False
+        if data.suffix not in TABLE_SUFFIXES and not data.hints.selects_columns:
+            return False
+        # A text model takes a table of token ids too, but its table may just as well hold texts.
+        return data.hints.expected != "text" or is_numeric_table(data)
+
+    def read(self, data: DataPath) -> Splits:
+        message = describe_missing_label_column(data.path)
+        return Splits(data.cached(_read_columns), no_targets_message=message)
+
+
+def is_numeric_table(data: DataPath) -> bool:
+    """Return whether the whole file can be read as a numeric table."""
+    try:
+        data.cached(_read_columns)
+    except DataError:
+        return False
+    return True
+
+
+def _read_columns(data: DataPath) -> list[ArrayColumn]:
+    return read_table(data.path, data.hints.label_column)
+
+
+def read_table(path: Path, label_column: ColumnKey) -> list[ArrayColumn]:
+    """Return a table's features and, if it has a column for them, its labels."""
+    return _NumericTable(path, label_column).read_columns()
+
+
+def read_numbers(path: Path) -> ArrayColumn:
+    """Read a text file with one number per line, below an optional header."""
+    cells = read_lines(path)
+    first_line = min(cells, default=None)
+    if first_line is not None and not any(map(str.isdigit, cells[first_line])):
+        del cells[first_line]
+    for line, cell in cells.items():
+        if not is_number(cell) or ("," in cell and may_be_thousands(cell)):
+            raise DataError(f"{path}, line {line} has '{cell:.40}', which is not one plain number")
+    return _make_column(np.array(list(map(parse_number, cells.values()))), path, list(cells))
+
+
+def reorder_features(training_names: Sequence[str], column: Column) -> Column:
+    """Return a table with its features in the order of the training table's header.
+
+    Columns are left in place if their names only differ, without occurring at another position.
+    """
+    expected = [name.casefold() for name in training_names]
+    actual = [name.casefold() for name in column.names]
+    pairs = zip(expected, actual, strict=False)
+    if not any(a != b and (a in actual or b in expected) for a, b in pairs):
+        return column
+    if sorted(expected) != sorted(actual) or len(set(actual)) < len(actual):
+        raise DataError(
+            f"{column.origin} has the columns {', '.join(column.names)}, which cannot be matched "
+            f"with the training data's {', '.join(training_names)}"
+        )
+    values = column.read_all()[:, [actual.index(name) for name in expected]]
+    lines = column.lines if isinstance(column, ArrayColumn) else None
+    return ArrayColumn(np.ascontiguousarray(values), column.origin, lines)
+
+
+def _make_column(values: Array, path: Path, lines: Sequence[int] | Array) -> ArrayColumn:
+    column = ArrayColumn(values, str(path), lines)
+    column.paths = [path]
+    return column
+
+
+class _NumericTable:
+    """A table's width, header and first sample, as detected from its first rows."""
+
+    def __init__(self, path: Path, label_column: ColumnKey) -> None:
+        self._path = path
+        self._label_column = label_column
+        self._reader = CsvReader(path, numeric=True)
+        self._parser = NumberParser(path, self._reader.delimiter)
+        rows = list(islice(self._reader.rows(), SNIFFED_ROWS))
+        if not rows:
+            raise DataError(f"{path} has no rows")
+        widths = Counter(_measure_width(cells) for _, cells in reversed(rows))
+        self._width = widths.most_common(1)[0][0]
+        start = next((i for i, (_, cells) in enumerate(rows) if self._is_sample(cells)), None)
+        if start is None:
+            raise DataError(
+                f"{path} has no row of numbers in its first {SNIFFED_ROWS} lines; for texts, give "
+                "--text-column"
+            )
+        self._first_line = rows[start][0]
+        self._first_samples = [cells for _, cells in rows[start:]]
+        self._header = self._find_header([cells for _, cells in rows[:start]])
+
+    def _is_sample(self, cells: Sequence[str]) -> bool:
+        """Return whether a row is a sample, rather than a title or the header.
+
+        A damaged first sample must not pass for a header, so a few numbers are enough.
+        """
+        words = {cell.casefold() for cell in cells if not is_number(cell)}
+        if words & {*LABEL_COLUMN_NAMES, str(self._label_column).casefold()}:  # As in label,0,1,2.
+            return False
+        num_numbers = sum(map(is_number, cells))
+        if _measure_width(cells) < self._width:
+            return 2 * num_numbers > sum(map(bool, cells))
+        is_default_pandas_header = list(cells[:3]) == ["", "0", "1"]
+        return num_numbers > 0 and not is_default_pandas_header
+
+    def _find_header(self, rows_above: Sequence[list[str]]) -> list[str]:
+        """Return the last full-width row above the samples, or [] if there is none."""
+        for cells in reversed(rows_above):
+            if len(cells) > 1 and len(cells) == self._width - 1:
+                cells = ["", *cells]  # R's write.table leaves out the cell above its row numbers.
+            if _measure_width(cells) == self._width:
+                return cells[: self._width]
+        return []
+
+    def _is_index_column(self, position: int) -> bool:
+        """Return whether a column holds row numbers or names: leading, unnamed, no fractions."""
+        if not self._header or not all(map(_INDEX_HEADER.fullmatch, self._header[: position + 1])):
+            return False
+        cells = (row[position] for row in self._first_samples if len(row) > position)
+        return all(cell.isdigit() or not is_number(cell) for cell in cells)
+
+    def _find_label_position(self) -> int | None:
+        """Return the position of the label column, or None for a table of features alone."""
+        if self._label_column is not None:
+            return find_column(self._path, self._header, self._width, self._label_column)
+        named = [i for i, name in enumerate(self._header) if name.casefold() in LABEL_COLUMN_NAMES]
+        if len(named) == 1:
+            return named[0]
+        has_words = any(
+            cell and not is_number(cell) and not self._is_index_column(position)
+            for position, cell in enumerate(self._first_samples[0])
+        )
+        if named or has_words:
+            raise DataError(describe_missing_label_column(self._path))
+        return None
+
+    def read_columns(self) -> list[ArrayColumn]:
+        """Read the whole file. Return the features and, if there are any, the labels."""
+        label_position = self._find_label_position()
+        feature_positions = [
+            i for i in range(self._width) if i != label_position and not self._is_index_column(i)
+        ]
+        features, lines, labels = self._read_samples(feature_positions, label_position)
+        if not self._header and _starts_with_numeric_header(features[:SNIFFED_ROWS], labels):
+            beginning = ", ".join(self._first_samples[0][:3])
+            raise DataError(
+                f"{self._path}, line {self._first_line} ({beginning} ...) may be a header of "
+                "numbers or a sample. Name the label column 'label' in it, or put a header above it"
+            )
+        line_array = np.frombuffer(lines, np.int64)
+        columns = [_make_column(features, self._path, line_array)]
+        if label_position is not None:
+            columns.append(_make_column(self._parse_labels(labels, lines), self._path, line_array))
+        self._parser.require_unambiguous()
+        if self._header:
+            columns[0].names = [self._header[i] for i in feature_positions]
+        return columns
+
+    def _read_samples(
+        self, feature_positions: Sequence[int], label_position: int | None
+    ) -> tuple[Array, "array[int]", list[str]]:
+        """Return each sample's features, line number and label, which is "" if there are none."""
+        # Typed arrays grow in place, without a Python object for each number.
+        numbers = array("f")
+        lines = array("q")
+        labels = []
+        for line, cells in self._reader.rows():
+            if line < self._first_line:
+                continue
+            if len(cells) < self._width or any(cells[self._width :]):
+                raise DataError(
+                    f"{self._path}, line {line} has {_measure_width(cells)} columns, but most "
+                    f"have {self._width}"
+                )
+            label = "" if label_position is None else cells[label_position]
+            labels.append(require_decoded(label, self._path, line))
+            numbers.extend(self._parser.parse_row(line, [cells[i] for i in feature_positions]))
+            lines.append(line)
+        return np.frombuffer(numbers, np.float32).reshape(len(lines), -1), lines, labels
+
+    def _parse_labels(self, labels: list[str], lines: Sequence[int]) -> Array:
+        """Return the labels as numbers or as text, refusing missing ones and a row of totals."""
+        num_numbers = sum(map(is_number, labels))
+        mostly_numbers = 2 * num_numbers > len(labels)
+        for line, label in zip(lines, labels, strict=True):
+            if label.casefold() in MISSING_VALUES or (mostly_numbers and not is_number(label)):
+                raise DataError(f"{self._path}, line {line} has '{label}' as its label")
+        last = labels[-1]
+        if last.casefold().rstrip(":") in _SUMMARY_LABELS and labels.count(last) == 1:
+            raise DataError(f"{self._path}, line {lines[-1]} is a '{last}' row, not a sample")
+        if num_numbers < len(labels):
+            return np.array(labels)
+        numbered = zip(lines, labels, strict=True)
+        return np.array([self._parser.parse_row(line, [label])[0] for line, label in numbered])
+
+
+def _starts_with_numeric_header(values: Array, labels: Sequence[str]) -> bool:
+    """Return whether the first row looks like column numbers, times or wavelengths.
+
+    Such a header is monotonic, and mostly evenly spaced, while the samples below it are not.
+    """
+    if min(values.shape) < 2:
+        return False
+    with np.errstate(all="ignore"):
+        steps = np.diff(values, axis=1)
+        is_evenly_spaced = (steps[:, 0] > 0) & np.isclose(steps, steps[:, :1], rtol=1e-3).all(1)
+    if values.shape[1] < 4:
+        # So few values are evenly spaced by chance. Count only integers from 0 or 1 on, above
+        # samples that are mostly fractions.
+        is_evenly_spaced &= (values == np.rint(values)).all(axis=1) & (values[:, 0] <= 1)
+        is_evenly_spaced[0] &= np.mean(values[1:] != np.rint(values[1:])) >= 0.5
+    if is_evenly_spaced[0] and not is_evenly_spaced[1:].any():
+        return True
+    label_counts = Counter(labels)
+    first_label_is_unique_word = label_counts.pop(labels[0]) == 1 and not is_number(labels[0])
+    is_monotonic = abs(np.sign(steps[0]).sum()) == steps.shape[1]
+    return bool(first_label_is_unique_word and is_monotonic and min(label_counts.values()) > 1)
+
+
+def _measure_width(cells: Sequence[str]) -> int:
+    """Return the number of cells, not counting empty ones at the end."""
+    return max(position for position, cell in enumerate(cells) if cell) + 1

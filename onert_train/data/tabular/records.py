@@ -1,0 +1,311 @@
+"""The reader for CSV, JSON and JSON-lines records, as spreadsheets and labelling tools save them.
+
+Numeric tables, labelled texts and language-model corpora all get their records from here.
+"""
+
+import csv
+import json
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import dropwhile, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...errors import DataError
+from ..columns import translate_read_errors
+from ..text_files import UNDECODABLE, open_text, read_lines, read_text
+from .numbers import is_number
+
+CSV_SUFFIXES = (".csv", ".tsv")
+TABLE_SUFFIXES = (*CSV_SUFFIXES, ".txt")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+LABEL_COLUMN_NAMES = ("label", "labels", "class", "target")
+MISSING_VALUES = ("", "na", "n/a", "#n/a", "nan", "null")
+
+SNIFFED_ROWS = 200  # The number of rows from which the delimiter and the width are detected.
+MAX_TITLE_ROWS = 10
+MAX_CELL_LENGTH = 1 << 24
+MAX_JSON_KEYS = 100
+
+# The first of equally good delimiters wins. Commas also occur inside numbers, so they come late.
+_NUMBER_DELIMITERS = "\t;|, "
+_TEXT_DELIMITERS = "\t,;|"
+_INDENTED_JSON = re.compile(r"\s*[\[{][ \t\r]*\n")
+
+Row = tuple[int, list[str]]
+"""The number of the line on which a record begins, and its cells."""
+
+
+class CsvReader:
+    """A reader of delimited text, which detects the delimiter.
+
+    `numeric` says that the cells are expected to be mostly numbers. Spaces may then be delimiters.
+    """
+
+    def __init__(self, path: Path, *, numeric: bool = False) -> None:
+        self._path = path
+        self._numeric = numeric
+        if numeric:
+            self.delimiter = max(_NUMBER_DELIMITERS, key=self._measure_number_fraction)
+        else:
+            csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_LENGTH))
+            best = max(_TEXT_DELIMITERS, key=self._measure_evenness)
+            # A table of one column has no delimiter, and is quoted as if it had commas.
+            self.delimiter = best if self._measure_evenness(best) >= 0.5 else ","
+
+    def rows(self) -> Iterator[Row]:
+        """Yield the rows that are not empty, with their cells stripped."""
+        return self._split(self.delimiter)
+
+    def _split(self, delimiter: str) -> Iterator[Row]:
+        with translate_read_errors(self._path), open_text(self._path) as file:
+            quote = None if delimiter == "\t" and self._is_unquoted_tsv else '"'
+            reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, quotechar=quote)
+            line = 1
+            try:
+                for cells in reader:
+                    if self._numeric:
+                        cells = [cell.strip().replace("\N{MINUS SIGN}", "-") for cell in cells]
+                    else:
+                        cells = [cell.strip() for cell in cells]
+                    if any(cells):
+                        yield line, cells
+                    line = reader.line_num + 1
+            except csv.Error as error:
+                raise DataError(f"{self._path}, line {line} is not CSV text ({error})") from None
+
+    @cached_property
+    def _is_unquoted_tsv(self) -> bool:
+        """Whether quotes are ordinary characters, as they are in most tab-separated files.
+
+        That shows in an unpaired quote, while every line has the same number of tabs.
+        """
+        tab_counts = set()
+        has_unpaired_quote = False
+        with open_text(self._path) as file:
+            for line in file:
+                if line.isspace():
+                    continue
+                tab_counts.add(line.count("\t"))
+                if len(tab_counts) > 1 or 0 in tab_counts:
+                    return False
+                if '"' in line and line.count('"') % 2:
+                    has_unpaired_quote = True
+        return has_unpaired_quote
+
+    def _sniff(self, delimiter: str) -> list[list[str]]:
+        """Return the cells of the first rows with this delimiter, or [] if they are not CSV."""
+        try:
+            return [cells for _, cells in islice(self._split(delimiter), SNIFFED_ROWS)]
+        except DataError:
+            return []
+
+    def _measure_number_fraction(self, delimiter: str) -> float:
+        """Return the mean fraction of a row's cells that are numbers with this delimiter."""
+        rows = self._sniff(delimiter)
+        split_rows = [list(filter(None, cells)) for cells in rows if len(cells) > 1]
+        if not split_rows or 2 * len(split_rows) < len(rows):
+            return 0
+        fractions = [sum(map(is_number, cells)) / len(cells) for cells in split_rows]
+        return sum(fractions) / len(fractions)
+
+    def _measure_evenness(self, delimiter: str) -> float:
+        """Return the fraction of rows that this delimiter splits into the commonest width.
+
+        Texts contain commas and semicolons too, but not the same number in every row.
+        """
+        rows = self._sniff(delimiter)
+        widths = Counter(len(cells) for cells in rows if len(cells) > 1)
+        return max(widths.values(), default=0) / max(len(rows), 1)
+
+
+class RecordTable(NamedTuple):
+    """Records as rows of text cells."""
+
+    path: Path
+    header: list[str]  # Empty if the file has none.
+    rows: list[Row]
+    unit: str = "line"  # What the rows' numbers count: lines, or the items of a JSON list.
+
+    @property
+    def width(self) -> int:
+        if self.header:
+            return len(self.header)
+        return len(self.rows[0][1]) if self.rows else 0
+
+    def locate(self, number: int) -> str:
+        """Return where the row with this number is, for messages."""
+        return f"{self.path}, {self.unit} {number}"
+
+    def require_even_rows(self, *, allow_short: bool = False) -> None:
+        """Refuse a row with values beyond the table's width or, by default, with too few cells."""
+        width = self.width
+        for number, cells in self.rows:
+            if any(cells[width:]) or (len(cells) < width and not allow_short):
+                raise DataError(
+                    f"{self.locate(number)} has {len(cells)} columns, but the first row has "
+                    f"{width}; a text that holds the separator needs quotes around it"
+                )
+
+
+def read_csv_table(
+    path: Path, known_names: Collection[str], *, has_header: bool = False
+) -> RecordTable:
+    """Read a CSV file of texts, skipping title rows and detecting the header.
+
+    `known_names` are lower-case column names that mark a header. With `has_header`, the header is
+    the first row with one of them, and the table is empty if there is no such row.
+    """
+    rows = list(CsvReader(path).rows())
+    if has_header:
+        rows = list(dropwhile(lambda row: not _find_known_names(row, known_names), rows))
+    else:
+        rows = _skip_titles(rows, known_names)
+        has_header = _starts_with_header(rows, known_names)
+    if rows and has_header:
+        return RecordTable(path, rows[0][1], rows[1:])
+    return RecordTable(path, [], rows)
+
+
+def _find_known_names(row: Row, known_names: Collection[str]) -> set[str]:
+    return {cell.casefold() for cell in row[1]}.intersection(known_names)
+
+
+def _skip_titles(rows: list[Row], known_names: Collection[str]) -> list[Row]:
+    """Return the rows from the header or the first sample on."""
+    if not rows:
+        return rows
+    widths = Counter(_count_values(cells) for _, cells in reversed(rows[:SNIFFED_ROWS]))
+    usual_width = widths.most_common(1)[0][0]
+    # Titles fill fewer cells. The first does not count, as pandas leaves it empty in a header.
+    rows = list(dropwhile(lambda row: _count_values(row[1][1:]) < usual_width - 1, rows))
+    # A title as wide as the table shows only by a clear header below it.
+    for position, row in enumerate(rows[:MAX_TITLE_ROWS]):
+        if names := _find_known_names(row, known_names):
+            return rows[position:] if len(names) > 1 else rows
+    return rows
+
+
+def _count_values(cells: Sequence[str]) -> int:
+    return sum(map(bool, cells))
+
+
+def _starts_with_header(rows: Sequence[Row], known_names: Collection[str]) -> bool:
+    """Return whether the first row is a header. Labels recur in a column, and its name does not."""
+    if len(rows) < 2:
+        return bool(rows and _find_known_names(rows[0], known_names))
+    for position, cell in enumerate(rows[0][1]):
+        name = cell.casefold()
+        values = Counter(cells[position].casefold() for _, cells in rows[1:] if cells[position:])
+        all_values_recur = min(values.values(), default=0) > 1
+        if name not in values and (name in known_names or all_values_recur):
+            return True
+    return False
+
+
+def is_position(key: str | int) -> bool:
+    """Return whether a column is given as a number, such as 0 or "-1"."""
+    return str(key).removeprefix("-").isdecimal()
+
+
+def find_column(path: Path, header: Sequence[str], width: int, key: str | int) -> int:
+    """Return the position of a column that is given by name, in any letter case, or by number.
+
+    A key that fits two columns is refused, such as 0 if another column is named "0".
+    """
+    matches = {i for i, name in enumerate(header) if name.casefold() == str(key).casefold()}
+    if is_position(key) and -width <= int(key) < width:
+        matches.add(int(key) % width)
+    if len(matches) == 1:
+        return matches.pop()
+    if any(UNDECODABLE in name for name in header):
+        raise DataError(f"{path} has a header that is not UTF-8; save it as that")
+    names = f", named {', '.join(header)}" if header else " and no header"
+    raise DataError(f"{path} has no single column '{key}': it has columns 0 to {width - 1}{names}")
+
+
+def describe_missing_label_column(path: Path) -> str:
+    return f"{path}: say which column holds the labels, with --label-column"
+
+
+class JsonRecords(NamedTuple):
+    """The records of a JSON file, by their line number or their position in a list."""
+
+    values: dict[int, Any]
+    unit: str  # What the keys count: "line" or "item".
+
+
+def is_json_file(path: Path) -> bool:
+    """Return whether a file holds JSON, by its suffix or, unless it is CSV, by how it begins."""
+    suffix = path.suffix.lower()
+    if suffix in (*JSON_SUFFIXES, *CSV_SUFFIXES):
+        return suffix in JSON_SUFFIXES
+    with translate_read_errors(path), open_text(path) as file:
+        first_line = next((line for line in file if not line.isspace()), "")
+    return first_line.lstrip().startswith('{"')
+
+
+def read_json_records(path: Path) -> JsonRecords:
+    """Read JSON lines, a JSON list of records, or a single JSON record."""
+    if document := _read_json_document(path):
+        return document
+    lines = read_lines(path)
+    return JsonRecords({n: parse_json(line, path, n) for n, line in lines.items()}, "line")
+
+
+def _read_json_document(path: Path) -> JsonRecords | None:
+    """Read a file as one JSON value. Return None if it is not, and so may be JSON lines."""
+    text = read_text(path)
+    try:
+        document = parse_json(text, path)
+    except DataError:
+        if _INDENTED_JSON.match(text):
+            raise
+        return None
+    if isinstance(document, list):
+        return JsonRecords(dict(enumerate(document, start=1)), "item")
+    return JsonRecords({1: document}, "line")
+
+
+def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+    """Parse JSON that begins on this line of a file, or raise a `DataError` that names the line."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise DataError(f"{path}, line {line} is not JSON ({error.msg})") from None
+    except (ValueError, RecursionError):
+        raise DataError(f"{path}, line {first_line} is not JSON (too deep or too long)") from None
+
+
+def normalize_keys(record: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return a record with its keys stripped and in lower case."""
+    return {str(key).strip().casefold(): value for key, value in record.items()}
+
+
+def read_json_table(path: Path) -> RecordTable:
+    """Read JSON objects as a table, with their keys as its header."""
+    records, unit = read_json_records(path)
+    for number, record in records.items():
+        if not isinstance(record, dict):
+            raise DataError(f"{path}, {unit} {number} is not a JSON object")
+        records[number] = normalize_keys(record)
+    keys = dict.fromkeys(key for record in records.values() for key in record)
+    header = list(keys)[:MAX_JSON_KEYS]
+    rows = [
+        (number, [_format_cell(record.get(key)) for key in header])
+        for number, record in records.items()
+    ]
+    return RecordTable(path, header, rows, unit)
+
+
+def _format_cell(value: object) -> str:
+    """Return a JSON value as a cell's text, which is empty for a value that is not a scalar."""
+    if isinstance(value, list) and len(value) == 1:  # doccano exports a label as a list.
+        value = value[0]
+    if isinstance(value, bool):
+        return str(int(value))
+    return str(value).strip() if isinstance(value, str | int | float) else ""

@@ -1,0 +1,1 @@
+"""Text data: labelled texts, language-model corpora, tokenizers and chat templates."""

@@ -1,0 +1,155 @@
+"""Texts for a classifier, with their labels: from CSV, from JSON, or one text per line."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ...errors import DataError
+from ..base import ColumnKey, DataFormat, DataPath, Splits
+from ..columns import ArrayColumn, Column
+from ..tabular.numbers import is_number
+from ..tabular.records import (
+    JSON_SUFFIXES,
+    LABEL_COLUMN_NAMES,
+    MISSING_VALUES,
+    TABLE_SUFFIXES,
+    RecordTable,
+    describe_missing_label_column,
+    find_column,
+    is_json_file,
+    read_csv_table,
+    read_json_table,
+)
+from ..text_files import read_lines, require_decoded
+
+# The column names that are recognised without a flag, in order of preference.
+_TEXT_NAMES = ("text", "sentence", "review", "message", "utterance", "query", "comment", "tweet")
+_LABEL_NAMES = (*LABEL_COLUMN_NAMES, "category", "intent", "sentiment", "topic")
+
+_BYTES_PER_STRING = 100  # An estimate of a Python string's overhead.
+
+
+class TextColumn(Column):
+    """A column of texts that are not tokenized yet. `lines` has each text's line in its file."""
+
+    dtype = np.dtype(np.str_)
+    has_values = False
+
+    def __init__(self, texts: Sequence[str], origin: str, lines: Sequence[int] = ()) -> None:
+        self.texts = texts
+        self.origin = origin
+        self.lines = lines
+        self.shape = (len(texts),)
+        self.resident_bytes = sum(map(len, texts)) + _BYTES_PER_STRING * len(texts)
+
+    def locate(self, row: int) -> str:
+        return f"{self.origin}, line {self.lines[row]}" if self.lines else super().locate(row)
+
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.texts).encode()).hexdigest()
+
+
+class TextRecordsFormat(DataFormat):
+    """A CSV or JSON file with a text and perhaps a label per record, or a .txt file of texts."""
+
+    def matches(self, data: DataPath) -> bool:
+        if data.is_folder:
+            return False
+        if data.hints.selects_columns:
+            return True
+        if data.suffix == ".json":  # For other models, such a file holds COCO annotations.
+            return data.hints.expected == "text"
+        return data.suffix in (*TABLE_SUFFIXES, *JSON_SUFFIXES)
+
+    def read(self, data: DataPath) -> Splits:
+        text_key, label_key = data.hints.text_column, data.hints.label_column
+        table = _read_table(data.path, [key for key in (text_key, label_key) if key is not None])
+        if not table.rows:
+            raise DataError(f"{data.path} has no texts")
+        text_position, label_position = _find_columns(table, text_key, label_key)
+        texts = _read_texts(table, text_position)
+        if label_position is None:
+            return Splits([texts], no_targets_message=describe_missing_label_column(data.path))
+        for number, cells in table.rows:
+            if (label := cells[label_position]).casefold() in MISSING_VALUES:
+                # The texts alone are still good for prediction.
+                message = f"{table.locate(number)} has '{label}' as its label, but needs one class"
+                return Splits([texts], no_targets_message=message)
+        labels = np.array(_read_cells(table, label_position))
+        return Splits([texts, ArrayColumn(labels, str(data.path), texts.lines or None)])
+
+
+def _read_table(path: Path, chosen_keys: Sequence[str | int]) -> RecordTable:
+    """Read the file's records. `chosen_keys` are the columns that the user has given."""
+    if is_json_file(path):
+        return read_json_table(path)
+    chosen_names = [str(key).casefold() for key in chosen_keys if not is_number(str(key))]
+    table = read_csv_table(path, {*_TEXT_NAMES, *_LABEL_NAMES, *chosen_names})
+    if path.suffix.lower() == ".txt" and not chosen_keys and not _names_text_column(table):
+        return RecordTable(path, [], [(n, [line]) for n, line in read_lines(path).items()])
+    table.require_even_rows()
+    return table
+
+
+def _names_text_column(table: RecordTable) -> bool:
+    """Return whether the first row has one of the usual names of a text column."""
+    first_row = table.header or next((cells for _, cells in table.rows), [])
+    return any(cell.casefold() in _TEXT_NAMES for cell in first_row)
+
+
+def _find_columns(
+    table: RecordTable, text_key: ColumnKey, label_key: ColumnKey
+) -> tuple[int, int | None]:
+    """Return the positions of the text column and of the label column, if there is one.
+
+    Each is the column that the user gave, or one with a usual name, or the only one that is left.
+    """
+    text_position = _find_named_column(table, text_key, _TEXT_NAMES)
+    label_position = _find_named_column(table, label_key, _LABEL_NAMES)
+    id_positions = [i for i, name in enumerate(table.header) if name.casefold() in ("", "id")]
+    excluded = {text_position, label_position, *id_positions}
+    remaining = [position for position in range(table.width) if position not in excluded]
+    if text_position is None:
+        if len(remaining) != 1:
+            names = ", ".join(table.header) or "its columns"
+            raise DataError(
+                f"{table.path}: say with --text-column which of {names} holds the texts"
+            )
+        text_position = remaining.pop()
+    if label_position is None and len(remaining) == 1:
+        label_position = remaining[0]
+    return text_position, label_position
+
+
+def _find_named_column(
+    table: RecordTable, key: ColumnKey, usual_names: Sequence[str]
+) -> int | None:
+    """Return the position of the column `key` or, without a key, of the first usual name."""
+    if key is not None:
+        return find_column(table.path, table.header, table.width, key)
+    names = [name.casefold() for name in table.header]
+    return next((names.index(name) for name in usual_names if name in names), None)
+
+
+def _read_cells(table: RecordTable, position: int) -> list[str]:
+    return [
+        require_decoded(cells[position], table.path, number, table.unit)
+        for number, cells in table.rows
+    ]
+
+
+def _read_texts(table: RecordTable, position: int) -> TextColumn:
+    """Return the column at this position, refusing an empty text."""
+    texts = _read_cells(table, position)
+    numbers = [number for number, _ in table.rows]
+    if "" in texts:
+        message = f"{table.locate(numbers[texts.index('')])} has no text"
+        if "messages" in map(str.casefold, table.header):
+            message += ". Chats are for a language model, and this model is not one"
+        raise DataError(message)
+    column = TextColumn(texts, str(table.path), numbers if table.unit == "line" else ())
+    column.paths = [table.path]
+    return column

@@ -1,0 +1,1 @@
+"""Runs a model without training it: evaluation and prediction."""

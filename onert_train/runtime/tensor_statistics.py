@@ -1,0 +1,53 @@
+"""Collects statistics of a model's intermediate tensors on a dataset, as calibration needs them."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ..compiler.observers import TensorObserver, add_observers
+from ..compiler.program import Program
+from ..data.feed import Feed
+from ..data.sampler import Sampler
+from ..kernels.arrays import Array
+from .executable import Executable
+from .tail import GradientSeeds
+
+
+class _ObserverTail:
+    """A `ProgramTail` that outputs the observers' statistics in place of the model's outputs.
+
+    A tensor in an unrolled loop or in time steps has several values, and each gets an output.
+    """
+
+    fields = ()
+
+    def __init__(self, observers: Mapping[int, TensorObserver], model_batch_size: int) -> None:
+        self._observers = observers
+        self._model_batch_size = model_batch_size
+        self.output_tensors: list[int] = []  # The tensor index of each output, set by `attach`.
+
+    def attach(self, program: Program, feeds: Sequence[Feed]) -> tuple[Program, GradientSeeds]:
+        self.output_tensors = []
+        observed = []
+        for value in (*program.inputs, *(v for node in program.nodes for v in node.outputs)):
+            if value.varies and value.tensor is not None and value.tensor in self._observers:
+                self.output_tensors.append(value.tensor)
+                observed.append((value, self._observers[value.tensor]))
+        return add_observers(program, 0, observed, self._model_batch_size).prune(), {}
+
+
+def collect_statistics(
+    executable: Executable, sampler: Sampler, observers: Mapping[int, TensorObserver]
+) -> dict[int, Array]:
+    """Run all samples, and return each observer's statistics by tensor index.
+
+    A tensor has one row for each sample and each time that it is computed. A tensor that is never
+    computed is missing from the result.
+    """
+    tail = _ObserverTail(observers, executable.model_batch_size)
+    statistics: dict[int, list[Array]] = {}
+    with executable.limit_threads():
+        for batch_index in executable.iterate_batches(sampler, sampler.rows):
+            for position, result in enumerate(executable.run(sampler, batch_index, tail)):
+                statistics.setdefault(tail.output_tensors[position], []).append(result)
+    return {tensor: np.concatenate(batches) for tensor, batches in statistics.items()}

@@ -1,0 +1,1 @@
+"""Anomaly detection with an autoencoder: a sample's score is its reconstruction error."""

@@ -1,0 +1,1 @@
+"""Causal language modelling: predicting the next token, and generating text."""

@@ -1,0 +1,1 @@
+"""Classification: one class per sample or position, or a binary label per element (multi-label)."""

@@ -1,0 +1,107 @@
+"""A classifier's predictions: the likeliest classes of each sample."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...analysis.gradient_flow import find_output_decision
+from ...data.columns import FilesColumn
+from ...data.ports import Port, squeeze_shape
+from ...graph.ops.base import Decision
+from ...kernels.arrays import Array
+from ..base import TaskContext
+from ..outputs.activations import OutputHead, find_output_head, to_probabilities
+from ..prediction import (
+    Canvas,
+    Prediction,
+    PredictionFormat,
+    PredictionIO,
+    format_score,
+    get_class_name,
+)
+
+_MAX_CLASSES_SHOWN = 3
+_MAX_CAPTION_LABEL_LENGTH = 24
+
+
+class ClassOutput(NamedTuple):
+    """A model's first output, read as class scores or class indices."""
+
+    port: Port
+    head: OutputHead
+    class_names: Sequence[str]
+    holds_indices: bool  # Whether the model has already applied an ArgMax or TopK.
+    # Whether it surely holds classes. A final sigmoid alone may also end an autoencoder.
+    is_certain: bool
+
+    @property
+    def is_vector(self) -> bool:
+        """Whether it has one set of classes per sample, and not one per pixel or time step."""
+        return len(squeeze_shape(self.port.sample_shape)) <= 1 and not self.port.has_time_axis
+
+
+def describe_class_output(context: TaskContext, io: PredictionIO) -> ClassOutput | None:
+    """Return the first output, if the model or the user says that it holds classes.
+
+    Plain arrays get predictions only under `--task`; files and texts always do.
+    """
+    task = context.named_task
+    if task and not task.predicts_classes:
+        return None
+    if not (task or io.feed.column.texts or isinstance(io.feed.column, FilesColumn)):
+        return None
+    port = io.ports.outputs[0]
+    head = find_output_head(io.program.producers(), io.program.outputs[0])
+    names = context.class_names or context.state.labels(port.index)
+    is_argmax = find_output_decision(context.state.graph, port.index) is Decision.ARGMAX
+    holds_indices = is_argmax and not port.tensor.is_real
+    is_certain = bool(names or task or holds_indices or head.activation == "softmax")
+    if not (is_certain or head.activation):
+        return None
+    return ClassOutput(port, head, names, holds_indices, is_certain)
+
+
+def rank_classes(values: Array, output: ClassOutput) -> list[Prediction]:
+    """Return the likeliest classes for one sample's output, the best first."""
+    names = output.class_names
+    if output.holds_indices:
+        return [Prediction(get_class_name(names, index), None) for index in values.tolist()]
+    is_binary = len(values) == 1
+    if not output.head.activation:
+        scores = to_probabilities(values, "logistic" if is_binary else "softmax")
+    elif values.min() < 0:  # The model ends in a LogSoftmax.
+        scores = np.exp(values)
+    else:
+        scores = values
+    if is_binary:
+        scores = np.concatenate([1 - scores, scores])
+    best = np.argsort(-scores, kind="stable")[:_MAX_CLASSES_SHOWN].tolist()
+    return [Prediction(get_class_name(names, index), scores[index].item()) for index in best]
+
+
+def format_classes(predictions: Sequence[Prediction]) -> str:
+    """Return text such as "cat 91.0%, dog 8.2%"."""
+    texts = [f"{prediction.label} {format_score(prediction)}" for prediction in predictions]
+    return ", ".join(text.strip() for text in texts)
+
+
+class ClassPredictionFormat(PredictionFormat):
+    """Shows the likeliest classes on the screen, and only the best one in files and plots."""
+
+    task_name = "classify"
+    screen_columns = ("Likeliest classes",)
+    file_columns = ("label", "score")
+    keeps_outputs = True
+
+    def make_screen_rows(self, predictions: Sequence[Prediction]) -> list[Sequence[str | float]]:
+        return [[format_classes(predictions)]]
+
+    def make_file_rows(self, predictions: Sequence[Prediction]) -> list[Sequence[object]]:
+        return [[predictions[0].label, predictions[0].score]]
+
+    def draw(self, canvas: Canvas, predictions: Sequence[Prediction]) -> None:
+        best = predictions[0]
+        canvas.add_caption(
+            f"{best.label[:_MAX_CAPTION_LABEL_LENGTH]} {format_score(best, decimals=0)}"
+        )

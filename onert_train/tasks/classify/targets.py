@@ -1,0 +1,107 @@
+"""Reads an output's targets, and gathers the facts that tell whether they are classes."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...data import synthetic
+from ...data.arrays.feed import ArrayFeed
+from ...data.columns import Column
+from ...data.labels import encode_labels, find_class_names
+from ...data.targets import (
+    ClassAxis,
+    LabelFeed,
+    TargetStatistics,
+    compute_target_statistics,
+    find_class_axis,
+    get_default_class_axis,
+    make_target_feed,
+)
+from ..base import TaskContext
+from ..losses.builtin import choose_activation
+from ..outputs.activations import OutputActivation
+from ..outputs.class_names import assign_class_names, make_label_count_error
+from ..outputs.description import OutputInfo
+
+# Class indices stand for one-hot vectors.
+_ONE_HOT_STATISTICS = TargetStatistics(in_unit_range=True, is_binary=True, sums_to_one=True)
+
+
+class TargetInfo(NamedTuple):
+    """An output's targets, read as possible class labels."""
+
+    origin: str  # Where they come from, for messages.
+    feed: ArrayFeed
+    classes: ClassAxis
+    statistics: TargetStatistics
+    class_names: Sequence[str]  # The names of all classes if the targets are names, or else empty.
+
+
+def describe_targets(output: OutputInfo, context: TaskContext) -> TargetInfo:
+    """Read an output's targets. A smoke run gets random ones."""
+    port = output.port
+    ignore_label = context.settings.ignore_label
+    class_axis = _get_head_class_axis(output)
+    column = output.targets
+    if column is None:
+        class_axis = class_axis or get_default_class_axis(port.step_shape)
+        column = _make_random_targets(output, class_axis, context)
+    names = _resolve_class_names(column, output, class_axis, context)
+    feed = make_target_feed(encode_labels(column, names), port, class_axis, ignore_label)
+    if isinstance(feed, LabelFeed):
+        return TargetInfo(column.origin, feed, feed.classes, _ONE_HOT_STATISTICS, names)
+
+    class_axis = class_axis or get_default_class_axis(port.step_shape)
+    statistics = column.statistics if isinstance(column, synthetic.RandomColumn) else None
+    if statistics is None:
+        statistics = compute_target_statistics(feed.column, class_axis, ignore_label)
+    return TargetInfo(column.origin, feed, class_axis, statistics, names)
+
+
+def get_known_class_names(output: OutputInfo, count: int, context: TaskContext) -> Sequence[str]:
+    """Return the names from `--labels`, or else the model's, if there are `count` of them."""
+    if len(context.class_names) == count:
+        return context.class_names
+    if len(output.class_names) == count:
+        return output.class_names
+    return ()
+
+
+def get_default_activation(classes: ClassAxis) -> OutputActivation:
+    """Return a softmax for several scores, and a sigmoid for a single one."""
+    return "softmax" if classes.size > 1 else "logistic"
+
+
+def _get_head_class_axis(output: OutputInfo) -> ClassAxis | None:
+    """Return the class axis that the model's last operators show, if it lies within a sample."""
+    classes = output.head.class_axis
+    if classes and math.prod(output.port.sample_shape) % (classes.size * classes.inner) == 0:
+        return classes
+    return None
+
+
+def _make_random_targets(output: OutputInfo, classes: ClassAxis, context: TaskContext) -> Column:
+    """Return random targets that suit the output's activation and the user's loss."""
+    count = context.synthetic_samples
+    seed = context.settings.seed
+    activation = output.head.activation
+    if isinstance(output.loss, str):
+        activation = choose_activation(output.loss, activation or get_default_activation(classes))
+    if activation == "softmax":
+        return synthetic.make_random_labels(output.port, count, seed, classes)
+    return synthetic.make_random_targets(output.port, count, seed, is_binary=bool(activation))
+
+
+def _resolve_class_names(
+    column: Column, output: OutputInfo, class_axis: ClassAxis | None, context: TaskContext
+) -> list[str]:
+    """Return the names of all the output's classes if the targets are names, or else nothing."""
+    if not find_class_names(column):
+        return []
+    classes = find_class_axis(output.port.sample_shape, column.shape[1:], class_axis)
+    count = classes.size if classes else 2
+    known_names = get_known_class_names(output, count, context)
+    if context.class_names and not known_names:
+        raise make_label_count_error(context.class_names, [count])
+    are_from_user = len(context.class_names) == count
+    return assign_class_names(column, known_names, count, are_from_user, context.notifier)

@@ -1,0 +1,171 @@
+"""COCO average precision (AP), and the missed objects and false positives of each image.
+
+Lin et al. 2014, "Microsoft COCO: Common Objects in Context".
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...data.image.boxes import CLASS, CORNERS, CROWD, box_areas
+from ...kernels.arrays import Array
+from ..metrics.base import ErrorDescription, Metric, MetricErrorAnalyzer
+from ..metrics.definitions import define_metric
+from .decoding import BoxDecoder, Detections
+from .geometry import AREA_EPSILON, pairwise_intersection, pairwise_iou
+
+AP50 = define_metric("ap50", "AP50", is_score=True, needs_all_samples=True)
+MAP = define_metric("map", "mAP", is_score=True, needs_all_samples=True)
+
+DEFAULT_MIN_SCORE = 0.3
+"""The score from which a detection is shown, and counts in the list of mistakes."""
+
+_IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
+_RECALL_POINTS = np.linspace(0, 1, 101)
+_MAX_DETECTIONS_PER_IMAGE = 100
+_THRESHOLD_BITS = 1 << np.arange(len(_IOU_THRESHOLDS))  # To pack one flag per threshold.
+_IOU50_BIT = 1
+
+# The columns of a detection's record. The last two are bit masks over the IoU thresholds.
+_RECORD_SIZE = 4
+_RECORD_CLASS, _RECORD_SCORE, _RECORD_MATCHED, _RECORD_IGNORED = range(_RECORD_SIZE)
+
+
+def match_detections(detections: Detections, annotations: Array) -> tuple[Array, Array]:
+    """Match an image's detections to its objects, greedily by descending score.
+
+    Return two (detections, IoU thresholds) masks: the true positives, and the other detections
+    that are ignored because they lie in a crowd region of their class.
+    """
+    boxes = detections.boxes.astype(np.float64)
+    true_boxes = annotations[:, CORNERS].astype(np.float64)
+    is_crowd = annotations[:, CROWD] == 1
+    is_same_class = detections.classes[:, None] == annotations[:, CLASS]
+
+    iou = pairwise_iou(boxes, true_boxes) * (is_same_class & ~is_crowd)
+    is_matched = np.zeros((len(boxes), len(_IOU_THRESHOLDS)), bool)
+    is_available = np.ones((len(_IOU_THRESHOLDS), len(annotations)), bool)
+    for index in np.flatnonzero(iou.max(axis=1, initial=0) >= _IOU_THRESHOLDS[0]):
+        available_iou = iou[index] * is_available
+        has_match = available_iou.max(axis=1) >= _IOU_THRESHOLDS
+        is_matched[index] = has_match
+        is_available[has_match, available_iou.argmax(axis=1)[has_match]] = False
+
+    crowd_areas = pairwise_intersection(boxes, true_boxes) * (is_same_class & is_crowd)
+    crowd_coverage = crowd_areas / (box_areas(boxes)[:, None] + AREA_EPSILON)
+    is_in_crowd = crowd_coverage.max(axis=1, initial=0)[:, None] >= _IOU_THRESHOLDS
+    return is_matched, ~is_matched & is_in_crowd
+
+
+class AveragePrecision(Metric):
+    """AP at an IoU of 0.5 (AP50), and averaged over IoUs from 0.5 to 0.95 (mAP).
+
+    AP ranks the detections of all images, so each image's row is kept. A row holds the number of
+    objects of each class, and then a record for each detection. Unused records are filled with -1.
+    """
+
+    sum_count = 0
+    keeps_rows = True
+
+    def __init__(self, decoder: BoxDecoder) -> None:
+        self._decoder = decoder
+        self._num_classes = decoder.detector.num_classes
+        max_records = min(_MAX_DETECTIONS_PER_IMAGE, decoder.detector.nms.max_detections)
+        self.values_per_sample = self._num_classes + _RECORD_SIZE * max_records
+
+    def split_rows(self, rows: Array) -> tuple[Array, Array]:
+        """Return the object counts and the detection records of one row or of several."""
+        records = rows[..., self._num_classes :].reshape(-1, _RECORD_SIZE)
+        return rows[..., : self._num_classes], records
+
+    def measure(self, outputs: Sequence[Array], targets: Sequence[Array], out: Array) -> None:
+        out.fill(-1)
+        for raw_boxes, logits, padded, row in zip(*outputs, targets[0], out, strict=True):
+            detections = self._decoder.detect(raw_boxes, self._decoder.compute_scores(logits))
+            annotations = padded[padded[:, CLASS] >= 0]
+            object_classes = annotations[annotations[:, CROWD] == 0, CLASS].astype(np.intp)
+            is_matched, is_ignored = match_detections(detections, annotations)
+            records = np.c_[
+                detections.classes,
+                detections.scores,
+                is_matched @ _THRESHOLD_BITS,
+                is_ignored @ _THRESHOLD_BITS,
+            ]
+            out_counts, out_records = self.split_rows(row)
+            out_counts[:] = np.bincount(object_classes, minlength=self._num_classes)
+            out_records[: len(records)] = records[: len(out_records)]
+
+    def compute_results(self, sums: Array) -> Mapping[str, Any]:
+        object_counts, records = self.split_rows(sums)
+        records = records[np.argsort(-records[:, _RECORD_SCORE], kind="stable")]
+        class_ap50: list[float | None] = [None] * self._num_classes
+        class_map: list[float | None] = [None] * self._num_classes
+        for index, num_objects in enumerate(object_counts.sum(axis=0).tolist()):
+            if num_objects:  # AP is undefined for a class without objects.
+                class_records = records[records[:, _RECORD_CLASS] == index]
+                ap_by_threshold = _compute_class_ap(class_records, num_objects)
+                class_ap50[index] = ap_by_threshold[0]
+                class_map[index] = float(np.mean(ap_by_threshold))
+        return {
+            "metrics": {AP50: _average_classes(class_ap50), MAP: _average_classes(class_map)},
+            "class_metrics": {AP50: class_ap50, MAP: class_map},
+        }
+
+
+def _compute_class_ap(records: Array, num_objects: float) -> list[float]:
+    """Return one class's AP at each IoU threshold. `records` are sorted by descending score."""
+    matched_bits = records[:, _RECORD_MATCHED].astype(np.intp)
+    ignored_bits = records[:, _RECORD_IGNORED].astype(np.intp)
+    ap_by_threshold = []
+    for bit in _THRESHOLD_BITS:
+        is_matched = (matched_bits & bit) > 0
+        is_ignored = (ignored_bits & bit) > 0
+        true_positives = np.cumsum(is_matched[~is_ignored])
+        recall = true_positives / num_objects
+        precision = true_positives / np.arange(1, len(true_positives) + 1)
+        # Take the best precision at this or a higher recall, and 0 for a recall never reached.
+        interpolated = np.maximum.accumulate(np.r_[precision, 0][::-1])[::-1]
+        ap_by_threshold.append(float(interpolated[np.searchsorted(recall, _RECALL_POINTS)].mean()))
+    return ap_by_threshold
+
+
+def _average_classes(class_values: Sequence[float | None]) -> float:
+    """Return the mean over the classes that have a value, or 0 if none has."""
+    values = [value for value in class_values if value is not None]
+    return float(np.mean(values)) if values else 0.0
+
+
+class DetectionErrorAnalyzer(MetricErrorAnalyzer):
+    """Counts an image's missed objects and false positives by class, at an IoU of 0.5."""
+
+    def __init__(self, average_precision: AveragePrecision, class_names: Sequence[str]) -> None:
+        super().__init__(average_precision)
+        self._average_precision = average_precision
+        self._class_names = class_names
+
+    def describe_error(self, row: Array) -> ErrorDescription | None:
+        object_counts, records = self._average_precision.split_rows(row)
+        records = records[records[:, _RECORD_SCORE] >= DEFAULT_MIN_SCORE].astype(np.intp)
+        classes = records[:, _RECORD_CLASS]
+        is_matched = (records[:, _RECORD_MATCHED] & _IOU50_BIT) > 0
+        is_ignored = (records[:, _RECORD_IGNORED] & _IOU50_BIT) > 0
+        objects = Counter({i: int(count) for i, count in enumerate(object_counts) if count > 0})
+        missed = objects - Counter(classes[is_matched].tolist())
+        false_positives = Counter(classes[~is_matched & ~is_ignored].tolist())
+
+        errors = []
+        if missed:
+            errors.append(f"missed {self._format_counts(missed)}")
+        if false_positives:
+            errors.append(f"invented {self._format_counts(false_positives)}")
+        if not errors:
+            return None
+        expected = self._format_counts(objects) or "nothing"
+        num_errors = missed.total() + false_positives.total()
+        return ErrorDescription(expected, "; ".join(errors), num_errors)
+
+    def _format_counts(self, counts: Counter[int]) -> str:
+        """Format counts by class index, as in "2 cat, 1 dog"."""
+        return ", ".join(f"{count} {self._class_names[index]}" for index, count in counts.items())

@@ -1,0 +1,98 @@
+"""The detection objective: one loss over a detector's boxes and scores."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...analysis.detectors import Detector, find_head_and_decode_operators
+from ...circle.metadata_reader import default_class_names, has_class_names
+from ...data.columns import Column
+from ...data.feed import Feed
+from ...data.image.boxes import BoxColumn, BoxFeed
+from ...data.labels import encode_labels, find_class_names
+from ...errors import DataError
+from ...kernels.arrays import Shape
+from ...state import ModelState
+from ..base import TaskContext
+from ..metrics.base import ErrorAnalyzer
+from ..objective import FedObjective, Objective, target_field
+from ..outputs.class_names import (
+    assign_class_names,
+    format_list,
+    make_label_count_error,
+    match_class_names,
+)
+from ..outputs.description import OutputInfo
+from .decoding import make_decoder
+from .loss import DetectionLoss
+from .metrics import AveragePrecision, DetectionErrorAnalyzer
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DetectionObjective(Objective):
+    """The detection loss and average precision, with annotated boxes as targets."""
+
+    average_precision: AveragePrecision
+    class_output: int  # The output under which the file stores the class names.
+
+    def make_feed(self, column: Column) -> Feed:
+        if not isinstance(column, BoxColumn):
+            raise DataError(f"{column.origin} has no boxes")
+        return BoxFeed(column, encode_labels(column.labels, self.class_names).read_all())
+
+    def annotate(self, state: ModelState) -> ModelState:
+        return state.with_metadata({self.class_output: self.class_names}, {}, {})
+
+    def make_error_analyzers(self) -> Sequence[ErrorAnalyzer]:
+        return [DetectionErrorAnalyzer(self.average_precision, self.class_names)]
+
+
+def make_detection_objective(
+    context: TaskContext,
+    detector: Detector,
+    outputs: Sequence[OutputInfo],
+    boxes: BoxColumn,
+    image_shape: Shape,
+) -> FedObjective:
+    """Return the objective for `outputs`, which are the detector's boxes and its scores."""
+    box_output, score_output = outputs
+    context.notifier.info(
+        f"The model is {detector.kind}, and the boxes are in {boxes.format_name}'s form."
+    )
+    decoder = make_decoder(context.state, detector, image_shape, score_output.head.activation)
+    average_precision = AveragePrecision(decoder)
+    head_operators, frozen_operators = find_head_and_decode_operators(context.state.graph, detector)
+    field = target_field(box_output.port)
+    objective = DetectionObjective(
+        name="detections",
+        ports=[box_output.port, score_output.port],
+        fields=[field],
+        loss=DetectionLoss(decoder),
+        evaluation_metrics=[average_precision],
+        class_names=tuple(_match_class_names(context, detector, boxes)),
+        head_operators=head_operators,
+        frozen_operators=frozen_operators,
+        average_precision=average_precision,
+        class_output=detector.class_output,
+    )
+    return objective, {field: objective.make_feed(boxes)}
+
+
+def _match_class_names(context: TaskContext, detector: Detector, boxes: BoxColumn) -> list[str]:
+    """Return the names of the detector's classes, which must include all of the dataset's."""
+    count = detector.num_classes
+    user_names = context.class_names
+    if user_names and len(user_names) != count:
+        raise make_label_count_error(user_names, [count])
+    model_names = context.state.labels(detector.class_output)
+    if not has_class_names(model_names) and len(boxes.classes) == count:
+        model_names = list(boxes.classes)
+    known_names = user_names or model_names[:count]
+    dataset_names = find_class_names(boxes.labels)
+    matched = match_class_names(dataset_names, known_names or default_class_names(count))
+    unknown = [name for name in dataset_names if name not in matched]
+    if unknown and len(dataset_names) != count and not user_names:
+        raise DataError(
+            f"{boxes.origin} has classes that the model lacks ({format_list(unknown)}); give "
+            f"--num-classes auto for new heads, or name the model's {count} with --labels FILE"
+        )
+    return assign_class_names(boxes.labels, known_names, count, bool(user_names), context.notifier)

@@ -1,0 +1,104 @@
+"""A detector's predictions: boxes in the pixels of the original image."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ...analysis.detectors import Detector
+from ...data.image.boxes import BoxColumn
+from ...data.image.decoding import ImageGeometry
+from ...kernels.arrays import Array, Shape
+from ..base import TaskContext
+from ..outputs.activations import find_output_head
+from ..prediction import (
+    Canvas,
+    PixelBox,
+    Postprocessor,
+    Prediction,
+    PredictionFormat,
+    PredictionIO,
+    format_score,
+    get_class_name,
+    require_name_count,
+)
+from .decoding import SWAP_XY, make_decoder
+from .metrics import DEFAULT_MIN_SCORE
+
+_MAX_CAPTIONS = 6  # Per image. More captions would hide the image.
+_MAX_CAPTION_LABEL_LENGTH = 12
+
+
+def make_box_postprocessor(
+    context: TaskContext, detector: Detector, io: PredictionIO
+) -> Postprocessor:
+    """Return a postprocessor for a program whose last two outputs are the boxes and scores."""
+    activation = find_output_head(io.program.producers(), io.program.outputs[-1]).activation
+    require_name_count(context.class_names, detector.num_classes)
+    decoder = make_decoder(context.state, detector, io.feed.shape, activation)
+    names = context.class_names or context.state.labels(detector.class_output)
+    min_score = DEFAULT_MIN_SCORE if io.min_score is None else io.min_score
+
+    def decode(outputs: Sequence[Array], row: int) -> list[Prediction]:
+        raw_boxes, scores = outputs[-2:]
+        if not activation:
+            scores = decoder.compute_scores(scores)
+        detections = decoder.detect(raw_boxes, scores)
+        if io.feed.is_augmented:  # The input is an image file, which has a size of its own.
+            image_size: Shape = ImageGeometry.read(io.feed.column.paths[row]).upright_size
+        else:
+            image_size = decoder.input_size[::-1]
+        boxes = _to_pixels(detections.boxes, image_size)
+        rows = zip(detections.classes.tolist(), detections.scores.tolist(), boxes, strict=True)
+        return [
+            Prediction(get_class_name(names, index), score, box)
+            for index, score, box in rows
+            if score >= min_score
+        ]
+
+    return Postprocessor(BoxFormat(), decode)
+
+
+def read_true_boxes(column: BoxColumn, images: Sequence[Path], row: int) -> list[Prediction]:
+    """Return the annotated boxes of one image. They have no score."""
+    objects = slice(column.starts[row], column.starts[row + 1])
+    boxes = _to_pixels(column.boxes[objects], ImageGeometry.read(images[row]).upright_size)
+    names = column.labels.read_all()[objects].tolist()
+    return [Prediction(name, None, box) for name, box in zip(names, boxes, strict=True)]
+
+
+def _to_pixels(boxes: Array, image_size: Shape) -> list[PixelBox]:
+    """Convert boxes to (left, top, right, bottom) in pixels. `image_size` is (width, height)."""
+    pixels = boxes[:, SWAP_XY] * np.tile(image_size, 2)
+    return [tuple(box) for box in pixels.tolist()]
+
+
+class BoxFormat(PredictionFormat):
+    """Shows detections as table rows, and draws their boxes on the image."""
+
+    task_name = "detect"
+    screen_columns = ("Class", ">Score", ">Left", ">Top", ">Right", ">Bottom")
+    file_columns = ("label", "score", "left", "top", "right", "bottom")
+
+    def make_screen_rows(self, predictions: Sequence[Prediction]) -> list[Sequence[str | float]]:
+        if not predictions:
+            return [["nothing found", "", "", "", "", ""]]
+        return [
+            [p.label, format_score(p), *(f"{edge:.0f}" for edge in p.box or ())]
+            for p in predictions
+        ]
+
+    def make_file_rows(self, predictions: Sequence[Prediction]) -> list[Sequence[object]]:
+        return [[p.label, p.score, *(p.box or ())] for p in predictions]
+
+    def draw(self, canvas: Canvas, predictions: Sequence[Prediction]) -> None:
+        for rank, prediction in enumerate(predictions):
+            assert prediction.box is not None
+            if prediction.score is None:
+                canvas.draw_true_box(prediction.box)
+                continue
+            label = prediction.label[:_MAX_CAPTION_LABEL_LENGTH]
+            caption = f"{label} {format_score(prediction, decimals=0)}"
+            canvas.draw_box(
+                prediction.box, prediction.label, caption if rank < _MAX_CAPTIONS else None
+            )

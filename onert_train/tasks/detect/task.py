@@ -1,0 +1,149 @@
+"""The object detection task."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from ...analysis.detectors import Detector
+from ...analysis.model_info import ModelInfo
+from ...data.base import DataKind
+from ...data.dataset import Dataset
+from ...data.image.boxes import BoxColumn
+from ...data.image.column import ImageColumn
+from ...data.labels import find_class_names
+from ...errors import DataError
+from ...settings import Settings
+from ...state import ModelState
+from ...transforms import changes
+from ..base import HeadChange, TaskContext
+from ..defaults import TaskDefaults
+from ..objective import FedObjective, Feeds
+from ..outputs.class_names import count_classes
+from ..outputs.description import OutputInfo
+from ..prediction import AnnotationReader, Postprocessor, PredictionIO
+from ..standard import StandardTask
+from .objective import make_detection_objective
+from .prediction import make_box_postprocessor, read_true_boxes
+
+_MAX_DETECTIONS = 100  # A model's limit on detections is never raised beyond this.
+_DETECTION_HEADROOM = 1.5  # A raised limit is this times the most objects in a training image.
+
+
+class DetectTask(StandardTask):
+    """Trains a detector on images with annotated boxes."""
+
+    name = "detect"
+    defaults = TaskDefaults(samples_seen=6000, batch_size=8, augment=True, labels_per_sample=8)
+    is_per_output = False
+    unsupported_options = ("loss", "loss_at", "ignore_label", "add_classes", "state")
+    unsupported_reason = "does not go with boxes as targets"
+
+    def choose_data_kind(
+        self, model: ModelInfo, settings: Settings, input_kind: DataKind
+    ) -> DataKind:
+        return "boxes" if settings.task == self.name or model.detector else None
+
+    def matches(self, context: TaskContext) -> bool:
+        """Match if the targets are boxes, or if the model is a detector and is given images.
+
+        `check` then explains what is missing unless there are both boxes and a detector.
+        """
+        if super().matches(context):
+            return True
+        if not context.may_open_data:
+            return False
+        if isinstance(context.dataset.first_target, BoxColumn):
+            return True
+        has_images = any(isinstance(column, ImageColumn) for _, column in context.dataset.inputs)
+        return has_images and _find_detector(context) is not None
+
+    def check(self, context: TaskContext) -> None:
+        _require_boxes_and_detector(context)
+        super().check(context)
+
+    def adapt_head(self, context: TaskContext) -> HeadChange:
+        self.check(context)
+        boxes, _ = _require_boxes_and_detector(context)
+        count = context.settings.num_classes
+        if count == "auto":
+            names = context.dataset.read_class_names() or boxes.classes
+            count = len(names) or count_classes(find_class_names(boxes.labels))
+            noun = "class" if count == 1 else "classes"
+            context.notifier.info(f"The new heads have {count} {noun}.")
+        if count:
+            state = changes.with_new_head(context.state, None, int(count), context.settings.seed)
+            context = context.with_state(state)
+        return HeadChange(_increase_detection_limit(context))
+
+    def find_loss_tensors(self, context: TaskContext) -> Sequence[int]:
+        _, detector = _require_boxes_and_detector(context)
+        return [detector.boxes, detector.scores]
+
+    def make_objectives(
+        self, context: TaskContext, outputs: Sequence[OutputInfo], inputs: Feeds
+    ) -> Sequence[FedObjective]:
+        boxes, detector = _require_boxes_and_detector(context)
+        image_shape = next(iter(inputs.values())).shape
+        return [make_detection_objective(context, detector, outputs, boxes, image_shape)]
+
+    def find_prediction_tensors(self, context: TaskContext) -> Sequence[int]:
+        detector = _find_detector(context)
+        return [detector.boxes, detector.scores] if detector else []
+
+    def make_postprocessor(self, context: TaskContext, io: PredictionIO) -> Postprocessor | None:
+        detector = _find_detector(context)
+        return make_box_postprocessor(context, detector, io) if detector else None
+
+    def make_annotation_reader(self, dataset: Dataset) -> AnnotationReader | None:
+        boxes = dataset.first_target
+        if not isinstance(boxes, BoxColumn):
+            return None
+        return partial(read_true_boxes, boxes, dataset.inputs[0].column.paths)
+
+
+def _find_detector(context: TaskContext) -> Detector | None:
+    """Return the model's detector, unless `--loss-at` asks for a raw tensor."""
+    return None if context.settings.loss_at else context.model.detector
+
+
+def _require_boxes_and_detector(context: TaskContext) -> tuple[BoxColumn, Detector]:
+    """Return the dataset's boxes and the model's detector. Raise an error if one is missing."""
+    boxes = context.dataset.first_target
+    detector = context.model.detector
+    if not isinstance(boxes, BoxColumn):
+        raise DataError(
+            "a detector needs --data with boxes: a folder of images with Pascal VOC's XML "
+            "files, COCO's JSON or YOLO's text files"
+        )
+    if not detector:
+        raise DataError(
+            f"{boxes.origin} has boxes, but {context.state.name} is no detector of a known form: "
+            "an SSD with its post-processing operator, one with MediaPipe's anchors in its "
+            "metadata, or a YOLOv8 with one output of boxes and classes"
+        )
+    return boxes, detector
+
+
+def _increase_detection_limit(context: TaskContext) -> ModelState:
+    """Return the model with a post-processing operator that can report all of an image's objects.
+
+    That changes the shapes of the outputs, so it is done only along with a new head.
+    """
+    state = context.state
+    boxes, detector = _require_boxes_and_detector(context)
+    limit = detector.nms.max_detections
+    if not detector.post_process or boxes.max_boxes_per_image <= limit or limit >= _MAX_DETECTIONS:
+        return state
+    problem = f"has {boxes.max_boxes_per_image} objects, but the model gives at most {limit}"
+    if not state.has_untrained_head:
+        context.notifier.warn(f"an image {problem}; a new head would raise that.")
+        return state
+    rounded_up = 10 * math.ceil(_DETECTION_HEADROOM * boxes.max_boxes_per_image / 10)
+    new_limit = min(_MAX_DETECTIONS, rounded_up)
+    context.notifier.info(
+        f"An image {problem}. The written one gives {new_limit}, so its outputs are that long."
+    )
+    return changes.with_max_detections(state, detector.post_process, new_limit)
+
+
+TASK = DetectTask()

@@ -1,0 +1,1 @@
+"""Loss functions: the `Loss` interface, the built-in losses, and a user's own function."""

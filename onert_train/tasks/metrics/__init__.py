@@ -1,0 +1,1 @@
+"""The `Metric` interface, the metrics that several tasks share, and evaluation results."""

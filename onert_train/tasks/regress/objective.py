@@ -1,0 +1,112 @@
+"""The regression objective."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...data import synthetic
+from ...data.columns import Column
+from ...data.feed import BatchIndex, Feed
+from ...data.labels import encode_labels
+from ...data.sampler import Sampler
+from ...data.targets import ClassAxis, get_default_class_axis, make_target_feed
+from ...errors import SettingsError
+from ...kernels.arrays import Array
+from ..base import TaskContext
+from ..losses.builtin import LOSSES, BuiltInLoss, choose_activation
+from ..losses.labels import LabelEncoding
+from ..metrics.base import ErrorAnalyzer, ErrorDescription
+from ..metrics.regression import make_regression_metrics
+from ..objective import FedObjective, Objective, target_field
+from ..outputs.activations import to_probabilities
+from ..outputs.description import OutputInfo
+
+_DEFAULT_LOSS = "mse"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RegressionObjective(Objective):
+    """The loss and metrics of one output whose targets are numbers."""
+
+    loss: BuiltInLoss
+    vector_axis: ClassAxis  # The axis along which the cosine distance compares vectors.
+
+    def make_feed(self, column: Column) -> Feed:
+        return make_target_feed(encode_labels(column, ()), self.ports[0], self.vector_axis)
+
+    def make_error_analyzers(self) -> Sequence[ErrorAnalyzer]:
+        return [_LargestErrorAnalyzer(self.loss)]
+
+    def compute_baseline_loss(self, sampler: Sampler) -> float | None:
+        if self.loss.ignores_targets or self.loss.activation:
+            return None
+        targets = sampler.feeds[self.fields[0]].read(BatchIndex(sampler.rows))
+        means = np.broadcast_to(targets.mean(axis=0), targets.shape)
+        return float(self.loss.compute([means], [targets], [np.empty_like(targets)]).mean())
+
+
+class _LargestErrorAnalyzer(ErrorAnalyzer):
+    """Shows the target and the prediction of each sample's element with the largest error."""
+
+    values_per_sample = 2
+
+    def __init__(self, loss: BuiltInLoss) -> None:
+        self._loss = loss
+
+    def measure(self, outputs: Sequence[Array], targets: Sequence[Array], out: Array) -> None:
+        encoding = self._loss.encoding
+        expected = encoding.classes.view(targets[0])
+        predicted = encoding.classes.view(outputs[0])
+        if self._loss.activation:
+            predicted = to_probabilities(predicted, self._loss.activation, axis=2)
+        mask = encoding.make_mask(expected)
+        if mask is not None:
+            predicted = np.where(mask, predicted, expected)  # An ignored target has no error.
+        expected = expected.reshape(len(out), -1)
+        predicted = predicted.reshape(len(out), -1)
+        largest_error = (np.arange(len(out)), abs(predicted - expected).argmax(axis=1))
+        out[:, 0] = expected[largest_error]
+        out[:, 1] = predicted[largest_error]
+
+    def describe_error(self, row: Array) -> ErrorDescription | None:
+        expected, predicted = row
+        if expected == predicted:
+            return None
+        return ErrorDescription(f"{expected:.5g}", f"{predicted:.5g}")
+
+
+def choose_regression_loss(output: OutputInfo, ignore_label: int | None = None) -> BuiltInLoss:
+    """Return the loss that the user named for an output, or else the mean squared error."""
+    name = output.loss if isinstance(output.loss, str) else _DEFAULT_LOSS
+    activation = choose_activation(name, output.head.activation or "logistic")
+    if LOSSES[name].compares_vectors:
+        ignore_label = None  # Single elements of a vector cannot be left out.
+    vector_axis = get_default_class_axis(output.port.step_shape)
+    return BuiltInLoss(name, LabelEncoding(vector_axis, ignore_label=ignore_label), activation)
+
+
+def make_regression(output: OutputInfo, context: TaskContext) -> FedObjective:
+    """Return a regression objective for an output. A smoke run gets random targets."""
+    port = output.port
+    loss = choose_regression_loss(output, context.settings.ignore_label)
+    vector_axis = loss.encoding.classes
+    if loss.definition.compares_vectors and vector_axis.size == 1:
+        raise SettingsError(
+            f"the loss {loss.name} compares vectors, but '{port.name}' has single numbers"
+        )
+    column = output.targets
+    if column is None:
+        column = synthetic.make_random_targets(
+            port, context.synthetic_samples, context.settings.seed, is_binary=False
+        )
+    field = target_field(port)
+    objective = RegressionObjective(
+        name=port.name,
+        ports=[port],
+        fields=[field],
+        loss=loss,
+        evaluation_metrics=make_regression_metrics(loss),
+        vector_axis=vector_axis,
+    )
+    return objective, {field: objective.make_feed(column)}

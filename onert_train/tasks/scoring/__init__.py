@@ -1,0 +1,1 @@
+"""Appends losses and metrics to a compiled program, and sums their results over samples."""

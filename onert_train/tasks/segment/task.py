@@ -1,0 +1,111 @@
+"""The segmentation task."""
+
+from collections.abc import Sequence
+
+from ...analysis.heads import find_output_and_num_classes
+from ...analysis.model_info import ModelInfo
+from ...data.base import DataKind
+from ...data.dataset import Dataset
+from ...data.image.column import find_image_layout
+from ...data.image.masks import MaskColumn
+from ...data.ports import squeeze_shape
+from ...errors import DataError, SettingsError
+from ...settings import Settings
+from ...transforms import changes
+from ..base import HeadChange, TaskContext
+from ..defaults import TaskDefaults
+from ..objective import FedObjective, Feeds
+from ..outputs.description import OutputInfo
+from ..prediction import AnnotationReader, Postprocessor, PredictionIO
+from ..standard import StandardTask
+from .mask_classes import find_class_values
+from .objective import make_array_objective, make_mask_objective
+from .prediction import make_mask_postprocessor
+
+_MIN_MASK_SIDE = 4  # A shorter output axis does not count as a height or a width.
+
+
+class SegmentTask(StandardTask):
+    """Semantic segmentation, from mask images or from arrays with a class for each pixel."""
+
+    name = "segment"
+    defaults = TaskDefaults(samples_seen=3000, batch_size=8, augment=True, labels_per_sample=8)
+    predicts_classes = True
+    is_per_output = False
+
+    def choose_data_kind(
+        self, model: ModelInfo, settings: Settings, input_kind: DataKind
+    ) -> DataKind:
+        if input_kind or settings.task not in (None, self.name):
+            return None
+        if settings.task or _looks_like_segmenter(model, settings):
+            return "masks"
+        return None
+
+    def matches(self, context: TaskContext) -> bool:
+        if super().matches(context):
+            return True
+        return context.may_open_data and isinstance(context.dataset.first_target, MaskColumn)
+
+    def adapt_head(self, context: TaskContext) -> HeadChange:
+        """Apply `--num-classes`. With mask images, `auto` counts the classes in the masks."""
+        state = context.state
+        settings = context.settings
+        masks = context.dataset.first_target
+        if settings.add_classes:
+            raise SettingsError("--add-classes is for classifiers; give --num-classes auto")
+        if not settings.num_classes or not isinstance(masks, MaskColumn):
+            return super().adapt_head(context)
+        loss_at = next(iter(settings.loss_at), None)
+        if loss_at is None and len(state.graph.outputs) > 1:
+            loss_at = f"%{self.find_loss_tensors(context)[0]}"
+        count = settings.num_classes
+        if count == "auto":
+            values, _ = find_class_values(masks, settings.ignore_label)
+            count = len(context.dataset.read_class_names() or values)
+            if count < 2:
+                raise DataError(f"the masks of {masks.origin} have a single class")
+            _, channels = find_output_and_num_classes(state, loss_at)
+            if channels == 1 and count == 2:
+                context.notifier.info(
+                    "The model's one channel can tell the two classes apart, so its head stays."
+                )
+                return HeadChange(state)
+            context.notifier.info(f"The new head has {count} classes.")
+        return HeadChange(changes.with_new_head(state, loss_at, int(count), settings.seed))
+
+    def find_loss_tensors(self, context: TaskContext) -> Sequence[int]:
+        """Return the output with the most axes, which is the mask."""
+        shapes = context.state.report.shapes
+        outputs = context.state.find_loss_tensors(context.settings.loss_at)
+        return [max(outputs, key=lambda index: len(squeeze_shape(shapes.get(index, ()))))]
+
+    def make_objectives(
+        self, context: TaskContext, outputs: Sequence[OutputInfo], inputs: Feeds
+    ) -> Sequence[FedObjective]:
+        (output,) = outputs
+        if not isinstance(output.targets, MaskColumn):
+            return [make_array_objective(output, context)]
+        image_shape = next(iter(inputs.values())).shape
+        return [make_mask_objective(context, output, output.targets, image_shape)]
+
+    def make_postprocessor(self, context: TaskContext, io: PredictionIO) -> Postprocessor | None:
+        return make_mask_postprocessor(context, io)
+
+    def make_annotation_reader(self, dataset: Dataset) -> AnnotationReader | None:
+        if not isinstance(dataset.first_target, MaskColumn):
+            return None
+        return lambda row: []  # The true mask would hide the predicted one.
+
+
+def _looks_like_segmenter(model: ModelInfo, settings: Settings) -> bool:
+    """Return whether the model takes an image, and has an output with a height and a width."""
+    shapes = model.state.report.shapes
+    for index in model.state.find_loss_tensors(settings.loss_at):
+        long_axes = [size for size in shapes.get(index, ()) if size >= _MIN_MASK_SIDE]
+        if len(long_axes) >= 2:
+            return find_image_layout(model.input_sample_shape) is not None
+    return False
+
+
+TASK = SegmentTask()

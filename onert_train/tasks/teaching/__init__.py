@@ -1,1 +1,0 @@
-"""Learning from another model's outputs, with or without labels."""

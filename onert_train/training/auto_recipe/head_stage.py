@@ -1,0 +1,109 @@
+"""The head stage: trains the last layer alone on the frozen backbone, before the main run.
+
+This is linear probing and then fine-tuning: Kumar et al. 2022, "Fine-Tuning can Distort Pretrained
+Features and Underperform Out-of-Distribution".
+"""
+
+from dataclasses import replace
+
+from ...data.sampler import Sampler
+from ...errors import SettingsError
+from ...tasks.metrics.results import Evaluation
+from ...transforms.trainable import TrainableGraph
+from ..callbacks.base import Callback, Step
+from ..checkpoint.callback import Checkpoints
+from ..config import RunConfig
+from ..loop import run_epochs
+from ..progress import Progress
+from ..results import Epoch
+from ..run import Run
+from ..trainer import Trainer
+
+
+def has_free_head(trainable: TrainableGraph) -> bool:
+    """Return whether the last layer can train alone: in full, and without tied weights."""
+    head = trainable.restrict_to_head()
+    is_tied = any(p.is_tied and p.tensor not in head.new_head for p in head.parameters)
+    return bool(head.parameters) and not head.lora_ranks and not is_tied
+
+
+class HeadStage:
+    """Trains the head with Adam and a cosine schedule, on cached features."""
+
+    def __init__(self, run: Run, checkpoints: Checkpoints, epochs: int) -> None:
+        setup = run.setup
+        if not has_free_head(setup.trainable):
+            raise SettingsError(
+                "--head-first needs a last layer that trains in full and is not tied"
+            )
+        self._run = run
+        self._checkpoints = checkpoints
+        self._config = _make_head_config(run.config, epochs)
+        self._samples = setup.training.split_into_parts()
+        head = setup.trainable.restrict_to_head()
+        # A main trainer that trains just the head has cached the features already.
+        self.trainer = run.trainer
+        if (
+            head.parameters != setup.trainable.parameters
+            or not run.trainer.executable.backbone_plan
+        ):
+            run.trainer.release_memory()
+            if run.trainer.quantization:
+                head = head._replace(graph=run.exporter.export().graph)
+            head_setup = replace(setup, trainable=head, training=self._samples)
+            self.trainer = Trainer(head_setup, self._config, "repeated")
+        self.trainer.start_recipe(self._config.recipe)
+
+    def train(self, learning_rate: float) -> tuple[Epoch, float]:
+        """Return the last epoch and the learning rate, which is the checkpoint's after resuming.
+
+        However the stage ends, the main trainer gets the head's weights.
+        """
+        main, trainer = self._run, self.trainer
+        trainer.start_recipe(replace(trainer.recipe, learning_rate=learning_rate))
+        stage = Run(trainer, self._config, main.observer, [_HeadProgress(), self._checkpoints])
+        stage.progress = Progress(stage="head")
+        self._checkpoints.resume(stage)
+
+        def validate(samples: Sampler, is_last_epoch: bool) -> Evaluation | None:
+            return stage.evaluator.evaluate(samples) if is_last_epoch else None
+
+        try:
+            run_epochs(stage, self._samples, validate)
+        finally:
+            main.is_resumable = stage.is_resumable
+            trainer.release_memory()
+            if trainer.step_count:
+                main.trainer.assign_weights(trainer.copy_weights())
+                main.use_trained_weights()
+        return stage.progress.history[-1], trainer.recipe.learning_rate
+
+
+class _HeadProgress(Callback):
+    """Reports the head stage's steps to the observer."""
+
+    def on_step_end(self, run: Run, step: Step) -> None:
+        run.observer.on_progress("Training the head", step.number, step.total)
+
+
+def _make_head_config(config: RunConfig, epochs: int) -> RunConfig:
+    """Return the head stage's config. It has no augmentation, so that features can be cached."""
+    recipe = replace(
+        config.recipe,
+        optimizer="adam",
+        momentum=0,
+        weight_decay=0.0 if config.is_open("weight_decay") else config.recipe.weight_decay,
+        schedule="cosine",
+        warmup=0,
+        step_scale="none",
+    )
+    return replace(
+        config,
+        recipe=recipe,
+        open_choices=config.open_choices | {"step_scale"},
+        epochs=epochs,
+        flip=False,
+        crop=False,
+        augment=False,
+        profile=False,
+    )

@@ -1,0 +1,1 @@
+"""Checkpoints: their file format, their header, and the callback that saves and resumes a run."""

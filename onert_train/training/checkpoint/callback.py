@@ -1,0 +1,219 @@
+"""`Checkpoints`: saves a run to a folder, from which the same command resumes it."""
+
+import re
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from ...errors import CheckpointError, DivergedError, Error, SettingsError
+from ...files import check_writable, make_folder, try_delete, try_lock
+from ...kernels.arrays import Array
+from ...messages import Notifier
+from ..callbacks.base import Callback, CallbackState, Step
+from ..config import RunConfig
+from ..results import Epoch, StopRequested
+from ..run import Run
+from ..setup import TrainingSetup
+from ..trainer import Trainer
+from .file import CheckpointFile, DamagedCheckpointError, read_checkpoint, write_checkpoint
+from .header import WEIGHTS, SavedRun, identify_run, list_differences, make_header, parse_header
+from .migrations import migrate_header
+
+_FILE_NAME = re.compile(r"checkpoint-(\d+)\.otc")
+# A header lists all epochs so far. After this many, saving may take only this share of the time.
+_EPOCHS_ALWAYS_SAVED = 100
+_MAX_SAVING_SHARE = 0.05
+
+
+class Checkpoints(Callback):
+    """Saves the trainer and the state of every other callback.
+
+    Use it as a context manager, which locks the folder. Without a folder it does nothing. Under MPI
+    only rank 0 touches the files, and it sends what it loads to the other ranks.
+    """
+
+    def __init__(self, setup: TrainingSetup, config: RunConfig, notifier: Notifier) -> None:
+        self._setup = setup
+        self._config = config
+        self._notifier = notifier
+        self._cluster = config.hardware.cluster
+        self._folder = config.checkpoint_dir or Path()
+        self._is_writer = config.checkpoint_dir is not None and self._cluster.rank == 0
+        self._lock = ExitStack()
+        self._identity: dict[str, Any] = {}
+        self._loaded: tuple[CheckpointFile, SavedRun] | None = None
+        self._last_path: Path | None = None
+        self._last_number = 0
+        self._last_save_time = time.monotonic()
+        self._save_seconds = 0.0
+
+    def __enter__(self) -> Self:
+        with ExitStack() as lock:
+            if self._is_writer:
+                make_folder(self._folder)
+                if lock.enter_context(try_lock(self._folder)) is False:
+                    raise CheckpointError(
+                        f"another run is using {self._folder}; give each its own --checkpoint-dir"
+                    )
+            if self._config.checkpoint_dir:
+                self._identity = identify_run(self._setup, self._config.settings)
+            if latest := self._cluster.broadcast_object(
+                self._find_latest() if self._is_writer else None
+            ):
+                self._loaded = latest, self._check_header(latest)
+                self._last_path = latest.path
+            self._lock = lock.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.close()
+
+    def _list_files(self) -> list[tuple[int, Path]]:
+        """Return the checkpoints with their numbers, the newest first."""
+        matches = ((_FILE_NAME.fullmatch(path.name), path) for path in self._folder.iterdir())
+        return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
+
+    def _find_latest(self) -> CheckpointFile | None:
+        """Return the newest checkpoint that is not damaged."""
+        check_writable(self._folder / "checkpoint-0.otc")
+        for leftover in self._folder.glob(".checkpoint-*.partial"):
+            try_delete(leftover)
+        errors = []
+        for number, path in self._list_files():
+            self._last_number = max(self._last_number, number)
+            try:
+                checkpoint = read_checkpoint(path)
+            except DamagedCheckpointError as error:
+                errors.append(str(error))
+                continue
+            for message in errors:
+                self._notifier.warn(f"{message}, so it is damaged; falling back to {path.name}.")
+            return checkpoint
+        if errors:
+            raise CheckpointError(
+                f"every checkpoint is damaged: {'; '.join(errors)}. Remove them to start again"
+            )
+        return None
+
+    def _check_header(self, checkpoint: CheckpointFile) -> SavedRun:
+        """Parse a checkpoint's header, and refuse it if it belongs to another run."""
+        try:
+            header = migrate_header(checkpoint, self._setup)
+            differences = list_differences(header["identity"], self._identity)
+            saved = parse_header(header, self._config.settings)
+        except (KeyError, TypeError, ValueError, AttributeError, SettingsError):
+            raise CheckpointError(f"{checkpoint.path} has an inconsistent header") from None
+        progress = saved.progress
+        epochs_begun = progress.epoch + 1 if progress.step else progress.epoch
+        if progress.stage == "main" and epochs_begun > self._config.epochs:
+            differences.append(f"it is beyond --epochs {self._config.epochs}")
+        if differences:
+            raise CheckpointError(
+                f"{checkpoint.path} belongs to another run: {'; '.join(differences)}. Use another "
+                "--checkpoint-dir"
+            )
+        return saved
+
+    def resume(self, run: Run) -> bool:
+        """Load the latest checkpoint if it is of this run's stage, and return whether it was."""
+        if self._loaded is None:
+            return False
+        checkpoint, saved = self._loaded
+        if saved.progress.stage != run.progress.stage:
+            return False
+        trainer = run.trainer
+        trainer.start_recipe(replace(trainer.recipe, **saved.recipe))
+        for callback in run.callbacks:
+            if callback.name in checkpoint.header["arrays"]:
+                # Its weights pass through the trainer, so that no second array is needed.
+                self._load_weights(trainer, callback.name)
+                values = saved.callback_values.get(callback.name)
+                try:
+                    callback.load_state_dict(CallbackState(trainer.snapshot(), values))
+                except KeyError:
+                    raise CheckpointError(f"{checkpoint.path} has an inconsistent header") from None
+        self._load_weights(trainer, WEIGHTS)
+        for name, array in _name_optimizer_state(trainer).items():
+            self._read_array(name, array)
+        trainer.step_count = saved.step_count
+        trainer.optimizer_reset_step = saved.optimizer_reset_step
+        trainer.executable.mark_all_weights_touched()
+
+        run.progress = progress = saved.progress
+        run.is_resumed = True
+        run.use_trained_weights()
+        stage = " of the head stage" if progress.stage == "head" else ""
+        self._notifier.info(
+            f"Resuming from {self._folder} after {progress.epoch} epochs and {progress.step} "
+            f"steps{stage}."
+        )
+        return True
+
+    def _load_weights(self, trainer: Trainer, name: str) -> None:
+        """Give the trainer the weights in this array, with their scales and zero points."""
+        assert self._loaded is not None
+        _, saved = self._loaded
+        self._read_array(name, trainer.weights.flat)
+        trainer.mark_weights_changed()
+        trainer.set_quantization(saved.quantization.get(name, {}))
+
+    def _read_array(self, name: str, array: Array) -> None:
+        """Overwrite `array` on all ranks with the checkpoint's array of this name."""
+        assert self._loaded is not None
+        checkpoint, _ = self._loaded
+        if self._is_writer:
+            checkpoint.read_into(name, array)
+        self._cluster.broadcast(array)
+
+    def on_start(self, run: Run) -> None:
+        if run.progress.head and not run.is_resumed:  # The head stage need not run again.
+            self.save(run)
+
+    def on_step_end(self, run: Run, step: Step) -> None:
+        if time.monotonic() - self._last_save_time >= self._config.checkpoint_every:
+            self.save(run)
+
+    def on_epoch_end(self, run: Run, epoch: Epoch) -> None:
+        if run.progress.stage == "head":  # Its epochs are too short to be worth it.
+            return
+        elapsed = time.monotonic() - self._last_save_time
+        is_cheap = self._save_seconds < _MAX_SAVING_SHARE * elapsed
+        if run.is_finished or is_cheap or epoch.epoch <= _EPOCHS_ALWAYS_SAVED:
+            self.save(run)
+
+    def on_interrupt(self, run: Run, error: BaseException) -> None:
+        if isinstance(error, StopRequested | DivergedError):
+            self.save(run)
+            run.is_resumable = self._last_path is not None
+        else:  # The data may be gone, so the checkpoint alone does not rescue the weights.
+            with suppress(Error):
+                self.save(run)
+
+    def save(self, run: Run) -> None:
+        """Write a checkpoint, and delete all older ones but the last good one."""
+        if not self._is_writer:
+            return
+        started = time.monotonic()
+        flat = run.trainer.weights.flat
+        states = {c.name: state for c in run.callbacks if (state := c.state_dict())}
+        arrays: dict[str, Iterable[bytes | memoryview]] = {WEIGHTS: [flat.data]}
+        arrays |= {name: [a.data] for name, a in _name_optimizer_state(run.trainer).items()}
+        arrays |= {name: state.weights.read_chunks() for name, state in states.items()}
+        header = {"identity": self._identity, **make_header(run, states)}
+        self._last_number += 1
+        path = self._folder / f"checkpoint-{self._last_number:06}.otc"
+        write_checkpoint(path, header, arrays, flat.nbytes)
+        for _, old in self._list_files():
+            if old not in (path, self._last_path):
+                try_delete(old)
+        self._last_path = path
+        self._last_save_time = time.monotonic()
+        self._save_seconds = self._last_save_time - started
+
+
+def _name_optimizer_state(trainer: Trainer) -> dict[str, Array]:
+    """Return the optimizer's arrays by their names in a checkpoint."""
+    return {f"state{index}": array for index, array in enumerate(trainer.optimizer.state)}

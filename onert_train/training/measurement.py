@@ -1,0 +1,70 @@
+"""Runs forward passes over samples, and sums their losses and metrics."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from ..data.sampler import Sampler
+from ..errors import DivergedError
+from ..kernels.arrays import Array
+from ..runtime.executable import Executable
+from ..tasks.metrics.results import Evaluation
+from ..tasks.scoring.scoring import LossInputsTail, Scoring
+from .distributed import Cluster
+
+ProgressReport = Callable[[int, int], None]
+"""Is called with the number of samples done, and their total."""
+
+
+def sum_scores(
+    executable: Executable,
+    scoring: Scoring,
+    sampler: Sampler,
+    cluster: Cluster,
+    report_progress: ProgressReport | None = None,
+) -> Array:
+    """Return the scoring's sums over all samples. Each rank runs its share of them."""
+    positions = cluster.take_share(np.arange(len(sampler)))
+    sums = scoring.make_sums(len(sampler))
+    done = 0
+    with executable.limit_threads():
+        for batch in executable.iterate_batches(sampler, sampler.rows[positions]):
+            if sampler.part_counts is None:
+                no_gradient = [np.zeros(len(batch.rows))] * len(scoring.loss_weights)
+                results = executable.run(sampler, batch, scoring, no_gradient)
+            else:
+                windows = executable.run_in_parts(
+                    sampler.with_rows(batch.rows), LossInputsTail(scoring)
+                )
+                results = scoring.score_windows(
+                    windows, sampler.part_counts[batch.rows], sampler, batch
+                )
+            batch_positions = positions[done : done + len(batch.rows)]
+            scoring.accumulate(sums, results, sampler.get_weights(batch.rows), batch_positions)
+            done += len(batch.rows)
+            if report_progress:
+                report_progress(done, len(positions))
+    cluster.all_reduce(sums)
+    return sums
+
+
+def measure(
+    executable: Executable,
+    scoring: Scoring,
+    sampler: Sampler,
+    cluster: Cluster,
+    report_progress: ProgressReport | None = None,
+    list_mistakes: bool = False,
+) -> Evaluation:
+    """Return the loss and metrics of the samples. A loss that is not finite is an error."""
+    sums = sum_scores(executable, scoring, sampler, cluster, report_progress)
+    if not np.isfinite(sums).all():
+        location = executable.locate_non_finite(
+            sampler, scoring, [0] * len(scoring.loss_weights), False
+        )
+        raise DivergedError(f"the loss is not finite, {location or 'in its sum'}")
+    evaluation = scoring.make_evaluation(sums, len(sampler))
+    if list_mistakes:
+        return replace(evaluation, mistakes=scoring.list_mistakes(sums, sampler))
+    return evaluation

@@ -1,0 +1,45 @@
+"""Works out how much memory a run needs beside the executable's arenas."""
+
+from dataclasses import replace
+from typing import Literal
+
+from ..runtime.limits import ResourceLimits
+from ..runtime.memory import estimate_conversion_bytes
+from ..transforms.lora.merging import estimate_merge_bytes
+from .config import RunConfig
+from .setup import TrainingSetup
+from .weights import Weights
+
+_AUTO_RECIPE_BYTES = 2 << 20  # The learning rate finder's samples, and the head stage's plans.
+_QUANTIZER_BYTES = 48 << 20  # The quantizer's libraries stay loaded.
+
+SampleReuse = Literal["once", "repeated", "streamed"]
+"""How often each sample is read. Streamed samples differ from step to step, and are not kept."""
+
+
+def plan_memory(
+    setup: TrainingSetup, config: RunConfig, weights: Weights, is_lossy: bool, reuse: SampleReuse
+) -> ResourceLimits:
+    """Return the executable's limits, with memory reserved for the weights and the optimizer."""
+    trainable = setup.trainable
+    optimizer_arrays = config.recipe.state_array_count
+    if config.may_scale_steps:
+        optimizer_arrays += 1
+    reserved = weights.nbytes + optimizer_arrays * weights.flat.nbytes
+    reserved += estimate_conversion_bytes(trainable.graph, weights.materialized)
+    if is_lossy:  # The model is then exported for evaluation while the arenas exist.
+        reserved += weights.merged_bytes
+    if setup.float_source:
+        reserved += _QUANTIZER_BYTES + 2 * len(setup.float_source.file.data)
+    if config.is_open("learning_rate") and not setup.task.is_synthetic:
+        reserved += _AUTO_RECIPE_BYTES
+    samples_vary = config.has_augmentation or setup.training.fetch is not None
+    return replace(
+        config.hardware.make_limits(config.batch_size),
+        reserved_bytes=reserved,
+        export_bytes=weights.merged_bytes
+        + estimate_merge_bytes(trainable.graph, trainable.deferred_merges),
+        revisits_rows=reuse == "repeated",
+        may_cache_features=reuse == "repeated" and not samples_vary,
+        other_samplers=[setup.validation] if setup.validation else (),
+    )

@@ -1,0 +1,182 @@
+"""`TrainingSetup`: a run's model, task, trainable weights and samples, fixed before any step."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ..analysis.gradient_flow import explain_blocked_gradient, find_tensors_with_gradient
+from ..analysis.model_info import ModelInfo
+from ..data.dataset import Dataset
+from ..data.sampler import Sampler
+from ..data.splits import split_positions
+from ..errors import SettingsError
+from ..messages import Notifier
+from ..settings import Settings, settings_to_dict
+from ..state import ModelState
+from ..tasks.base import TaskContext
+from ..tasks.bound_task import BoundTask
+from ..tasks.distillation.teacher import Teacher, open_teacher
+from ..tasks.selection import count_synthetic_samples, select_task
+from ..transforms.export import serialize_model
+from ..transforms.export_warnings import report_export_problems
+from ..transforms.freezing import LayerSelection
+from ..transforms.trainable import (
+    TrainableGraph,
+    make_trainable,
+    require_parameters,
+    with_deferred_merging,
+)
+from .config import RunConfig
+from .task_defaults import choose_task_settings
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TrainingSetup:
+    """What a run trains, and on which samples."""
+
+    model: ModelInfo  # With the new head, if one was asked for.
+    dataset: Dataset
+    task: BoundTask
+    trainable: TrainableGraph
+    training: Sampler
+    validation: Sampler | None = None
+    kept_classes: int = 0  # How many classes the model had before `--add-classes`.
+    task_settings: Mapping[str, Any] = field(default_factory=dict)  # Chosen by the task.
+    teacher: Teacher | None = None
+    float_source: ModelState | None = None  # The model that `--quantize` has converted.
+
+    @property
+    def state(self) -> ModelState:
+        return self.model.state
+
+    @property
+    def label_count(self) -> int:
+        """The number of training samples, where one with boxes or a mask counts as several."""
+        return len(self.training) * self.task.defaults.labels_per_sample
+
+    def count_flops(self) -> int:
+        """Return the cost of a forward pass, over all time steps of a sample."""
+        runs = self.task.count_runs_per_sample(self.training)
+        return int(sum(self.state.report.flops.values()) * runs)
+
+    def inspect_data(self, notifier: Notifier) -> None:
+        """Make the checks that take time or memory, such as decoding each image's header."""
+        self.training.inspect(notifier)
+        if self.validation and self.validation.feeds is not self.training.feeds:
+            self.validation.inspect(notifier)
+        if not (self.kept_classes or self.task.is_synthetic):
+            self.task.warn_of_missing_classes(self.training, notifier)
+
+
+def make_layer_selection(settings: Settings) -> LayerSelection:
+    """Return the settings that say which layers train."""
+    return LayerSelection(
+        train=settings.train,
+        freeze=settings.freeze,
+        train_last=settings.train_last,
+        train_bias_only=settings.train_bias_only,
+        add_bias=settings.add_bias,
+        lora_rank=settings.lora_rank,
+    )
+
+
+def prepare_run(context: TaskContext, teacher: Teacher | None = None) -> TrainingSetup:
+    """Select and bind the task, and decide what trains. All samples are still for training."""
+    settings = context.settings
+    teacher = teacher or open_teacher(context.state, settings)
+    context = replace(context, synthetic_samples=count_synthetic_samples(context))
+    task = select_task(context, teacher)
+    state, kept_classes = task.adapt_head(context)
+    context = context.with_state(state)
+    bound, sampler = task.bind(context)
+    task_settings = choose_task_settings(context, bound, sampler)
+
+    selection = make_layer_selection(replace(settings, **task_settings))
+    selection = selection._replace(
+        head_operators=bound.head_operators, non_trainable_operators=bound.frozen_operators
+    )
+    reached = find_tensors_with_gradient(
+        state.graph, bound.gradient_tensors, through_time=bound.time_steps > 1
+    )
+    trainable = make_trainable(state, bound.outputs, selection, reached)
+    if bound.defers_lora_merge:
+        trainable = with_deferred_merging(trainable)
+    if trainable.without_gradient:
+        nothing_trains = not trainable.parameters
+        context.notifier.info(
+            explain_blocked_gradient(
+                trainable.graph, bound.gradient_tensors, trainable.without_gradient, nothing_trains
+            )
+        )
+    return TrainingSetup(
+        model=context.model,
+        dataset=context.dataset,
+        task=bound,
+        trainable=trainable,
+        training=sampler,
+        kept_classes=kept_classes,
+        task_settings=task_settings,
+        teacher=teacher,
+    )
+
+
+def split_samples(setup: TrainingSetup, config: RunConfig, notifier: Notifier) -> TrainingSetup:
+    """Decide which samples train and which validate."""
+    task, held_out = setup.task, setup.dataset.validation
+    sampler = task.drop_ignored_samples(setup.training, notifier)
+    if not config.validation_split:
+        validation = None
+        if held_out:
+            evaluated = task.evaluation_task
+            validation = evaluated.drop_ignored_samples(evaluated.bind_dataset(held_out), notifier)
+        training = task.select_training_samples(sampler, notifier)
+        return replace(setup, training=training, validation=validation)
+
+    if setup.dataset.explicit_validation:
+        raise SettingsError("--validation-data and --validation-split exclude each other")
+    if held_out:
+        notifier.info("The data's own validation part is left out, since a split was asked for.")
+    classes = task.read_sample_classes(sampler)
+    seed = config.seed if config.shuffle else None
+    train_part, val_part = split_positions(len(sampler), config.validation_split, classes, seed)
+    for part, positions in (("training", train_part), ("validation", val_part)):
+        if classes is not None and len(missing := np.setdiff1d(classes, classes[positions])):
+            reason = "" if config.shuffle else ", which without shuffling is cut from the end"
+            shown = ", ".join(map(str, missing[:10]))
+            notifier.warn(f"the {part} part of the split{reason} misses the classes {shown}.")
+    training = task.select_training_samples(sampler.subset(train_part), notifier)
+    return replace(setup, training=training, validation=sampler.subset(val_part))
+
+
+def validate_run(
+    setup: TrainingSetup, config: RunConfig, notifier: Notifier, allow_frozen: bool = False
+) -> None:
+    """Refuse now what would fail or hang later, and warn of what will go stale in the file."""
+    state, trainable = setup.state, setup.trainable
+    has_images = any(feed.is_augmented for feed in setup.training.inputs)
+    has_audio = setup.training.part_counts is not None
+    if (config.flip or config.crop) and not has_images:
+        raise SettingsError("--flip and --crop need a folder of images as --data")
+    if config.augment and not (has_images or has_audio):
+        raise SettingsError("--augment needs a folder of images or audio as --data")
+    if not allow_frozen:
+        require_parameters(trainable, state.name, config.settings.train_bias_only)
+    if config.hardware.cluster.size > 1:
+        _require_same_on_all_ranks(setup, config)
+    edited = replace(setup.task.annotate(state), graph=trainable.graph)
+    if trainable.graph is not state.file.graph:
+        serialize_model(edited)  # Fails now if the edited model cannot be written.
+    report_export_problems(
+        edited, {parameter.tensor for parameter in trainable.parameters}, notifier
+    )
+
+
+def _require_same_on_all_ranks(setup: TrainingSetup, config: RunConfig) -> None:
+    """Ranks that disagree would wait for each other forever, or sum unrelated gradients."""
+    shared_settings = settings_to_dict(replace(config.settings, threads=None, backend="auto"))
+    counts = len(setup.training), len(setup.validation or ())
+    local = setup.state.digest(), counts, shared_settings
+    if config.hardware.cluster.broadcast_object(local) != local:
+        raise SettingsError("this rank's model, sample count or settings differ from rank 0's")

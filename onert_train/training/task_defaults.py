@@ -1,0 +1,75 @@
+"""Chooses the epochs, batch size and augmentation from the task's defaults and the data's size."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ..data.sampler import Sampler
+from ..messages import Notifier
+from ..settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, flag_for
+from ..tasks.base import TaskContext
+from ..tasks.bound_task import BoundTask
+from ..tasks.defaults import TaskDefaults
+
+_AUDIO_DEFAULTS = TaskDefaults(samples_seen=3000, augment=True)
+_MAX_EPOCHS = 100
+_MAX_FLOPS = 5e13  # For a whole run: under ten minutes on two cores.
+_FORWARD_PASSES_PER_STEP = 3  # What a training step costs.
+_MIN_RECOVERY_STEPS = 60  # To win back what quantization lost, however few the samples.
+
+
+def choose_task_settings(context: TaskContext, task: BoundTask, sampler: Sampler) -> dict[str, Any]:
+    """Return values for settings that the user left open, where they differ from the usual ones."""
+    settings = context.settings
+    chosen = task.choose_settings(sampler, settings)
+    if chosen is None:
+        chosen = {} if task.is_synthetic else _apply_defaults(context, task, sampler)
+    if task.recovers_precision and settings.epochs is None:
+        batch_size = chosen.get("batch_size", settings.batch_size or DEFAULT_BATCH_SIZE)
+        min_epochs = math.ceil(_MIN_RECOVERY_STEPS / math.ceil(len(sampler) / batch_size))
+        chosen["epochs"] = max(chosen.get("epochs", DEFAULT_EPOCHS), min_epochs)
+    usual = {"epochs": DEFAULT_EPOCHS, "batch_size": DEFAULT_BATCH_SIZE}
+    return {
+        name: value
+        for name, value in chosen.items()
+        if value != usual.get(name, getattr(settings, name))
+    }
+
+
+def report_task_settings(chosen: Mapping[str, Any], notifier: Notifier) -> None:
+    """Show the chosen settings as the flags that would give the same run."""
+    flags = [
+        flag_for(name) if value is True else f"{flag_for(name)} {value}"
+        for name, value in chosen.items()
+    ]
+    if flags:
+        notifier.info(f"Chosen for this task: {' '.join(flags)}")
+
+
+def _apply_defaults(context: TaskContext, task: BoundTask, sampler: Sampler) -> dict[str, Any]:
+    """Return the task's default batch size and augmentation, and as many epochs as time allows."""
+    settings = context.settings
+    has_audio = sampler.part_counts is not None
+    has_texts = any(feed.column.texts for feed in sampler.inputs)
+    defaults = _AUDIO_DEFAULTS if has_audio else task.defaults
+    chosen: dict[str, Any] = {}
+    if defaults.batch_size and settings.batch_size is None:
+        chosen["batch_size"] = defaults.batch_size
+    can_augment = has_audio or any(feed.is_augmented for feed in sampler.inputs)
+    if defaults.augment and can_augment and settings.augment is None:
+        chosen["augment"] = True
+    if settings.epochs is not None or not (defaults.samples_seen or has_texts):
+        return chosen
+
+    wanted = min(max(math.ceil(defaults.samples_seen / len(sampler)), DEFAULT_EPOCHS), _MAX_EPOCHS)
+    sample_flops = max(1, sum(context.state.report.flops.values()) // task.ports.batch_size)
+    affordable = int(_MAX_FLOPS / (_FORWARD_PASSES_PER_STEP * sample_flops * len(sampler)))
+    chosen["epochs"] = min(wanted, max(affordable, 1 if has_texts else DEFAULT_EPOCHS))
+    selects_layers = settings.train or settings.freeze or settings.lora_rank or settings.train_last
+    if has_texts and context.state.new_head and not selects_layers and not affordable:
+        chosen |= {"epochs": wanted, "train_last": 1}
+        context.notifier.info(
+            "An epoch over all layers would take long, so only the new head trains; "
+            "with --epochs, all do."
+        )
+    return chosen

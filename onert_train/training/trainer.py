@@ -1,0 +1,240 @@
+"""`Trainer`: the weights, the optimizer and the compiled model, updated one step at a time."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ..compiler.bindings import Bindings
+from ..compiler.passes import Passes
+from ..data.sampler import Sampler
+from ..errors import DivergedError
+from ..graph.ops.base import op_label
+from ..kernels.arrays import Array
+from ..kernels.backend import load_backend
+from ..runtime.executable import Executable
+from ..runtime.memory import release_unused_memory
+from ..runtime.step_hooks import Profiler
+from ..transforms.quantization.requantize import QuantizationOverrides, with_quantization_overrides
+from .config import RunConfig
+from .draft import ModelDraft
+from .measurement import sum_scores
+from .memory_plan import SampleReuse, plan_memory
+from .optimizers import Optimizer
+from .recipe import Recipe
+from .setup import TrainingSetup
+from .snapshot import Snapshot
+from .weights import Weights
+
+_MAX_STEP = 1e30  # Leaves float32 enough room that an update cannot overflow a weight.
+
+
+class Trainer:
+    """Computes gradients and applies them. It knows nothing of epochs, validation or files."""
+
+    def __init__(
+        self,
+        setup: TrainingSetup,
+        config: RunConfig,
+        reuse: SampleReuse = "once",
+        *,
+        passes: Passes = Passes(),  # noqa: B008 - frozen
+        float_type: type[np.floating] = np.float32,
+    ) -> None:
+        """Compile the model and start with `config.recipe`. In float64, nothing is quantized."""
+        state, task, trainable = setup.state, setup.task, setup.trainable
+        self.setup = setup
+        self.config = config
+        self._cluster = config.hardware.cluster
+        quantizes = float_type is np.float32
+        backend = load_backend(config.hardware.backend) if quantizes else None
+        self.weights = Weights(
+            trainable, state.master_weights, config.seed, np.dtype(float_type), backend
+        )
+        state.release_mapped_pages()
+        self.draft = ModelDraft(task.annotate(state), trainable, self.weights, task.outputs)
+        # The scales and zero points that training has changed.
+        self.quantization: QuantizationOverrides = {}
+        self.graph = trainable.graph  # It has the `quantization`, but not the trained weights.
+        # With streamed samples: the last batch's extreme values for each of `draft.open_ranges`.
+        self.range_extents: Sequence[Array] = ()
+
+        training_task = task.for_training(
+            setup.training, config.label_smoothing, config.class_weights
+        )
+        self.scoring = training_task.make_scoring(keep_extra_outputs=reuse == "streamed")
+        limits = plan_memory(setup, config, self.weights, self.draft.is_lossy, reuse)
+        bindings = Bindings(
+            self.weights.forward_weights,
+            adapters=self.weights.adapters,
+            float_type=np.dtype(float_type),
+            open_ranges=self.draft.open_ranges,
+            rounds_activations=quantizes,
+        )
+        self.executable = Executable(
+            trainable.graph,
+            task.ports,
+            setup.training,
+            replace(limits, passes=passes),
+            bindings,
+            self.weights.slices,
+        )
+        self.plan = self.executable.plan_gradient(self.scoring)
+        self.optimizer = Optimizer(self.executable.backend, self.weights.flat)
+        self.start_recipe(config.recipe)
+
+    def start_recipe(self, recipe: Recipe) -> None:
+        """Continue from the current weights with this recipe and a fresh optimizer state."""
+        self.recipe = recipe
+        self.step_count = 0
+        self.optimizer_reset_step = 0  # Adam's bias correction counts steps from here.
+        self.profiler = Profiler() if self.config.profile else None
+        self.optimizer.restart(recipe, self.weights.compute_rms_scale)
+        if recipe.weight_decay or self._cluster.size > 1:
+            self.executable.mark_all_weights_touched()
+
+    def reset_optimizer(self) -> None:
+        """Clear the optimizer's moments, but keep counting steps."""
+        for array in self.optimizer.state:
+            array.fill(0)
+        self.optimizer_reset_step = self.step_count
+
+    def compute_gradient(self, sampler: Sampler, rows: Array) -> tuple[Array | None, Array]:
+        """Return the flat gradient and the sums of losses and metrics, over all ranks.
+
+        The gradient is None if none of the rows counts for a loss.
+        """
+        scoring = self.scoring
+        batch = sampler.make_batch(self._cluster.take_share(rows))
+        sample_weights = sampler.get_weights(batch.rows)
+        sums = scoring.make_sums()
+        self.range_extents = ()
+        totals = [len(rows)] * len(scoring.loss_weights)
+        if scoring.ignores_targets or sampler.sample_weights is not None:
+            weight_sums = np.array(
+                [shares.sum() for shares in scoring.compute_sample_weights(sampler, batch)]
+            )
+            self._cluster.all_reduce(weight_sums)
+            totals = weight_sums.tolist()
+        if not any(totals):
+            return None, sums
+        is_mean = self.config.reduction == "mean"
+        factors = [
+            sample_weights * (weight / total if is_mean and total else weight)
+            for weight, total in zip(scoring.loss_weights, totals, strict=True)
+        ]
+        with self.executable.limit_threads():
+            gradient, results = self.executable.compute_gradient(
+                sampler, batch, scoring, factors, self.profiler
+            )
+            self.weights.mask_sparse_gradient(gradient)
+            scoring.accumulate(sums, results, sample_weights)
+        self.range_extents = results[len(factors) :]
+        self._cluster.all_reduce(gradient)
+        self._cluster.all_reduce(sums)
+        return gradient, sums
+
+    def step(self, sampler: Sampler, rows: Array, learning_rate: float) -> Array:
+        """Make one update. Return the sums of losses and metrics from before it."""
+        with self.executable.limit_threads():
+            gradient, sums = self.compute_gradient(sampler, rows)
+            if gradient is None:
+                return sums
+            started = time.perf_counter()
+            norm = self.compute_norm(gradient)
+            clip_factor = self.recipe.get_clip_factor(norm)
+            is_finite = math.isfinite(sum(sums.tolist())) and norm < math.inf
+            if not (is_finite and learning_rate * max(1, norm * clip_factor) < _MAX_STEP):
+                raise self._explain_divergence(sampler.with_rows(rows), gradient)
+            self.step_count += 1
+            optimizer_step = self.step_count - self.optimizer_reset_step
+            self.executable.for_each_weight_slice(
+                partial(self.optimizer.apply, gradient, optimizer_step, learning_rate, clip_factor)
+            )
+            self.mark_weights_changed()
+        if self.profiler:
+            seconds = time.perf_counter() - started
+            self.profiler.add("optimizer", True, seconds * self.plan.workers)
+        return sums
+
+    def compute_norm(self, gradient: Array) -> float:
+        """Return the L2 norm. It is infinite if a square overflows, as it would in Adam too."""
+        squares: list[float] = []
+
+        def add_slice(part: slice, active: Array) -> None:
+            total = np.zeros(1, gradient.dtype)
+            self.executable.backend.sum_squares(gradient[part], active, total)
+            squares.append(total.item())
+
+        self.executable.for_each_weight_slice(add_slice)
+        return math.sqrt(math.fsum(squares))
+
+    def compute_loss(self, sampler: Sampler) -> float:
+        """Return the loss that a step would see on these samples, or infinity if it is NaN."""
+        sums = sum_scores(self.executable, self.scoring, sampler, self._cluster)
+        return self.scoring.get_total_loss(sums) if np.isfinite(sums).all() else math.inf
+
+    def _explain_divergence(self, batch: Sampler, gradient: Array) -> DivergedError:
+        """Return an error that names the first operator with a result that is not finite."""
+        factors = [weight / len(batch) for weight in self.scoring.loss_weights]
+        gradients = self.weights.split_by_tensor(gradient)
+        magnitudes = {
+            parameter: np.abs(gradients[parameter.tensor]).max()
+            for parameter in self.setup.trainable.parameters
+            if parameter.tensor in gradients
+        }
+        location = self.executable.locate_non_finite(batch, self.scoring, factors, True)
+        if magnitudes and not location:
+            operation, _ = max(magnitudes, key=magnitudes.__getitem__).uses[0]
+            location = f"first in the update of {op_label(operation)}"
+        return DivergedError(
+            f"in step {self.step_count + 1} the loss or a gradient is not finite, "
+            f"{location or 'in its sum'}. Try a lower --learning-rate or --clip-norm, and check "
+            "the scale of the inputs"
+        )
+
+    def mark_weights_changed(self) -> None:
+        """Update all that is derived from the weights. Call it after writing to `weights.flat`."""
+        if self.weights.has_derived:
+            with self.executable.limit_threads():
+                self.weights.refresh()
+        self.draft.invalidate()
+
+    def set_quantization(self, overrides: QuantizationOverrides) -> None:
+        """Continue with these scales and zero points. The float master weights stay as they are."""
+        if overrides == self.quantization:
+            return
+        self.quantization = overrides
+        self.graph = with_quantization_overrides(self.setup.trainable.graph, overrides)
+        self.weights.set_graph(self.graph)
+        self.draft.set_graph(self.graph)
+        self.executable.set_graph(self.graph)
+        self.plan = self.executable.plan_gradient(self.scoring)
+        self.mark_weights_changed()
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.weights.flat, self.quantization)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        snapshot.restore(self.weights.flat)
+        self.set_quantization(snapshot.quantization)
+        self.mark_weights_changed()
+
+    def copy_weights(self) -> dict[int, Array]:
+        """Return copies of the trained weights by tensor index."""
+        views = self.weights.split_by_tensor(self.weights.flat)
+        return {index: view.copy() for index, view in views.items()}
+
+    def assign_weights(self, tensors: Mapping[int, Array]) -> None:
+        views = self.weights.split_by_tensor(self.weights.flat)
+        for index, values in tensors.items():
+            views[index][...] = values
+        self.mark_weights_changed()
+
+    def release_memory(self) -> None:
+        """Free the arenas until the next step, to make room for other work."""
+        self.executable.free_arenas()
+        release_unused_memory(self.setup.state)

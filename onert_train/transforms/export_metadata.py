@@ -1,0 +1,124 @@
+"""Builds the metadata in which a saved model stores its class names and input scaling.
+
+TFLite's standard metadata and label files are used where they can express the information. The
+rest goes into a metadata entry of onert-train's own. An "attachment" is a file in the zip archive
+that is appended to a TFLite model.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..analysis.class_axis import CLASS_INDEX_DECISIONS
+from ..analysis.detectors import find_detector
+from ..analysis.gradient_flow import find_output_decision
+from ..circle import schema, ultralytics
+from ..circle.attachments import read_attachments
+from ..circle.dataset_metadata import DatasetMetadata, build_dataset_metadata
+from ..circle.metadata_reader import has_class_names
+from ..circle.metadata_writer import LabelFile, build_tflite_metadata
+from ..state import ModelState
+
+
+class ExtraMetadata(NamedTuple):
+    """The metadata entries and attachments to add to a model file, each by name."""
+
+    entries: dict[str, bytes]
+    attachments: dict[str, bytes]
+
+
+def update_label_files(state: ModelState) -> dict[str, bytes]:
+    """Return new contents for the label files that the model file already has.
+
+    A model may have one label file per language. A class whose name is unchanged keeps its
+    translations.
+    """
+    description = state.description
+    files = {}
+    for output, names in state.class_names.items():
+        if _can_use_label_file(state, output):
+            for file_name, translations in description.label_files.get(output, {}).items():
+                lines = _translate(names, description.get_class_names(output), translations)
+                files[file_name] = _encode_label_file(lines)
+        if description.ultralytics_names:
+            files |= ultralytics.replace_class_names(read_attachments(state.file.data), names)
+    return files
+
+
+def build_extra_metadata(state: ModelState) -> ExtraMetadata:
+    """Return what the file needs in order to store the class names, scaling and mask colours."""
+    if not (state.class_names or state.scalings or state.class_colours):
+        return ExtraMetadata({}, {})
+    file = state.file
+    description = state.description
+    is_tflite = file.identifier == schema.TFLITE
+    outputs = {index for entry in file.graph.entries for index in entry.outputs}
+    custom_labels = dict(
+        state.stored_metadata.labels
+    )  # The class names for onert-train's own entry.
+    new_label_files = {}
+    attachments: dict[str, bytes] = {}
+    for output, names in state.class_names.items():
+        custom_labels.pop(output, None)
+        can_use_label_file = _can_use_label_file(state, output)
+        if can_use_label_file and description.get_class_names(output):
+            continue  # `update_label_files` writes these names.
+        if not has_class_names(names) or output not in outputs:
+            continue
+        if is_tflite and can_use_label_file and output in file.subgraphs[0].outputs:
+            file_name = _unused_label_file_name([*description.attachments, *attachments])
+            new_label_files[output] = LabelFile(file_name, _holds_class_indices(state, output))
+            attachments[file_name] = _encode_label_file(names)
+        else:
+            custom_labels[output] = list(names)
+
+    scalings = {**state.stored_metadata.scalings, **state.scalings}
+    palettes = {**state.stored_metadata.colours, **state.class_colours}
+    colours = {output: list(palette) for output, palette in palettes.items() if palette}
+    entries = build_dataset_metadata(file, DatasetMetadata(scalings, custom_labels, colours))
+    if is_tflite:
+        # Metadata with anchors also states the number of classes, which a new head changes.
+        detector = find_detector(state) if state.new_head and description.anchor_config else None
+        num_classes = detector.num_classes if detector else None
+        entries |= build_tflite_metadata(file, state.scalings, new_label_files, num_classes)
+    return ExtraMetadata(entries, attachments)
+
+
+def _translate(
+    names: Sequence[str], old_names: Sequence[str], translations: Sequence[str]
+) -> list[str]:
+    """Return `names`, with the translation in place of each name that is the same as before."""
+    lines = list(names)
+    for i, (name, old_name, translation) in enumerate(
+        zip(names, old_names, translations, strict=False)
+    ):
+        if name == old_name:
+            lines[i] = translation
+    return lines
+
+
+def _can_use_label_file(state: ModelState, output: int) -> bool:
+    """Return whether a standard label file can hold the class names of this output.
+
+    Such a file has one line per element of an axis, or per class index. It does not suit a binary
+    classifier with one output value and two class names.
+    """
+    has_class_axis = len(state.class_names[output]) in state.report.shapes[output]
+    return has_class_axis or _holds_class_indices(state, output) or find_detector(state) is not None
+
+
+def _holds_class_indices(state: ModelState, output: int) -> bool:
+    return find_output_decision(state.graph, output) in CLASS_INDEX_DECISIONS
+
+
+def _unused_label_file_name(existing: Sequence[str]) -> str:
+    name = "labels.txt"
+    number = 0
+    while name in existing:
+        number += 1
+        name = f"labels_{number}.txt"
+    return name
+
+
+def _encode_label_file(names: Sequence[str]) -> bytes:
+    """Return one name per line, in UTF-8. Line breaks within a name become spaces."""
+    return "".join(" ".join(name.splitlines()) + "\n" for name in names).encode(errors="replace")

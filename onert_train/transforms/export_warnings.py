@@ -1,0 +1,104 @@
+"""Warns, before training, about parts of the saved file that will be stale, lost or unsupported."""
+
+from collections.abc import Collection
+
+from ..analysis.parameters import WEIGHT_ROLES, classify_constants
+from ..circle import schema
+from ..circle.positional_metadata import update_positional_metadata
+from ..errors import ModelError
+from ..graph.activation_ranges import ambiguous_activations
+from ..graph.ir import Graph
+from ..graph.ops import op_label
+from ..messages import Notifier
+from ..state import ModelState
+from .biases import find_biases_rejected_by_onert
+from .export import build_subgraphs, serialize_with_extras
+from .export_metadata import build_extra_metadata
+
+
+def report_export_problems(state: ModelState, trained: Collection[int], notifier: Notifier) -> None:
+    """Report the problems of the file that results from training the `trained` tensors."""
+    _compatibility_warnings(state, notifier)
+    try:  # A trial serialization shows whether the file can take the extra metadata.
+        extras = build_extra_metadata(state)
+        if extras.entries or extras.attachments:
+            serialize_with_extras(state, extras)
+    except ModelError as error:
+        notifier.warn(f"the file cannot remember its class names and input scaling: {error}.")
+    if state.new_head and len(state.graph.entries) > 1:
+        notifier.warn("only this signature gets the new head; the others keep theirs.")
+    if state.new_head and state.new_head.isdisjoint(trained):
+        notifier.warn("the new head is not among the trained operators.")
+    _stale_signature_warnings(state.graph, trained, notifier)
+    _stale_metadata_warnings(state, notifier)
+
+
+def _compatibility_warnings(state: ModelState, notifier: Notifier) -> None:
+    """Warn of how runtimes will treat the saved file."""
+    file = state.file
+    for warning in file.warnings:
+        notifier.warn(warning)
+    if not state.new_head and (ambiguous := ambiguous_activations(file.graph)):
+        layer, activation = next(iter(ambiguous.items()))
+        if activation == "NONE":
+            consequence = "not taken as a ReLU, so its results may become negative"
+        else:
+            consequence = f"taken as a {activation} that the converter left out, so it stays"
+        notifier.warn(f"the range of {op_label(layer)} starts at 0. That is {consequence}.")
+    for name, content in update_positional_metadata(file, build_subgraphs(state), {}).items():
+        if content is None:
+            notifier.warn(f"the metadata {name} no longer fits the graph, and is left out.")
+    layers = find_biases_rejected_by_onert(file.graph, state.graph)
+    if layers and file.identifier == schema.TFLITE:
+        notifier.warn(f"LiteRT takes the bias added to {op_label(layers[0])}, but onert does not.")
+
+
+def _stale_signature_warnings(graph: Graph, trained: Collection[int], notifier: Notifier) -> None:
+    """Warn of each other signature that shares trained layers but also has weights of its own.
+
+    Those may be copies of trained weights into which the converter folded a factor or a transpose.
+    """
+    if len(graph.entries) < 2:
+        return
+    all_parameters = classify_constants(graph).parameters
+    for entry in graph.entries:
+        if entry is graph.entry or not entry.names:
+            continue
+        parameters = [
+            parameter
+            for parameter in all_parameters
+            if any(use.operation.index in entry.operations for use in parameter.uses)
+        ]
+        unshared_layers = [
+            parameter.uses[0].operation
+            for parameter in parameters
+            if parameter.role in WEIGHT_ROLES
+            and not any(graph.entry_contains(use.operation) for use in parameter.uses)
+        ]
+        if unshared_layers and any(parameter.tensor in trained for parameter in parameters):
+            notifier.warn(
+                f"the signature {entry.names[0]} shares layers that train, but also has "
+                f"weights of its own, as in {op_label(unshared_layers[0])}. Those stay, and may "
+                f"then no longer fit; check it with `eval --signature {entry.names[0]}`."
+            )
+
+
+def _stale_metadata_warnings(state: ModelState, notifier: Notifier) -> None:
+    """Report TFLite metadata and appended files that describe the old model."""
+    description = state.description
+    for name in description.calibration_files:
+        notifier.warn(f"the score calibration in the appended {name} is now stale.")
+    if state.edits and description.has_metadata:
+        notifier.info(
+            "The descriptions and statistics in TFLITE_METADATA stay as they were written."
+        )
+    if not state.new_head:
+        return
+    rewritten = set(description.ultralytics_names)
+    for output in state.class_names:
+        rewritten.update(description.label_files.get(output, {}))
+    for name in description.attachments:
+        if name in rewritten:
+            notifier.info(f"The appended {name} will list the new classes.")
+        elif not description.vocabulary:
+            notifier.warn(f"the appended {name} stays as it is; check that it still applies.")

@@ -1,0 +1,5 @@
+"""Head surgery: change the number of classes that a model predicts.
+
+`replace` gives the model a freshly initialized head, `extend` appends classes to the trained head,
+and `resize` updates the shapes in the operators after the head.
+"""

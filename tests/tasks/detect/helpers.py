@@ -1,0 +1,31 @@
+"""The detector variants and training settings that the detection tests share."""
+
+from functools import partial
+
+import numpy as np
+
+from onert_train import Settings
+from tests.builders.task_datasets import generate_scenes
+from tests.builders.task_models import make_mediapipe_detector, make_ssd, make_yolo
+from tests.number_types import convert_model
+
+SETTINGS = Settings(
+    num_classes="auto", epochs=30, learning_rate=0.01, schedule="cosine", augment=False
+)
+
+
+def make_float16_ssd():
+    images = np.stack([image[:, :48] for image, _ in generate_scenes(8)]).astype(np.float32)
+    return convert_model(make_ssd(shares_heads=True), "float16", images)
+
+
+DETECTORS = {
+    "ssd": make_ssd,
+    "shared heads": partial(make_ssd, shares_heads=True, use_regular_nms=True),
+    "softmax": partial(make_ssd, activation="SOFTMAX"),
+    "float16": make_float16_ssd,
+    "mediapipe": make_mediapipe_detector,
+    "yolo": make_yolo,
+    "yolo in pixels": partial(make_yolo, classes=1, split_op="SPLIT_V", in_pixels=True),
+    "yolo with slices": partial(make_yolo, classes=4, split_op="SLICE"),
+}

@@ -1,0 +1,105 @@
+"""The automatic recipe is safe, and the run reports it in a form that reproduces the result."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from onert_train import Data, Observer, Settings
+from tests.builders.trained_classifiers import (
+    FLOWER_CLASSES,
+    blob_model,
+    flower_images,
+    flower_model,
+)
+from tests.support import SHARED, Recorder, blobs, cnn, mlp, needs_shared
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_defaults_do_not_harm_a_trained_model_on_15_noisy_samples(seed):
+    model = blob_model()
+    test_data = Data(*blobs(600, seed=7))
+    x, y = blobs(15, seed=seed + 20)
+    y[:2] = (y[:2] + 1) % 3  # Two wrong labels.
+    before = model.evaluate(test_data).accuracy
+    model.fit(Data(x, y), Settings(seed=seed))
+    assert model.evaluate(test_data).accuracy >= before - 0.01
+
+
+@needs_shared
+def test_the_defaults_stay_stable_over_a_long_run_with_embeddings(tmp_path):
+    from benchmarks.workloads import WorkloadBuilder
+
+    workload = WorkloadBuilder(SHARED, tmp_path).embeddings()
+    workload.model.fit(workload.training, Settings(epochs=40, num_classes=10, seed=2))
+    assert workload.model.evaluate(workload.test).accuracy >= 0.86
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_permuted_classes_are_learned_with_a_head_stage(seed):
+    x, y = flower_images(FLOWER_CLASSES, 24)
+    data = Data(x, np.array([0, 1, 3, 4, 2])[y], input_range="-1..1")
+    history = flower_model().fit(data, Settings(seed=seed))
+    assert history.head
+    assert history.after.accuracy > 0.95
+
+
+@pytest.mark.parametrize(
+    "options", [[], ["--num-classes", 4], ["--optimizer", "sgd"], ["--train-last", 1]]
+)
+def test_the_printed_flags_reproduce_the_run(cli, options):
+    cnn().save("m.tflite")
+    x, y = blobs(200, (12, 12, 3))
+    np.savez("d.npz", x=x, y=y)
+    arguments = ["m.tflite", "--data", "d.npz", "--batch-size", 8, "--report", "r.json", *options]
+    flags = re.search(r"Chosen recipe: (.*)", cli(*arguments, "-o", "a.tflite").out)[1].split()
+    assert "Chosen recipe" not in cli(*arguments, *flags, "-o", "b.tflite").out
+    assert Path("a.tflite").read_bytes() == Path("b.tflite").read_bytes()
+    assert json.loads(Path("r.json").read_text())["epochs"][-1]["accuracy"] > 0.95
+
+
+# The settings for which None means "off" rather than "choose for me".
+OPTIONAL_SETTINGS = {
+    "checkpoint_dir",
+    "class_weights",
+    "clip_norm",
+    "early_stop",
+    "ignore_label",
+    "log",
+    "lora_rank",
+    "loss_weight",
+    "memory_budget",
+    "num_classes",
+    "quantize",
+    "signature",
+    "teacher",
+    "train_last",
+}
+
+
+def test_the_settings_in_the_history_are_complete_and_reproduce_the_run():
+    data = Data(*blobs(40, (12, 12, 3)))
+    automatic, repeated = cnn(), cnn()
+    settings = automatic.fit(data, Settings(batch_size=8), Observer()).info.settings
+    assert {name for name, value in vars(settings).items() if value is None} <= OPTIONAL_SETTINGS
+    assert settings.backend != "auto"
+    recorder = Recorder()
+    repeated.fit(data, settings, recorder)
+    assert repeated.to_bytes() == automatic.to_bytes()
+    assert not recorder.said("Chosen")
+
+
+def test_an_explicit_learning_rate_gives_plain_optimizer_steps():
+    fitted, stepped = mlp(), mlp()
+    x, y = blobs(8)
+    recorder = Recorder()
+    fitted.fit(
+        Data(x, y), Settings(epochs=3, batch_size=8, shuffle=False, learning_rate=0.01), recorder
+    )
+    stepper = stepped.stepper(Settings(learning_rate=0.01))
+    for _ in range(3):
+        stepper.step(x, y)
+    assert fitted.to_bytes() == stepped.to_bytes()
+    assert not recorder.notes
