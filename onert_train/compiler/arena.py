@@ -1,6 +1,9 @@
 """Static memory allocation: places a schedule's values in one block of memory, the arena.
 
 A value's memory is reused after the last step that touches it (liveness analysis).
+
+A schedule is the list of forward and backward steps, and a value is one of its tensors. A view
+shares the memory of its `owner`. `lanes` is the micro-batch size, in runs of the model file.
 """
 
 import bisect

@@ -1,6 +1,8 @@
 """Derives a decoder's attention mask by running the masking operators of the model file.
 
 This finds causal, sliding-window and other masks without knowing the architecture.
+
+A lane is an index on axis 0 of each array: one run of the model, here for one token position.
 """
 
 from collections.abc import Mapping
@@ -68,7 +70,8 @@ class AttentionMask:
         """
         cache_start, rows = self._cache
         if start < cache_start or stop > cache_start + rows.shape[2]:
-            # Generation only moves forward, a few positions at a time. Training returns to 0.
+            # Generation asks for a few late positions and never goes back, so earlier rows are
+            # dropped. Training starts each sequence at position 0, so it keeps them.
             is_generating = stop - start <= start // 4
             cache_start = start if is_generating else 0
             rows = self._compute_rows(cache_start, stop)

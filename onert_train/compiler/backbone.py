@@ -55,6 +55,7 @@ def _find_frozen_output_activations(program: Program) -> set[Node]:
     reached = set(program.outputs) - changing
     nodes = set()
     for node in reversed(program.nodes):
+        # Only layers (matrix products and convolutions) count FLOPs, so the walk stops at one.
         if reached.intersection(node.outputs) and not node.op.flops:
             nodes.add(node)
             reached.update(node.present_inputs)

@@ -1,4 +1,7 @@
-"""The options of lowering: weights, shapes and modes that override the model file's contents."""
+"""The options of lowering: weights, shapes and modes that override the model file's contents.
+
+Lowering turns the file's graph into a program: a list of operators with fixed shapes.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -38,7 +41,8 @@ class Bindings:
     # LoRA adapters, by the weight tensor that each adapts.
     adapters: Mapping[int, LoRAAdapter] = field(default_factory=dict)
     timing: TimeUnrolling | None = None
-    # A language model's decode signature. If it is set, each lane is one position of a sequence.
+    # A language model's decode signature. If it is set, its single-token runs are computed side
+    # by side, one for each position of a sequence.
     decoder: DecodeSignature | None = None
     # The program is only for shape inference and will not run, so large constants are not read.
     shapes_only: bool = False

@@ -2,6 +2,9 @@
 
 Their bodies are separate programs, which run on just the lanes that reach them. The backward pass
 recomputes the forward pass, so the memory plan needs no room for an unknown number of iterations.
+
+A lane is one run of the model file, and axis 0 of each array counts lanes. `lanes` is their number
+where it is an int, and their indices where it is an array. A slot is an input's position.
 """
 
 import threading
@@ -61,9 +64,10 @@ def select_branches(conditions: Array, num_branches: int) -> Array:
 
 
 class _Subprogram:
-    """A body or a loop condition, run without an arena.
+    """A compiled body or loop condition, with its forward and backward pass.
 
-    Each input's `gradient_offset` must be its slot.
+    Its arrays are allocated anew in each run. Each input's `gradient_offset` must be its slot,
+    because `_run_schedule` uses it as the index into `input_gradients`.
     """
 
     def __init__(self, program: Program) -> None:
@@ -82,7 +86,9 @@ class _Subprogram:
         seeds = {}
         for gradient, output in zip(output_gradients, program.outputs, strict=True):
             if output.dtype.kind in "fc" and not output.is_constant:
-                op = View(make_site(gradient))  # A seed must be the output of a node.
+                # Backpropagation starts at seeds, which must be outputs of nodes. So each given
+                # gradient passes through an identity node.
+                op = View(make_site(gradient))
                 node = Node(op, [gradient], make_outputs(op, [gradient]), "gradient")
                 nodes.append(node)
                 seeds[node.outputs[0]] = output

@@ -2,6 +2,10 @@
 
 For each operation this validates the inputs, infers the output shapes, folds constants, and adds
 the fused activation and the fake quantization of the outputs. `lowering` adds control flow.
+
+An operation and a tensor belong to the file's graph; a node and a `Value` are their counterparts in
+the compiled program. A `rule` is an operator type's `OpDef`. It builds the operator from a `Site`,
+which holds and validates one operation's inputs and options. A slot is an input's position.
 """
 
 from collections.abc import Sequence
@@ -34,9 +38,8 @@ from .row_lists import RowLists
 # The total cost of constant folding, in elements and FLOPs. The rest is computed at every step.
 _FOLDING_BUDGET = 1 << 26
 _MAX_TRIVIAL_FOLDING_COST = 64  # Nodes this cheap are folded even when the budget is spent.
-_MAX_SMALL_CONSTANT_SIZE = (
-    1 << 14
-)  # A constant with more elements is taken to be weights, which decide no shape.
+# A constant with more elements is taken to be weights, which decide no shape.
+_MAX_SMALL_CONSTANT_SIZE = 1 << 14
 MAX_DECODED_WEIGHTS = 1 << 25
 """The number of frozen quantized or float16 weights that a model may keep expanded to float32.
 
@@ -67,7 +70,7 @@ def _make_parameter(array: Array, index: int, gradient_offset: int = 0) -> Value
     return Value(
         array.shape,
         array.dtype,
-        False,
+        False,  # `varies`: all samples share it.
         array[None],
         index,
         trained=True,
@@ -108,7 +111,7 @@ class Emitter:
         return self.bindings.float_type if tensor.is_real else tensor.dtype
 
     def make_placeholder(self, index: int) -> Value:
-        """Return a value without a producer, with the tensor's bound or declared shape."""
+        """Return a value without a producer, shaped as in `bindings`, or else as in the file."""
         tensor = self.graph.tensors[index]
         shape = self.bindings.input_shapes.get(index, tensor.shape)
         return Value(shape, self.compute_type(tensor), tensor=index)
@@ -178,6 +181,7 @@ class Emitter:
         site.require(
             len(results) >= len(output_types), f"it cannot have {len(output_types)} outputs"
         )
+        # A stateful layer, such as an LSTM, gives its variable tensors their next values.
         for slot, position in op.updates.items():
             if operation.keeps_state and self.graph.tensors[operation.inputs[slot]].variable:
                 self.values[operation.inputs[slot]] = results[position]
@@ -251,7 +255,7 @@ class Emitter:
             if index in graph.producers:
                 if graph.producers[index].within is not None:
                     return True
-            elif index in graph.links:
+            elif index in graph.links:  # It enters a loop or branch, as a loop variable does.
                 return True
         return False
 
@@ -294,6 +298,8 @@ class Emitter:
         `bounds` are those of the fused ReLU, if there is one.
         """
         tensor = self.graph.tensors[index]
+        # A tensor whose range will be recalibrated is not clamped to its old range. It keeps only
+        # the ReLU that the old range may have stood for.
         if index in self.bindings.open_ranges:
             if index in self._implied_activations:
                 bounds = RELU_BOUNDS[self._implied_activations[index]]

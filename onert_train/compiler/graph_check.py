@@ -2,6 +2,9 @@
 
 A damaged graph raises `ModelError`. An unsupported operation is only recorded, because the outputs
 that do not depend on it can still be trained.
+
+To lower an operation is to compile it to nodes with known shapes. A `rule` is an operator type's
+`OpDef`, and `rule.static` lists the positions of the inputs whose values decide shapes.
 """
 
 from collections.abc import Iterable, Sequence
@@ -142,6 +145,7 @@ def _contradicts_declared_shape(tensor: Tensor, shape: Shape) -> bool:
     if len(tensor.shape) != len(shape) or tensor.size <= 1:
         return False
     declared = tensor.shape
+    # The signature is the declared shape with -1 for each dynamic dimension.
     if tensor.signature and len(tensor.signature) == len(shape):
         declared = tensor.signature
     sizes = zip(declared[1:], shape[1:], strict=True)

@@ -2,6 +2,10 @@
 
 Time steps and loops with a constant trip count are unrolled, and branches with a constant condition
 are inlined. Control flow that depends on the data becomes an operator of `dynamic_control_flow`.
+
+The graph is the file's, with tensors known by index. The program is a flat list of nodes that read
+and write `Value`s of fixed shapes. `bindings` holds what overrides the file, such as the trainable
+weights and the input shapes.
 """
 
 from collections import defaultdict
@@ -44,6 +48,7 @@ def lower(graph: Graph, outputs: Sequence[int], bindings: Bindings) -> Program:
     needed = upstream_of(graph, all_outputs)
     decoder = bindings.decoder
     if decoder:
+        # An embedder is a separate graph that computes one of the decoder's inputs.
         for index, embedder in decoder.embedders.items():
             embedding = lower(embedder, embedder.outputs, Bindings(float_type=bindings.float_type))
             lowering.prepend_program(index, embedding)
@@ -205,6 +210,7 @@ class Lowering(Emitter):
         """
         body_inputs = control_flow_tensors(control).inside if single_iteration else ()
         is_inside = partial(self._encloses, control)
+        # The search stops at `body_inputs`. False keeps it out of earlier time steps.
         needed = upstream_of(self.graph, results, is_inside, False, body_inputs)
         return _Block(self.list_operations(control, needed), needed)
 
@@ -373,6 +379,7 @@ class Lowering(Emitter):
     def _emit_control_node(
         self, op: DynamicLoop | DynamicBranch, inputs: Sequence[Value], control: Operation
     ) -> Sequence[Value]:
+        # Its backward pass adds to the gradient of every input, and overwrites none.
         op.accumulates = range(len(inputs))
         node = Node(op, inputs, make_outputs(op, inputs), op_label(control), control)
         self.nodes.append(node)

@@ -1,4 +1,7 @@
-"""Observers: nodes that reduce an activation to a few statistics, such as its range or moments."""
+"""Observers: nodes that reduce an activation to a few statistics, such as its range or moments.
+
+A lane is one run of the model file, on `model_batch_size` samples.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -4,6 +4,8 @@ Under a causal mask, a token's attention over the KV cache reads just the keys a
 tokens up to it have written. So each position gets a lane, each attention becomes a causal
 attention across the lanes, and the caches disappear. All other operators stay as the file has them,
 which makes this independent of the architecture.
+
+A lane is one run of the decode program, and axis 0 of each array counts lanes.
 """
 
 import math
@@ -186,6 +188,7 @@ class _AttentionRewriter:
             num_key_heads, queries_per_head, queries.shape[-1], node.outputs[0].shape[-1]
         )
         scaling = _match_score_scaling(key_path, score_path, beta)
+        # The default `LogitScaling()` is the identity.
         scales_values = _match_score_scaling(value_path, [], 1) != LogitScaling()
         if not scaling or scales_values:
             _raise_unsupported(
@@ -228,7 +231,7 @@ class _AttentionRewriter:
     def _extract_update(
         self, cache_path: Sequence[Node], batch_shape: Sequence[int], positions_are_rows: bool
     ) -> list[Node]:
-        """Return nodes that compute the current token's keys or values, head after head.
+        """Return nodes that compute the current token's keys or values, flat and ordered by head.
 
         The path may transpose or repeat the cache on its way to the product. To find out how, this
         sends arrays of indices through the path in place of the cache.

@@ -2,6 +2,9 @@
 
 Unlike the file's `Graph`, a `Program` computes quantized tensors as floats, has static shapes, and
 has its constants folded.
+
+A `Value` is a tensor of the program, and a slot is an input's position. A lane is one run of the
+model file; a value `varies` by lane if it depends on the samples.
 """
 
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,6 +1,9 @@
 """Chooses the activations that the backward pass recomputes instead of keeping them in memory.
 
 This is gradient checkpointing (Chen et al., 2016, "Training Deep Nets with Sublinear Memory Cost").
+
+A `Value` is a tensor of the program, and `op.reads(slot)` lists the inputs, or OUTPUT, that the
+gradient of input number `slot` needs.
 """
 
 from ..graph.ops.base import OUTPUT
@@ -25,7 +28,10 @@ def find_decoded_weights(program: Program) -> set[Value]:
 
 
 def find_cheap_values(program: Program, requires_grad: set[Value]) -> set[Value]:
-    """Return the values that one pass over memory recomputes from values that are kept anyway."""
+    """Return the values that are cheap to recompute from values that are kept anyway.
+
+    Their operators run only backend kernels (`recordable`) and no matrix product (no `flops`).
+    """
     saved = _find_saved_for_backward(program, requires_grad)
     cheap: set[Value] = set()
     for node in program.nodes:

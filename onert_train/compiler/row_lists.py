@@ -89,7 +89,8 @@ class RowLists:
     ) -> Value | None:
         """Apply an operator that only selects or places whole rows, without copying any data.
 
-        Return None if it is cheaper to run the operator as an ordinary node.
+        Return None if it is cheaper to run the operator as an ordinary node. `has_loop_index` says
+        that it reads integers that change between the loop's iterations, as in `x[i]`.
         """
         axis = op.row_axis
         assert axis is not None

@@ -1,10 +1,12 @@
 """Reverse-mode automatic differentiation: turns a `Program` into a `Schedule`.
 
 The schedule has the forward steps, then only the backward steps that the trainable parameters need.
-Every step writes new values, except where it accumulates into a gradient. The arena planner, which
+Every step writes new values, except where it accumulates into a gradient. `arena.plan_arena`, which
 knows when each value dies, decides later which steps run in place.
 
-As in the operators, `dy` is the gradient of a node's output and `dx` that of an input.
+As in the operators, `dy` is the gradient of a node's output and `dx` that of an input. A slot is
+an input's position. A lane is one run of the model file; a value `varies` by lane if it depends on
+the samples, and shares the memory of its `owner` if it is a view.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -77,7 +79,8 @@ def _make_operator_step(node: Node, phase: Phase) -> Step:
     """Return a step that calls the node's operator. The caller fills in its values."""
     op = node.op
     run = op.backward if phase == "backward" else op.forward
-    # An operator expects one lane at some inputs, such as weights. If one varies, lanes run singly.
+    # `op.shared` lists the inputs, such as weights, that the operator assumes all lanes to share.
+    # If one of them depends on the samples after all, the operator is called once per lane.
     lane_by_lane = any(value and value.varies for value in map(node.input, op.shared))
     return Step(run, node, phase, flops=op.flops, lane_by_lane=lane_by_lane, binds=op.recordable)
 

@@ -1,4 +1,8 @@
-"""The `Step` and `Schedule` types, and the functions of the steps that only combine gradients."""
+"""The `Step` and `Schedule` types, and the functions of the steps that only combine gradients.
+
+A lane is one run of the model file, and axis 0 of each array counts lanes. A `Call` holds one
+step's arrays: `x` is its first input, `dy` the incoming gradient, and `dx` the gradient to write.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

@@ -88,7 +88,7 @@ class Backend:
         """Set how many threads run each kernel that the calling thread starts."""
 
     def lend_threads(self) -> None:
-        """Let other threads' kernels use the calling thread's threads, since it has finished."""
+        """Offer the calling thread's share of the cores to other threads' kernels, once idle."""
 
     def reclaim_threads(self) -> None:
         """Withdraw the lent threads that no other thread has borrowed."""

@@ -1,6 +1,9 @@
 """Dense convolution of images (N, H, W, C) with filters (O, KH, KW, C), by im2col and matmul.
 
 These functions also define the results of the C backend's other algorithms (Winograd, integer).
+
+The epilogue is the element-wise work fused to a kernel's end: bias, residual addend, rounding, and
+a clamp such as ReLU or its gradient.
 """
 
 import math

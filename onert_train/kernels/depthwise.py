@@ -1,4 +1,8 @@
-"""Depthwise convolution of images (N, H, W, C) with filters (KH, KW, C), one per channel."""
+"""Depthwise convolution of images (N, H, W, C) with filters (KH, KW, C), one per channel.
+
+The epilogue is the element-wise work fused to a kernel's end: bias, residual addend, rounding, and
+a clamp such as ReLU or its gradient.
+"""
 
 import numpy as np
 

@@ -1,4 +1,8 @@
-"""Matrix multiplication with a fused epilogue."""
+"""Matrix multiplication with a fused epilogue.
+
+The epilogue is the element-wise work fused to a kernel's end: bias, residual addend, rounding, and
+a clamp such as ReLU or its gradient.
+"""
 
 import numpy as np
 

@@ -20,7 +20,8 @@ def max_pool_gradient(
 ) -> None:
     """Write `dx`: each window's gradient goes to its first maximum in row-major order.
 
-    The epilogue may only have a gate, which must be `x`.
+    The epilogue may only have a gate, which must be `x`: `dx` is then zeroed where `x` is at or
+    beyond the epilogue's bounds. That fuses the gradient of a ReLU before the pooling.
     """
     dx.fill(0)
     unclaimed = scratch("unclaimed", dy.shape, dy.dtype)

@@ -1,4 +1,8 @@
-"""Matrix products with int8 or int4 weights, which are dequantized only a block at a time."""
+"""Matrix products with int8 or int4 weights, which are dequantized only a block at a time.
+
+The epilogue is the element-wise work fused to a kernel's end: bias, residual addend, rounding, and
+a clamp such as ReLU or its gradient.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple

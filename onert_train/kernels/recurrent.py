@@ -35,9 +35,7 @@ class LstmWeights:
     peephole: Array | None  # (3, U): input, forget, output
     projection: Array | None  # (P, U)
     projection_bias: Array | None
-    norm_scales: Array | None = (
-        None  # (4, U). If set, each gate is layer-normalized before its bias.
-    )
+    norm_scales: Array | None = None  # (4, U). If set, gates are layer-normalized before the bias.
 
 
 def _layer_norm(sums: Array) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from .arrays import Shape
 from .window import Window
 
 _POINTS = 36  # WINOGRAD_POINTS in native/params.h.
-_MAX_TILES = 64  # MAX_TILES there: the filters are transformed again for each block of tiles.
+_MAX_TILES = 64  # As in params.h. The filters are transformed again for each block of tiles.
 _MIN_CHANNELS = 16
 _MAX_COST_RATIO = 0.85  # Relative to the direct convolution.
 _LARGE_BATCH = 64
@@ -31,10 +31,12 @@ def is_faster(output_shape: Shape, in_channels: int) -> bool:
     count, height, width, out_channels = output_shape
     if min(in_channels, out_channels) < _MIN_CHANNELS:
         return False
+    # A tile is 4x4 output pixels.
     tiles = count * math.ceil(height / 4) * math.ceil(width / 4)
     pairs = in_channels * out_channels
     cost = tiles * (_PRODUCT_COST * pairs + _TILE_TRANSFORM_COST * (in_channels + out_channels))
     cost += math.ceil(tiles / _MAX_TILES) * _FILTER_TRANSFORM_COST * pairs
+    # The direct convolution takes 9 multiplications per pixel and pair of channels.
     return cost < _MAX_COST_RATIO * count * height * width * 9 * pairs
 
 

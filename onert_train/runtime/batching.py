@@ -1,4 +1,8 @@
-"""Strategies for placing the rows of a batch into lanes."""
+"""Strategies for placing the rows of a batch into lanes.
+
+A row is a sample's index in the dataset. A lane is one run of the model file, and a micro-batch is
+a number of lanes.
+"""
 
 import numpy as np
 
@@ -18,6 +22,7 @@ class Batching:
     For another strategy, set `span` and override `run`, and return it from `choose_batching`.
     """
 
+    # The typical and the maximum number of lanes per invocation, for planning memory.
     span = LaneSpan()
 
     def run(self, engine: Engine, job: BatchJob) -> list[Array]:

@@ -1,4 +1,10 @@
-"""Runs a plan on a batch: splits it into micro-batches and spreads those over worker threads."""
+"""Runs a plan on a batch: splits it into micro-batches and spreads those over worker threads.
+
+A plan is a compiled model with its micro-batch size and thread counts. A row is a sample's index in
+the dataset, and a lane is one run of the model file. A worker runs one micro-batch at a time in its
+arena (its memory for activations), with a team of threads that share each kernel call. A feed reads
+one input or target of the dataset into arrays.
+"""
 
 import math
 import os
@@ -141,6 +147,7 @@ class Engine:
             lanes = max(1, min(plan.lanes, -(-num_rows // (rows_per_lane * plan.workers))))
             micro_batches = _split_rows(num_rows, lanes * rows_per_lane)
         num_workers = min(plan.workers, len(micro_batches))
+        # `gradient_flow` is empty unless the plan has a backward pass.
         if plan.schedule.gradient_flow and num_workers > self._num_workers_with_gradients:
             self._num_workers_with_gradients = num_workers
         if plan.prepacked_slices:

@@ -1,4 +1,10 @@
-"""`Executable`: a model compiled for a data source, which computes outputs and gradients."""
+"""`Executable`: a model compiled for a `Sampler`, which computes outputs and gradients.
+
+A `Sampler` holds the data: some rows (sample indices) of a dataset, and a `Feed` that reads each
+input and target. `Ports` are the model's inputs and outputs. A program is the compiled model, a
+tail is what is appended to it (such as a loss), and a plan adds the micro-batch size and threads.
+Each worker thread has an arena: its memory for activations.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -37,9 +43,9 @@ class Executable:
     `plan_gradient` once, then `compute_gradient` for each batch. Programs and plans are compiled on
     first use and cached.
 
-    The memory is planned for `sampler`, but any source with the same fields can be run. `bindings`
-    supplies the trainable weights, and `gradient_slices` maps each one's tensor index to its place
-    in the flat gradient.
+    The memory is planned for `sampler`, but any other with the same inputs and targets can be run.
+    `bindings` supplies the trainable weights, and `gradient_slices` maps each one's tensor index to
+    its place in the flat gradient.
     """
 
     def __init__(
@@ -75,7 +81,7 @@ class Executable:
             return
         self._programs.omit_backbone(self._first_group, remainder)
         self._reserved_bytes += estimate_cache_bytes(backbone, num_samples)
-        plan = self._compile(backbone, {}, LaneSpan())
+        plan = self._compile(backbone, {}, LaneSpan())  # No gradient seeds: forward only.
         self._reserved_bytes += plan.buffer_bytes
         self._backbone = CachedBackbone(backbone, plan, self._engine, self._limits.revisits_rows)
 
@@ -121,18 +127,19 @@ class Executable:
 
     @property
     def cache_seconds(self) -> float:
-        """The time spent so far on filling the feature cache for the planned source."""
+        """The time spent so far on filling the feature cache for the constructor's sampler."""
         return self._backbone.get_compute_seconds(self._sampler.inputs) if self._backbone else 0.0
 
     @property
     def _max_workers(self) -> int | None:
-        """The limit on workers. Under a memory budget, later plans reuse the gradient's arenas."""
+        """The limit on workers. Under a memory budget it is training's, to add no arenas."""
         if self._gradient_plan and self._limits.memory_budget:
             return self._gradient_plan.workers
         return self._limits.max_workers
 
     @property
     def _invocations_per_batch(self) -> int:
+        """The runs of the model file, at its own batch size, that one batch takes."""
         return -(-self._limits.batch_size // self._ports.batch_size)
 
     def estimate_forward_bytes(self, tail: ProgramTail | None) -> int:
@@ -145,7 +152,7 @@ class Executable:
         return self._gradient_plan
 
     def _get_initial_plan(self, tail: ProgramTail | None, backward: bool) -> Plan:
-        """Return the plan for the first group of the planned source."""
+        """Return the plan for the constructor's sampler, at the shapes of its longest sample."""
         span = choose_batching(self._ports, self._sampler).span
         tail_feeds = _get_tail_feeds(self._sampler, tail)
         return self._get_plan(self._first_group, span, tail, tail_feeds, backward)
@@ -310,7 +317,7 @@ class Executable:
         self._engine.for_each_weight_slice(self._gradient_plan, function)
 
     def mark_all_weights_touched(self) -> None:
-        """Make updates cover all weights, including those that no gradient here has touched."""
+        """Stop updates from skipping weights without a gradient so far, such as embedding rows."""
         self._engine.touched_weights.mark_all()
 
 

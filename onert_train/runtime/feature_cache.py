@@ -1,4 +1,8 @@
-"""The feature cache: stores the frozen backbone's outputs, so that it runs once per sample."""
+"""The feature cache: stores the frozen backbone's outputs, so that it runs once per sample.
+
+`backbone` and `remainder` are the compiled model's frozen part and the rest. A row is a sample's
+index in the dataset. A feed reads one input or target of the dataset into arrays.
+"""
 
 import time
 from collections.abc import Callable, Sequence

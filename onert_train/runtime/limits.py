@@ -1,4 +1,8 @@
-"""The limits on threads and memory that a caller sets for an executable."""
+"""The limits on threads and memory that a caller sets for an executable.
+
+An executable is a compiled model. A row is one sample, and an arena is one worker thread's memory
+for activations.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,9 +22,7 @@ class ResourceLimits:
     max_workers: int | None = None  # The maximum number of micro-batches that run at a time.
     reserved_bytes: int = 0  # The part of the budget that the caller holds, such as the weights.
     export_bytes: int = 0  # What the caller allocates for export, after the arenas are freed.
-    revisits_rows: bool = (
-        False  # Rows are used more than once, so decoded samples are worth keeping.
-    )
+    revisits_rows: bool = False  # Rows are read again later, so decoded samples are worth keeping.
     may_cache_features: bool = False  # A row is the same each time, so its features may be cached.
     other_samplers: Sequence[Sampler] = ()  # Other data, such as validation data, to budget for.
     passes: Passes = Passes()  # noqa: RUF009 - frozen

@@ -1,4 +1,9 @@
-"""The memory planner: predicts the memory that a run needs in addition to its arenas."""
+"""The memory planner: predicts the memory that a run needs in addition to its arenas.
+
+A worker runs micro-batches of `lanes` runs of the model file, on `team_size` threads, and its arena
+holds their activations. A schedule is the list of forward and backward steps. A feed reads one
+column of the dataset: an input or a target.
+"""
 
 from collections.abc import Collection, Iterable
 

@@ -1,4 +1,7 @@
-"""Sequence packing: lays token sequences end to end in micro-batches, a lane per token."""
+"""Sequence packing: lays token sequences end to end in micro-batches, a lane per token.
+
+A lane is one position in a micro-batch, and a row is a sequence's index in the dataset.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -47,12 +50,13 @@ class _Bin:
     def try_adding(self, owner: int, row: int) -> bool:
         """Append the sequence of `row`, or return False if it does not fit."""
         ids, targets = self._sequences.get_sequence(row)
-        first_target = int(
-            np.argmax(targets != IGNORE_INDEX)
-        )  # A position with a loss is not shared.
+        # The shared prefix ends before the first position that has a loss.
+        first_target = int(np.argmax(targets != IGNORE_INDEX))
         start = count_common_prefix(ids, self._first_ids, first_target)
         if self.segments and start == self.segments[-1].stop:
-            start -= 1  # Attention would take consecutive positions for one sequence.
+            # Attention finds a new sequence by a jump in position. Without one, this sequence would
+            # seem to continue the previous one.
+            start -= 1
         if self.num_lanes + len(ids) - start > self._capacity:
             return False
         if not self.segments:
@@ -81,7 +85,7 @@ def pack_sequences(
 ) -> PackedBatch:
     """Pack the sequences of `rows` into micro-batches. None may be longer than `max_lanes`.
 
-    Each micro-batch is padded to one of a few sizes, because steps are bound anew for each size.
+    Each micro-batch is padded to one of a few sizes, because each new size has a setup cost.
     """
     padding_owner = len(rows)
     segments: list[_Segment] = []

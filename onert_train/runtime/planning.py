@@ -2,6 +2,11 @@
 
 Candidate plans are tried from the fastest to the smallest, until one fits into memory. The choice
 rests on a fixed cost model and never on timing, so that it is the same in every run.
+
+A schedule is the list of forward and backward steps. A lane is one run (invocation) of the model
+file; for a language model it is one token, and an invocation is a whole sequence. A worker runs one
+micro-batch of lanes at a time, in its own arena (memory for activations), on a team of threads.
+Prepacked weights are copies in the layout that the C kernels read.
 """
 
 import math
@@ -221,8 +226,8 @@ def _choose_fastest_split(
     is_compiled = constraints.backend.has_compiled_kernels
     span = constraints.span
     weight_bytes = _count_weight_bytes(schedule)
-    # A thread's activations should fit into the CPU cache. If the weights do not fit there, the
-    # activations may be as large as the weights, to make each pass over those worthwhile.
+    # A thread's activations should fit into the CPU cache. If the weights do not fit there, every
+    # micro-batch reads them from main memory, so the activations may grow to the weights' size.
     target_bytes = max(_CPU_CACHE_BYTES, weight_bytes)
     decoded_bytes = max((value.nbytes(1) for value in _list_decoded_weights(schedule)), default=0)
     activation_bytes = max(1, plan_arena(schedule, span.typical, passes).size - decoded_bytes)
@@ -304,6 +309,7 @@ def _estimate_seconds(step: Step, lanes: int) -> float:
 
 def _is_efficient_in_pairs(schedule: Schedule, lanes: int) -> bool:
     """Return whether nearly all time goes to large C kernels, the only work that a team shares."""
+    # A step that neither `binds` (calls only kernels) nor is a matrix product runs on one thread.
     serial_steps = (step for step in schedule.steps if not (step.binds or step.flops))
     serial_seconds = sum(_estimate_seconds(step, lanes) for step in serial_steps)
     overhead = serial_seconds + _TEAM_SYNC_SECONDS * len(schedule.steps)

@@ -1,4 +1,9 @@
-"""Lowers a model to a program for each set of input shapes that the data has."""
+"""Lowers a model to a program for each set of input shapes that the data has.
+
+To lower is to compile the file's graph to a program: a list of operators with fixed shapes. `Ports`
+are the model's inputs and outputs, and `Bindings` override the file's weights and shapes. A
+`ShapeGroup` is those samples of a batch that give the model the same shapes.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -46,7 +51,7 @@ class ProgramCache:
     """The model's programs, lowered on first use: one for each group of rows with equal shapes.
 
     A program outputs the model's outputs, then the minimum and maximum of each tensor in
-    `bindings.open_ranges`.
+    `bindings.open_ranges`: the quantized tensors whose ranges are being recalibrated.
     """
 
     def __init__(self, graph: Graph, ports: Ports, bindings: Bindings) -> None:
@@ -77,7 +82,7 @@ class ProgramCache:
     def _lower(self, group: ShapeGroup) -> Program:
         ports = self._ports
         bindings = replace(self._bindings, fixed_inputs=group.fixed_inputs)
-        if group.length:
+        if group.length:  # The inputs' last axis has the length of these samples.
             shapes = {port.index: (*port.shape[:-1], group.length) for port in ports.inputs}
             bindings = replace(bindings, input_shapes=shapes)
         outputs = [port.index for port in ports.outputs]

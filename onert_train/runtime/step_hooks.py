@@ -1,4 +1,8 @@
-"""Step hooks for debugging: a profiler, and a detector of NaN and infinity."""
+"""Step hooks for debugging: a profiler, and a detector of NaN and infinity.
+
+A step is one operator's forward or backward call, not a training step. A hook is called in place of
+each one, with a `BoundStep` (the step and its arrays), and must run it.
+"""
 
 import threading
 import time

@@ -1,4 +1,8 @@
-"""The extension point for computing something from a model's outputs, such as a loss."""
+"""The extension point for computing something from a model's outputs, such as a loss.
+
+A program is the compiled model, as a list of nodes. A `Field` names one input or target of the
+dataset, and its `Feed` reads it into arrays. A row is one sample.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol

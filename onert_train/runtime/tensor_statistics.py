@@ -1,4 +1,8 @@
-"""Collects statistics of a model's intermediate tensors on a dataset, as calibration needs them."""
+"""Collects statistics of a model's intermediate tensors on a dataset, as calibration needs them.
+
+An observer reduces a tensor to a few numbers, such as its minimum and maximum. A tail is a set of
+nodes that is appended to the compiled model, and a `Sampler` holds the samples.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -19,7 +23,7 @@ class _ObserverTail:
     A tensor in an unrolled loop or in time steps has several values, and each gets an output.
     """
 
-    fields = ()
+    fields = ()  # It reads no targets.
 
     def __init__(self, observers: Mapping[int, TensorObserver], model_batch_size: int) -> None:
         self._observers = observers
@@ -27,6 +31,7 @@ class _ObserverTail:
         self.output_tensors: list[int] = []  # The tensor index of each output, set by `attach`.
 
     def attach(self, program: Program, feeds: Sequence[Feed]) -> tuple[Program, GradientSeeds]:
+        """Return the program with the observers, and no gradient seeds: it only runs forward."""
         self.output_tensors = []
         observed = []
         for value in (*program.inputs, *(v for node in program.nodes for v in node.outputs)):

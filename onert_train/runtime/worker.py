@@ -2,6 +2,10 @@
 
 A plan's steps are *bound* once for each micro-batch size: their values become views of the arena,
 and consecutive kernel calls are recorded so that they replay as one call.
+
+A plan is a compiled list of steps (operator calls), and the arena is the memory for its
+activations. A row is a sample's index in the dataset, and a lane is one run of the model file. A
+feed reads one input or target of the dataset into arrays.
 """
 
 from collections.abc import Callable, Mapping, Sequence

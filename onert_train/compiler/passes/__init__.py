@@ -25,7 +25,7 @@ _MIN_KEYS_FOR_NUMPY_ATTENTION = 512
 
 @dataclass(frozen=True)
 class Passes:
-    """A switch for each optimization, for testing. None changes the results beyond rounding."""
+    """A switch for each optimization, for testing. Each changes results only by rounding."""
 
     # Rewrites of the program.
     decode_rows: bool = True  # Decode only the looked-up rows of a compressed embedding table.
@@ -38,7 +38,7 @@ class Passes:
     multiply_packed: bool = True  # Multiply by compressed weights without decoding them first.
     winograd: bool = True  # Allow Winograd convolution.
     multiply_codes: bool = True  # Use integer products for frozen 8-bit layers.
-    # The schedule and the arena.
+    # The backward steps, and the memory of intermediate values.
     fuse_gradients: bool = True  # Merge gradient sums and clamp gradients into backward kernels.
     share_views: bool = True  # Let a reshape share its input's memory.
     in_place: bool = True  # Let a step overwrite an input that is no longer needed.

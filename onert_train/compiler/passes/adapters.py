@@ -1,6 +1,9 @@
 """Computes a LoRA layer as `x @ W + (x @ A) @ B`, which never forms `W + A @ B` or its gradient.
 
 Hu et al., 2021, "LoRA: Low-Rank Adaptation of Large Language Models".
+
+A layer's inputs are (x, weights, bias, addend), where the addend is a residual that its kernel adds
+to the output. The branch's result is passed there.
 """
 
 from collections.abc import Callable, Sequence
@@ -41,9 +44,11 @@ class _GradientOnlyFilters(MatMulTransposedWeights):
     """
 
     def prepared_elements(self, lanes: int, is_reused: bool) -> int:
+        """Return 0: with no forward product, no weights need to be prepacked."""
         return 0
 
     def apply(self, c: Call, finish: Epilogue) -> None:
+        """Output only the residual addend, or zeros if there is none."""
         if finish.addend is None:
             fill_zeros(c, c.y)
         else:

@@ -2,6 +2,9 @@
 
 The fused operator does not keep the attention weights, so its memory is linear in the sequence
 length.
+
+A value's *exclusive producer* is the node that computes it, if nothing else uses the value. Only
+such a node can be fused away. `adjoint[i]` says that a product transposes its operand `i`.
 """
 
 import math
@@ -58,7 +61,8 @@ class _ScoreTransform:
     factor: float
     mask: Value | None = None
     masked_shape: Shape | None = None  # The shape that the mask broadcasts to.
-    # A Select with a finite fill equals an addition only if no other mask hides the rest of a row.
+    # Set by a Select whose fill is finite, such as -1e38. It equals an added mask only while every
+    # row keeps a visible score, which a second mask could break.
     allows_one_mask_only: bool = False
     mask_nodes: list[Node] = field(default_factory=list)  # New nodes that compute the mask.
 
@@ -156,6 +160,7 @@ def match_scaling(node: Node) -> Scaling | None:
     is_finite = math.isfinite(sum(filter(None, scalars)))
     if not node.op.algebra or scalars.count(None) != 1 or not is_finite:
         return None
+    # Evaluate the operator symbolically, with the symbol X for its one non-scalar input.
     result = node.op.algebra(*(X if scalar is None else number(scalar) for scalar in scalars))
     factor = result.coefficient_of(X) if result else 0
     if not factor or result != number(factor) * X:

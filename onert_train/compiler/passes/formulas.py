@@ -114,7 +114,7 @@ def _evaluate_node(
         return argument if argument == VARIANCE and op.bounds == Bounds(0) else None
     if isinstance(op, Reduction):
         source = node.operand()
-        last_axis = len(source.shape)  # `op.axes` count the lane axis too.
+        last_axis = len(source.shape)  # `op.axes` count an extra leading axis of model runs.
         if not argument or op.axes != (last_axis,) or source.size != root.size:
             return None
         if isinstance(op, Sum):
@@ -206,7 +206,9 @@ def _match_softmax(expression: Expression, root: Value) -> _Match | None:
 
 def _match_norm(expression: Expression, root: Value) -> _Match | None:
     """Match LayerNorm or RMSNorm, each with an optional scale and an optional offset."""
+    # A "vector" atom is a per-channel tensor, and so a candidate for the scale or the offset.
     vectors = [None, *(atom for atom in expression.atoms if atom.function == "vector")]
+    # A "group" atom is the base of a power that was not expanded: here `variance + epsilon`.
     for radicand, subtracts_mean in product(expression.arguments("group"), (True, False)):
         epsilon = radicand.coefficient_of(number(1))
         second_moment = VARIANCE if subtracts_mean else (X * X).mean()
@@ -243,9 +245,10 @@ def fuse_affine(node: Node, context: RewriteContext) -> Sequence[Node] | None:
         ):
             continue
         if node.op.function is np.multiply and vector.trained:
-            scale_only = RowNorm(make_site(x), None)
+            scale_only = RowNorm(make_site(x), None)  # Without an epsilon it does not normalize.
             return replace_node(node, make_node(scale_only, [x, vector], node))
         norm = context.get_exclusive_producer(x)
+        # The inputs of a `RowNorm` are (x, scale, offset).
         lacks_offset = norm and isinstance(norm.op, RowNorm) and not norm.input(2)
         if node.op.function is np.add and norm and lacks_offset:
             return replace_node(node, norm.with_input(2, vector))

@@ -1,4 +1,9 @@
-"""Passes that fuse neighbours into convolution, pooling and dense layers, or speed them up."""
+"""Passes that fuse neighbours into convolution, pooling and dense layers, or speed them up.
+
+Each pass returns the nodes that replace `node`, or None to keep it. A slot is an input's position.
+`Bounds` are the (low, high, rounding step) of a ReLU or fake quantization, and `Bounds()` changes
+nothing. A value `varies` if it depends on the samples, as activations do and weights do not.
+"""
 
 import math
 from collections.abc import Sequence
@@ -127,4 +132,5 @@ def _find_8_bit_scale(value: Value, context: RewriteContext) -> float | None:
     if not node or not isinstance(node.op, WeightedLayer | Clamp):
         return None
     low, high, scale = node.op.bounds
+    # The range must be within 255 steps of zero, as with int8 and uint8.
     return scale if max(-low, high) < (_MAX_8_BIT_MAGNITUDE + 0.5) * scale else None

@@ -1,4 +1,8 @@
-"""Passes that let lookups and layers read compressed weights directly, without a float copy."""
+"""Passes that let lookups and layers read compressed weights directly, without a float copy.
+
+Each pass returns the nodes that replace `node`, or None to keep it. Packed weights are the file's
+int8 or int4 bytes with their scales.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,7 +30,9 @@ def decode_selected_rows(node: Node, context: RewriteContext) -> Sequence[Node] 
     if not isinstance(op, Lookup) or len(op.limits) > 1:
         return None
     table = _find_compressed_tensor(node.operand(op.table_slot), context)
-    if not table or op.table[:3] != (1, 1, table.shape[0]):  # It must index the first axis.
+    # `op.table` is the table's shape as (batch, outer, indexed, inner). The lookup must index its
+    # first axis.
+    if not table or op.table[:3] != (1, 1, table.shape[0]):
         return None
     return [replace(node, op=QuantizedLookup(op, table), inputs=[node.operand(op.index_slot)])]
 

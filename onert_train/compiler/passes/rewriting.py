@@ -1,4 +1,7 @@
-"""The framework of the passes: applies a rewrite to every node, and helps to build replacements."""
+"""The framework of the passes: applies a rewrite to every node, and helps to build replacements.
+
+A program is a list of nodes in execution order, and a `Value` is a tensor between them.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence

@@ -1,4 +1,8 @@
-"""Cancels the transposes that converters from NCHW put around every convolution and pooling."""
+"""Cancels the transposes that converters from NCHW put around every convolution and pooling.
+
+A pass returns the nodes that replace `node`, or None to keep it. A value `varies` if it depends on
+the samples, as activations do and weights do not.
+"""
 
 from collections.abc import Sequence
 from copy import copy

@@ -177,7 +177,7 @@ static WindowParams parse_window(Call *call, PyObject *window, Array input, Arra
     };
 }
 
-/* Runs a kernel without the GIL, or records it if a tape is being recorded. `bytes` is the size of
+/* Runs a kernel without the GIL, or records it for replay (see tape.h). `bytes` is the size of
  * `params`. */
 static void launch(Call *call, Kernel *kernel, const void *params, size_t bytes, LaunchPlan plan) {
     if (call->failed) return;
@@ -195,7 +195,8 @@ static void launch(Call *call, Kernel *kernel, const void *params, size_t bytes,
     }
 }
 
-/* Launches a kernel. The arguments after `params` initialize its LaunchPlan: work, scratch and so on. */
+/* Launches a kernel. The arguments after `params` initialize its LaunchPlan (runtime/dispatch.h):
+ * first roughly the elements that it touches, then its scratch floats per thread. */
 #define LAUNCH(kernel, params, ...) \
     launch(call, kernel, &(params), sizeof(params), (LaunchPlan){__VA_ARGS__})
 

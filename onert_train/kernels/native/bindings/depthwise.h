@@ -1,5 +1,9 @@
 /* Python bindings of the kernels that slide a window over each channel separately: depthwise convolution
- * and max pooling. The NumPy functions of the same names document the arguments. */
+ * and max pooling. The NumPy functions of the same names document the arguments.
+ *
+ * `borrow` returns a checked view of a Python array (see arguments.h). A LaunchPlan holds a
+ * call's estimated work and its scratch floats per thread, and its reductions: the arrays that
+ * all threads add to. */
 
 /* Checks the channels and returns the plan. The scratch holds one Tap per filter position. */
 static LaunchPlan per_channel_plan(Call *call, const WindowParams *params) {

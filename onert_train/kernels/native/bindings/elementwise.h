@@ -1,5 +1,10 @@
 /* Python bindings of the kernels that work element by element or row by row. The NumPy functions of the
- * same names document the arguments. */
+ * same names document the arguments.
+ *
+ * `borrow` returns a checked view of a Python array of the given rank, and `borrow_sized` the
+ * data of one with the given number of elements. LAUNCH(kernel, params, work) runs a kernel on
+ * threads; `work`, roughly the elements touched, decides on how many. `end_call` reports any
+ * error. All are in arguments.h. */
 
 /* Views `x` as a matrix with its last axis as columns. `out` must have the same size, and becomes the
  * field `y`. */
@@ -12,6 +17,8 @@ static RowParams parse_rows(Call *call, PyObject *x, PyObject *out, int usage) {
 
 static Index element_count(const RowParams *params) { return params->rows * params->columns; }
 
+/* `y = clip(round(x + bias + addend))`, where each part is optional. With a gate, the clip is
+ * replaced by its gradient. */
 BINDING(apply_epilogue) {
     PyObject *x, *y, *epilogue;
     PARSE_ARGS("OOO", &x, &y, &epilogue);
@@ -21,6 +28,7 @@ BINDING(apply_epilogue) {
     return end_call(call);
 }
 
+/* Adds the column sums of `dy` to `dbias`. A reduction is an array that all threads add to. */
 BINDING(bias_gradient) {
     PyObject *dy, *dbias;
     PARSE_ARGS("OO", &dy, &dbias);
@@ -59,7 +67,7 @@ static void coalesce_axes(BinaryParams *params) {
 /* Launches an element-wise kernel, with `a` and `b` broadcast to `out`. */
 static PyObject *launch_binary_op(Call *call, Kernel *kernel, PyObject *a, PyObject *b, PyObject *out) {
     const Array result = borrow(call, out, ANY_RANK, STRIDED | WRITE);
-    BinaryParams params = {outer_axes(call, result, 0)};
+    BinaryParams params = {outer_axes(call, result, 0)}; /* all of the result's axes */
     params.a = broadcast_to(call, borrow(call, a, ANY_RANK, STRIDED), &params.axes, 0);
     params.b = broadcast_to(call, borrow(call, b, ANY_RANK, STRIDED), &params.axes, 0);
     params.out = broadcast_to(call, result, &params.axes, 0);
@@ -120,6 +128,7 @@ BINDING(gelu) {
     return launch_activation(call, best_kernels()->gelu, x, dy, out, 0, 0);
 }
 
+/* `x * sigmoid(factor * x + cubic * x^3)`: SiLU, or with `cubic` the tanh form of GELU. */
 BINDING(swish) {
     PyObject *x, *dy, *out;
     float factor, cubic;
@@ -160,6 +169,8 @@ BINDING(cross_entropy) {
                                  params.soft_labels ? AS_INT64 | OPTIONAL : AS_INT64);
     params.sample_weights = borrow_sized(call, sample_weights, params.samples, READ);
     params.gradient = borrow_sized(call, gradient, z.size, WRITE);
+    /* Per sample, the means over positions of (loss, valid, correct, valid): a numerator and a
+     * denominator for the loss and for the accuracy. */
     params.metrics = borrow_sized(call, metrics, 4 * params.samples, WRITE);
     params.has_ignore_index = ignore_index != Py_None;
     if (!call->failed && params.has_ignore_index) {

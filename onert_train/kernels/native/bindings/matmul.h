@@ -1,6 +1,13 @@
 /* Python bindings of the kernels that are built on GEMM: matrix products, dense convolutions and
  * attention. The NumPy function that `Backend` has under the same name documents each binding's
- * arguments. */
+ * arguments.
+ *
+ * `borrow` returns a checked view of a Python array of the given rank, and `borrow_sized` the
+ * data of one with the given number of elements. LAUNCH(kernel, params, work, scratch) runs a
+ * kernel on threads; `work`, roughly the elements touched, decides on how many. `end_call`
+ * reports any error. All are in arguments.h. A chunk is a part of a call's work, for one thread.
+ * The epilogue adds a bias and a residual, rounds, and applies a clamp such as ReLU or its
+ * gradient. */
 
 /* Returns the plan for `count` products (m, k) @ (k, n). More than one chunk per thread pays only where
  * the chunks stay large. */
@@ -145,8 +152,8 @@ BINDING(convolve_quantized) {
     return end_call(call);
 }
 
-/* Small filters on large images take the bandwidth-saving kernel, and the general kernel computes
- * whatever that leaves. */
+/* For small filters on large images, the kernel that goes by rows computes `dfilter`, `dbias` and,
+ * for a 1x1 convolution, `dx`. The general kernel computes the gradients that remain. */
 BINDING(convolve_gradients) {
     Call call_state;
     Call *call = &call_state;

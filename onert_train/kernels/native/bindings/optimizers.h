@@ -1,5 +1,9 @@
 /* Python bindings of the kernels over all weights: optimizer steps, gradient accumulation and the
- * gradient norm. optimizers.py documents the arguments. */
+ * gradient norm. optimizers.py documents the arguments.
+ *
+ * `borrow` returns a checked view of a Python array, and LAUNCH's third argument estimates the
+ * work in elements (see arguments.h). `active` has one flag per WEIGHTS_PER_FLAG weights; the
+ * kernels skip those with a 0. */
 
 /* Fills in the gradient, its length and its active flags. */
 static void borrow_gradient(Call *call, OptimizerParams *params, PyObject *g, PyObject *active) {

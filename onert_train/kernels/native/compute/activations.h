@@ -1,4 +1,7 @@
-/* Smooth activations and their gradients. special.py has the formulas. */
+/* Smooth activations and their gradients. special.py has the formulas.
+ *
+ * A Chunk is one thread's part of a kernel call. A Vector is LANES floats; FOR_EACH_VECTOR
+ * declares `remaining`, the floats left in the row. */
 
 /* Returns exp(x) for x <= 0, as 2^n times a Taylor polynomial of the remainder r = x - n ln 2. The
  * result is 0 for x < -87, and NaN stays NaN. */

@@ -2,7 +2,10 @@
  *
  * Queries go in blocks of QUERY_BLOCK. A block's attention weights live only in the scratch, and the
  * backward pass recomputes them, so memory is linear in the sequence length. Each block sees all its
- * keys at once, so the softmax is the ordinary one, not an online softmax. */
+ * keys at once, so the softmax is the ordinary one, not an online softmax.
+ *
+ * A Chunk is one thread's part of a kernel call. Panels are a product's right operand, copied
+ * into strips of a few columns for the microkernel. */
 
 /* Packs a matrix into panels that are allocated from the scratch. */
 INLINE Panels pack_in_scratch(Chunk *chunk, Matrix m, Index rows, Index columns) {
@@ -72,6 +75,7 @@ NOINLINE void attention_weights(const AttentionParams *attn, Index head, Range q
 /* Kernel: the forward pass. Threads split the queries of all heads. */
 static void attend(const void *params, Chunk chunk) {
     const AttentionParams *attn = params;
+    /* An odd number of cache lines, so that the rows do not evict each other. */
     const Index row_stride = round_up(attn->keys, CACHE_LINE) | CACHE_LINE;
     const Index width = round_up(attn->value_dim, LANES);
     const Range range = chunk_range(chunk, attn->heads.count * attn->queries, 1);

@@ -1,5 +1,9 @@
 /* Dense convolution and its gradients as implicit GEMM: the im2col matrix is fetched a block at a time.
- * Filters are (o, kh, kw, c), and a "tap" is one of the kh x kw filter positions. */
+ * Filters are (o, kh, kw, c), and a "tap" is one of the kh x kw filter positions.
+ *
+ * A Chunk is one thread's part of a kernel call. Panels are a product's right operand, copied
+ * into strips of a few columns for the microkernel. The epilogue adds a bias and a residual,
+ * rounds, and applies a clamp such as ReLU or its gradient. */
 
 INLINE Index patch_size(const WindowParams *conv) { return conv->kh * conv->kw * conv->c; }
 INLINE Index output_pixels(const WindowParams *conv) { return conv->n * conv->oh * conv->ow; }

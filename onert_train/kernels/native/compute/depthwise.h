@@ -1,6 +1,10 @@
 /* Depthwise convolution and its gradients, vectorized over channels. A "tap" is one filter position. The
  * forward pass and the input gradient are the same sum over taps; they differ in which pixels the taps
- * read. */
+ * read.
+ *
+ * A Chunk is one thread's part of a kernel call, and its `sums` are its own accumulators, which
+ * are added up afterwards. LANES is the number of floats in a SIMD vector, and `remaining` the
+ * channels left to load. */
 
 /* The register tile: neighbouring pixels, and vectors of channels. */
 enum { TILE_PIXELS = 4, TILE_VECTORS = NR_VECTORS > 2 ? 3 : 2 };

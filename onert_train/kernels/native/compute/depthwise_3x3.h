@@ -2,7 +2,10 @@
  * a row.
  *
  * A filter row that lies in the padding reads the middle row instead, with zero weights. So an infinite
- * input there gives NaN. */
+ * input there gives NaN.
+ *
+ * A Vector is LANES floats; FOR_EACH_VECTOR declares `remaining`, the floats left in the row.
+ * The epilogue's gate, if set, applies the gradient of a clamp such as ReLU. */
 
 /* Without mask registers, this path is only taken when the channels fill whole vectors. */
 #define LANES_TO_USE(remaining) (HAS_MASKS ? remaining : LANES)

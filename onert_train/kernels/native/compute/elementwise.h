@@ -1,5 +1,8 @@
 /* Element-wise kernels: copies and arithmetic with broadcasting, scatter-add of rows, and fake
- * quantization. */
+ * quantization.
+ *
+ * A Chunk is one thread's part of a kernel call. A Vector is LANES floats; FOR_EACH_VECTOR
+ * declares `remaining`, the floats left in the row. */
 
 typedef enum { COPY, ADD, SUBTRACT, MULTIPLY } BinaryOp;
 

@@ -1,5 +1,9 @@
 /* The epilogue: bias, residual addend, rounding, and a clamp or its gradient, applied to accumulators on
- * their way from registers to memory. epilogue.py defines it. The gradient of a bias is here too. */
+ * their way from registers to memory. epilogue.py defines it. The gradient of a bias is here too.
+ *
+ * A Chunk is one thread's part of a kernel call, and its `sums` are its own accumulators, which
+ * are added up afterwards. A Vector is LANES floats; FOR_EACH_VECTOR declares `remaining`, the
+ * floats left in the row. */
 
 /* The destination of a block of results, and the epilogue to apply to them. */
 typedef struct {

@@ -2,7 +2,12 @@
  * fused epilogue, and spends much of its time packing when one side is as short as in a mobile network.
  *
  * `b` is packed, a block at a time, into panels that stay in the L2 cache. `a` is read in place, unless
- * it is transposed or virtual. `inner` is always a range along the summed axis, k. */
+ * it is transposed or virtual. `inner` is always a range along the summed axis, k.
+ *
+ * A virtual operand, such as im2col patches, is computed a block at a time by its `fetch`. The
+ * microkernel computes MR rows by NR columns at once. A Chunk is one thread's part of a kernel
+ * call. The epilogue adds a bias and a residual, rounds, and applies a clamp such as ReLU or its
+ * gradient. */
 
 /* The longest block along k, for a row-major and for a transposed `a`. */
 enum { MAX_DEPTH = 384, MAX_TRANSPOSED_DEPTH = 192 };

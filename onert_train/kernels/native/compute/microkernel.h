@@ -1,7 +1,10 @@
 /* The GEMM microkernel, which every matrix product and dense convolution goes through. It keeps a tile
  * of MR x NR sums in registers while it walks along the summed axis, and then runs the epilogue.
  *
- * The design follows Goto and van de Geijn, 2008, "Anatomy of High-Performance Matrix Multiplication". */
+ * The design follows Goto and van de Geijn, 2008, "Anatomy of High-Performance Matrix Multiplication".
+ *
+ * The epilogue adds a bias and a residual, rounds, and applies a clamp such as ReLU or its
+ * gradient. LANES is the number of floats in a SIMD vector. */
 
 /* The columns of a full register tile, and so of a full panel. */
 enum { NR = NR_VECTORS * LANES };

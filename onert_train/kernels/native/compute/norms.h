@@ -1,5 +1,9 @@
 /* Layer normalization and RMS normalization along rows; norms.py has the formulas. A negative epsilon
- * turns the normalization off, which leaves only the scale and the offset. */
+ * turns the normalization off, which leaves only the scale and the offset.
+ *
+ * A Chunk is one thread's part of a kernel call, and its `sums` are its own accumulators, which
+ * are added up afterwards. A Vector is LANES floats; FOR_EACH_VECTOR declares `remaining`, the
+ * floats left in the row. */
 
 typedef struct {
     float mean, inverse_std;

@@ -1,5 +1,9 @@
 /* Optimizer updates, gradient accumulation and the gradient norm, on flat arrays; see optimizers.py. The
- * compiler vectorizes the scalar loops. */
+ * compiler vectorizes the scalar loops.
+ *
+ * A Chunk is one thread's part of a kernel call, and its `sums` are its own accumulators, which
+ * are added up afterwards. A Vector is LANES floats; FOR_EACH_VECTOR declares `remaining`, the
+ * floats left in the row. */
 
 /* Returns the first run of active weights in `rest`, or an empty range. */
 static Range next_active_run(const OptimizerParams *args, Range rest) {

@@ -1,4 +1,8 @@
-/* Max pooling and its gradient, vectorized over channels. */
+/* Max pooling and its gradient, vectorized over channels.
+ *
+ * A Chunk is one thread's part of a kernel call. A Vector is LANES floats; FOR_EACH_VECTOR
+ * declares `remaining`, the floats left in the row. The epilogue's gate, if set, applies the
+ * gradient of a ReLU before the pooling. */
 
 /* The part of a pooling window that lies inside the image. `first` and the steps are offsets into `x`. */
 typedef struct {

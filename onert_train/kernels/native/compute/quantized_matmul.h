@@ -1,9 +1,12 @@
 /* Matrix products with int8 or int4 weights (weight-only quantization), which are unpacked a block at a
  * time. quantized_weights.py defines the result.
  *
- * Both operands are converted to int16, and the input is quantized dynamically per row. With int8, one
- * large value in a row of a language model's gradient would round all the others to zero. A "step" is
- * the real value of one int16 unit. */
+ * Both operands are converted to int16, and the input is quantized dynamically per row. An int8
+ * input would not do: one large value in a row of a language model's gradient would round all the
+ * others to zero. A "step" is the real value of one int16 unit.
+ *
+ * A Chunk is one thread's part of a kernel call. Panels are a product's right operand, copied
+ * into strips of a few columns for the microkernel. */
 
 typedef int16_t Int16 __attribute__((may_alias));
 typedef int16_t Int16Vector __attribute__((vector_size(2 * LANES), aligned(1), may_alias));

@@ -1,4 +1,7 @@
-/* Softmax along rows, its gradient, and softmax cross-entropy. */
+/* Softmax along rows, its gradient, and softmax cross-entropy.
+ *
+ * A Chunk is one thread's part of a kernel call. A Vector is LANES floats; FOR_EACH_VECTOR
+ * declares `remaining`, the floats left in the row. */
 
 /* A row's largest logit, and the sum of exp(logit - largest). */
 typedef struct {

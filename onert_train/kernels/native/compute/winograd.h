@@ -3,7 +3,10 @@
  * over the channels.
  *
  * Transformed filters are four times as large as the filters, so they are recomputed in cache for each
- * block of tiles, unless all of them fit there. */
+ * block of tiles, unless all of them fit there.
+ *
+ * A Chunk is one thread's part of a kernel call. Panels are a product's right operand, copied
+ * into strips of a few columns for the microkernel. */
 
 /* One matrix per Winograd point, `step` floats apart. The step is an odd number of cache lines, so that
  * the matrices do not evict each other. */

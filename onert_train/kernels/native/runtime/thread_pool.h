@@ -1,4 +1,5 @@
 /* A work-stealing thread pool. Each thread that calls kernels owns a pool, and is its thread 0.
+ * A chunk is one part of a kernel call's work, and a batch is all the chunks of one call.
  *
  * Each thread starts on its own run of the chunks, so that it meets the same memory in call after call,
  * and then steals chunks that others have not begun. The owner thus never waits for a thread that the
