@@ -51,7 +51,11 @@ class TaskContext:
 
     @property
     def may_open_data(self) -> bool:
-        """Whether matching may read the dataset. A model that cannot run is refused first."""
+        """Whether `Task.matches` may read the dataset's files.
+
+        Without `--task`, it may not in a smoke run, which has no files, or if the model has an
+        unsupported operator, which should be reported before any error in the data.
+        """
         if self.settings.task:
             return True
         first_output = self.state.find_loss_tensors(self.settings.loss_at)[:1]
@@ -91,7 +95,8 @@ class Task:
     ) -> DataKind:
         """Return what files should be read as for this model, or None to leave that to others.
 
-        `input_kind` is what the model's input suggests by itself: texts, audio or nothing.
+        A kind is a string such as "boxes" or "masks". `input_kind` is what the model's input
+        suggests by itself: "text", "audio" or None.
         """
         return None
 
@@ -120,11 +125,11 @@ class Task:
         return ""
 
     def distilled_by(self, teacher: Teacher) -> "Task | None":
-        """Return this task with its own distillation loss, if matching outputs will not do."""
+        """Return this task with a distillation loss of its own, or None for the generic one."""
         return None
 
     def predict_arrays(self, context: TaskContext) -> list[Array] | None:
-        """Return the model's outputs, if this task runs such a model in its own way."""
+        """Return the outputs for `predict`, or None to have it run the usual forward pass."""
         return None
 
     def find_prediction_tensors(self, context: TaskContext) -> Sequence[int]:
@@ -136,7 +141,10 @@ class Task:
         return None
 
     def make_annotation_reader(self, dataset: Dataset) -> AnnotationReader | None:
-        """Return the true annotations by row, if `--plot` should draw this dataset's images."""
+        """Return a function from a sample's index to the annotations that `--plot` draws on it.
+
+        None means that the dataset is not one for this task.
+        """
         return None
 
     def make_generator(

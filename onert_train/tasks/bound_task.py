@@ -1,4 +1,9 @@
-"""`BoundTask`: a task applied to one model and dataset."""
+"""`BoundTask`: a task applied to one model and dataset.
+
+An `Objective` is one term of the total loss, with its targets and metrics. Unlike PyTorch's, a
+`Sampler` holds the data: row indices, and a feed for each input and target, which reads batches of
+it. A `Field` is the key of a feed.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -82,7 +87,11 @@ class BoundTask:
 
     @property
     def gradient_tensors(self) -> list[int]:
-        """The tensors where gradients start: the outputs, or the scores of discrete ones."""
+        """The tensors where backpropagation starts.
+
+        These are the outputs, except that one without a gradient, such as an ArgMax, is replaced by
+        the scores that go into it.
+        """
         scores: dict[int, Sequence[int]] = {}
         for objective in self.objectives:
             scores.update(objective.score_tensors)
@@ -128,7 +137,10 @@ class BoundTask:
         return self.time_steps
 
     def count_predictions_per_sample(self, sampler: Sampler) -> float:
-        """Return how many predictions a sample's loss averages, if each one is costly."""
+        """Return how many predictions a sample counts as: its target tokens in a language model.
+
+        The more it has, the fewer samples it takes to compare the model before and after training.
+        """
         return 1
 
     def choose_settings(self, sampler: Sampler, settings: Settings) -> dict[str, Any] | None:
@@ -136,7 +148,7 @@ class BoundTask:
         return None
 
     def annotate(self, state: ModelState) -> ModelState:
-        """Return the model with the class names and input scaling that its file should remember."""
+        """Return the model with the class names and input scaling to save in its file."""
         for objective in self.objectives:
             state = objective.annotate(state)
         return (
@@ -159,31 +171,38 @@ class BoundTask:
         return make_sampler(feeds, dataset)
 
     def drop_ignored_samples(self, sampler: Sampler, notifier: Notifier) -> Sampler:
-        """Remove the samples that count for no loss, so that they take no place in a batch."""
-        is_selective = all(objective.loss.ignores_targets for objective in self.objectives)
-        if sampler.sample_weights is None and not is_selective:
+        """Remove the samples whose weight is 0 or whose targets all have the ignored label.
+
+        They would only take up places in a batch. This applies to training and evaluation alike.
+        """
+        all_can_ignore = all(objective.loss.ignores_targets for objective in self.objectives)
+        if sampler.sample_weights is None and not all_can_ignore:
             return sampler
-        counts = sampler.get_weights(sampler.rows) > 0
-        if not sampler.fetch:  # Targets that are drawn anew for each step may count the next time.
+        is_kept = sampler.get_weights(sampler.rows) > 0
+        # With `fetch`, samples come from a user's dataset object and may differ on each read, so
+        # their targets cannot be checked in advance.
+        if not sampler.fetch:
             scoring = self.make_scoring()
             sizes = [math.prod(sampler.feeds[field].shape) for field in scoring.fields]
             rows_per_block = max(1, _MAX_ELEMENTS_PER_BLOCK // max(sizes, default=1))
             for block in blocks(len(sampler), rows_per_block):
-                counts[block] = np.any(
+                is_kept[block] = np.any(
                     scoring.compute_sample_weights(sampler, BatchIndex(sampler.rows[block])), axis=0
                 )
-        if not counts.any():
+        if not is_kept.any():
             raise DataError("no sample counts: each has the ignored label or the weight 0")
-        if dropped := len(sampler) - np.count_nonzero(counts):
+        if dropped := len(sampler) - np.count_nonzero(is_kept):
             notifier.info(
                 f"{dropped:,} of {len(sampler):,} samples count for no loss and are left out."
             )
-        return sampler.subset(counts)
+        return sampler.subset(is_kept)
 
     def select_training_samples(self, sampler: Sampler, notifier: Notifier) -> Sampler:
+        """Return the samples to train on. Anomaly detection keeps anomalies for evaluation only."""
         return self.objectives[0].select_training_samples(sampler, notifier)
 
     def read_sample_classes(self, sampler: Sampler) -> Array | None:
+        """Return each sample's class index in the first objective, or None unless it has one."""
         return self.objectives[0].read_sample_classes(sampler)
 
     def make_scoring(self, top_k: int | None = None, **options: bool) -> Scoring:
@@ -256,7 +275,7 @@ def assign_names(fields: Mapping[Field, Sequence[str]], names: Sequence[str | No
 def assign_targets(
     fields: Mapping[Field, Sequence[str]], dataset: Dataset, are_needed: bool = True
 ) -> dict[Field, Column]:
-    """Return the dataset's target columns by field. `fields` has the names of each field."""
+    """Return the dataset's target columns by field. `fields` has the names that each may go by."""
     if are_needed and dataset.no_targets_reason:
         raise DataError(dataset.no_targets_reason)
     assigned = assign_names(fields, [name for name, _ in dataset.targets])

@@ -1,4 +1,8 @@
-"""Objectives for outputs whose loss is a Python function that the user supplies."""
+"""Objectives for outputs whose loss is a Python function that the user supplies.
+
+An objective is one term of the total loss. A feed converts a column (one input or target of all
+samples) to batches.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -9,4 +9,5 @@ class TaskDefaults(NamedTuple):
     samples_seen: int = 0  # The default number of epochs shows the model about this many samples.
     batch_size: int | None = None
     augment: bool = False
-    labels_per_sample: int = 1  # A sample with boxes or a mask is worth this many single labels.
+    # How many class labels one sample counts as when judging whether a dataset is small.
+    labels_per_sample: int = 1

@@ -1,4 +1,8 @@
-"""`Objective`: one term of the total loss, with its targets and metrics."""
+"""`Objective`: one term of the total loss, with its targets and metrics.
+
+A feed converts a column (one input or target of all samples) to batches. A `Field` is the key of a
+feed, and a `Sampler` is a set of rows with their feeds.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -38,7 +42,8 @@ class Objective:
     evaluation_metrics: Sequence[Metric] = ()  # Measured only in evaluations.
     class_names: Sequence[str] = ()
 
-    head_operators: Sequence[int] = ()  # The operators of its last layer, if there are several.
+    # The operators of the model's last layers, if it has several, as a detector does.
+    head_operators: Sequence[int] = ()
     frozen_operators: Sequence[int] = ()  # The operators whose constants must not train.
     # For each discrete output, such as an ArgMax, the tensors that hold its scores.
     score_tensors: Mapping[int, Sequence[int]] = field(default_factory=dict)
@@ -62,7 +67,11 @@ class Objective:
         return 1
 
     def average_windows(self, windows: Array, counts: Array) -> Array:
-        """Combine the outputs for the windows of long samples, which have `counts` windows each."""
+        """Return one output per sample, for long samples (audio) that ran in several windows.
+
+        `windows` has the outputs of all windows in order, and `counts` each sample's number of
+        them.
+        """
         return average_groups(windows, counts)
 
     def make_error_analyzers(self) -> Sequence[ErrorAnalyzer]:

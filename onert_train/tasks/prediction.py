@@ -94,7 +94,8 @@ class Postprocessor(NamedTuple):
     """Turns raw outputs into predictions."""
 
     format: PredictionFormat
-    process: Callable[[Sequence[Array], int], list[Prediction]]  # From a sample's outputs and row.
+    # Takes one sample's outputs, and its index in the dataset.
+    process: Callable[[Sequence[Array], int], list[Prediction]]
 
 
 AnnotationReader = Callable[[int], list[Prediction]]
@@ -106,7 +107,7 @@ def get_class_name(names: Sequence[str], index: int) -> str:
 
 
 def require_name_count(names: Sequence[str], class_count: int) -> None:
-    """Refuse a wrong number of `--labels`. A single score may have names for both its sides."""
+    """Refuse a wrong number of `--labels`. A single sigmoid score may have one name or two."""
     if names and len(names) not in (class_count, max(class_count, 2)):
         raise make_label_count_error(names, [class_count])
 

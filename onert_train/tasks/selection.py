@@ -38,13 +38,13 @@ def load_dataset(model: ModelInfo, data: Data, settings: Settings) -> Dataset:
 def make_context(
     state: ModelState, data: Data, settings: Settings, notifier: Notifier = SILENT
 ) -> TaskContext:
-    """Return the context for a run of this model on this data. No file is opened yet."""
+    """Return the context for a run of this model on this data. The data is read lazily."""
     model = ModelInfo(state)
     return TaskContext(model, load_dataset(model, data, settings), settings, notifier)
 
 
 def count_synthetic_samples(context: TaskContext) -> int:
-    """Return how many random samples a smoke run draws, or 0 if the run has real data.
+    """Return how many random samples a smoke run (one without data) draws, or else 0.
 
     A dataset that holds only the inputs which decide shapes has no samples to train on.
     """

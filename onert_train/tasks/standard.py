@@ -1,7 +1,8 @@
 """`StandardTask`: a task that feeds the dataset's columns to the model's inputs as they are.
 
-Binding one decides which outputs get a loss and which targets belong to them. The subclass only
-builds the objectives.
+Binding applies a task to one model and dataset: it decides which outputs get a loss and which
+targets belong to them. The subclass only builds the objectives, each a loss with its metrics. A
+`FedObjective` is an objective paired with the feeds (batch readers) of its targets.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -152,6 +153,7 @@ def _name_extra_targets(outputs: _NamesByTensor, dataset: Dataset) -> dict[Field
     """Name the targets that belong to no output. A loss function may take such targets."""
     output_names = {name.casefold() for names in outputs.values() for name in names}
     extras = [name for name in dataset.target_names if name and name.casefold() not in output_names]
+    # Further unnamed targets are named by their position.
     extras += map(str, range(len(outputs) + len(extras), len(dataset.target_names)))
     first_output = next(iter(outputs))
     return {Field("target", first_output, name): [name] for name in extras}
@@ -165,6 +167,7 @@ def _select_outputs_with_targets(
     assigned = zip(
         assign_names(target_names, dataset.target_names), dataset.target_names, strict=True
     )
+    # A field with a name of its own is an extra target, and belongs to no output.
     names_given = {field.tensor: name for field, name in assigned if not field.name}
     selected = list(names_given)
     has_function = callable(context.settings.loss)
@@ -198,9 +201,10 @@ def _finish_objectives(
     finished = []
     for objective in objectives:
         indices = [port.index for port in objective.ports]
+        # An ambiguous name gives way to the tensor's index, written as in `%12`.
         name = objective.name if names.count(objective.name) == 1 else f"%{indices[0]}"
-        decisions = {index: scores[index] for index in indices if index in scores}
-        finished.append(replace(objective, name=name, score_tensors=decisions))
+        score_tensors = {index: scores[index] for index in indices if index in scores}
+        finished.append(replace(objective, name=name, score_tensors=score_tensors))
     return finished
 
 
@@ -219,6 +223,7 @@ def _key_by_tensor(
 def _apply_loss_weights(
     objectives: Sequence[Objective], settings: Settings, outputs: _NamesByTensor
 ) -> list[Objective]:
+    """Return the objectives with their weights from `--loss-weight`. The default is 1."""
     weights = _key_by_tensor("loss_weight", split_by_output(settings.loss_weight), outputs)
     with_own_loss = {o.ports[0].index for o in objectives if len(o.ports) == 1}
     if unusable := weights.keys() - with_own_loss:

@@ -40,6 +40,7 @@ class AnomalyAUC(Metric):
         out[:, 1] = labels
 
     def compute_results(self, sums: Array) -> Mapping[str, Any]:
+        """Return the AUC, or nothing unless both labels occur. `sums` has every sample's row."""
         errors, labels = sums.T
         normal_errors = np.sort(errors[labels == NORMAL])
         anomaly_errors = errors[labels == ANOMALY]

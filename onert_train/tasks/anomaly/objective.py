@@ -1,4 +1,9 @@
-"""The reconstruction objective, which trains an autoencoder on the normal samples."""
+"""The reconstruction objective, which trains an autoencoder on the normal samples.
+
+An objective is a loss with its targets and metrics. A feed converts a column (one input or target
+of all samples) to batches. A `Field` is the key of a feed, and a `Port` is an input or output of
+the model.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -39,6 +44,7 @@ class ReconstructionObjective(RegressionObjective):
     label_field: Field
 
     def make_feeds(self, targets: Mapping[Field, Column], inputs: Feeds) -> dict[Field, Feed]:
+        """Return two target feeds: the model's input in the output's shape, and the labels."""
         input_feed = inputs[self.input_field]
         label_column = next(iter(targets.values()), None)
         labels = make_anomaly_labels(label_column, len(input_feed.column))

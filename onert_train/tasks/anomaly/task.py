@@ -25,7 +25,7 @@ class AnomalyTask(StandardTask):
 
     name = "reconstruct"
     needs_targets = False
-    is_per_output = False
+    is_per_output = False  # It trains one output, and shares the model with no other task.
 
     def adapt_head(self, context: TaskContext) -> HeadChange:
         if context.settings.num_classes or context.settings.add_classes:
@@ -45,6 +45,7 @@ class AnomalyTask(StandardTask):
         return [make_reconstruction(context, outputs[0], inputs)]
 
     def hint_for_missing_targets(self, context: TaskContext, outputs: Sequence[int]) -> str:
+        """Suggest this task in the error about missing targets, if an output fits the input."""
         if find_reconstruction_output(context.state, outputs) is None:
             return ""
         return f"An autoencoder needs none, with --task {self.name}"

@@ -1,4 +1,8 @@
-"""Binds the language modelling task to a model and a dataset."""
+"""Binds the language modelling task to a model and a dataset.
+
+Binding tokenizes the dataset and sets up the loss. A `Sampler` holds the sequences, with a feed (a
+batch reader) for each of the model's inputs and targets.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -95,6 +99,7 @@ class BoundLanguageTask(BoundTask):
         )
 
     def count_runs_per_sample(self, sampler: Sampler) -> float:
+        """Return the mean sequence length for a KV-cache decoder, which runs per token, or 1."""
         return get_sequences(sampler).mean_length if self.ports.decoder else 1
 
     def count_predictions_per_sample(self, sampler: Sampler) -> float:

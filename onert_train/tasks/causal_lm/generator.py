@@ -26,7 +26,7 @@ class Generator:
     def __init__(
         self, model: ModelInfo, tokenizer: Path | ChatFormat | None, settings: Settings
     ) -> None:
-        """Without a `tokenizer`, the one in the model's bundle is used."""
+        """Without a `tokenizer`, the one packed with the model (its bundle) is used."""
         state = model.state
         signature = find_language_signature(model)
         if not isinstance(tokenizer, ChatFormat):

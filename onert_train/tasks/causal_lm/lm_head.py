@@ -2,6 +2,10 @@
 
 The LM head is the last layer, which projects to the vocabulary. Its logits for all positions would
 take much memory, so the operators that replace it compute only the positions that have a target.
+
+A program is the compiled model: a list of nodes, which read and write symbolic `Value`s. A tail's
+`attach` appends nodes to it, and also returns the gradient seeds: the gradients from which
+backpropagation starts, each with the value that it belongs to.
 """
 
 import math
@@ -154,6 +158,8 @@ def _match_lm_head(program: Program) -> tuple[LMHead, list[Value | None]]:
 
     The head is a fully connected layer. A separate bias, and then scaling and a tanh soft cap, may
     follow it. If the program ends otherwise, the result has no layer, and its data are the logits.
+
+    A value that `varies` depends on the samples. A fully connected node's input 2 is its bias.
     """
     producers = program.producers()
     logits = program.outputs[0]

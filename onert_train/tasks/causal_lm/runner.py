@@ -45,8 +45,9 @@ class LogitsRunner:
             settings.memory_budget,
             max_workers=1,
         )
-        one_token = self._make_sampler(np.zeros(1), np.ones(1))
+        one_token = self._make_sampler(np.zeros(1), np.ones(1))  # An example to compile for.
         self._executable = Executable(state.graph, ports, one_token, limits)
+        # Appended to the compiled model, so that it computes logits only at the marked position.
         self._tail = LogitsTail((target_field(signature.logits),), ports.batch_size)
 
     def estimate_resident_bytes(self) -> int:
@@ -78,6 +79,7 @@ class LogitsRunner:
             return
 
         ids = ids[: selected[-1] + 1]
+        # Reuse the cache at most up to the first position whose logits are needed.
         start = count_common_prefix(ids, self._cached_ids, selected[0])
         self._cached_ids = ids[:start]  # Only these stay valid if the loop is interrupted.
         for chunk_size in _PREFILL_CHUNK_SIZES:

@@ -31,9 +31,9 @@ _MAX_SEGMENT_TABLE_ROWS = 2  # An embedding table this small holds segments, not
 class LanguageSignature(NamedTuple):
     """The inputs, output and limits of a language model."""
 
-    ports: Ports
+    ports: Ports  # The input and output tensors, with their shapes.
     input_roles: Mapping[int, TokenRole]  # What each input tensor takes, such as ids or positions.
-    vocab_size: int  # The vocabulary size.
+    vocab_size: int
     context_length: int  # The most tokens that a sequence may have.
     has_dynamic_length: bool = False  # Whether it is a whole-sequence model that takes any length.
 
@@ -83,6 +83,10 @@ def find_language_signature(model: ModelInfo) -> LanguageSignature:
 
 
 def _make_whole_sequence_signature(state: ModelState, logits: int) -> LanguageSignature:
+    """Return the signature of a model that takes all tokens at once.
+
+    With a dynamic length, the context length is the size of its table of position embeddings.
+    """
     state.require_runnable([logits])
     graph = state.graph
     logits_shape = state.report.shapes[logits]

@@ -46,6 +46,10 @@ class CausalLMTask(Task):
     def choose_data_kind(
         self, model: ModelInfo, settings: Settings, input_kind: DataKind
     ) -> DataKind:
+        """Return "corpus" (texts and chats), unless the model is to become a classifier.
+
+        For any model but a language model, or under another `--task`, it is None.
+        """
         if settings.task:
             return "corpus" if settings.task == self.name else None
         gets_classifier_head = settings.num_classes or model.state.new_head

@@ -2,6 +2,8 @@
 
 The teacher's whole distribution at every position would not fit in memory. The loss treats all
 tokens outside the top k as one class.
+
+A feed supplies one target of the loss, batch by batch. A batch's `rows` are sequence indices.
 """
 
 from collections.abc import Callable, Sequence
@@ -58,7 +60,7 @@ class TopKTeacherLogits:
 
 
 class _TopKCache:
-    """The teacher's top-k tokens and probabilities, with one row per token of a dataset.
+    """The teacher's top-k tokens and probabilities, each as [all tokens of the dataset, k].
 
     Each sequence goes through the teacher once, when it is first needed.
     """
@@ -74,19 +76,23 @@ class _TopKCache:
         self._k = k
         self._is_missing = np.ones(len(sequences), bool)
 
-    def compute_missing(self, rows: Array) -> None:
-        """Run the teacher on the sequences that it has not seen. Negative rows are padding."""
-        missing = [row for row in np.unique(rows).tolist() if row >= 0 and self._is_missing[row]]
-        for row in missing:
-            self._compute_sequence(row)
-            self._is_missing[row] = False
+    def compute_missing(self, sequence_indices: Array) -> None:
+        """Run the teacher on those sequences that it has not seen. Negative indices are padding."""
+        missing = [
+            index
+            for index in np.unique(sequence_indices).tolist()
+            if index >= 0 and self._is_missing[index]
+        ]
+        for index in missing:
+            self._compute_sequence(index)
+            self._is_missing[index] = False
         if missing and not self._is_missing.any():
             self.teacher.release_mapped_pages()  # The teacher's weights are no longer needed.
 
-    def _compute_sequence(self, row: int) -> None:
-        ids, targets = self.sequences.get_sequence(row)
+    def _compute_sequence(self, index: int) -> None:
+        ids, targets = self.sequences.get_sequence(index)
         for positions, logits in self._runner.iterate_logits(ids, targets != IGNORE_INDEX):
-            offsets = self.sequences.starts[row] + positions
+            offsets = self.sequences.starts[index] + positions
             exps = np.exp(logits - logits.max(1)[:, None])
             top_k = np.argpartition(-logits, self._k - 1)[:, : self._k]
             self.tokens[offsets] = top_k

@@ -1,4 +1,9 @@
-"""The classification objective, and the choice of its loss from an output and its targets."""
+"""The classification objective, and the choice of its loss from an output and its targets.
+
+An objective is a loss with its targets and metrics. A feed converts a column (one input or target
+of all samples) to batches. An output's `head` is its final softmax or sigmoid, and `discrete` is
+set if it ends in an ArgMax, a comparison or a rounding.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -84,11 +89,13 @@ class ClassificationObjective(Objective):
         return np.reshape(logits, (len(counts), *windows.shape[1:]))
 
     def annotate(self, state: ModelState) -> ModelState:
+        """Return the model with the class names to save in its file."""
         if not self.class_names:
             return state
         return state.with_metadata({self.ports[0].index: self.class_names}, {}, {})
 
     def read_sample_classes(self, sampler: Sampler) -> Array | None:
+        """Return each sample's class, or None for soft targets or a class per position."""
         if not self.accuracy or self._output_size != self.encoding.classes.size:
             return None
         return np.concatenate([labels.ravel() for labels, _ in self._iterate_labels(sampler)])

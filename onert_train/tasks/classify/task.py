@@ -20,6 +20,7 @@ class ClassifyTask(StandardTask):
     predicts_classes = True
 
     def matches(self, context: TaskContext) -> bool:
+        """Match unless another task is named. `make_objectives` then looks at the targets."""
         return context.settings.task in (None, self.name)
 
     def make_objectives(

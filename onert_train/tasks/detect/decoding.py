@@ -58,6 +58,7 @@ class BoxDecoder:
         """
         rows = self.view_by_anchor(raw_boxes)[:, :4]
         encoding = self.detector.box_encoding
+        # YOLO decodes its boxes itself, to (centre x, centre y, width, height).
         if not encoding:
             is_in_pixels = rows[:, :2].mean() > _MAX_RELATIVE_CENTRE
             image_extent = np.tile(self.input_size, 2) if is_in_pixels else np.ones(4)

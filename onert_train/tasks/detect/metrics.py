@@ -98,6 +98,7 @@ class AveragePrecision(Metric):
             out_records[: len(records)] = records[: len(out_records)]
 
     def compute_results(self, sums: Array) -> Mapping[str, Any]:
+        """Return AP50 and mAP, overall and by class. `sums` has every image's row, not a sum."""
         object_counts, records = self.split_rows(sums)
         records = records[np.argsort(-records[:, _RECORD_SCORE], kind="stable")]
         class_ap50: list[float | None] = [None] * self._num_classes

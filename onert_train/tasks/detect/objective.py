@@ -35,11 +35,13 @@ class DetectionObjective(Objective):
     class_output: int  # The output under which the file stores the class names.
 
     def make_feed(self, column: Column) -> Feed:
+        """Return the reader of the true boxes, with their class names turned into indices."""
         if not isinstance(column, BoxColumn):
             raise DataError(f"{column.origin} has no boxes")
         return BoxFeed(column, encode_labels(column.labels, self.class_names).read_all())
 
     def annotate(self, state: ModelState) -> ModelState:
+        """Return the model with the class names to save in its file."""
         return state.with_metadata({self.class_output: self.class_names}, {}, {})
 
     def make_error_analyzers(self) -> Sequence[ErrorAnalyzer]:

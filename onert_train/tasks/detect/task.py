@@ -33,8 +33,10 @@ class DetectTask(StandardTask):
     """Trains a detector on images with annotated boxes."""
 
     name = "detect"
+    # By default, train for enough epochs to see about 6000 images. In judging whether a dataset is
+    # small, an image with its boxes counts as 8 labels.
     defaults = TaskDefaults(samples_seen=6000, batch_size=8, augment=True, labels_per_sample=8)
-    is_per_output = False
+    is_per_output = False  # One loss covers two tensors: the boxes and the scores.
     unsupported_options = ("loss", "loss_at", "ignore_label", "add_classes", "state")
     unsupported_reason = "does not go with boxes as targets"
 
@@ -48,8 +50,9 @@ class DetectTask(StandardTask):
 
         `check` then explains what is missing unless there are both boxes and a detector.
         """
-        if super().matches(context):
+        if super().matches(context):  # `--task detect`.
             return True
+        # Do not read the data in a smoke run, or if the model has an unsupported operator.
         if not context.may_open_data:
             return False
         if isinstance(context.dataset.first_target, BoxColumn):
@@ -62,6 +65,7 @@ class DetectTask(StandardTask):
         super().check(context)
 
     def adapt_head(self, context: TaskContext) -> HeadChange:
+        """Apply `--num-classes`, and with a new head raise the limit on detections if needed."""
         self.check(context)
         boxes, _ = _require_boxes_and_detector(context)
         count = context.settings.num_classes
@@ -82,6 +86,7 @@ class DetectTask(StandardTask):
     def make_objectives(
         self, context: TaskContext, outputs: Sequence[OutputInfo], inputs: Feeds
     ) -> Sequence[FedObjective]:
+        """Return the one objective (loss and metrics), paired with the reader of its boxes."""
         boxes, detector = _require_boxes_and_detector(context)
         image_shape = next(iter(inputs.values())).shape
         return [make_detection_objective(context, detector, outputs, boxes, image_shape)]
@@ -95,6 +100,7 @@ class DetectTask(StandardTask):
         return make_box_postprocessor(context, detector, io) if detector else None
 
     def make_annotation_reader(self, dataset: Dataset) -> AnnotationReader | None:
+        """Return a function from an image's index to its true boxes, for `--plot`."""
         boxes = dataset.first_target
         if not isinstance(boxes, BoxColumn):
             return None
@@ -102,7 +108,7 @@ class DetectTask(StandardTask):
 
 
 def _find_detector(context: TaskContext) -> Detector | None:
-    """Return the model's detector, unless `--loss-at` asks for a raw tensor."""
+    """Return the model's detector, unless `--loss-at` attaches the loss to a named tensor."""
     return None if context.settings.loss_at else context.model.detector
 
 

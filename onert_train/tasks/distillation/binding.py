@@ -1,4 +1,9 @@
-"""Binds a student and its teacher to a dataset, so that the teacher's outputs become targets."""
+"""Binds a student and its teacher to a dataset, so that the teacher's outputs become targets.
+
+To bind a model is to match the dataset's columns to its inputs. That gives feeds, which read
+batches for it, and ports: its inputs and outputs with concrete shapes. An `Objective` is one term
+of the total loss.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -81,6 +86,8 @@ def bind_distillation(
 
     objectives = apply_teacher_weights(objectives, context.settings, supervised is not None)
     if len(objectives) > 1 or distills_features:
+        # Divide each weight by the loss of predicting the teacher's mean, so that losses in
+        # different units can be added.
         objectives = [normalize_weight(objective, sampler) for objective in objectives]
     task = DistilledTask(
         ports=student.ports,
@@ -93,6 +100,8 @@ def bind_distillation(
         supervised=replace(supervised, ports=student.ports) if supervised else None,
         trains_on_labels=trains_on_labels,
     )
+    # Long recordings run in several windows. A label belongs to the whole recording, but the
+    # teacher has a target for each window, so without labels each window becomes a sample.
     return task, sampler if trains_on_labels else sampler.split_into_parts()
 
 
@@ -144,6 +153,7 @@ def _bind_student(
         feeds = labelled_sampler.feeds if labelled_sampler else pipeline.make_feeds(dataset)
         fed_inputs = {port.index for port in ports.inputs} | set(pipeline.shape_inputs)
         unfed_inputs = set(state.graph.inputs) - fed_inputs
+        # Leave out the tensors that depend on an input for which the supervised task has no data.
         tensors = [i for i in tensors if unfed_inputs.isdisjoint(upstream_of(state.graph, [i]))]
     else:
         pipeline, ports, _, feeds = bind_inputs(context.model, tensors, dataset, context.notifier)
@@ -199,7 +209,8 @@ def _compile_teacher(
         output_shape = pair.teacher.port.sample_shape
         targets.append(TeacherTarget(objective.fields[0], output_shape, pair.target_shape))
         teacher_objectives.append(_move_to_teacher(objective, pair.teacher))
-    # The teacher's program ends at what the losses read, such as the logits before a softmax.
+    # This tail makes the compiled teacher return what the losses read, such as the logits before
+    # a softmax, in place of its outputs.
     tail = LossInputsTail(Scoring(bound_teacher.ports, teacher_objectives))
 
     input_feeds = bound_teacher.feeds
@@ -227,6 +238,8 @@ def _compile_teacher(
 
 def _move_to_teacher(objective: Objective, output: OutputInfo) -> Objective:
     """Return a copy of a student's objective that reads the teacher's output in the same way."""
+    # The key alone makes `Scoring` read the scores before an ArgMax or a threshold. The tensors
+    # that it maps to matter only for gradients, which the teacher does not need.
     score_tensors = {output.port.index: ()} if output.discrete else {}
     return replace(objective, ports=[output.port], score_tensors=score_tensors)
 
@@ -239,7 +252,7 @@ def _choose_teacher_limits(settings: Settings, batch_size: int) -> ResourceLimit
         threads,
         settings.backend,
         max_workers=1 if settings.memory_budget else None,
-        revisits_rows=True,
+        revisits_rows=True,  # Samples come again in each epoch, so keep them decoded.
     )
 
 

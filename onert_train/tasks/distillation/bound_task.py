@@ -35,6 +35,7 @@ class DistilledTask(BoundTask):
 
     @property
     def primary_task(self) -> BoundTask:
+        """The task whose metrics training steps report: the supervised one, if it is trained."""
         return self.supervised if self.supervised and self.trains_on_labels else self
 
     def annotate(self, state: ModelState) -> ModelState:
@@ -51,6 +52,7 @@ class DistilledTask(BoundTask):
         return sampler if self.trains_on_labels else sampler.split_into_parts()
 
     def choose_settings(self, sampler: Sampler, settings: Settings) -> dict[str, Any] | None:
+        """Return None with labels, so that the task's defaults apply, or else only a batch size."""
         if self.trains_on_labels:
             return None
         output_size = sum(math.prod(port.sample_shape) for port in self.ports.outputs)

@@ -55,6 +55,7 @@ class Agreement(Accuracy):
     reads_discrete_output = False
 
     def __init__(self, loss: DistillationLoss) -> None:
+        # The 0 is the threshold above which a single score counts as true.
         super().__init__(replace(loss.encoding, is_exclusive=loss.encoding.classes.size > 1), 0)
         self._class_map = loss.class_map
 

@@ -1,4 +1,8 @@
-"""Builds a distillation objective for each pair of outputs, and weights it against the others."""
+"""Builds a distillation objective for each pair of outputs, and weights it against the others.
+
+An objective is one term of the total loss, with its targets and metrics. A pair is an output of the
+student with the teacher's output that it learns to match.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

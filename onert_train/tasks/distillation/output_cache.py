@@ -1,4 +1,8 @@
-"""Runs the teacher before each training step, and caches its outputs for samples that repeat."""
+"""Runs the teacher before each training step, and caches its outputs for samples that repeat.
+
+The loss gets them through feeds, which write one target for a batch. A row is a sample's index in
+the dataset, and a part is one window of a long recording.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -75,7 +79,10 @@ class TeacherOutputCache:
         sampler: Sampler,
         batch_size: int,
     ) -> None:
-        """`sampler` has the teacher's inputs for all rows of the dataset."""
+        """`sampler` has the teacher's inputs for all rows of the dataset.
+
+        `executable` is the compiled teacher, and `tail` makes it return the tensors to distill.
+        """
         self.teacher = teacher
         self.sampler = sampler
         self._executable = executable
@@ -87,6 +94,7 @@ class TeacherOutputCache:
         row_bytes = _TARGET_DTYPE.itemsize * sum(sizes)
         num_rows = len(sampler)
         self._cache: FeatureCache | None = None
+        # With `fetch`, samples may differ on each read, so nothing can be cached.
         if not sampler.fetch and disk_array.has_room(row_bytes * num_rows):
             self._cache = FeatureCache(
                 [(size, _TARGET_DTYPE) for size in sizes],

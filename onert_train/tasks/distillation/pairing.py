@@ -35,6 +35,7 @@ def find_distillation_tensors(model: ModelInfo, loss_at: Sequence[str]) -> list[
     if not loss_at and (detector := model.detector):
         return [detector.scores, detector.boxes]
     graph = model.state.graph
+    # There are no targets to go by, so choose as for a smoke run (the `True`).
     outputs = find_trainable_outputs(model, loss_at, Dataset(), True, SILENT)
     trainable = [i for i in outputs if graph.tensors[i].is_real or find_output_decision(graph, i)]
     return trainable or outputs

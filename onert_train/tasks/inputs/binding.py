@@ -1,6 +1,9 @@
 """Binding a model's inputs to a dataset: choosing concrete shapes and building the input pipeline.
 
 The shapes come from the model file, and from the first dataset where the file leaves them open.
+
+A `Port` is an input or output with its shape. A feed converts a column (one input or target of all
+samples) to batches. To lower a model is to compile it to a `Program` for given shapes.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence

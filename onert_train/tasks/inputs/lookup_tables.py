@@ -1,4 +1,7 @@
-"""Finding the inputs that index a lookup table, as token ids index an embedding table."""
+"""Finding the inputs that index a lookup table, as token ids index an embedding table.
+
+A program is the compiled model: a list of nodes, which read and write symbolic `Value`s.
+"""
 
 from ...compiler.program import Program
 from ...graph.ops.logic import Cast
@@ -20,6 +23,7 @@ def find_table_sizes(program: Program) -> dict[int, int]:
         if isinstance(node.op, View | Cast | Unpack):
             for output in node.outputs:
                 source_inputs[output] = source_inputs.get(node.operand())
+        # `limits` has the size of each indexed axis, so this is a lookup along one axis.
         elif isinstance(node.op, Lookup) and len(node.op.limits) == 1:
             input_index = source_inputs.get(node.operand(node.op.index_slot))
             if input_index is not None:

@@ -2,6 +2,9 @@
 
 The first choice is the scaling that an earlier training run stored in the model file. For images,
 the next are the input's quantization, the TFLite metadata and the convention of the architecture.
+
+A `Port` is an input of the model. A column holds its data for all samples, and a feed reads that
+column in batches, scaled as the model gets them.
 """
 
 import math
@@ -76,6 +79,7 @@ def _is_yolo_without_preprocessing(model: ModelInfo, port: Port) -> bool:
     detector = model.detector
     if detector is None or detector.box_encoding or port.tensor.quantization:
         return False
+    # An arithmetic operator such as Mul or Sub on the input is taken to be its scaling.
     consumers = model.state.graph.consumers[port.index]
     return not any(get_op_def(operation).is_a(Broadcasting) for operation, _ in consumers)
 

@@ -1,4 +1,8 @@
-"""`InputPipeline`: matches a dataset's columns to a model's inputs, and builds their feeds."""
+"""`InputPipeline`: matches a dataset's columns to a model's inputs, and builds their feeds.
+
+A column holds one input of all samples, and a feed converts it to batches of the shape and type
+that the model takes. A `Port` describes an input, and a `Field` is the key of a feed.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -107,6 +111,7 @@ class InputPipeline:
                 and port.is_batched
                 and all(feed.is_constant for feed in feeds.values())
             )
+            # If so, a column with the input's own shape is taken as one value for all samples.
             may_be_constant = not (must_count_samples or has_texts)
             feeds[Field("input", port.index)] = self._make_feed(
                 port, columns.get(port.index), user_scaling, may_be_constant, notifier

@@ -75,7 +75,7 @@ def _find_role_by_name(name: str) -> TokenRole | None:
 
 
 def _guess_role_by_table_size(row_count: int) -> TokenRole:
-    """Return the role of an input that indexes a table with this many rows, or none if 0."""
+    """Return the role of an input that indexes a table of this many rows. 0 means no table."""
     if row_count > MAX_SEGMENT_TYPES:
         return "ids"
     return "segments" if row_count else "mask"

@@ -2,6 +2,8 @@
 
 Such a model takes one time step per call. If a sample holds several, the model is unrolled over
 them, starting from a fresh state.
+
+A `Port` is an input of the model, and a `Column` holds its data, with the samples on axis 0.
 """
 
 from __future__ import annotations

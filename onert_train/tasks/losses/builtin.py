@@ -127,6 +127,7 @@ class BuiltInLoss(Loss):
     def compute(
         self, outputs: Sequence[Array], targets: Sequence[Array], gradients: Sequence[Array]
     ) -> Array:
+        # `view` reshapes to (samples, positions, classes, inner), so the classes are on axis 2.
         view = self.encoding.classes.view
         scores = view(outputs[0])
         gradient = view(gradients[0])

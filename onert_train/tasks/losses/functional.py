@@ -1,8 +1,9 @@
 """The NumPy kernels of the built-in losses.
 
-Each kernel takes outputs or logits, and targets, of shape (samples, positions, classes, inner); see
-`ClassAxis`. It returns the unreduced loss, by element, position or sample, and writes the gradient
-of that loss's sum into `gradient`, which also serves as scratch space.
+Each kernel takes outputs or logits, and targets, of shape (samples, positions, classes, inner).
+`positions` and `inner` are the products of the axes before and after the class axis, so
+[N,H,W,C] is (N, H*W, C, 1). It returns the unreduced loss, by element, position or sample, and
+writes the gradient of that loss's sum into `gradient`, which also serves as scratch space.
 
 The softmax kernels, except Dice, also accept class indices as targets, with a class axis of length
 1. They never expand these to one-hot vectors. "Logistic" is TFLite's name for the sigmoid.

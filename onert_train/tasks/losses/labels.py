@@ -23,7 +23,8 @@ def mean_per_sample(values: Array) -> Array:
 class LabelEncoding:
     """The class axis of an output's targets, and how to read labels along it.
 
-    The methods take class indices or dense floats, in the shape that `classes.view` returns.
+    The methods take class indices or dense floats, as (samples, positions, classes, inner), where
+    `inner` is the product of the axes after the class axis. Indices have a class axis of length 1.
     """
 
     classes: ClassAxis

@@ -104,7 +104,10 @@ class MetricErrorAnalyzer(ErrorAnalyzer):
 
 
 class HighestLossAnalyzer(ErrorAnalyzer):
-    """Lists every sample by its loss, for outputs that are never simply right or wrong."""
+    """Lists every sample by its loss, for outputs that are never simply right or wrong.
+
+    It measures nothing, and reports each sample as a mistake with an empty description.
+    """
 
     values_per_sample = 0
 

@@ -1,7 +1,11 @@
 """Accuracy, top-k accuracy, the confusion matrix, and the analysis of misclassified samples.
 
 A sample may have many predictions: one for each position (a pixel or time step) if classes are
-exclusive, or else one for each element. Arrays have the shape that `ClassAxis.view` returns.
+exclusive, or else one for each element. Scores are viewed as (samples, positions, classes, inner),
+where `inner` is the product of the axes after the class axis.
+
+A metric's `measure` writes a *row* of `values_per_sample` numbers for each sample. The rows of all
+samples are added into `sum_count` running sums, from which `compute_results` gives the result.
 """
 
 from collections.abc import Mapping, Sequence
@@ -157,6 +161,7 @@ class MisclassificationAnalyzer(ErrorAnalyzer):
         if not error_count:
             return None
         if self._predictions_per_sample > 1:
+            # Reads as: expected "100 right" (all of them), found "7 wrong".
             return ErrorDescription(
                 f"{self._predictions_per_sample:,} right", f"{error_count:,} wrong", error_count
             )

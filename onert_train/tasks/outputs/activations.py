@@ -3,6 +3,8 @@
 Cross-entropy is computed from logits, because the log of a probability is numerically unstable.
 If the model reshapes, transposes or concatenates its probabilities, the same operators are applied
 to the logits, so that these have the output's layout.
+
+The search runs on the compiled program, in which a `Node` applies an operator to symbolic `Value`s.
 """
 
 import math

@@ -47,8 +47,8 @@ def extend_with_added_classes(labels: list[str], state: ModelState) -> list[str]
 def count_classes(data_names: Sequence[str]) -> int:
     """Return how many classes a head needs for the distinct class names in the data.
 
-    Numbered names, such as "0 cat" and "3 dog", are indices and may leave gaps. Numbers that are
-    as sparse as years or sizes are only names.
+    Numbered names, such as "0 cat" and "3 dog", are indices and may leave gaps. If the gaps would
+    outnumber the classes by more than one, as with years or sizes, the numbers are only names.
     """
     count_by_number = max(parse_class_numbers(data_names), default=0) + 1
     if len(data_names) < count_by_number <= 2 * len(data_names) + 1:

@@ -32,9 +32,9 @@ from .discrete import DiscreteOutput, find_discrete_output
 class OutputInfo(NamedTuple):
     """What a task needs to know about one output to build its objective."""
 
-    port: Port
-    head: OutputHead
-    targets: Column | None  # None in a smoke run.
+    port: Port  # The tensor, with its names and shape.
+    head: OutputHead  # Its final softmax or sigmoid, if any, and the logits before that.
+    targets: Column | None  # None without targets, as in a smoke run on random samples.
     loss: LossChoice | None  # The loss that the user chose for it, if any.
     class_names: Sequence[str]  # The class names in the model file.
     # Set for a discrete output, such as an ArgMax. `port` and `head` then describe its scores.
@@ -149,6 +149,7 @@ def _refuse_output_without_gradient(model: ModelInfo, port: Port) -> NoReturn:
 def _is_top_k_values(graph: Graph, output: int) -> bool:
     """Return whether an output that comes from a top-k holds its values and not its indices."""
     tensor = output
+    # Walk back past the operators that compute nothing new, such as reshapes.
     while get_op_def(graph.producers[tensor]).effect is not ValueEffect.COMPUTE:
         tensor = graph.producers[tensor].inputs[0]
     return graph.tensors[tensor].is_real

@@ -1,6 +1,11 @@
 """Finding differentiable scores for a discrete output: a class index, a boolean or an integer.
 
 An ArgMax, a comparison or a rounding has no gradient, so the loss is computed on its input.
+
+The search runs on the compiled program, in which a `Node` applies an operator to symbolic `Value`s.
+`node.op` is that operator, and `node.operation` is the model file's operation that the node came
+from, or None if the compiler added it. `make_site` bundles the inputs and options for a new
+operator's constructor.
 """
 
 from __future__ import annotations
@@ -67,8 +72,10 @@ def _match_decision(producers: Mapping[Value, Node], node: Node) -> DiscreteOutp
     """Return the discrete output of a node that ranks, compares or rounds floats, or else None."""
     if not node.operation:
         return None
+    # A `Decision` says how an operator makes its result discrete, such as ARGMAX or ROUND.
     decision = get_op_def(node.operation).decision
     operands = [value for value in node.present_inputs if value.dtype.kind == "f"]
+    # A value that `varies` depends on the samples.
     if not decision or not any(value.varies for value in operands):
         return None
     scores = operands[0]
@@ -115,7 +122,7 @@ def _score_comparison(
     threshold. Otherwise the logit is the difference between the two operands.
     """
     for value, threshold, sign in (larger, smaller, 1), (smaller, larger, -1):
-        head = find_output_head(producers, value)
+        head = find_output_head(producers, value)  # Its final sigmoid or softmax, if any.
         if head.activation and threshold.is_constant and value.shape == output.result.shape:
             logits, nodes = head.get_logits("logistic", value)
             return _transform_scores(output._replace(scores=logits, nodes=nodes), factor=sign)
@@ -133,7 +140,7 @@ def _stack_time_steps(
         if step is None:
             return None
         steps.append(step)
-    time_axis = concatenation.op.row_axis
+    time_axis = concatenation.op.row_axis  # The axis along which it concatenates.
     scores, score_nodes = _stack([step.scores for step in steps], time_axis)
     results, result_nodes = _stack([step.result for step in steps], time_axis)
     step_nodes = [node for step in steps for node in step.nodes]

@@ -1,4 +1,8 @@
-"""Resizing a model's head to the classes in its data, for `--num-classes` and `--add-classes`."""
+"""Resizing a model's head to the classes in its data, for `--num-classes` and `--add-classes`.
+
+The head is the last layer, which computes the class scores. `loss_at` names a tensor to treat as
+the output, in place of the model's own.
+"""
 
 import difflib
 import math

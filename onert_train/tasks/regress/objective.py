@@ -1,4 +1,8 @@
-"""The regression objective."""
+"""The regression objective.
+
+An objective is a loss with its targets and metrics. A feed converts a column (one input or target
+of all samples) to batches.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,6 +43,7 @@ class RegressionObjective(Objective):
         return [_LargestErrorAnalyzer(self.loss)]
 
     def compute_baseline_loss(self, sampler: Sampler) -> float | None:
+        """Return the loss of always predicting the mean, or None with logits or ignored labels."""
         if self.loss.ignores_targets or self.loss.activation:
             return None
         targets = sampler.feeds[self.fields[0]].read(BatchIndex(sampler.rows))

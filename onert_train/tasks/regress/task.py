@@ -15,6 +15,7 @@ class RegressTask(StandardTask):
     name = "regress"
 
     def matches(self, context: TaskContext) -> bool:
+        """Match unless another task is named. This task is asked last, so it is the fallback."""
         return context.settings.task in (None, self.name)
 
     def make_objectives(

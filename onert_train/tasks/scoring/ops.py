@@ -1,4 +1,9 @@
-"""The operators that compute an objective's loss, metrics and gradients within a program."""
+"""The operators that compute an objective's loss, metrics and gradients within a program.
+
+A program is the compiled model, and an objective is one term of the total loss. In `forward`,
+`call.y` is the operator's first output. Its axis 0 is the lane, one run of the model file at its
+own batch size, so it is reshaped to have one row per sample.
+"""
 
 from collections.abc import Sequence
 
@@ -104,7 +109,9 @@ class FusedCrossEntropyOp(LossOp):
         accuracy_slot, *self._other_slots = scorer.slots
         assert isinstance(accuracy_slot.metric, Accuracy)
         self._encoding = accuracy_slot.metric.encoding
-        self.recordable = not self._other_slots  # Further metrics run in NumPy.
+        # A recordable operator only calls kernels, which are then replayed without Python. Further
+        # metrics rule that out, because they run in NumPy.
+        self.recordable = not self._other_slots
 
     def forward(self, call: Call) -> None:
         rows = call.y.reshape(-1, self.scorer.row_width)

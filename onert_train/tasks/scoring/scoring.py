@@ -1,4 +1,9 @@
-"""`Scoring`: appends a task's losses and metrics to a program, and reduces their results."""
+"""`Scoring`: appends a task's losses and metrics to a program, and reduces their results.
+
+A program is the compiled model: a list of nodes, which read and write symbolic `Value`s. A
+`ProgramTail` appends nodes to it. An objective is one term of the total loss; its results for one
+sample, the loss and the metrics' numbers, are a *row*.
+"""
 
 import math
 from collections.abc import Sequence
@@ -84,6 +89,7 @@ class Scoring:
     def attach(self, program: Program, feeds: Sequence[Feed]) -> tuple[Program, GradientSeeds]:
         """Return the program with a loss node for each objective, and the gradient seeds.
 
+        The seeds map each gradient that a loss outputs to the value that it is the gradient of.
         The new inputs are the targets, and then each objective's gradient weights by sample.
         """
         nodes, inputs_by_objective = self.find_loss_inputs(program)
@@ -197,7 +203,8 @@ class Scoring:
     def make_sums(self, samples: int = 0) -> Array:
         """Return zeroed running sums, followed by a sample table for that many samples.
 
-        Both are in one flat array, so that a single all-reduce combines them across ranks.
+        The table keeps each sample's row for metrics that rank samples, such as the AUC. Both are
+        in one flat array, so that a single all-reduce combines them across MPI ranks.
         """
         return sparse_zeros(self._sum_count + samples * self._table_width, np.float64)
 

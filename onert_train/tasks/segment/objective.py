@@ -1,4 +1,9 @@
-"""The segmentation objective, for targets that are mask images or arrays."""
+"""The segmentation objective, for targets that are mask images or arrays.
+
+An objective is a loss with its targets and metrics. A feed converts a column (one input or target
+of all samples) to batches. A mask value is a pixel's colour or grey level as one integer, and
+`VOID` is the class of pixels that the loss ignores.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -55,12 +60,14 @@ class SegmentationObjective(ClassificationObjective):
         return MaskFeed(column, lookup, self.mask_size, dtype)
 
     def annotate(self, state: ModelState) -> ModelState:
+        """Return the model with the class names and mask colours to save in its file."""
         state = super().annotate(state)
         if not self.colours:
             return state
         return state.with_metadata({}, {}, {self.ports[0].index: self.colours})
 
     def make_report_metrics(self, top_k: int) -> Sequence[Metric]:
+        """Return no metrics: a classifier's top-k accuracy and confusion matrix are left out."""
         return ()
 
     def make_error_analyzers(self) -> Sequence[ErrorAnalyzer]:

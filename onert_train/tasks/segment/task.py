@@ -29,13 +29,19 @@ class SegmentTask(StandardTask):
     """Semantic segmentation, from mask images or from arrays with a class for each pixel."""
 
     name = "segment"
+    # By default, train for enough epochs to see about 3000 images. In judging whether a dataset is
+    # small, an image with its mask counts as 8 labels.
     defaults = TaskDefaults(samples_seen=3000, batch_size=8, augment=True, labels_per_sample=8)
     predicts_classes = True
-    is_per_output = False
+    is_per_output = False  # It trains one output, and shares the model with no other task.
 
     def choose_data_kind(
         self, model: ModelInfo, settings: Settings, input_kind: DataKind
     ) -> DataKind:
+        """Return "masks" if the files should be read as images with masks, or else None.
+
+        An `input_kind` is "text" or "audio", and such a model has no image to segment.
+        """
         if input_kind or settings.task not in (None, self.name):
             return None
         if settings.task or _looks_like_segmenter(model, settings):
@@ -43,6 +49,7 @@ class SegmentTask(StandardTask):
         return None
 
     def matches(self, context: TaskContext) -> bool:
+        """Match under `--task segment`, or if the data can be read and its targets are masks."""
         if super().matches(context):
             return True
         return context.may_open_data and isinstance(context.dataset.first_target, MaskColumn)
@@ -56,6 +63,7 @@ class SegmentTask(StandardTask):
             raise SettingsError("--add-classes is for classifiers; give --num-classes auto")
         if not settings.num_classes or not isinstance(masks, MaskColumn):
             return super().adapt_head(context)
+        # `loss_at` names the tensor whose layer is replaced. `%12` is the name of tensor 12.
         loss_at = next(iter(settings.loss_at), None)
         if loss_at is None and len(state.graph.outputs) > 1:
             loss_at = f"%{self.find_loss_tensors(context)[0]}"
@@ -83,6 +91,7 @@ class SegmentTask(StandardTask):
     def make_objectives(
         self, context: TaskContext, outputs: Sequence[OutputInfo], inputs: Feeds
     ) -> Sequence[FedObjective]:
+        """Return the one objective (loss and metrics), paired with the reader of its targets."""
         (output,) = outputs
         if not isinstance(output.targets, MaskColumn):
             return [make_array_objective(output, context)]
@@ -93,9 +102,14 @@ class SegmentTask(StandardTask):
         return make_mask_postprocessor(context, io)
 
     def make_annotation_reader(self, dataset: Dataset) -> AnnotationReader | None:
+        """Return a reader that gives no annotations, or None if the dataset has no masks.
+
+        Having a reader makes `--plot` draw the predictions on these images. It gives nothing,
+        because the true mask would hide the predicted one.
+        """
         if not isinstance(dataset.first_target, MaskColumn):
             return None
-        return lambda row: []  # The true mask would hide the predicted one.
+        return lambda row: []
 
 
 def _looks_like_segmenter(model: ModelInfo, settings: Settings) -> bool:
