@@ -1,6 +1,8 @@
 """MediaPipe's DETECTOR_METADATA: the anchors of an SSD-style detector whose app decodes the boxes.
 
 Such a model outputs raw box offsets and leaves decoding and non-maximum suppression to the app.
+
+A *slot* is the index of a field in a FlatBuffers table, and codes such as "f" are `struct` formats.
 """
 
 import math

@@ -19,12 +19,13 @@ _UNIX_SYSTEM = 3
 
 
 def read_attachments(data: memoryview) -> dict[str, bytes]:
-    """Return the files in the zip at the end of a model file, by name; none if it has no zip."""
+    """Return the files in the zip at the end of a model file, by name; {} if it has no zip."""
     tail = bytes(data[-_MAX_END_RECORD_BYTES:])
     end_record = tail.rfind(_END_RECORD_SIGNATURE)
     # Weights can contain the signature by chance, so only a record after the model counts.
     if end_record < 0 or len(data) - len(tail) + end_record < _find_model_end(data):
         return {}
+    # Copy only the end of a large model. Twice the limit leaves room for the zip's headers.
     stream = io.BytesIO(data[-2 * _MAX_UNPACKED_BYTES :])
     if not zipfile.is_zipfile(stream):
         return {}

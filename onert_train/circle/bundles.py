@@ -137,6 +137,7 @@ class Bundle:
         section = self._find_section(_LLM_METADATA)
         if not section:
             return ChatConfig()
+        # `import_extra` imports an optional package, or says that a bundle needs the extra "text".
         proto = import_extra("litert_lm_builder.runtime.proto.llm_metadata_pb2", "text", "A bundle")
         try:
             metadata = proto.LlmMetadata.FromString(bytes(self.get_section_bytes(section)))

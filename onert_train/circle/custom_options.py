@@ -1,4 +1,7 @@
-"""Encoding and decoding of custom operators' options: a FlexBuffer map, or a C struct of int32s."""
+"""Encoding and decoding of custom operators' options: a FlexBuffer map, or a C struct of int32s.
+
+`OpDef.struct` names the fields of the struct, and is empty for an operator that uses a FlexBuffer.
+"""
 
 import struct
 from collections.abc import Mapping
@@ -10,9 +13,8 @@ from ..errors import ModelError
 from ..graph.ops import OP_DEFS
 
 _MAX_FLEXBUFFER_BYTES = 1 << 16
-_STRUCT_BYTES = (
-    40  # The size of the largest struct. MediaPipe reads them in place, so all pad to it.
-)
+# The size of the largest struct. MediaPipe reads structs in place, so each is padded to this size.
+_STRUCT_BYTES = 40
 # LiteRT's C enums, by option name.
 _ENUM_NAMES: dict[str, dict[int, str | None]] = {
     "padding": {0: None, 1: "SAME", 2: "VALID"},
@@ -28,14 +30,14 @@ def decode_custom_options(custom_code: str, content: memoryview) -> dict[str, An
 
     The options of an operator that is not registered in `OP_DEFS` are not decoded.
     """
-    rule = OP_DEFS.get(custom_code)
+    op_def = OP_DEFS.get(custom_code)
     options: dict[str, Any] = {}
     try:
-        if rule and rule.struct:
-            values = struct.unpack_from(f"<{len(rule.struct)}i", content)
-            for name, value in zip(rule.struct, values, strict=True):
+        if op_def and op_def.struct:
+            values = struct.unpack_from(f"<{len(op_def.struct)}i", content)
+            for name, value in zip(op_def.struct, values, strict=True):
                 options[name] = _ENUM_NAMES.get(name, {}).get(value, value)
-        elif rule and rule.is_custom and 0 < len(content) <= _MAX_FLEXBUFFER_BYTES:
+        elif op_def and op_def.is_custom and 0 < len(content) <= _MAX_FLEXBUFFER_BYTES:
             options = _decode_flexbuffer(content)
     except _DECODE_ERRORS:
         raise ModelError(f"the options of a {custom_code} operator are damaged") from None
@@ -61,9 +63,9 @@ def _decode_flexbuffer(content: memoryview) -> dict[str, Any]:
 def encode_custom_options(options: Mapping[str, Any]) -> bytes:
     """Return the bytes for options in the form that `decode_custom_options` returns."""
     fields = {name: value for name, value in options.items() if name != "code"}
-    rule = OP_DEFS.get(options.get("code", ""))
-    if not rule or not rule.struct:
+    op_def = OP_DEFS.get(options.get("code", ""))
+    if not op_def or not op_def.struct:
         return bytes(flexbuffers.Dumps(fields))
-    values = [fields.get(name, 0) for name in rule.struct]
+    values = [fields.get(name, 0) for name in op_def.struct]
     numbers = [_ENUM_VALUES.get(value, value) for value in values]
     return struct.pack(f"<{len(numbers)}i", *numbers).ljust(_STRUCT_BYTES, b"\0")

@@ -1,4 +1,8 @@
-"""`FileEditor`, which applies the differences between two sets of graphs to a file's tables."""
+"""`FileEditor`, which applies the differences between two sets of graphs to a file's tables.
+
+A `Table` is a parsed FlatBuffers table. A *slot* is the index of one of its fields, and codes such
+as "I" are `struct` formats. A *buffer* holds the bytes of a constant or of a metadata entry.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -35,7 +39,7 @@ _TYPE_CODES = {name.lower(): code for code, name in schema.TYPE_NAMES.items()}
 
 
 class _BufferUpdate(NamedTuple):
-    """New data for tensors that shared a buffer and changed alike, and so go on sharing one."""
+    """New data for tensors that shared a buffer and got the same values, so they still share."""
 
     content: Array
     tensor_tables: list[Table]
@@ -69,7 +73,7 @@ class FileEditor:
         self._buffer_updates: dict[tuple[int, int], _BufferUpdate] = {}
         self._scale_updates: defaultdict[int, list[Array]] = defaultdict(list)  # By file offset.
 
-        # Count what is shared. It can be overwritten in place only if all its users change alike.
+        # Count what is shared. It can be overwritten in place only if all users get equal data.
         self._buffer_users: Counter[int] = Counter()  # Tensors and metadata, by buffer index.
         self._scale_users: Counter[int] = Counter()  # Tensors, by the file offset of their scales.
         self._buffers_at_offset = Counter(
@@ -124,6 +128,7 @@ class FileEditor:
         self, table: Table, old: Tensor | None, new: Tensor, tensor_tables: Sequence[Table]
     ) -> None:
         """Change a Tensor table from `old` to `new`. For an added tensor, `old` is None."""
+        # `signature` is the shape with -1 on dynamic axes.
         if not old or (old.shape, old.signature) != (new.shape, new.signature):
             self._set_ints(table, TensorField.SHAPE, new.shape)
             table.children.pop(TensorField.SHAPE_SIGNATURE, None)
@@ -162,7 +167,7 @@ class FileEditor:
             (old and new and scales)
             and (old.axis, scales.array.size) == (new.axis, new.scale.size)
             and np.array_equal(old.zero_point, new.zero_point)
-            and not parameters.array(QuantizationField.MIN).size
+            and not parameters.array(QuantizationField.MIN).size  # A stale min must be removed.
         ):
             self._scale_updates[scales.position].append(
                 Vector.from_values(new.scale, schema.FLOATS).array

@@ -41,7 +41,7 @@ class TableSpec:
         default_factory=dict
     )
     max_count: float = math.inf  # The limit on tables of this type in the whole file.
-    may_share_vectors: bool = False  # True if its vectors are never copied, so sharing is free.
+    may_share_vectors: bool = False  # Whether its vectors are exempt from the parser's size limit.
 
 
 # "<i4": a vector of that NumPy dtype. ("u1",): a vector of such vectors (strings).

@@ -1,4 +1,7 @@
-"""Loading of a private copy of a model's bytes, so that its file may change or vanish in a run."""
+"""Loading of a private copy of a model's bytes, so that its file may change or vanish in a run.
+
+An nnpackage is Samsung ONE's container: a folder or zip with a manifest and models.
+"""
 
 import mmap
 import shutil

@@ -1,4 +1,8 @@
-"""Reading of TFLITE_METADATA and attachments: a model's preprocessing, vocabulary and labels."""
+"""Reading of TFLITE_METADATA and attachments: a model's preprocessing, vocabulary and labels.
+
+TFLITE_METADATA is an optional flatbuffer inside the model. Attachments are the files in a zip that
+is appended to it. Below, `subgraph` is the metadata's table for the first subgraph.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -17,7 +17,7 @@ _COLOR_SPACE_BY_CHANNELS = {1: meta.GRAYSCALE, 3: meta.RGB}
 
 
 class LabelFile(NamedTuple):
-    """An attachment with the class names of one output."""
+    """A file in the zip that is appended to the model, with the class names of one output."""
 
     name: str
     output_has_indices: bool  # True if the output holds class indices, not a score per class.

@@ -75,7 +75,10 @@ def _find_type_code(kind: str) -> int:
 
 
 def _locate_union(type_code: int) -> tuple[int, int, int]:
-    """Return the type slot, the value slot and the code offset of the union that has this type."""
+    """Return the type slot, the value slot and the code offset of the union that has this type.
+
+    An Operator table has two unions of options. Codes of the second are stored minus the offset.
+    """
     if type_code > schema.OPTIONS2_OFFSET:
         return OperatorField.OPTIONS2_TYPE, OperatorField.OPTIONS2, schema.OPTIONS2_OFFSET
     return OperatorField.OPTIONS_TYPE, OperatorField.OPTIONS, 0

@@ -1,4 +1,7 @@
-"""Reading and writing of nnpackages: ONE's folder or zip with a manifest, models and more."""
+"""Reading and writing of nnpackages, the model container of Samsung ONE.
+
+An nnpackage is a folder or a zip with a manifest, one or more models, and any other files.
+"""
 
 import io
 import json

@@ -2,6 +2,8 @@
 
 Each known entry has an updater. It takes the entry's bytes and a `_GraphDiff`, and returns the new
 bytes, or None if the entry has become wrong and must be dropped.
+
+ONE is Samsung's on-device compiler and runtime. A circle+ file stores settings for its trainer.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -79,7 +81,7 @@ def _update_offline_memory_plan(content: bytes, diff: _GraphDiff) -> bytes | Non
 
 
 def _update_execution_plan(content: bytes, diff: _GraphDiff) -> bytes | None:
-    """Keep ONE's plan of node order and offsets only if no node, not even a constant, changed."""
+    """Keep ONE's execution plan only if the operators and all tensor shapes and types stay."""
     old_types = [(tensor.shape, tensor.dtype) for tensor in diff.old_main.tensors]
     new_types = [(tensor.shape, tensor.dtype) for tensor in diff.new_main.tensors]
     return content if old_types == new_types and diff.has_same_operators else None

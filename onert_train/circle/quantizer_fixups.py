@@ -60,7 +60,10 @@ def restore_after_quantizer(quantized: memoryview, original: memoryview) -> byte
 
 
 def _restore_io_names(subgraph: Table, original: Table) -> None:
-    """Give each input and output its original name; the tensor that had it gets a suffix."""
+    """Give each input and output its original name; the tensor that had it gets a suffix.
+
+    The quantizer may add a float input or output beside the original, which keeps its index.
+    """
     tensors = subgraph.tables(SubgraphField.TENSORS)
     original_tensors = original.tables(SubgraphField.TENSORS)
     for slot in SubgraphField.INPUTS, SubgraphField.OUTPUTS:

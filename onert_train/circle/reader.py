@@ -1,4 +1,8 @@
-"""Reading of a circle or TFLite file into graphs. The file is treated as untrusted input."""
+"""Reading of a circle or TFLite file into graphs. The file is treated as untrusted input.
+
+A *signature* is a named entry point: a subgraph, with names for its inputs and outputs. A `Table`
+is a parsed FlatBuffers table, whose `get` takes a field and a `struct` format.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -34,7 +38,7 @@ class ModelFile:
     """A parsed model file. Its weights and metadata are views of `data`, the file's bytes."""
 
     data: memoryview
-    linked: InlinedGraph
+    linked: InlinedGraph  # The subgraphs, and the one graph that they were inlined into.
     metadata: dict[str, Array]  # The bytes of each metadata entry, by name.
     warnings: Sequence[str] = ()
 
@@ -50,7 +54,7 @@ class ModelFile:
 
     @property
     def subgraphs(self) -> Sequence[Graph]:
-        """The subgraphs with the file's indices. Those of the first are the same in `graph`."""
+        """The subgraphs with the file's indices. The first keeps its indices in `graph` too."""
         return self.linked.subgraphs
 
 

@@ -31,7 +31,7 @@ def _is_activation_ignored(operation: Operation, identifier: bytes) -> bool:
     activation = operation.options.get("activation", "NONE")
     if activation == "NONE" or not find_op_def(operation):
         return False
-    fusing = get_op_def(operation).fusing
+    fusing = get_op_def(operation).fusing  # AFTER: applied to the output. NEVER: not applied.
     # LiteRT's kernels only clamp, while ONE's interpreter also applies a fused tanh.
     only_clamps = fusing is ActivationFusion.AFTER and identifier == schema.TFLITE
     return fusing is ActivationFusion.NEVER or (
@@ -75,6 +75,7 @@ def _reinterpret_hybrid_weights(graph: Graph) -> dict[int, Tensor]:
     for operation in graph.operations:
         has_float_outputs = floats.issuperset(operation.outputs)
         for slot, index in enumerate(operation.inputs):
+            # `roles` has the input positions at which the operator takes parameters.
             if has_float_outputs and slot in get_op_def(operation).roles:
                 hybrid_weights.add(index)
             else:

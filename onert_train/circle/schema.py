@@ -1,6 +1,8 @@
 """The circle schema, which extends TFLite's: enum names, field slots, and the parser's table specs.
 
 A slot is the index of a field in its FlatBuffers table. Only the fields in use here have names.
+
+`TableSpec(name, number of slots, {slot: type})` lists a table's fields that are not scalars.
 """
 
 import re

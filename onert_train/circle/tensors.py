@@ -148,7 +148,7 @@ def attach_blockwise_scales(
 def _is_supported_blockwise(tensor: Tensor, details: Table) -> bool:
     """Return whether weights are dense, signed and symmetric, with blocks along the last axis."""
     return bool(
-        details.get(BlockwiseField.ZERO_POINTS, "i") <= 0
+        details.get(BlockwiseField.ZERO_POINTS, "i") <= 0  # No tensor of zero points.
         and all(size == 1 for size in details.numbers(BlockwiseField.BLOCK_SHAPE)[:-1])
         and tensor.dtype == np.int8
         and tensor.positions is None

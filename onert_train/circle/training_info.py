@@ -82,6 +82,7 @@ def read_training_info(content: Chunk) -> TrainingInfo:
             raise ModelError(f"it lacks the identifier {_IDENTIFIER.decode()}")
         root = parse(content, _ROOT_SPEC)
         options = root.table_or_empty(_OPTIMIZER_OPTIONS)
+        # The code 0 is also the default, so it means "sparse cce" only if loss options exist.
         has_loss = root.get(_LOSS, "b") or root.get(_LOSS_OPTIONS_TYPE, "B")
         return TrainingInfo(
             optimizer=_read_enum(root, _OPTIMIZER, _OPTIMIZERS, "optimizer"),

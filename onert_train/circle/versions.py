@@ -15,6 +15,7 @@ def find_version_increases(old: Graph, new: Graph) -> dict[int, OpVersion]:
     """Return the version of each operator that needs a higher one than before, by new position."""
     increases = {}
     for position, operation in enumerate(new.operations):
+        # `index` is the position in the original file. Added operators have higher ones.
         is_new = operation.index >= len(old.operations)
         reads_new_tensor = max(operation.inputs, default=0) >= len(old.tensors)
         if is_new or reads_new_tensor:

@@ -1,4 +1,8 @@
-"""Writing of model files: edited graphs into the file that they came from, or a new file."""
+"""Writing of model files: edited graphs into the file that they came from, or a new file.
+
+A file is returned as a list of byte chunks, so that weights are not copied. Attachments are the
+files, such as labels, in a zip that is appended to the model.
+"""
 
 from collections.abc import Mapping, Sequence
 

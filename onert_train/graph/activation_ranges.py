@@ -46,7 +46,11 @@ def ambiguous_activations(graph: Graph) -> dict[Operation, str]:
 
 
 def _guess_activations(graph: Graph) -> Iterator[tuple[int, str, bool]]:
-    """Yield (tensor, assumed activation, is ambiguous) for layer outputs that start at 0."""
+    """Yield (tensor, assumed activation, is ambiguous) for layer outputs whose range starts at 0.
+
+    One that feeds a later layer with weights is a ReLU. For a final uint8 layer it is a guess: a
+    ReLU if the range ends at 6 or further computation follows, and otherwise "NONE".
+    """
     candidates = list(_outputs_starting_at_zero(graph))
     if not candidates:
         return

@@ -118,7 +118,7 @@ class Expression:
 
 
 SymbolicFunction = Callable[..., Expression | None]
-"""An element-wise operator applied to expressions. It returns None if the result has no form."""
+"""An element-wise operator applied to expressions. None means that no `Expression` fits."""
 
 
 def _multiply_terms(a: Term, b: Term) -> Term:

@@ -1,4 +1,7 @@
-"""Recognizes a language model's `decode` signature, which takes one token and a KV cache."""
+"""Recognizes a language model's `decode` signature, which takes one token and a KV cache.
+
+A signature is a named entry point of a TFLite file. Tensors are given by their indices.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -70,7 +73,10 @@ def find_decode_signature(graph: Graph, embedders: Mapping[str, Graph]) -> Decod
 
 
 def _context_length(graph: Graph, updates: Mapping[int, Sequence[int]]) -> int:
-    """Return the length of the shortest cache, along the axis on which its update is smaller."""
+    """Return the positions that the shortest cache holds.
+
+    The position axis is the one on which a cache and its one-token update differ in size.
+    """
     lengths = []
     for cache, (update, _) in updates.items():
         sizes = zip(graph.tensors[cache].shape, graph.tensors[update].shape, strict=False)

@@ -4,7 +4,9 @@ Tensors and operators keep their order, one subgraph after another. A called sub
 caller's tensors directly, and is copied for each further call. Resource variables are converted to
 static single assignment (SSA) form: each assignment creates a new tensor.
 
-A subgraph `number` is its index in the file, and a `local` index counts within one subgraph.
+A subgraph `number` is its index in the file, and a `local` index counts within one subgraph. An
+*entry* (point) is a subgraph that applications run, and a *slot* is a position in an operator's
+inputs.
 """
 
 from collections import Counter
@@ -78,14 +80,14 @@ def inline_subgraphs(subgraphs: Sequence[Graph], signatures: Mapping[str, int]) 
     check_subgraphs(subgraphs, sorted({*names, *initializers.intersection(range(len(subgraphs)))}))
     first, *others = subgraphs
     if others or any(operation.kind in INLINED_KINDS for operation in first.operations):
-        linked = _Inliner(subgraphs).inline(names, sorted(initializers))
+        inlined = _Inliner(subgraphs).inline(names, sorted(initializers))
     else:
         indices = frozenset(range(len(first.operations)))
         entry = EntryPoint(names[0], first.inputs, first.outputs, (), indices)
-        linked = InlinedGraph(replace(first, entry=entry, entries=(entry,)), subgraphs)
-    if not linked.graph.inputs or not linked.graph.outputs:
+        inlined = InlinedGraph(replace(first, entry=entry, entries=(entry,)), subgraphs)
+    if not inlined.graph.inputs or not inlined.graph.outputs:
         raise ModelError("the graph has no input or no output")
-    return linked
+    return inlined
 
 
 def _scatter_combiner(subgraphs: Sequence[Graph], scatter: Operation) -> str | None:
@@ -153,7 +155,7 @@ class _Inliner:
         self.handles: dict[int, Variable] = {}  # The variable behind each resource handle tensor.
         self.templates: dict[Variable, Tensor] = {}  # Each variable's type, shape and quantization.
         self.values: dict[Variable, int] = {}  # The tensor with each variable's current value.
-        # These become the result's fields of the same names.
+        # These become the fields of the same names in `InlinedGraph` and `Graph`.
         self.operators: dict[int, FileLocation] = {}
         self.slots: dict[tuple[int, int], FileSlot] = {}
         self.copies: set[int] = set()
@@ -170,6 +172,7 @@ class _Inliner:
         """
         self._merge_constants(initializers)
         uses = {n: list(find_accesses(self.subgraphs, n)) for n in (*names, *initializers)}
+        # Take each template from a read if there is one: reads sort before writes.
         for variable, value, _ in sorted(chain(*uses.values()), key=lambda use: use.writes):
             if value and variable not in self.templates:
                 self.templates[variable] = replace(value, data=None, positions=None)
@@ -474,6 +477,7 @@ class _Inliner:
         scope = _Scope(outer.depth + 1, operation.index)
         test, body = callees(operation)
         ends = zip(self.subgraphs[body].inputs, self.subgraphs[body].outputs, strict=True)
+        # The slots that the body changes. If there are none, slot 0 is carried anyway.
         carried = [slot for slot, (start, end) in enumerate(ends) if start != end] or [0]
         variables = self._variables_written_by([body], operation.inputs)
         if self._variables_written_by([test], operation.inputs):

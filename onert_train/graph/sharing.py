@@ -1,4 +1,8 @@
-"""Finds the constants and resource variables that several subgraphs share."""
+"""Finds the constants and resource variables that several subgraphs share.
+
+A resource variable is TensorFlow's mutable variable. Operators reach it through a *handle*, the
+output of a VAR_HANDLE operator.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence

@@ -130,7 +130,8 @@ def stored_range(tensor: Tensor) -> tuple[int, int]:
 def nonzero_scale(scale: Array) -> Array:
     """Return the scale, made safe to divide by.
 
-    A filter of zeros may have the scale 0. Any other value then falls out of range.
+    A filter of zeros may have the scale 0. It becomes the smallest float32, so that 0 still
+    quantizes to 0 and any other weight falls out of range.
     """
     return np.maximum(scale, np.finfo(np.float32).smallest_subnormal)
 

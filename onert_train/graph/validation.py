@@ -15,7 +15,7 @@ _FIXED_ARITY = {"CALL_ONCE": (0, 0), "VAR_HANDLE": (0, 1), READ: (1, 1), ASSIGN:
 
 
 class _InlinedSize(NamedTuple):
-    """The size of a subgraph with a copy of each callee for each call."""
+    """The size of a subgraph, counting the subgraphs that it calls once for each call."""
 
     operators: int
     tensors: int
@@ -62,6 +62,7 @@ def _check_tensors(graph: Graph) -> None:
     for operation in graph.operations:
         check_indices(op_label(operation), (i for i in operation.inputs if i != OMITTED))
         check_indices(op_label(operation), operation.outputs)
+        # A supported operator that neither calls a subgraph nor uses a variable.
         is_plain = find_op_def(operation) and operation.kind not in INLINED_KINDS
         if is_plain and (operation.input(0) == OMITTED or not operation.outputs):
             raise ModelError(f"{op_label(operation)} lacks its first input or its output")

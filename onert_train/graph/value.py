@@ -1,9 +1,11 @@
-"""A tensor of a compiled program.
+"""A tensor of a compiled program, which is the graph with known shapes and unrolled loops.
 
 Its array has one more axis than its shape. That first axis counts *lanes*: independent runs of the
 model, each at the file's own batch size. No operator of a file mixes lanes, so a micro-batch of any
 size is correct whatever batch size the converter baked into shapes and slices. A value that does
 not depend on the data has a single lane, which broadcasts.
+
+A *schedule* is the list of a program's forward and backward steps.
 """
 
 import math

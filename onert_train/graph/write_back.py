@@ -1,4 +1,8 @@
-"""Writes the edits of an inlined graph back to the file's separate subgraphs."""
+"""Writes the edits of an inlined graph back to the file's separate subgraphs.
+
+`linked` is the graph as it was read, with the location in the file of each tensor and operator.
+`graph` is its edited copy. A *slot* is a position in an operator's inputs.
+"""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -14,7 +18,7 @@ def write_back_edits(linked: InlinedGraph, graph: Graph) -> list[Graph]:
 
     A tensor that represents several equal constants gives all of them the same arrays.
     """
-    if not linked.tensors:
+    if not linked.tensors:  # Nothing was inlined, so the indices are the file's.
         return [replace(linked.subgraphs[0], tensors=graph.tensors, operations=graph.operations)]
     old = linked.graph
     originals = linked.subgraphs
@@ -53,6 +57,7 @@ def _new_inputs(linked: InlinedGraph, graph: Graph) -> dict[FileSlot, int]:
     wanted = defaultdict[FileSlot, set[int | None]](set)  # None means that the slot is unchanged.
     for before, operation in zip(old.operations, graph.operations, strict=True):
         place = linked.operators.get(operation.index)
+        # One slot more, to notice if only some inlined copies of the operator gained a bias.
         for slot in range(len(operation.inputs) + 1):
             file_slot = linked.slots.get((operation.index, slot)) or (
                 place and FileSlot(place, slot)

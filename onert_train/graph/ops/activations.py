@@ -1,4 +1,9 @@
-"""Element-wise functions of one tensor, such as activations, and the two softmaxes."""
+"""Element-wise functions of one tensor, such as activations, and the two softmaxes.
+
+`reads` lists the inputs that `backward` needs. `scale=` says how integer kernels constrain an
+operator's quantization, and `algebra=` is a symbolic form, by which the compiler recognizes
+formulas such as GELU.
+"""
 
 import math
 from collections.abc import Callable, Collection
@@ -50,7 +55,7 @@ _PROBABILITY_TRAITS = Traits(
 class Clamp(Op):
     """Clamps to `bounds` and rounds to their step: every ReLU, and fake quantization.
 
-    There is no `backward`, because the schedule masks the gradient itself. The gradient passes
+    There is no `backward`, because the compiler masks the gradient itself. The gradient passes
     strictly inside the bounds, and unchanged through the rounding (the straight-through estimator).
     """
 
@@ -65,6 +70,7 @@ class Clamp(Op):
 
     def forward(self, call: Call) -> None:
         if call.x.dtype.kind == "f":
+            # This kernel adds no bias or residual here: it only rounds and clamps.
             call.backend.apply_epilogue(call.x, call.y, Epilogue(None, None, None, *self.bounds))
         else:
             call.y[...] = np.where(
@@ -81,7 +87,7 @@ for _kind, _bounds in RELU_BOUNDS.items():
 class FakeQuant(Clamp):
     """TensorFlow's fake quantization. Its range is nudged so that it represents zero exactly.
 
-    As in all operators, float64 values are not rounded, so that gradient checks work.
+    Gradient checks run in float64. Values are then not rounded, so finite differences work.
     """
 
     def __init__(self, site: Site) -> None:
@@ -170,7 +176,7 @@ class _ExactGelu(Op):
         self.outputs = [TensorSpec(site.float_input(0).shape, site.float_input(0).dtype)]
 
     def forward(self, call: Call) -> None:
-        call.backend.gelu(call.x, None, call.y)
+        call.backend.gelu(call.x, None, call.y)  # Given `dy`, the kernel computes the gradient.
 
     def reads(self, slot: int) -> Collection[int]:
         return (0,)

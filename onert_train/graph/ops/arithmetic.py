@@ -1,4 +1,10 @@
-"""Element-wise operators on several tensors, with NumPy-style broadcasting."""
+"""Element-wise operators on several tensors, with NumPy-style broadcasting.
+
+Axis 0 of each array in a `Call` is the lane: one run of the model file. `reads` lists the inputs
+that `backward` needs. `roles=` names the inputs at which a constant is a trainable parameter, and
+`scale=` says how integer kernels constrain the quantization. `kinds` lists the allowed letters of
+NumPy's `dtype.kind`.
+"""
 
 import operator
 from collections.abc import Callable, Collection, Sequence
@@ -30,7 +36,7 @@ from .site import Site
 class Broadcasting(Op):
     """A base class for operators whose inputs broadcast to the output's shape.
 
-    `backward` writes a gradient of the output's shape. The schedule sums it to the input's shape.
+    `backward` writes a gradient of the output's shape. The compiler sums it to the input's shape.
     """
 
     in_place = True
@@ -277,7 +283,7 @@ _define_binary("LOGICAL_OR", "LogicalOr", np.logical_or, kinds="b")
 
 @op("ADD_N", "AddN", scale=ScaleConstraint.FREE)
 class AddN(Broadcasting):
-    """Sums any number of tensors."""
+    """Sums any number of tensors. Each one's gradient is `dy`, so there is no `backward`."""
 
     in_place = False
 

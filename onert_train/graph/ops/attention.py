@@ -1,4 +1,7 @@
-"""Fused scaled dot-product attention. A compiler pass substitutes it for the separate operators."""
+"""Fused scaled dot-product attention. A compiler pass substitutes it for the separate operators.
+
+Axis 0 of each array in a `Call` is the lane: one run of the model file.
+"""
 
 import math
 from collections.abc import Collection, Sequence
@@ -57,6 +60,7 @@ class Attention(Op):
         num_keys = math.prod(layouts[2].shape[-2:]) // value_dim
         features = value_dim + math.prod(layouts[0].shape[-2:]) // num_queries
         self.flops = 2 * math.prod(heads) * num_queries * num_keys * features
+        # Temporary memory of the C kernel and of the NumPy kernel, for the memory planner.
         self.thread_elements = attention.native_scratch_elements(num_keys, features)
         self.numpy_per_lane = attention.numpy_scratch_per_lane(
             math.prod(heads), num_queries, num_keys

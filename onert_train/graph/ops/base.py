@@ -2,6 +2,10 @@
 
 `Op` computes one operation of a graph. `OpDef` describes an operator type without building it, for
 graph analysis and quantization. The `op` decorator registers both.
+
+A *lane* is one run of the model file, a *slot* is a position in an operator's inputs, and an
+*epilogue* is element-wise work (bias, residual, clamp) fused to the end of a kernel. The *schedule*
+is the compiler's list of forward and backward steps.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -90,7 +94,7 @@ class Op:
         class Square(Op):
             def __init__(self, site):
                 x = site.float_input(0)
-                self.outputs = [Spec(x.shape, x.dtype)]
+                self.outputs = [TensorSpec(x.shape, x.dtype)]
 
             def forward(self, call):
                 np.square(call.x, out=call.y)
@@ -134,9 +138,9 @@ class Op:
 
     # What the compiler may fuse or skip.
     epilogue_slot: int | None = None
-    """The input to whose gradient `backward` applies `call.finish`, a fused ReLU gradient."""
+    """The input to whose gradient `backward` applies `call.epilogue`, a fused ReLU gradient."""
     takes_addend = False
-    """Whether `call.finish` may also add another gradient of that input."""
+    """Whether `call.epilogue` may also add another gradient of that input."""
     has_sparse_gradient = False
     """Whether `backward` adds to only a few spans of `dx`. If so, implement `gradient_spans`."""
     row_axis: int | None = None
@@ -209,12 +213,12 @@ class ParameterRole(Enum):
 
     FILTER = "weights"  # Output channels first.
     DEPTHWISE_FILTER = "depthwise weights"  # Output channels last.
-    MATRIX = "matrix"
-    BIAS = "bias"
+    MATRIX = "matrix"  # Other weights of a product, such as an operand of BATCH_MATMUL.
+    BIAS = "bias"  # The bias input of a layer with weights.
     EMBEDDING = "embedding"
-    SLOPE = "slope"
-    SCALE = "scale"
-    OFFSET = "offset"
+    SLOPE = "slope"  # PReLU's alpha, or an LSTM's peephole weights.
+    SCALE = "scale"  # An operand of MUL, or a normalization's gamma.
+    OFFSET = "offset"  # An operand of ADD, or a normalization's beta.
 
 
 class ValueEffect(Enum):
@@ -243,7 +247,7 @@ class ActivationFusion(Enum):
     """How the runtimes treat an operator's fused `activation` option."""
 
     AFTER = auto()  # Applied to the output, but by LiteRT only if it is a ReLU.
-    ALWAYS = auto()  # Like AFTER, but LiteRT applies tanh with hybrid weights and else refuses it.
+    ALWAYS = auto()  # Like AFTER, but LiteRT never ignores a tanh: it applies or refuses it.
     WITHIN = auto()  # Applied inside the operator's own formula, as in an LSTM.
     NEVER = auto()  # Ignored or refused.
 
@@ -284,7 +288,7 @@ class LayerSlots(NamedTuple):
 
 
 class Traits(TypedDict, total=False):
-    """The optional fields of a `OpDef`, as keyword arguments of `op`, `define` and `custom`."""
+    """The optional fields of an `OpDef`, as keyword arguments of `op`, `define` and `custom`."""
 
     static: Collection[int]
     roles: Mapping[int, ParameterRole]
@@ -307,12 +311,11 @@ class Traits(TypedDict, total=False):
 class OpDef:
     """The definition of an operator type: how to build it, and the facts that analysis needs."""
 
-    name: str  # The display name, as upstream's GraphDumper prints it.
+    name: str  # The display name, as Samsung ONE's `onert_train` prints it.
     build: Callable[[Site], Op]
     static: Collection[int] = ()  # Inputs that decide shapes, and so must be known at compile time.
-    roles: Mapping[int, ParameterRole] = field(
-        default_factory=dict
-    )  # Inputs at which constants may train.
+    # The inputs at which a constant is a trainable parameter.
+    roles: Mapping[int, ParameterRole] = field(default_factory=dict)
     gradient: bool = True  # Whether it is differentiable.
     effect: ValueEffect = ValueEffect.COMPUTE
     scale: ScaleConstraint = ScaleConstraint.UNKNOWN
@@ -359,6 +362,7 @@ class OpDef:
         biases = [slot for slot, role in self.roles.items() if role is ParameterRole.BIAS]
         if not len(weights) == len(biases) == 1:
             return ()
+        # The data is the first input that is no parameter and no shape argument.
         data = next(slot for slot in count() if slot not in (*self.static, *weights, *biases))
         return data, *weights, *biases
 

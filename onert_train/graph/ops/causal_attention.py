@@ -1,8 +1,9 @@
 """Causal self-attention for language models, in which each lane holds one token position.
 
-This is the only operator that mixes lanes. Lanes with consecutive positions form a *segment*, which
-is one sequence. A segment that starts at position `p` also attends to the first `p` lanes, so
-sequences can share a prefix.
+Axis 0 of each array is the lane: one run of the model file, which takes one token. This is the only
+operator that mixes lanes. Lanes with consecutive positions form a *segment*, which is one sequence.
+A segment that starts at position `p` also attends to the first `p` lanes, so sequences can share a
+prefix.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -86,7 +87,7 @@ class CausalAttention(Op):
         return by_lane[segment.lanes].transpose(1, 2, 0, 3)
 
     def _keys_or_values(self, call: Call, slot: int, segment: _Segment) -> Array:
-        """Return those of a segment and its prefix, as (key-value heads, 1, positions, dim)."""
+        """Return input `slot` for a segment and its prefix, as (kv heads, 1, positions, dim)."""
         by_lane = call.inputs[slot].reshape(len(call.x), self.heads.num_kv_heads, 1, -1)
         visible = by_lane[segment.lanes]
         if segment.start:
@@ -155,6 +156,7 @@ class KVCacheAttention(CausalAttention):
         self._kv_cache: dict[int, Array] = {}  # By input slot.
 
     def _keys_or_values(self, call: Call, slot: int, segment: _Segment) -> Array:
+        """Store the segment's keys or values in the cache, and return all up to its end."""
         new = call.inputs[slot].reshape(len(call.x), self.heads.num_kv_heads, 1, -1)[segment.lanes]
         cache = self._kv_cache.get(slot, new[:0])
         if len(cache) < segment.stop:

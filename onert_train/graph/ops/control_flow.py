@@ -38,7 +38,7 @@ class Declaration(Op):
         self.outputs = [TensorSpec((), dtype) for dtype in site.output_types]
 
     def forward(self, call: Call) -> None:
-        call.y.fill(0)
+        call.y.fill(0)  # A placeholder for the handle.
 
 
 def _build_variable_access(site: Site) -> Op:
@@ -67,10 +67,11 @@ define(
 
 
 class ControlFlowOp(Op):
-    """A loop or branch. It runs the operations `within` it, so only the compiler can build it.
+    """A loop or branch. It has no kernel: the compiler builds it from its bodies.
 
-    Its inputs are a condition, the operands, and the results of each body. The option `inside`
-    lists the tensors through which the bodies read the operands.
+    The bodies are the operations whose `within` is this one's index. Its inputs are a condition,
+    the operands, and the results of each body. The option `inside` lists the tensors through which
+    the bodies read the operands.
     """
 
 

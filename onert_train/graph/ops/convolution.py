@@ -1,4 +1,9 @@
-"""2D convolutions: regular, grouped, depthwise and transposed. Images are NHWC."""
+"""2D convolutions: regular, grouped, depthwise and transposed. Images are NHWC.
+
+Axis 0 of each array in a `Call` is the lane: one run of the model file. `finish` is the `Epilogue`:
+the bias, residual and clamp that a kernel applies to its sums. `WeightedLayer` describes `apply`
+and `compute_gradients`. `scratch(name, ...)` returns a reused temporary array.
+"""
 
 import math
 from collections.abc import Sequence
@@ -37,7 +42,7 @@ class Conv2D(Dense):
 
     def __init__(self, site: Site) -> None:
         self.window = _configure_conv(self, site)
-        self.depth = math.prod(site.float_input(1).shape[1:])
+        self.depth = math.prod(site.float_input(1).shape[1:])  # The weights of one filter.
 
     def as_images(self, array: Array, is_input: bool) -> Array:
         return as_nhwc(array)
@@ -53,10 +58,12 @@ class GroupedConv2D(WeightedLayer):
         self.window = _configure_conv(self, site)
 
     def _split_groups(self, array: Array) -> list[Array]:
+        """Return an NHWC view of each group's channels."""
         channels = array.shape[-1]
         return [as_nhwc(array)[..., group] for group in blocks(channels, channels // self.groups)]
 
     def _group_filters(self, w: Array) -> Array:
+        """Reshape filters of (1, O, KH, KW, I) to (groups, O / groups, KH, KW, I)."""
         return w.reshape(self.groups, -1, *w.shape[2:])
 
     def apply(self, call: Call, finish: Epilogue) -> None:
@@ -109,7 +116,7 @@ _DEPTHWISE_ROLES = {1: ParameterRole.DEPTHWISE_FILTER, 2: ParameterRole.BIAS}
 class DepthwiseConv2D(WeightedLayer):
     """A depthwise convolution. With a depth multiplier, the input's channels are repeated first."""
 
-    channel_axis = 3  # The filter's channel axis. The axis at its other end has length 1.
+    channel_axis = 3  # The filter is (1, KH, KW, C). With 0, it is (C, KH, KW, 1).
 
     def __init__(self, site: Site) -> None:
         x, w = site.float_input(0, rank=4), site.float_input(1, "filter", rank=4)
@@ -121,7 +128,7 @@ class DepthwiseConv2D(WeightedLayer):
         )
         self.window, size = sliding_window(site, x.shape[1:3], w.shape[1:3])
         self.recordable = self.multiplier == 1 and self.channel_axis == 3
-        self.numpy_per_lane = 4 * x.size * self.multiplier // 3  # A padded copy.
+        self.numpy_per_lane = 4 * x.size * self.multiplier // 3  # About one padded copy.
         self.scratch_elements = 2 * x.size * self.multiplier if self.multiplier > 1 else 0
         pixels = x.shape[0] * math.prod(size)
         self.configure(site, (x.shape[0], *size, channels), 2 * pixels * w.size)
@@ -249,6 +256,7 @@ class TransposeConv(WeightedLayer):
 
     @staticmethod
     def _swap_channel_axes(w: Array) -> Array:
+        """Return filters of (1, O, KH, KW, I) as (I, KH, KW, O), without the lane axis."""
         return np.ascontiguousarray(w[0].swapaxes(0, 3))
 
     def apply(self, call: Call, finish: Epilogue) -> None:
@@ -290,6 +298,7 @@ class TransposeConvWithBias(TransposeConv):
             sizes.append(stride * (length - 1) + filter_size - padding)
             padding_before.append(padding // 2)
         site.require(min(*sizes, *w.shape) > 0, f"its filter is {format_shape(w.shape)}")
+        # The 1s are the dilations and placeholder strides, which the next call replaces.
         window = Window(w.shape[1], w.shape[2], 1, 1, 1, 1, *padding_before)
         self.configure_transposed(site, (x.shape[0], *sizes, w.shape[0]), window)
 

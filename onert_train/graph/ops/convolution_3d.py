@@ -1,4 +1,7 @@
-"""3D convolutions, decomposed into a sum of 2D convolutions, one per depth slice of the filter."""
+"""3D convolutions, decomposed into a sum of 2D convolutions, one per depth slice of the filter.
+
+`self.apply("MUL", a, b)` adds an inner operator and returns its symbolic result.
+"""
 
 from __future__ import annotations
 
@@ -95,6 +98,7 @@ class Conv3DTranspose(_Conv3DBase):
             y = self.apply(
                 "TRANSPOSE_CONV", [images.shape[0], *image_shape], w, images, **site.options
             )
+            # Spread the slices `stride` apart along the output's depth. Negative padding crops.
             low = position * self.dilation - self.output_depth_and_padding(depth)[1] // 2
             high = depth - low - (x.shape[1] - 1) * self.stride - 1
             terms.append(

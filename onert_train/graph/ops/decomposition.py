@@ -1,4 +1,8 @@
-"""The base class of operators that are decomposed into other operators."""
+"""The base class of operators that are decomposed into other operators.
+
+It computes with `Value`s, which are symbolic tensors. A `Site` holds an operation's inputs and
+options, and its `emit` adds an operator to the program that is being compiled.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -35,6 +39,7 @@ class DecomposedOp(Op):
         inputs = [
             x if x is None or isinstance(x, Value) else self._int32_constant(x) for x in operands
         ]
+        # The file declares no types for inner outputs. Most operators read only their number.
         types = [np.dtype(np.int32)] * num_outputs
         inner_site = Site(self.site.label, inputs, options, types, emit=self.site.emit)
         return self.apply_at(inner_site, kind)

@@ -1,4 +1,8 @@
-"""Non-maximum suppression (NMS) and SSD postprocessing. A box is (top, left, bottom, right)."""
+"""Non-maximum suppression (NMS) and SSD postprocessing. A box is (top, left, bottom, right).
+
+Axis 0 of each array in a `Call` is the lane: one run of the model file. An input that does not
+depend on the data has one lane, hence `x[lane % len(x)]`.
+"""
 
 from __future__ import annotations
 
@@ -36,13 +40,12 @@ def _greedy_nms(
 class NMSConfig(NamedTuple):
     """The settings of non-maximum suppression."""
 
-    max_detections: int  # The maximum number of detections.
-    score_threshold: float  # The score threshold.
-    iou_threshold: float  # The IoU threshold.
+    max_detections: int
+    score_threshold: float
+    iou_threshold: float
     classes_per_box: int = 1  # The maximum number of classes for one box.
-    detections_per_class: int = (
-        0  # If not 0, NMS runs for each class and keeps at most this many boxes.
-    )
+    # If not 0, NMS runs for each class and keeps at most this many boxes.
+    detections_per_class: int = 0
 
     @classmethod
     def from_site(cls, site: Site) -> NMSConfig:
@@ -94,7 +97,7 @@ class DetectionPostProcess(Op):
     """
 
     joint_backward = True
-    shared = (2,)
+    shared = (2,)  # The anchors are the same in all lanes.
 
     def __init__(self, site: Site) -> None:
         offsets, scores = (

@@ -32,6 +32,7 @@ class RealFFT(Op):
             *(slice(min(pair)) for pair in zip(x.shape[-rank:], self.lengths, strict=True)),
         )
         self.outputs = [TensorSpec(shape, np.promote_types(x.dtype, np.complex64))]
+        # An estimate of NumPy's temporaries, in elements per run of the model file.
         self.scratch_per_lane = 8 * int(np.prod(shape, dtype=np.float64))
 
     def forward(self, call: Call) -> None:
@@ -39,6 +40,7 @@ class RealFFT(Op):
 
     def backward(self, call: Call) -> None:
         call.dx.fill(0)
+        # The adjoint of the FFT is the inverse FFT without 1/n, which "forward" leaves out.
         call.dx[self.crop] = np.fft.ifftn(call.dy, self.lengths, self.axes, "forward").real[
             self.crop
         ]

@@ -1,4 +1,8 @@
-"""Operators that write or read at indices from another tensor: scatters, segments, diagonals."""
+"""Operators that write or read at indices from another tensor: scatters, segments, diagonals.
+
+Axis 0 of each array in a `Call` is the lane: one run of the model file. `self.apply("MUL", a, b)`
+adds an inner operator and returns its symbolic result.
+"""
 
 from __future__ import annotations
 
@@ -38,6 +42,7 @@ class UpdateSlice(Op):
             f"{format_shape(x.shape)}",
         )
         self.outputs = [TensorSpec(x.shape, x.dtype)]
+        # If the update replaces a fixed range along one axis, the compiler can use `pick_rows`.
         if starts.is_constant and np.count_nonzero(self.max_start) == 1:
             self.row_axis = axis = int(self.max_start.argmax())
             self.rows = next(self._update_slices(starts.array))[1 + axis]
@@ -54,6 +59,7 @@ class UpdateSlice(Op):
             yield lanes, *spans
 
     def pick_rows(self, rows_of: Callable[[int], list[Row]]) -> list[Row]:
+        """Return the output as a list of slices along `row_axis`, given those of each input."""
         rows = list(rows_of(0))
         rows[self.rows] = rows_of(1)
         return rows
@@ -88,7 +94,10 @@ class Scatter(Op):
     drops_negative = False  # Whether a negative index skips its row, instead of being an error.
 
     def configure(self, site: Site, limits: Shape, batch: Shape, row: Shape) -> None:
-        """Check that the data is `(*batch, *row)`, and set the output to `(*limits, *row)`."""
+        """Check that the data is `(*batch, *row)`, and set the output to `(*limits, *row)`.
+
+        `limits` is the size of each indexed axis, and `batch` has one element per index.
+        """
         data = site.value(self.data_slot, "data", kinds="fiub")
         site.require(
             data.shape == (*batch, *row),
@@ -119,8 +128,8 @@ class Scatter(Op):
         dtype = call.y.dtype
         targets, is_used = self._target_rows(call.inputs[self.index_slot], lanes)
         if self.ufunc.identity is None:
-            limits = np.finfo(np.float32) if dtype.kind == "f" else np.iinfo(dtype)
-            call.y.fill(limits.min if self.ufunc is np.maximum else limits.max)
+            type_info = np.finfo(np.float32) if dtype.kind == "f" else np.iinfo(dtype)
+            call.y.fill(type_info.min if self.ufunc is np.maximum else type_info.max)
         else:
             call.y.fill(self.ufunc.identity)
         data = self._as_rows(call.inputs[self.data_slot], lanes)
@@ -268,6 +277,7 @@ class ReverseSequence(Op):
 
     def __init__(self, site: Site) -> None:
         x, lengths = site.value(0), site.value(1, "lengths", kinds="iu")
+        # The `+ 1` skips the lane axis.
         self.axes = time, batch = [
             int(site.float_option(name)) + 1 for name in ("seq_dim", "batch_dim")
         ]

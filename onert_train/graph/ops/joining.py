@@ -1,4 +1,8 @@
-"""Operators that copy their inputs into a larger output: concatenation, padding and tiling."""
+"""Operators that copy their inputs into a larger output: concatenation, padding and tiling.
+
+Axis 0 of each array in a `Call` is the lane: one run of the model file. A *static* input is one
+whose values are known at compile time.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -58,6 +62,7 @@ class Concatenation(Placement):
         self.row_axis = axis
 
     def pick_rows(self, rows_of: Callable[[int], list[Row]]) -> list[Row]:
+        """Return the output as a list of slices along `row_axis`, given those of each input."""
         return list(chain.from_iterable(map(rows_of, range(len(self.places)))))
 
 
@@ -179,6 +184,7 @@ class Tile(Op):
         x = site.value(0)
         multiples = site.static_ints(1, "multiples", len(x.shape), minimum=0)
         pairs = list(zip(multiples, x.shape, strict=True))
+        # Tiling [H,W] by (a, b) broadcasts [1,H,1,W] to [a,H,b,W].
         self.tiled_shape = tuple(chain.from_iterable(pairs))
         self.input_shape = tuple(chain.from_iterable((1, size) for size in x.shape))
         self.outputs = [TensorSpec(tuple(count * size for count, size in pairs), x.dtype)]
@@ -212,6 +218,7 @@ class _SpaceBatchOp(Op):
         grid = [size // block for size, block in sizes]
         self.split_shape = (images[0], *chain.from_iterable(zip(grid, self.block, strict=True)), -1)
         in_block, in_grid = range(3, 2 * spatial + 2, 2), range(2, 2 * spatial + 2, 2)
+        # In 2D: [lanes,N,H/bh,bh,W/bw,bw,C] -> [lanes,bh,bw,N,H/bh,W/bw,C].
         self.order = (0, *in_block, 1, *in_grid, 2 * spatial + 2)
         return (images[0] * math.prod(self.block), *grid, *rest)
 
@@ -225,10 +232,10 @@ class _SpaceBatchOp(Op):
 
     def _padded_views(self, like: Array) -> tuple[Array, Array]:
         """Allocate padded images, and return two views: their interior, and all in batch order."""
-        padded_shape = np.zeros((len(like), *self.padded_shape), like.dtype)
-        return padded_shape[self.interior], padded_shape.reshape(
-            len(like), *self.split_shape
-        ).transpose(self.order)
+        padded = np.zeros((len(like), *self.padded_shape), like.dtype)
+        return padded[self.interior], padded.reshape(len(like), *self.split_shape).transpose(
+            self.order
+        )
 
     def to_batch(self, images: Array, batch: Array) -> None:
         """Pad `images` and rearrange them into `batch`."""

@@ -1,4 +1,9 @@
-"""Matrix products, and the base classes of all layers with weights and a bias."""
+"""Matrix products, and the base classes of all layers with weights and a bias.
+
+Axis 0 of each array in a `Call` is the lane: one run of the model file. A *slot* is a position in
+an operator's inputs. `finish` is the `Epilogue`: the bias, residual (addend) and clamp that a
+kernel applies to its sums.
+"""
 
 import math
 from collections.abc import Collection, Sequence
@@ -80,6 +85,7 @@ class WeightedLayer(Op):
         self.apply(call, Epilogue(bias, addend, None, *self.bounds))
 
     def reads(self, slot: int) -> Collection[int]:
+        """Return the inputs that a gradient needs: the weights for `dx`, the data for `dw`."""
         others = {self.data_slot: self.weight_slot, self.weight_slot: self.data_slot}
         return (others[slot],) if slot in others else ()
 
@@ -130,9 +136,11 @@ class Dense(WeightedLayer):
         return layer
 
     def _uses_winograd(self, output_shape: Shape) -> bool:
+        # Only 3x3 filters allow it, so `depth // 9` is the number of input channels.
         return self.allows_winograd and winograd.is_faster(output_shape, self.depth // 9)
 
     def prepared_elements(self, lanes: int, is_reused: bool) -> int:
+        """Return the buffer size for the prepacked filters, or 0 if they are not prepacked."""
         *rows, filters = shape = self.outputs[0].shape
         num_rows = lanes * math.prod(rows)
         if num_rows == 1 or self._uses_winograd((lanes * shape[0], *shape[1:])):
@@ -144,6 +152,7 @@ class Dense(WeightedLayer):
         )
 
     def prepare(self, call: Call) -> None:
+        """Pack the filters into `call.prepared`, in the layout that the C kernel reads."""
         assert call.prepared is not None
         filters = call.inputs[1].reshape(-1, self.depth)
         if self.integer_scales:
@@ -241,6 +250,7 @@ class FullyConnected(Dense):
         self.configure(site, (*rows, units), 2 * x.size * units)
 
     def as_images(self, array: Array, is_input: bool) -> Array:
+        """Return the rows as the pixels of one image, so that a 1x1 convolution applies."""
         return array.reshape(1, 1, -1, self.depth if is_input else array.shape[-1])
 
 
@@ -256,7 +266,7 @@ class MatMulWeights(MatMulTransposedWeights):
     """`x @ w`, with one weight matrix for the whole batch."""
 
     def prepared_elements(self, lanes: int, is_reused: bool) -> int:
-        return 0
+        return 0  # `matmul` takes no prepacked weights.
 
     def apply(self, call: Call, finish: Epilogue) -> None:
         call.backend.matmul(as_rows(call.x), as_rows(call.inputs[1]), as_rows(call.y), finish)
@@ -319,6 +329,7 @@ def _build_batch_matmul(site: Site) -> Op:
     """Build a BATCH_MATMUL. If all rows share one weight matrix, it is one large product."""
     general = BatchMatMul(site)
     right = site.float_input(1)
+    # `varies` is true for a tensor that depends on the samples.
     is_one_matrix = not right.varies and math.prod(right.shape[:-2]) == 1
     if not is_one_matrix or general.adjoint[0] or len(site.inputs) > 2:
         return general

@@ -2,6 +2,9 @@
 
 Logits are computed only at the positions that need them, and a few rows at a time, so the full
 (positions, vocabulary) matrix is never in memory.
+
+A *row* is one token position of one sample. `stored` lists the layer's quantized weights, if any,
+for the memory estimate.
 """
 
 import math
@@ -93,6 +96,7 @@ class NextTokenLogits(LMHead):
             logits = np.empty((len(rows), self.vocab_size), call.y.dtype)
             self.compute_logits(call, rows, logits)
             by_sample = call.y.reshape(-1, self.vocab_size)
+            # Each sample has equally many positions, so this maps a position to its sample.
             by_sample[rows * len(by_sample) // targets.size] = logits
 
 
@@ -169,9 +173,11 @@ class LMHeadCrossEntropy(LMHead):
         losses = np.empty((len(targets), 4), logits.dtype)
         # Save the logits of the target and of the teacher's tokens before they are overwritten.
         saved = np.take_along_axis(logits[:, 0], np.column_stack([targets, *top_k[:1]]), 1)
+        # This fills columns 0 and 1 of `losses` with the cross-entropy and the token count.
         call.backend.cross_entropy(logits, targets[:, None], None, weights, logits, losses, None)
         losses[:, 2:] = losses[:, :2]
         if top_k:
+            # log q(token) = logit(token) - logit(target) + log q(target).
             log_q = saved[:, 1:] - saved[:, :1] - losses[:, :1]
             divergences = self._distill(logits[:, 0], targets, weights, log_q, *top_k)
             label_weight, teacher_weight = self.loss_weights

@@ -1,4 +1,8 @@
-"""Comparisons, selection by a condition, and type conversions."""
+"""Comparisons, selection by a condition, and type conversions.
+
+Axis 0 of each array in a `Call` is the lane: one run of the model file. `decision=` says how an
+operator at the end of a model turns scores into a prediction.
+"""
 
 from collections.abc import Collection
 from functools import partial
@@ -49,6 +53,7 @@ class Select(Broadcasting):
         ]
 
     def aligned(self, call: Call) -> list[Any]:
+        """Return the condition and both choices, with axes that broadcast."""
         arrays = super().aligned(call)
         if self.picks_rows:
             arrays[0] = arrays[0].swapaxes(1, -1)
@@ -86,6 +91,7 @@ class Cast(Op):
         )
         self.passes_gradient = (0,) if x.dtype == dtype and not self.quantization else ()
         self.outputs = [TensorSpec(x.shape, dtype)]
+        # Round to whole integers, unless the output is float and the input is not being rounded.
         self.is_rounded = dtype.kind != "f" or bool(0 in site.ranges and site.ranges[0].step)
 
     def forward(self, call: Call) -> None:

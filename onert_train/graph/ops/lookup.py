@@ -1,4 +1,7 @@
-"""Gathers and embedding lookups: operators that select rows of a table by index."""
+"""Gathers and embedding lookups: operators that select rows of a table by index.
+
+Axis 0 of each array in a `Call` is the lane: one run of the model file.
+"""
 
 import math
 from collections.abc import Callable, Collection
@@ -16,6 +19,7 @@ class Lookup(Op):
     """A base class that views the table as (batch, outer, rows, inner) and gathers along `rows`.
 
     The indices are viewed as (batch, picks). A subclass's constructor calls `configure`.
+    For example, embedding [B,T] tokens in a [V,D] table has rows (V,), picks (B, T) and inner (D,).
     """
 
     table_slot, index_slot = 0, 1
@@ -88,6 +92,7 @@ class Lookup(Op):
         )
 
     def gradient_spans(self, call: Call) -> tuple[Array, int]:
+        """Return the flat offset of each table row that `backward` adds to, and a row's size."""
         return self._gradient_rows(call) * self.table[3], self.table[3]
 
 
@@ -120,6 +125,7 @@ class Gather(Lookup):
             self.picked = picked.array.reshape(-1)
 
     def pick_rows(self, rows_of: Callable[[int], list[Row]]) -> list[Row]:
+        """Return the output as a list of slices along `row_axis`, given those of the table."""
         rows = rows_of(0)
         return [rows[index] for index in self.picked]
 

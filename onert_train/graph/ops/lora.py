@@ -43,11 +43,11 @@ class LoRAAdapter(NamedTuple):
 class LoRAWeights(Op):
     """Computes the full weights `base + up @ down` from those three inputs.
 
-    Where it can, a compiler pass replaces this by two thin products beside the layer.
+    Where it can, a compiler pass replaces this by adding `x @ down.T @ up.T` to the layer's output.
     """
 
     joint_backward = True
-    accumulates = (1, 2)
+    accumulates = (1, 2)  # `backward` adds to the gradients of `up` and `down`.
 
     def __init__(self, adapter: LoRAAdapter, shape: Shape) -> None:
         self.is_merged = adapter.is_merged
@@ -56,6 +56,7 @@ class LoRAWeights(Op):
         self.outputs = [TensorSpec(shape, adapter.up.dtype)]
 
     def forward(self, call: Call) -> None:
+        # Each array has a leading axis of length 1 (the lane axis), which `(up,)` removes.
         base, (up,), (down,) = call.inputs
         if self.is_merged:
             call.backend.copy(base, call.y)

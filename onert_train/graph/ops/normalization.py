@@ -1,4 +1,8 @@
-"""Normalization layers, and rotary position embeddings (RoPE)."""
+"""Normalization layers, and rotary position embeddings (RoPE).
+
+Axis 0 of each array in a `Call` is the lane: one run of the model file. `reads` lists the inputs
+that `backward` needs. `scratch(name, ...)` returns a reused temporary array.
+"""
 
 from collections.abc import Collection
 
@@ -115,7 +119,7 @@ class RowNorm(Op):
     """Fused layer normalization, or RMS normalization without `subtract_mean`, along the last axis.
 
     The scale and the offset are optional, and as long as that axis. If `epsilon` is None, nothing
-    is normalized and only they are applied.
+    is normalized: `y = x * scale + offset`.
     """
 
     joint_backward = recordable = in_place = True

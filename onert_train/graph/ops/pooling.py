@@ -1,4 +1,8 @@
-"""2D max, average and L2 pooling."""
+"""2D max, average and L2 pooling.
+
+Axis 0 of each array in a `Call` is the lane: one run of the model file. So images are (lanes, N, H,
+W, C), and `as_nhwc` merges the first two axes.
+"""
 
 from collections.abc import Collection
 from functools import cached_property
@@ -29,7 +33,7 @@ class MaxPool2D(Pool):
     """Max pooling. The gradient goes to the first maximum of each window."""
 
     recordable = True
-    epilogue_slot = 0
+    epilogue_slot = 0  # `backward` can also apply the gradient of a ReLU before the pooling.
 
     def forward(self, call: Call) -> None:
         call.backend.max_pool(as_nhwc(call.x), as_nhwc(call.y), self.window)
@@ -52,8 +56,8 @@ class AveragePool2D(Pool):
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self.original_window = self.window  # Stays as it is when a Pad is folded in.
-        self.input_range = site.ranges.get(0)
-        self.numpy_per_lane = 4 * site.float_input(0).size // 3  # A padded copy.
+        self.input_range = site.ranges.get(0)  # None unless the input is quantized.
+        self.numpy_per_lane = 4 * site.float_input(0).size // 3  # About one padded copy.
         site.require(min(self.image_size) > 0, "a window lies wholly in the padding")
 
     @cached_property
@@ -103,7 +107,8 @@ class AveragePool2D(Pool):
     def forward(self, call: Call) -> None:
         self.average(call, call.x)
         if self.input_range and self.input_range.step:
-            # Ties are common here, and integer kernels round them away from the integer 0.
+            # A mean often lies halfway between two quantized values. Integer kernels round it away
+            # from the stored integer 0 (`origin`), so nudge it that way before it is rounded.
             nudge = self._inverse_counts * (self.input_range.step / 4)
             call.y += np.copysign(nudge, call.y - self.input_range.origin)
 

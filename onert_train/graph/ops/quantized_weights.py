@@ -1,4 +1,8 @@
-"""Operators on large constants that stay quantized in memory until a step needs real values."""
+"""Operators on large constants that stay quantized in memory until their values are needed.
+
+Axis 0 of each array in a `Call` is the lane: one run of the model file. A constant has one lane.
+`stored` lists the file's arrays that an operator reads directly, for the memory estimate.
+"""
 
 import numpy as np
 
@@ -21,7 +25,7 @@ _ELEMENTS_PER_BLOCK = 1 << 17  # Dequantizing in blocks keeps the temporaries sm
 class DequantizeConstant(Op):
     """Dequantizes a constant.
 
-    The schedule runs it just before its first consumer, and again for the backward pass.
+    It runs just before its first consumer, and again for the backward pass.
     """
 
     def __init__(self, tensor: Tensor, dtype: np.dtype[np.generic]) -> None:
@@ -31,7 +35,7 @@ class DequantizeConstant(Op):
     def forward(self, call: Call) -> None:
         num_rows = self.tensor.shape[0]
         for rows in blocks(num_rows, max(1, _ELEMENTS_PER_BLOCK * num_rows // self.tensor.size)):
-            call.y[0, rows] = real_values(slice_rows(self.tensor, rows))
+            call.y[0, rows] = real_values(slice_rows(self.tensor, rows))  # 0 is the only lane.
 
 
 class QuantizedLookup(Op):
@@ -55,21 +59,24 @@ class PackedDense(Dense):
     The weights are frozen, and are not an input. All else is as in the `layer` that it replaces.
     """
 
+    # Temporary memory, in floats: for each thread of the C kernel, and for the NumPy kernel.
     thread_elements = NATIVE_SCRATCH_ELEMENTS
     numpy_elements = DEQUANTIZE_BLOCK_ELEMENTS
 
     def __init__(self, layer: Dense, weights: QuantizedMatrix, transposes: bool) -> None:
-        self.configure_slots(layer.outputs[0], layer.flops)
-        self.depth = layer.depth
-        self.bounds = layer.bounds
+        self.configure_slots(layer.outputs[0], layer.flops)  # The same output and cost.
+        self.depth = layer.depth  # The number of input features.
+        self.bounds = layer.bounds  # The fused clamp, such as a ReLU.
         self.weights = weights
-        self.transposes = transposes
+        self.transposes = transposes  # True for `x @ w.T`, False for `x @ w`.
         self.stored = weights[:2]  # The quantized values and their scales.
 
     def prepared_elements(self, lanes: int, is_reused: bool) -> int:
+        """Return 0: the kernel needs no buffer of prepacked weights."""
         return 0
 
     def apply(self, call: Call, finish: Epilogue) -> None:
+        """Compute the product into `call.y`, with the bias, residual and clamp in `finish`."""
         x = call.x.reshape(-1, self.depth)
         call.backend.quantized_matmul(
             x, self.weights, call.y.reshape(len(x), -1), self.transposes, finish
@@ -78,6 +85,7 @@ class PackedDense(Dense):
     def compute_gradients(
         self, call: Call, dx: Array | None, dw: Array | None, dbias: Array | None
     ) -> None:
+        """Write `dx` and add to `dbias`. The weights are frozen, so `dw` is ignored."""
         dy = call.dy.reshape(-1, call.dy.shape[-1])
         if dbias is not None:
             call.backend.bias_gradient(dy, dbias)

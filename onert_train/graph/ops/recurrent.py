@@ -1,4 +1,8 @@
-"""The fused LSTM and GRU layers, which have their own kernels."""
+"""The fused LSTM and GRU layers, which have their own kernels.
+
+Axis 0 of each array in a `Call` is the lane: one run of the model file. A *slot* is a position in
+an operator's inputs. `site.ranges` has the value range of each quantized input, by slot.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -118,7 +122,7 @@ def _as_integer_cell(cell: Lstm, site: Site) -> Lstm:
         activation=_ACTIVATIONS["TANH"],
         cell_clip=min(cell.cell_clip, highest) if cell.cell_clip > 0 else highest,
         input_clip=_GATE_RANGE,
-        hidden_range=site.ranges[_HIDDEN][:3],
+        hidden_range=site.ranges[_HIDDEN][:3],  # Low, high and step.
     )
 
 
@@ -138,7 +142,7 @@ class SequenceLstm(Recurrent):
     sequence, the tape, and the final hidden and cell states.
     """
 
-    updates = MappingProxyType({_HIDDEN: 2, _CELL: 3})
+    updates = MappingProxyType({_HIDDEN: 2, _CELL: 3})  # The output with each state's next value.
 
     def __init__(self, site: Site) -> None:
         input_shape = site.float_input(0, rank=3).shape
@@ -268,7 +272,7 @@ _GRU_ROLES = {
 
 @op("GRU", "GRU", roles=_GRU_ROLES, fusing=ActivationFusion.WITHIN)
 class Gru(Recurrent):
-    """A GRU as ONE's interpreter runs it: time comes first, and input 1 multiplies the samples.
+    """A GRU as Samsung ONE's interpreter runs it: time comes first; input 1 multiplies the data.
 
     Inputs 1 to 4 are two pairs of weights and bias, and input 5 is the initial state.
     """
@@ -279,14 +283,14 @@ class Gru(Recurrent):
         units = state.shape[-1]
         batch = state.size // max(1, units)
         site.enum_option("activation", "NONE", "TANH")
-        # The interpreter ignores `time_major`, so only a shape that rules it out says otherwise.
+        # The interpreter ignores `time_major`. So time comes first if axis 1 can be the batch.
         self.time_major = site.bool_option("time_major") or input_shape[1] == batch
         site.require(
             input_shape[1 if self.time_major else 0] == batch,
             f"the input {format_shape(input_shape)} does not fit a state of "
             f"{format_shape(state.shape)}",
         )
-        # The recurrent pair comes first if input 1 does not fit the samples.
+        # If input 1 is not as wide as the data, inputs 1 and 2 are the recurrent weights and bias.
         swapped = site.float_input(1, "weights", rank=2).shape[1] != input_shape[2]
         self.slots = (3, 4, 1, 2) if swapped else (1, 2, 3, 4)
         for slot, size in zip(self.slots, (input_shape[2], 1, units, 1), strict=True):

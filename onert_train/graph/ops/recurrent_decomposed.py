@@ -1,6 +1,9 @@
 """Recurrent layers that are decomposed into other operators: SVDF, RNNs and LSTM variants.
 
 Each layer reads its state from a variable tensor, and has the next state as an extra output.
+
+`updates` maps the *slot* (input position) of each state to that output. `self.apply("MUL", a, b)`
+adds an inner operator and returns its symbolic result.
 """
 
 from __future__ import annotations
@@ -61,7 +64,7 @@ class Svdf(DecomposedOp):
         )
         state = site.sized_input(4, "state", batch * weights.size)
         latest = self.apply("FULLY_CONNECTED", x, site.float_input(1, "weights", rank=2))
-        if state_range := site.ranges.get(4):
+        if state_range := site.ranges.get(4):  # A quantized state saturates at its range.
             low, high = (constant(np.array(bound, x.dtype)) for bound in state_range[:2])
             latest = self.apply("MINIMUM", self.apply("MAXIMUM", latest, low), high)
         parts = (

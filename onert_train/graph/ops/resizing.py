@@ -1,4 +1,8 @@
-"""Image resizing and mirror padding, as a sparse linear map along each axis."""
+"""Image resizing and mirror padding, as a sparse linear map along each axis.
+
+Axis 0 of each array in a `Call` is the lane: one run of the model file. An `AxisMap` holds, for
+each output position along one axis, the input indices that it reads and their weights.
+"""
 
 from collections.abc import Collection
 from functools import cached_property
@@ -111,7 +115,7 @@ class ResizeBilinear(Resize):
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        if self.align_corners:  # Only XNNPACK accepts both options, and it ignores this one.
+        if self.align_corners:  # Only XNNPACK accepts both options; it ignores half_pixel_centers.
             self.half_pixel = False
 
     def axis_map(self, axis: int, input_size: int, output_size: int) -> AxisMap:

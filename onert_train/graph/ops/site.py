@@ -1,4 +1,7 @@
-"""The inputs and options that an operator is built from, with the methods that validate them."""
+"""The inputs and options that an operator is built from, with the methods that validate them.
+
+Inputs are `Value`s: a shape and a type, with data only for constants and parameters.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -41,13 +44,13 @@ class Site:
     inputs: Sequence[Value | None]
     options: Mapping[str, Any]
     output_types: Sequence[np.dtype[Any]]  # As the file declares them.
-    ranges: Mapping[int, QuantizedRange] = field(
-        default_factory=dict
-    )  # Of quantized inputs, by slot.
+    # The range of each quantized input, by slot.
+    ranges: Mapping[int, QuantizedRange] = field(default_factory=dict)
     checked: set[int] = field(default_factory=set)  # The slots that have been validated.
     # The quantization of the first input and of the first output.
     quantizations: tuple[Quantization | None, Quantization | None] = (None, None)
-    # Adds one step of a decomposed operator to the program. None if only shapes are needed.
+    # For an operator that is written in terms of others: compiles one of those, given its site and
+    # kind, and returns its outputs. None if only shapes are needed.
     emit: Callable[["Site", str], Sequence[Value]] | None = None
 
     def fail(self, problem: str) -> NoReturn:

@@ -1,4 +1,8 @@
-"""Operators whose outputs are slices or permutations of their input."""
+"""Operators whose outputs are slices or permutations of their input.
+
+Axis 0 of each array in a `Call` is the lane: one run of the model file. A *static* input is one
+whose values are known at compile time.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
@@ -58,6 +62,7 @@ class Selection(Op):
             self.row_axis, self.picked = cuts[0]
 
     def pick_rows(self, rows_of: Callable[[int], list[Row]]) -> list[Row]:
+        """Return the output as a list of slices along `row_axis`, given those of the input."""
         if isinstance(self.picked, int):
             return [rows_of(0)[self.picked]]
         assert isinstance(self.picked, slice)
@@ -177,7 +182,7 @@ class SplitV(Splitting):
         sizes = site.static_ints(1, "sizes", len(site.output_types), minimum=-1)
         (axis,) = site.static_axes(2, "axis", len(x.shape), count=1)
         if sizes.count(-1) == 1:
-            sizes[sizes.index(-1)] = x.shape[axis] - sum(sizes) - 1
+            sizes[sizes.index(-1)] = x.shape[axis] - sum(sizes) - 1  # The sum includes the -1.
         if min(sizes) < 0 or sum(sizes) != x.shape[axis]:
             site.reject(1, "sizes", f"they must add up to {x.shape[axis]}")
         self.split(x, axis, sizes)

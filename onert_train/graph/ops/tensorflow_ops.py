@@ -1,6 +1,8 @@
 """TensorFlow and StableHLO operators that map onto builtin ones, and TensorFlow's TensorList.
 
 A TensorList is represented as one tensor, with its items along the first axis.
+
+`self.apply("MUL", a, b)` adds an inner operator and returns its symbolic result.
 """
 
 from __future__ import annotations
@@ -33,7 +35,7 @@ _ERF = UnaryFormula(
     lambda x: 2 * normal_cdf(math.sqrt(2) * x) - 1,
     lambda x: 2 / math.sqrt(math.pi) * np.exp(-x * x),
 )
-for _prefix in "", "Flex":  # ONE has these as custom operators, and LiteRT with its Flex delegate.
+for _prefix in "", "Flex":  # Samsung ONE uses the plain names, and LiteRT the prefix "Flex".
     custom(f"{_prefix}AddV2", OP_DEFS["ADD"].build, roles=OP_DEFS["ADD"].roles)
     custom(f"{_prefix}BroadcastTo", OP_DEFS["BROADCAST_TO"].build, static=[1])
     custom(f"{_prefix}Erf", lambda site: Unary(site, _ERF))
@@ -77,6 +79,7 @@ class _TensorListSetItem(DecomposedOp):
             )
             zero = constant(np.zeros((), item.dtype))
             items = self.apply("BROADCAST_TO", zero, [items.shape[0], *item.shape])
+        # The item starts at [index, 0, ..., 0].
         start = self.apply("PAD", self.reshape(site.value(1, "index"), 1), [0, len(item.shape)])
         self.set_results(
             self.apply("DYNAMIC_UPDATE_SLICE", items, self.reshape(item, 1, *item.shape), start)

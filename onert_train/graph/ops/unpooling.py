@@ -1,6 +1,9 @@
 """MediaPipe's custom operators for max pooling with argmax, and for max unpooling.
 
 An argmax index counts row by row within its window. It is stored as a float, plus 0.1.
+
+Axis 0 of each array in a `Call` is the lane: one run of the model file. `as_nhwc` merges it with
+the batch axis.
 """
 
 from __future__ import annotations
@@ -41,7 +44,7 @@ class _ArgmaxWindowOp(Op):
     ) -> Iterator[tuple[int, Array, tuple[slice, ...]]]:
         """Yield (index, pixels, windows) for each position within the window.
 
-        `read_image` views that position of each window in the `unpooled` images. `windows` indexes
+        `pixels` views that position of each window in the `unpooled` images. `windows` indexes
         the `pooled` images, and leaves out the windows for which the position is in the padding.
         """
         window = self.window

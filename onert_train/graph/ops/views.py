@@ -1,4 +1,9 @@
-"""Operators that change only a tensor's shape, or only how the file stores its values."""
+"""Operators that change only a tensor's shape, or only how the file stores its values.
+
+A `Site` holds an operation's inputs and options, and validates them. `effect=` says what an
+operator does to values: ENCODE stores them in fewer bits, and DECODE expands them. `scale=` says
+whether integer kernels need the SAME quantization on input and output, or leave it FREE.
+"""
 
 import math
 
@@ -11,7 +16,7 @@ from .site import Site
 class View(Op):
     """Passes its input on, optionally in another shape.
 
-    The schedule normally lets the output share the input's memory. `forward` and `backward` copy,
+    The compiler normally lets the output share the input's memory. `forward` and `backward` copy,
     and run only when it does not.
     """
 
@@ -26,7 +31,7 @@ class View(Op):
         call.dx[...] = call.dy.reshape(call.dx.shape)
 
 
-# All values are computed as real numbers, so these two have nothing to do.
+# Quantized tensors are computed as floats too, so these two only pass their input on.
 define("QUANTIZE", "Quantize", View, scale=ScaleConstraint.FREE, effect=ValueEffect.ENCODE)
 define(
     "DEQUANTIZE", "Dequantize", View, scale=ScaleConstraint.FLOAT_OUTPUT, effect=ValueEffect.DECODE

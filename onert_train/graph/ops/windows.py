@@ -7,12 +7,15 @@ from .site import Site
 
 
 def as_nhwc(array: Array) -> Array:
-    """Return an NHWC view in which the lanes and the file's batch are one axis."""
+    """View [lanes,N,H,W,C] as [lanes*N,H,W,C]. A lane is one run of the model file."""
     return array.reshape(-1, *array.shape[-3:])
 
 
 def sliding_window(site: Site, image: Shape, size: Shape) -> tuple[Window, Shape]:
-    """Return the window of this (H, W) `size` over this `image` size, and the output's size."""
+    """Return the window of this (H, W) `size` over this `image` size, and the output's size.
+
+    The strides, dilations and padding come from the operation's options, which `site` holds.
+    """
     site.require(0 < size[0] * size[1] <= MAX_WINDOW_ELEMENTS, f"its window is {size[0]}x{size[1]}")
     strides = site.positive_option("stride_h"), site.positive_option("stride_w")
     dilations = site.positive_option("dilation_h"), site.positive_option("dilation_w")
