@@ -103,6 +103,7 @@ class GraphBuilder:
         options = add_default_options(kind, options)
         operation = Operation(len(self._operations), kind, input_indices, (), options)
         if shape is None:
+            # int32 is for operators whose output type does not follow from their inputs.
             specs = self._infer_outputs(operation, [np.dtype(dtype or np.int32)] * outputs)
         else:
             specs = [TensorSpec(tuple(shape), np.dtype(np.float32))] * outputs
@@ -123,14 +124,14 @@ class GraphBuilder:
         self, operation: Operation, declared_dtypes: Sequence[np.dtype[Any]]
     ) -> Sequence[TensorSpec]:
         """Return each output's shape and dtype. Operators such as CAST use `declared_dtypes`."""
-        rule = find_op_def(operation)
-        if not rule:
+        op_def = find_op_def(operation)
+        if not op_def:
             raise ModelError(f"the output shape of {operation.kind} is not known; give `shape`")
         inputs = [
             None if index == OMITTED else _to_value(self._tensors[index])
             for index in operation.inputs
         ]
-        return rule.build(
+        return op_def.build(
             Site(op_label(operation), inputs, operation.options, declared_dtypes)
         ).outputs
 

@@ -193,7 +193,7 @@ def _get_active_cluster() -> "Cluster | None":
         return None
     from .training.distributed import get_cluster
 
-    return get_cluster(True)
+    return get_cluster(True)  # The one for `--distributed`, which is cached.
 
 
 def _configure_streams() -> None:

@@ -22,7 +22,7 @@ from .errors import WriteError
 PathLike = str | os.PathLike[str]
 
 _CASE_INSENSITIVE_PLATFORMS = ("win32", "darwin")  # With their usual file systems.
-_MAX_NAME_CHARS = 100  # Of a name within its temporary name, which must not get too long.
+_MAX_NAME_CHARS = 100  # A temporary file's name includes only this much of the final name.
 _RANDOM_CHARS = 8
 _RENAME_RETRY_SECONDS = (0.1, 0.3, 1, 0)  # The pause after each failed attempt.
 

@@ -42,8 +42,9 @@ from .transforms.trainable import require_parameters
 def load(path: PathLike | bytes | bytearray | memoryview | BinaryIO) -> "Model":
     """Read and validate a circle file, a TFLite file, an nnpackage or a LiteRT-LM bundle.
 
-    `path` may also be the file's bytes or an open binary file. The model does not need the file
-    or the buffer afterwards.
+    An nnpackage is Samsung ONE's folder or zip with a model and a manifest. A bundle holds a
+    language model with its tokenizer. `path` may also be the file's bytes or an open binary file.
+    The model does not need the file or the buffer afterwards.
     """
     source: Path | bytes
     if isinstance(path, str | os.PathLike):
@@ -358,7 +359,7 @@ class Stepper:
         self._update_model(trainer)
 
     def _require_trainer(self) -> BatchTrainer:
-        """Return the trainer, unless no step has created it or its weights are out of date."""
+        """Return the trainer. Raise before the first step, or if others have changed the model."""
         if self._trainer is None:
             raise SettingsError(
                 "the first step decides what trains; call step(), with learning_rate=0 if needed"
@@ -370,5 +371,6 @@ class Stepper:
         return self._trainer
 
     def _update_model(self, trainer: BatchTrainer) -> None:
+        """Make the model take the trainer's weights when it is next read."""
         self._model.update_lazily(trainer.export, self._entry_point)
         self._model_version = self._model.version

@@ -4,7 +4,7 @@ from enum import IntEnum
 
 
 class Stream(IntEnum):
-    """The second number of a NumPy seed sequence. Changing one changes the results of runs."""
+    """A purpose, as in `default_rng([seed, Stream.SHUFFLE])`. Renumbering changes runs' results."""
 
     SHUFFLE = 0
     VALIDATION_SPLIT = 1

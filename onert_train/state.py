@@ -43,7 +43,7 @@ class ModelState:
 
     name: str  # The model's name in messages.
     file: ModelFile  # The file as it was read.
-    package: Package | None  # The package that contained the file, if any.
+    package: Package | None  # The nnpackage (ONE's folder or zip) that held the file, if any.
     graph: Graph  # The current graph, with weights and ranges as they would be saved.
     report: GraphReport  # The inferred shapes of `graph`, and its operators that cannot run.
     # The float master weights of trained tensors, which the graph may store less precisely.
@@ -56,7 +56,7 @@ class ModelState:
     new_head: frozenset[int] = frozenset()  # The weights and bias of a replaced or extended head.
     # The options that have changed the graph, such as {"num_classes": 5}.
     edits: Mapping[str, object] = field(default_factory=dict)
-    bundle: Bundle | None = None  # The LiteRT-LM bundle whose main model is `file`, if any.
+    bundle: Bundle | None = None  # The .litertlm container whose main model is `file`, if any.
     # The tensors that LoRA adapters have been merged into since the file was read.
     merged_weights: Mapping[int, MergedWeights] = field(default_factory=dict)
 
@@ -174,6 +174,7 @@ class ModelState:
 
     @property
     def has_untrained_head(self) -> bool:
+        """Whether the last layer was replaced or extended, and nothing has trained since."""
         return bool(self.new_head and not self.master_weights)
 
     def changed_tensors(self) -> list[int]:

@@ -1,4 +1,8 @@
-"""Turns parsed command-line options into the library's objects: a model, `Settings` and `Data`."""
+"""Turns parsed command-line options into the library's objects: a model, `Settings` and `Data`.
+
+"Upstream" is `onert_train`, the training tool of Samsung ONE. A circle+ file is a circle model that
+also stores training settings.
+"""
 
 import glob
 import os

@@ -2,6 +2,8 @@
 
 An option whose name is a field of `Settings` sets that field. The constants that end in
 `_PARAMETERS` are the subcommands' complete lists.
+
+"Upstream" is `onert_train`, the training tool of Samsung ONE.
 """
 
 from typing import get_args

@@ -1,4 +1,8 @@
-"""The files that `train` writes: checked before the run, written after it, rescued if it fails."""
+"""The files that `train` writes: checked before the run, written after it, rescued if it fails.
+
+"Upstream" is `onert_train`, the training tool of Samsung ONE. A circle+ file is a circle model that
+also stores training settings.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -163,7 +167,7 @@ class TrainingOutputs:
         if history.before and history.after:
             got_worse = is_worse(history.after, history.before)
         else:
-            got_worse = bool(history.epochs)  # A smoke run has no metrics, but trains on noise.
+            got_worse = bool(history.epochs)  # Without data, the run has trained on noise.
         if not (got_worse or "quantize" in self._options):
             return
         source = Path(self._initial_state.name)
@@ -188,7 +192,7 @@ class TrainingOutputs:
         """Save the weights of a failed or interrupted run, without overwriting any file.
 
         The file's name contains `tag`. It goes into `folder`, or else beside the requested model.
-        Without `folder`, a run that a checkpoint can resume needs no such file.
+        Without `folder`, nothing is saved for a run that a checkpoint can resume.
         """
         if not self._run or not self._options:
             return

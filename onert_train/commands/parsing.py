@@ -1,4 +1,8 @@
-"""Extensions of click: options in titled `--help` sections, and parsers for option values."""
+"""Extensions of click: options in titled `--help` sections, and parsers for option values.
+
+"Upstream" is `onert_train`, the training tool of Samsung ONE. It takes numbers for some choices,
+such as `--loss 2` for cce.
+"""
 
 import json
 import re

@@ -90,6 +90,7 @@ def _assign_output_files(
     named_paths = split_named_paths(arguments)
     names = [name for name, _ in named_paths]
     paths = [Path(path) for _, path in named_paths]
+    # `[None]` is a single FILE without a NAME.
     if names != [None]:
         matched = match_columns_to_tensors(get_tensor_names(graph, tensors), names, "output")
         return [_OutputFile(path, [index]) for path, index in zip(paths, matched, strict=True)]

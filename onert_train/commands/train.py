@@ -88,6 +88,7 @@ def run_train(options: Options) -> None:
             extensions = replace(
                 extensions,
                 split=partial(split_whole_batches, adds_accuracy=_wants_accuracy(options)),
+                # As in upstream, `--num_of_trainable_ops 0` runs without training anything.
                 allow_frozen=settings.train_last == 0,
             )
         try:

@@ -17,6 +17,7 @@ def group_metrics_by_class(output: OutputMetrics) -> dict[int, dict[str, float |
     return {
         index: dict(zip(metrics, values, strict=True))
         for index, values in enumerate(zip(*metrics.values(), strict=True))
+        # The first metric decides whether a class has a value.
         if values[0] is not None
     }
 

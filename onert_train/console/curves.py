@@ -51,6 +51,7 @@ def is_initial_loss_comparable(before: Evaluation, info: RunInfo) -> bool:
     It does not when distilling with labels and no validation data: the initial evaluation uses
     only the labels, while an epoch's training loss includes the teacher's term.
     """
+    # The teacher's term is a loss of the run that `before` has no output for.
     return bool(info.validation_samples) or len(info.losses) <= len(before.outputs)
 
 

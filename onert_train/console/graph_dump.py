@@ -117,7 +117,7 @@ def format_with_backward(summary: ModelSummary) -> list[str]:
 def format_json(
     summary: ModelSummary, circle_plus: dict[str, Any] | None, with_backward: bool
 ) -> str:
-    """Return the document of `dump --format json`. `circle_plus` has the file's stored settings."""
+    """Return the text of `dump --format json`. `circle_plus` is the file's training settings."""
     graph = summary.graph
     info = summary.info
     document: dict[str, Any] = {

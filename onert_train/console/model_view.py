@@ -1,4 +1,7 @@
-"""The tables about a model that `dump --format table` and `check` print."""
+"""The tables about a model that `dump --format table` and `check` print.
+
+`%3` is the tensor with index 3. A table header that starts with ">" right-aligns its column.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -196,7 +199,7 @@ def _find_largest_growth(layers: Sequence[LayerError]) -> list[int]:
 
 
 def show_circle_plus_settings(screen: Screen, stored: Mapping[str, object]) -> None:
-    """Print the training settings that a circle+ file stores, except those that are unset."""
+    """Print the training settings that a circle file may store (circle+), except unset ones."""
     lines = [f"  {name} = {value}" for name, value in stored.items() if value and name != "version"]
     screen.lines(["circle+ settings (CIRCLE_TRAINING):", *lines])
 

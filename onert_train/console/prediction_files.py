@@ -1,4 +1,9 @@
-"""Writes the files of `predict -o` and `eval --mistakes`. A file's suffix selects its format."""
+"""Writes the files of `predict -o` and `eval --mistakes`. A file's suffix selects its format.
+
+The *outputs* are the model's raw arrays. The *answers* are what a task decodes from them for each
+sample: a list of classes, boxes or masks. `predictions.format` lays the answers out, and is None if
+no task decodes this model's outputs.
+"""
 
 import csv
 import io

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from ..runtime.step_hooks import OperatorTime
 from .screen import Screen
 
+# ">" right-aligns a column.
 _HEADERS = (">Forward ms", ">GFLOP/s", ">Backward ms", ">GFLOP/s", ">Share")
 
 

@@ -1,4 +1,7 @@
-"""The tables of metrics that are printed at the end of a training run or an evaluation."""
+"""The tables of metrics that are printed at the end of a training run or an evaluation.
+
+A table header that starts with ">" right-aligns its column.
+"""
 
 from collections.abc import Sequence
 

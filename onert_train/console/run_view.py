@@ -38,7 +38,7 @@ class RunView(ProgressView):
             _show_settings(self.screen, info)
         if self.initial_evaluation:
             self._show_initial_row(self.initial_evaluation)
-        if self.head_epoch:
+        if self.head_epoch:  # The last of the earlier epochs in which only the last layer trained.
             self._show_epoch_row("head", self.head_epoch)
 
     def on_epoch(self, epoch: Epoch) -> None:
@@ -89,6 +89,7 @@ def _choose_metric(
 ) -> MetricValue | None:
     """Return the one metric that the table of epochs shows beside the loss."""
     for key, value in (metrics or {}).items():
+        # A metric such as perplexity asks for this column. Otherwise the main score gets it.
         if get_metric_definition(key).has_column:
             return MetricValue(get_metric_definition(key), value)
     return find_main_score(accuracy, metrics)
@@ -128,7 +129,7 @@ def _show_settings(screen: Screen, info: RunInfo) -> None:
     epochs = format_count(settings.epochs or 0, "epoch")
     steps = format_count(info.steps_per_epoch, "step")
     trained = format_count(info.trained_parameters, "parameter")
-    if info.caches_front:
+    if info.caches_front:  # The frozen first layers run only once per sample.
         trained += "; the frozen backbone's features are cached"
     screen.line()
     screen.key_values(
@@ -169,7 +170,7 @@ def _describe_optimizer(settings: Settings) -> str:
         "momentum": settings.momentum,
         "schedule": settings.schedule,
         "warmup": settings.warmup,
-        "step scale": settings.step_scale,
+        "step scale": settings.step_scale,  # "rms" scales a filter's update by its weights' RMS.
         "weight decay": settings.weight_decay,
         "clip norm": settings.clip_norm,
     }

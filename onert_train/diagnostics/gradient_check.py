@@ -86,7 +86,8 @@ def check_gradients(setup: TrainingSetup, settings: Settings) -> list[SlopeCompa
 def _make_check_setup(setup: TrainingSetup, num_samples: int) -> TrainingSetup:
     """Return the setup with a few fixed samples, and with only the deferred LoRA adapters.
 
-    The layers of other adapters are checked through their full weights.
+    Those run beside their layer's weights until export. The layers of other adapters are checked
+    through their full weights.
     """
     task, trainable = setup.task, setup.trainable
     samples = task.drop_ignored_samples(setup.training, SILENT)
@@ -139,7 +140,7 @@ def _add_jitter(
 
 
 def _count_affordable_groups(trainer: Trainer, flops_per_sample: int) -> int:
-    """Return how many comparisons fit into the budget."""
+    """Return how many comparisons fit into `_FLOPS_BUDGET`, but at least `_MIN_GROUPS`."""
     forward_steps = sum(step.phase == "forward" for step in trainer.plan.schedule.steps)
     num_nodes = max(forward_steps, len(trainer.graph.operations))
     num_samples = len(trainer.setup.training)

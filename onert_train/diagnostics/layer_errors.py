@@ -1,4 +1,7 @@
-"""Measures the quantization error of each layer, against the float source model."""
+"""Measures the quantization error of each layer, against the float source model.
+
+That float model is called the teacher here, since `--teacher` names it.
+"""
 
 import math
 from dataclasses import dataclass, replace

@@ -1,4 +1,8 @@
-"""Collects what `dump` and `check` report about a model, without running it."""
+"""Collects what `dump` and `check` report about a model, without running it.
+
+A *program* is the compiler's form of the graph. The *arena* is the block of memory that holds one
+worker's activations and gradients.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -137,6 +141,7 @@ def _describe_parameter(
 
 def _add_plan(summary: ModelSummary, setup: TrainingSetup, settings: Settings) -> None:
     """Plan a training step, and fill in the fields that describe it."""
+    # "repeated" plans memory as for several epochs, which read each sample again.
     trainer = Trainer(setup, resolve_config(settings), "repeated")
     summary.info = describe_run(trainer)
     summary.setup = setup
@@ -159,6 +164,7 @@ def _add_backward_pass(summary: ModelSummary, setup: TrainingSetup, program: Pro
     """Fill in the losses, and the operators that their gradients flow through."""
     scoring = setup.task.make_scoring()
     target_feeds = [setup.training.feeds[field] for field in scoring.fields]
+    # `seeds` maps each gradient that a loss outputs to the value that it is the gradient of.
     program_with_loss, seeds = scoring.attach(program, target_feeds)
     loss_outputs = [
         (objective.loss.title, port.index)
@@ -185,4 +191,4 @@ def _add_shared_memory(summary: ModelSummary, program: Program) -> None:
         producer = summary.graph.producers.get(view.tensor)
         if producer and get_op_def(producer).effect is ValueEffect.RESHAPE:
             summary.view_owners[view.tensor] = view.owner.tensor
-            summary.shared_bytes += view.nbytes(1)
+            summary.shared_bytes += view.nbytes(1)  # For one run of the model.

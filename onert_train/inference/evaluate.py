@@ -25,6 +25,7 @@ def evaluate(
     """Yield the evaluation of the dataset, and then that of its validation split if it has one."""
     settings, notifier = context.settings, context.notifier
     teacher = None
+    # With both labels and a teacher, the labels are the targets.
     if settings.teacher and find_labelled_dataset(context) is context.dataset:
         notifier.info(
             f"The model is evaluated on the labels. Give --loss-weight {LABELS}=0 to compare it "
@@ -35,6 +36,7 @@ def evaluate(
         context = context.with_state(
             inherit_teacher_metadata(context.state, teacher, context.dataset)
         )
+    # Binding chooses the preprocessing, losses and metrics. The sampler holds the samples.
     task, sampler = select_task(context, teacher).bind(context)
     hardware = Hardware.from_settings(settings)
     limits = hardware.make_limits(settings.batch_size)

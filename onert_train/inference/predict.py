@@ -29,9 +29,11 @@ def predict(
 ) -> Predictions:
     """Return the model's outputs, and each sample's predictions if a task can make them.
 
-    `max_samples` limits the run to samples from all over the dataset. `max_masks` saves memory:
-    only that many samples keep their masks, and raw outputs are kept only if files show them.
+    `max_samples` limits the run to that many samples, evenly spread over the dataset. `max_masks`
+    saves memory: only that many samples keep their masks, and the raw outputs have no rows if the
+    task's .csv and .json files omit them.
     """
+    # A task may run its kind of model itself, as that of language models does.
     for task in iterate_tasks():
         if (arrays := task.predict_arrays(context)) is not None:
             return Predictions(arrays)
@@ -39,6 +41,7 @@ def predict(
     state, dataset, settings = context.state, context.dataset, context.settings
     outputs = state.find_loss_tensors(settings.loss_at)
     extra = [tensor for task in iterate_tasks() for tensor in task.find_prediction_tensors(context)]
+    # This gives the input and output tensors (ports), and a reader (feed) for each input's data.
     inputs = bind_inputs(context.model, [*outputs, *extra], dataset, context.notifier)
     sampler = make_sampler(inputs.feeds, dataset)
     sampler.inspect(context.notifier)
@@ -105,7 +108,7 @@ def _run_batch(executable: Executable, sampler: Sampler, batch: BatchIndex) -> l
 
 
 def _vote(rows: Array, counts: Array) -> Array:
-    """Return the most frequent row in each group of consecutive rows."""
+    """Return the most frequent row in each group of consecutive rows, whose sizes are `counts`."""
     winners = []
     for group in np.split(rows, np.cumsum(counts)[:-1]):
         values, votes = np.unique(group, axis=0, return_counts=True)

@@ -32,7 +32,7 @@ _FREE_FLOPS = 2e9  # So much computing takes no time that anyone notices.
 
 _SCORE_NOISE = 0.02
 _RELATIVE_LOSS_NOISE = 0.01
-_MIN_AGREEMENT = 0.9
+_MIN_AGREEMENT = 0.9  # The share of samples for which a quantized model gives the float answer.
 _BASELINE_MARGIN = 1.5  # A loss this many times the constant predictor's is clearly worse.
 _MAX_BASELINE_VALUES = 1 << 18
 _MIN_SAMPLES_TO_SEE_FORGETTING = 100
@@ -76,7 +76,7 @@ def evaluate_initial_model(run: Run, samples: Sampler) -> Evaluation | None:
             run.notifier,
         )
     except DivergedError:
-        # For training samples, the step that meets the same number gives a better message.
+        # On training samples, the first step that hits the NaN or infinity reports it better.
         if setup.validation:
             raise
     return evaluation
@@ -87,7 +87,7 @@ def evaluate_teacher(run: Run, samples: Sampler) -> Evaluation | None:
     setup, teacher, hardware = run.setup, run.setup.teacher, run.config.hardware
     if not teacher or teacher.is_self or not run.initial_evaluation:
         return None
-    if setup.task.evaluation_task is setup.task:  # There are no labels.
+    if setup.task.evaluation_task is setup.task:  # The teacher gives the only targets.
         return None
     settings = strip_teacher_weights(run.config.settings)
     dataset = setup.dataset.validation_for(settings) or setup.dataset
@@ -127,7 +127,7 @@ def is_worse(after: Evaluation, before: Evaluation) -> bool:
 def warn_of_quantization_loss(
     task: BoundTask, after: Evaluation | None, teacher: Evaluation | None, notifier: Notifier
 ) -> None:
-    """Warn if a quantized model is clearly worse than its float source, whatever it gained."""
+    """Warn if a quantized model is still clearly worse than its float source after training."""
     if not (after and task.recovers_precision):
         return
     score = _get_score(after)

@@ -71,7 +71,7 @@ class ModelDraft:
     def export(self, share_weights: bool = False) -> ModelState:
         """Return the model with the current weights, rounded to the file's types.
 
-        `share_weights` saves a copy of the weights, but the result is valid only until they change.
+        `share_weights` avoids copying the weights, so the result is valid only until they change.
         """
         masters = self._weights.get_master_weights(share_weights)
         rounded = round_master_weights(masters, self._graph, self._initial_state.file.graph)
@@ -85,7 +85,8 @@ class ModelDraft:
     def merge_adapters(self, measure_inputs: MeasureInputs | None = None) -> None:
         """Merge the deferred LoRA adapters, and cache the result until the weights change.
 
-        With `measure_inputs`, layers of fewer than 8 bits get GPTQ-style rounding.
+        Those run beside their weights during training. With `measure_inputs`, layers of fewer than
+        8 bits get GPTQ-style rounding.
         """
         if self._merged_weights:
             return

@@ -33,11 +33,12 @@ class Evaluator:
         """Return the training loss and metrics from the sums over an epoch's steps."""
         setup = self._trainer.setup
         evaluation = self._trainer.scoring.make_evaluation(sums, len(setup.training))
+        # Auxiliary losses, such as a teacher's beside the labels', come last and are not listed.
         reported = len(setup.task.primary_task.objectives)
         return replace(evaluation, outputs=evaluation.outputs[:reported])
 
     def evaluate(self, sampler: Sampler) -> Evaluation:
-        """Evaluate the model that the steps compute with."""
+        """Evaluate the weights as training runs them, without exporting the model."""
         executable = self._trainer.executable
         return measure(executable, self._epoch_scoring, sampler, self._cluster, self._report)
 
@@ -56,7 +57,7 @@ class Evaluator:
     ) -> Evaluation:
         """Evaluate a model as its file would run.
 
-        `get_model` is called only if the file can differ from what the steps compute with.
+        `get_model` is called only if saving can change the results, as it does by quantizing.
         """
         trainer = self._trainer
         executable, state = trainer.executable, trainer.setup.state

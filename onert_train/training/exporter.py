@@ -22,10 +22,12 @@ class ModelExporter:
     def export(self, share_weights: bool = False) -> ModelState:
         """Return the model as it is now.
 
-        `share_weights` saves a copy of the weights, but the result is valid only until they change.
+        `share_weights` avoids copying the weights, so the result is valid only until they change.
         """
         trainer, draft = self._trainer, self._trainer.draft
         setup = trainer.setup
+        # `open_ranges` are the quantized activations after the last trained layers. Training does
+        # not clamp them, so their ranges are measured here.
         if draft.open_ranges and not draft.is_calibrated:
             draft.reset_ranges()
             stride = math.ceil(len(setup.training) / _CALIBRATION_SAMPLES)
@@ -45,6 +47,7 @@ class ModelExporter:
         trainer, executable = self._trainer, self._trainer.executable
         output_count = len(trainer.setup.task.outputs)
         for batch in executable.iterate_batches(sampler, sampler.rows):
+            # The executable returns the model's outputs, and then the tensors of `open_ranges`.
             trainer.draft.observe_ranges(executable.run(sampler, batch)[output_count:])
 
     def _measure_layer_inputs(self, factors: Mapping[int, LoRAFactors]) -> dict[int, Array | None]:

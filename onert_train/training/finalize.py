@@ -12,7 +12,11 @@ _ACCEPTABLE_MERGE_LOSS = 0.2  # The share of the gain in loss that merging an ad
 
 
 def finalize_run(run: Run, samples: Sampler, best: Snapshot | None, is_imprinted: bool) -> History:
-    """Set `run.result`, and return the history. `samples` are those that measured the start."""
+    """Set `run.result`, and return the history.
+
+    `samples` are those that the starting model was evaluated on. `is_imprinted` says that the
+    weights of added classes were fitted directly, without any epoch.
+    """
     before = run.initial_evaluation
     if run.progress.epoch or is_imprinted:
         final, after = _choose_and_evaluate(run, samples, best)
@@ -35,9 +39,13 @@ def finalize_run(run: Run, samples: Sampler, best: Snapshot | None, is_imprinted
 def _choose_and_evaluate(
     run: Run, samples: Sampler, best: Snapshot | None
 ) -> tuple[Evaluation | None, Evaluation | None]:
-    """Return the history's `final` and `after`."""
+    """Keep the last, best or starting weights, and return two evaluations of the saved model.
+
+    The first, `final`, is on all validation data. Without any, it is on the training data if saving
+    rounds the weights, and may be None. The second, `after`, is on `samples`.
+    """
     setup, before, progress = run.setup, run.initial_evaluation, run.progress
-    is_lossy = run.trainer.draft.is_lossy
+    is_lossy = run.trainer.draft.is_lossy  # Whether saving can change the results, by rounding.
     if progress.epoch < run.config.epochs:
         best_epoch = progress.get_best_epoch().epoch
         run.notifier.info(f"Stopped early: no lower loss since epoch {best_epoch}.")

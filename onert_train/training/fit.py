@@ -105,20 +105,23 @@ def _fit_stage(
     """Make one run, and return its history and its result."""
     log = _make_log(context.settings)
     setup, config = _prepare(context, extensions)
+    # If classes are added and the data lacks the old ones, training would forget those. The new
+    # classes' weights are then fitted directly (imprinted), and no epoch runs.
     imprints = config.epochs > 0 and lacks_old_classes(setup)
     if imprints:
         config = resolve_config(replace(config.settings, epochs=0))
+    # A setting is open if the user has not given it.
     is_automatic = config.is_open("learning_rate") and config.epochs and not setup.task.is_synthetic
 
     with Checkpoints(setup, config, context.notifier) as checkpoints:
-        is_repeated = config.epochs > 1 or config.is_open("learning_rate")
-        trainer = Trainer(setup, config, "repeated" if is_repeated else "once")
+        rereads_samples = config.epochs > 1 or config.is_open("learning_rate")
+        trainer = Trainer(setup, config, "repeated" if rereads_samples else "once")
         setup.inspect_data(context.notifier)
         rollback = DivergenceRollback(LRFinder(setup, config)) if is_automatic else None
         ranges = RangeObserver(setup, config.seed)
         best = BestWeights()
         stopping = EarlyStopping(config.early_stop) if config.early_stop else None
-        # Those that change the weights come first, and the checkpoint saves what all others did.
+        # Callbacks that change the model come first. `checkpoints` is last, to save their changes.
         callbacks = [rollback, ranges, best, stopping, *extensions.callbacks]
         callbacks += [log, ObserverCallback(), checkpoints]
         run = Run(trainer, config, observer, [callback for callback in callbacks if callback])
@@ -176,7 +179,7 @@ def _prepare(context: TaskContext, extensions: RunExtensions) -> tuple[TrainingS
 def _start_fresh(
     run: Run, checkpoints: Checkpoints, rollback: DivergenceRollback | None, ranges: RangeObserver
 ) -> None:
-    """Prepare a run without a checkpoint: initialize quantized weights, and start the recipe."""
+    """Start without a checkpoint: initialize quantized weights, and set up the optimizer."""
     if run.config.epochs and not run.setup.task.is_synthetic:
         init_from_float(run.setup, run.trainer, ranges, run.config.seed)
     if rollback:

@@ -2,6 +2,8 @@
 
 This applies only to files that do not state their range. There are two tests: whether a common
 range gives clearly better results, and whether the first layer's outputs have a plausible size.
+
+A `Port` describes the model's input tensor. A feed reads that input's samples and scales them.
 """
 
 import math
@@ -108,6 +110,7 @@ def _find_white_level(feed: ArrayFeed) -> int | None:
     """Return the value of white in the unscaled data: 1 or 255, or None if it is not pixels."""
     if feed.is_augmented:  # Only image files are augmented.
         return 255
+    # A new feed on the same column of data gives the values without scaling.
     values = sample_values(ArrayFeed(feed.column, feed.shape))
     for white_level in (1, 255):
         if 0 <= values.min() < values.max() <= white_level:

@@ -88,15 +88,16 @@ class _RecordInputs(Op):
 
 
 class _RecordingTail:
-    """A `ProgramTail` that records the layers' inputs, and prunes all that those do not need."""
+    """A `ProgramTail`: it edits the compiled model to record the layers' inputs, and stop there."""
 
-    fields = ()
+    fields = ()  # It reads no targets.
 
     def __init__(self, moments: Mapping[int, _SecondMoments], batch_size: int) -> None:
         self._moments = moments  # By weight tensor.
         self._batch_size = batch_size
 
     def attach(self, program: Program, feeds: Sequence[Feed]) -> tuple[Program, GradientSeeds]:
+        """Return the program with a recorder before each measured layer, and no gradient seeds."""
         nodes: list[Node] = []
         outputs: list[Value] = []
         producers = program.producers()

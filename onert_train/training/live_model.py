@@ -41,7 +41,8 @@ class LiveModel:
     def update_lazily(self, export: Callable[[], ModelState], view: EntryPointView) -> None:
         """Take the state from `export` when it is next read, so that a step costs no copy.
 
-        The model keeps `view`, so a run's `--signature` and `--state` do not become its own.
+        `view` is the model's selected signature, inputs and outputs. It is put back after the
+        export, so that a run's `--signature` and `--state` do not outlast the run.
         """
         self._current = lambda: with_entry_point(export(), view)
         self.version += 1
@@ -103,7 +104,7 @@ class _ResultTracker(Callback):
             return
         self._follow(run)
         if isinstance(run.result, ModelExporter):
-            # This stays if the data can no longer be read for calibration.
+            # The fallback, in case the full export below cannot read the data for calibration.
             self._model.update_lazily(run.result.export_without_data(), self._view)
             with suppress(Error):
                 self._model.update(

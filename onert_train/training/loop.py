@@ -1,4 +1,8 @@
-"""The training loop over epochs and batches."""
+"""The training loop over epochs and batches.
+
+A `Sampler` holds the samples, and its `rows` are their indices in the dataset. A step's `sums` are
+its summed losses and metrics, in one flat array.
+"""
 
 import time
 from collections.abc import Callable

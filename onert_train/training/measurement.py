@@ -1,4 +1,8 @@
-"""Runs forward passes over samples, and sums their losses and metrics."""
+"""Runs forward passes over samples, and sums their losses and metrics.
+
+A `Scoring` appends the losses and metrics to the compiled model, and keeps their running totals in
+one flat array, the `sums`.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -31,9 +35,10 @@ def sum_scores(
     with executable.limit_threads():
         for batch in executable.iterate_batches(sampler, sampler.rows[positions]):
             if sampler.part_counts is None:
+                # For each loss, the factor on each sample's gradient. No gradient is needed here.
                 no_gradient = [np.zeros(len(batch.rows))] * len(scoring.loss_weights)
                 results = executable.run(sampler, batch, scoring, no_gradient)
-            else:
+            else:  # Long recordings run window by window, and are then scored as a whole.
                 windows = executable.run_in_parts(
                     sampler.with_rows(batch.rows), LossInputsTail(scoring)
                 )
@@ -60,6 +65,7 @@ def measure(
     """Return the loss and metrics of the samples. A loss that is not finite is an error."""
     sums = sum_scores(executable, scoring, sampler, cluster, report_progress)
     if not np.isfinite(sums).all():
+        # Rerun the samples one by one, without a backward pass, to find the operator.
         location = executable.locate_non_finite(
             sampler, scoring, [0] * len(scoring.loss_weights), False
         )

@@ -1,4 +1,7 @@
-"""Works out how much memory a run needs beside the executable's arenas."""
+"""Works out how much memory a run needs beside the executable's arenas.
+
+The executable is the compiled model. An arena holds one worker's activations and gradients.
+"""
 
 from dataclasses import replace
 from typing import Literal
@@ -20,16 +23,19 @@ SampleReuse = Literal["once", "repeated", "streamed"]
 def plan_memory(
     setup: TrainingSetup, config: RunConfig, weights: Weights, is_lossy: bool, reuse: SampleReuse
 ) -> ResourceLimits:
-    """Return the executable's limits, with memory reserved for the weights and the optimizer."""
+    """Return the executable's limits, with memory reserved for the weights and the optimizer.
+
+    `is_lossy` says that saving can change the model's results, as it does by quantizing.
+    """
     trainable = setup.trainable
     optimizer_arrays = config.recipe.state_array_count
-    if config.may_scale_steps:
+    if config.may_scale_steps:  # `--step-scale rms` keeps a factor for each weight.
         optimizer_arrays += 1
     reserved = weights.nbytes + optimizer_arrays * weights.flat.nbytes
     reserved += estimate_conversion_bytes(trainable.graph, weights.materialized)
     if is_lossy:  # The model is then exported for evaluation while the arenas exist.
         reserved += weights.merged_bytes
-    if setup.float_source:
+    if setup.float_source:  # `--quantize` keeps the float model.
         reserved += _QUANTIZER_BYTES + 2 * len(setup.float_source.file.data)
     if config.is_open("learning_rate") and not setup.task.is_synthetic:
         reserved += _AUTO_RECIPE_BYTES
@@ -39,7 +45,7 @@ def plan_memory(
         reserved_bytes=reserved,
         export_bytes=weights.merged_bytes
         + estimate_merge_bytes(trainable.graph, trainable.deferred_merges),
-        revisits_rows=reuse == "repeated",
+        revisits_rows=reuse == "repeated",  # Then decoded samples are worth keeping.
         may_cache_features=reuse == "repeated" and not samples_vary,
         other_samplers=[setup.validation] if setup.validation else (),
     )

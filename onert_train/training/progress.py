@@ -23,7 +23,7 @@ class Progress:
     sums: Array | None = None  # The sums of losses and metrics over those steps.
     seconds: float = 0.0  # The time that those steps took.
     stage: Stage = "main"
-    head: Epoch | None = None  # The last epoch of the head stage, if there was one.
+    head: Epoch | None = None  # The last of any earlier epochs that trained only the last layer.
     final: Evaluation | None = None  # The exported model's validation, after the last epoch.
 
     def __post_init__(self) -> None:

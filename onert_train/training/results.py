@@ -67,7 +67,7 @@ class History:
     profile: Sequence[OperatorTime] = field(default_factory=tuple)  # Filled by `--profile`.
     before: Evaluation | None = None  # The starting model.
     after: Evaluation | None = None  # The model as `save` writes it.
-    head: Epoch | None = None  # The last epoch of the head stage, if there was one.
+    head: Epoch | None = None  # The last of any earlier epochs that trained only the last layer.
 
 
 class Observer:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Run:
-    """One training stage in progress: the main one, or the head stage before it."""
+    """One training stage in progress: the main one, or an earlier one for the last layer alone."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Run:
         self.evaluator = Evaluator(trainer, self.exporter, observer)
 
         self.progress = Progress()
-        self.initial_evaluation: Evaluation | None = None  # A smoke run has none.
+        self.initial_evaluation: Evaluation | None = None  # None on random samples.
         self.is_resumed = False  # Whether it has continued from a checkpoint.
         self.is_resumable = False  # Whether it was interrupted, and a checkpoint can continue it.
         self.should_finish = False  # A callback sets this to make the current epoch the last.
@@ -49,7 +49,7 @@ class Run:
 
     @cached_property
     def info(self) -> RunInfo:
-        """The run's description. Read it from `on_start` on, when the recipe is chosen."""
+        """The run's description. It is cached, so read it only from `on_start` on."""
         return describe_run(self.trainer)
 
     @property

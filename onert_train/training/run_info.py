@@ -8,7 +8,7 @@ from .trainer import Trainer
 
 
 def describe_run(trainer: Trainer) -> RunInfo:
-    """Return the run's sizes, and its settings with every open choice filled in."""
+    """Return the run's sizes, and its settings with every automatic choice filled in."""
     setup, config, plan = trainer.setup, trainer.config, trainer.plan
     task, executable = setup.task, trainer.executable
     backbone_plan = executable.backbone_plan
@@ -32,7 +32,9 @@ def describe_run(trainer: Trainer) -> RunInfo:
         trained_parameters=trainer.weights.parameter_count,
         backend=executable.backend.description,
         workers=plan.workers,
+        # A lane is one run of the model file, at the file's own batch size.
         micro_batch=plan.lanes * task.ports.batch_size,
+        # The segments are those of gradient checkpointing.
         recomputes=plan.segments > 1,
         caches_front=backbone_plan is not None,
         planned_bytes=max(plan.total_bytes, backbone_plan.total_bytes if backbone_plan else 0),

@@ -1,4 +1,9 @@
-"""`TrainingSetup`: a run's model, task, trainable weights and samples, fixed before any step."""
+"""`TrainingSetup`: a run's model, task, trainable weights and samples, fixed before any step.
+
+To *bind* a task is to fit it to one model and dataset, which gives the preprocessing, losses and
+metrics. A `Sampler` holds some of the dataset's rows, with a reader (feed) for each input and
+target.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -156,7 +161,7 @@ def validate_run(
     """Refuse now what would fail or hang later, and warn of what will go stale in the file."""
     state, trainable = setup.state, setup.trainable
     has_images = any(feed.is_augmented for feed in setup.training.inputs)
-    has_audio = setup.training.part_counts is not None
+    has_audio = setup.training.part_counts is not None  # Recordings are cut into windows.
     if (config.flip or config.crop) and not has_images:
         raise SettingsError("--flip and --crop need a folder of images as --data")
     if config.augment and not (has_images or has_audio):
@@ -174,7 +179,7 @@ def validate_run(
 
 
 def _require_same_on_all_ranks(setup: TrainingSetup, config: RunConfig) -> None:
-    """Ranks that disagree would wait for each other forever, or sum unrelated gradients."""
+    """Raise if this MPI rank differs from rank 0: they would hang, or sum unrelated gradients."""
     shared_settings = settings_to_dict(replace(config.settings, threads=None, backend="auto"))
     counts = len(setup.training), len(setup.validation or ())
     local = setup.state.digest(), counts, shared_settings

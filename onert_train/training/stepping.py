@@ -60,7 +60,7 @@ class BatchTrainer:
     def __init__(
         self, state: ModelState, first_batch: Data, settings: Settings, notifier: Notifier
     ) -> None:
-        # With these two given, the task chooses no values for a loop that it does not run.
+        # Set these two, so that the task does not choose them: the caller's loop decides both.
         one_step = replace(settings, epochs=1, batch_size=1)
         setup = prepare_run(make_context(state, first_batch, one_step, notifier))
         if setup.task.is_synthetic:
@@ -71,9 +71,9 @@ class BatchTrainer:
         settings = replace(settings, **chosen)
         validate_run(setup, resolve_config(settings), notifier)
         config = resolve_config(replace(settings, batch_size=len(setup.training)))
-        self._trainer = Trainer(setup, config, "streamed")
+        self._trainer = Trainer(setup, config, "streamed")  # Each step has new samples.
         self._exporter = ModelExporter(self._trainer)
-        self._first_batch: Data | None = first_batch  # It is bound already.
+        self._first_batch: Data | None = first_batch  # Its samples are `setup.training`.
         self.export = self._exporter.export_without_data()
 
     def step(self, batch: Data, learning_rate: float | None) -> float:
@@ -87,8 +87,10 @@ class BatchTrainer:
             sampler = setup.task.bind_dataset(batch.load(setup.dataset.kind))
         sampler = setup.task.select_training_samples(sampler, SILENT)
         if learning_rate is None:
+            # The total number of steps is unknown. With 0, only the warmup applies.
             learning_rate = trainer.recipe.get_learning_rate(trainer.step_count, 0)
         sums = trainer.step(sampler, sampler.rows, learning_rate)
+        # A quantized model's output ranges are widened to hold this batch's extreme values.
         if trainer.range_extents and trainer.draft.observe_ranges(trainer.range_extents):
             # An output range is still growing, so it must also hold the results after this update.
             self._exporter.observe_ranges(sampler)

@@ -11,6 +11,7 @@ from ..tasks.base import TaskContext
 from ..tasks.bound_task import BoundTask
 from ..tasks.defaults import TaskDefaults
 
+# Audio gets enough epochs for the model to see about 3000 samples.
 _AUDIO_DEFAULTS = TaskDefaults(samples_seen=3000, augment=True)
 _MAX_EPOCHS = 100
 _MAX_FLOPS = 5e13  # For a whole run: under ten minutes on two cores.
@@ -49,7 +50,7 @@ def report_task_settings(chosen: Mapping[str, Any], notifier: Notifier) -> None:
 def _apply_defaults(context: TaskContext, task: BoundTask, sampler: Sampler) -> dict[str, Any]:
     """Return the task's default batch size and augmentation, and as many epochs as time allows."""
     settings = context.settings
-    has_audio = sampler.part_counts is not None
+    has_audio = sampler.part_counts is not None  # Recordings are cut into windows.
     has_texts = any(feed.column.texts for feed in sampler.inputs)
     defaults = _AUDIO_DEFAULTS if has_audio else task.defaults
     chosen: dict[str, Any] = {}

@@ -1,4 +1,9 @@
-"""`Trainer`: the weights, the optimizer and the compiled model, updated one step at a time."""
+"""`Trainer`: the weights, the optimizer and the compiled model, updated one step at a time.
+
+A `Sampler` holds the samples, and `rows` are indices into its dataset. The *recipe* is the
+optimizer's settings and the learning rate schedule. The *draft* is what is needed to export the
+model.
+"""
 
 import math
 import time
@@ -94,6 +99,8 @@ class Trainer:
         self.profiler = Profiler() if self.config.profile else None
         self.optimizer.restart(recipe, self.weights.compute_rms_scale)
         if recipe.weight_decay or self._cluster.size > 1:
+            # The optimizer skips weights that have never had a gradient in this process. Weight
+            # decay and other ranks' gradients change those too.
             self.executable.mark_all_weights_touched()
 
     def reset_optimizer(self) -> None:
@@ -112,6 +119,7 @@ class Trainer:
         sample_weights = sampler.get_weights(batch.rows)
         sums = scoring.make_sums()
         self.range_extents = ()
+        # What each loss's mean divides by: the number of rows, or the sum of their weights.
         totals = [len(rows)] * len(scoring.loss_weights)
         if scoring.ignores_targets or sampler.sample_weights is not None:
             weight_sums = np.array(
@@ -132,6 +140,7 @@ class Trainer:
             )
             self.weights.mask_sparse_gradient(gradient)
             scoring.accumulate(sums, results, sample_weights)
+        # `results` has an array for each loss, and then any extra outputs.
         self.range_extents = results[len(factors) :]
         self._cluster.all_reduce(gradient)
         self._cluster.all_reduce(sums)
@@ -157,6 +166,7 @@ class Trainer:
             self.mark_weights_changed()
         if self.profiler:
             seconds = time.perf_counter() - started
+            # It is listed as backward time, summed over the workers like the operators' times.
             self.profiler.add("optimizer", True, seconds * self.plan.workers)
         return sums
 
@@ -186,6 +196,7 @@ class Trainer:
             for parameter in self.setup.trainable.parameters
             if parameter.tensor in gradients
         }
+        # Rerun the samples one by one, with the backward pass.
         location = self.executable.locate_non_finite(batch, self.scoring, factors, True)
         if magnitudes and not location:
             operation, _ = max(magnitudes, key=magnitudes.__getitem__).uses[0]
@@ -235,6 +246,6 @@ class Trainer:
         self.mark_weights_changed()
 
     def release_memory(self) -> None:
-        """Free the arenas until the next step, to make room for other work."""
+        """Free the activations' memory until the next step, to make room for other work."""
         self.executable.free_arenas()
         release_unused_memory(self.setup.state)

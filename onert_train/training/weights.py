@@ -2,7 +2,8 @@
 
 The flat array holds float master weights, which the optimizer updates. For a quantized tensor the
 forward pass reads a rounded copy instead; see `qat.fake_quant`. For a tensor with a LoRA adapter,
-the flat array holds only the adapter's two factors.
+the flat array holds only the adapter's two factors. A *deferred* adapter runs beside the file's
+weights and is merged only at export, so its tensor is not *materialized* in float during training.
 
 LoRA: Hu et al. 2021, "LoRA: Low-Rank Adaptation of Large Language Models".
 """

@@ -3,6 +3,8 @@
 A file has a header, a section of constants, for Adam one section for each of its two moments, and a
 footer. A section is a table of file offsets followed by the raw bytes of each tensor (its *blob*),
 in the order of `tensor_order`. The moments of a tensor that is not trained are empty blobs.
+
+"Upstream" is `onert_train`, the training tool of Samsung ONE.
 """
 
 import hashlib
@@ -145,6 +147,7 @@ def load_weights(checkpoint: UpstreamCheckpoint, state: ModelState) -> ModelStat
 
 def _get_moments(trainer: Trainer) -> list[dict[int, Array]]:
     """Return writable views of the optimizer's state, by tensor index."""
+    # The optimizer skips weights that have had no gradient yet, but these may now get moments.
     trainer.executable.mark_all_weights_touched()
     return [trainer.weights.split_by_tensor(array) for array in trainer.optimizer.state]
 

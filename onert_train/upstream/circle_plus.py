@@ -1,6 +1,8 @@
 """Conversion between `Settings` and the training settings stored in a circle+ file.
 
 A circle+ file is a circle model with a CIRCLE_TRAINING metadata entry (see `TrainingInfo`).
+
+"Upstream" is `onert_train`, the training tool of Samsung ONE.
 """
 
 from typing import Any
@@ -105,6 +107,7 @@ def check_circle_plus_support(run: RunInfo) -> None:
 def export_circle(state: ModelState, metadata: dict[str, bytes] | None = None) -> list[Chunk]:
     """Return the model's bytes with the circle identifier. Upstream sets it for TFLite too."""
     header, *rest = serialize_model(state, metadata)
+    # Bytes 4 to 7 of a flatbuffer are its file identifier.
     return [header[:4], schema.CIRCLE, header[8:], *rest]
 
 

@@ -1,4 +1,7 @@
-"""Formatting of upstream's standard output, line for line, so that log parsers keep working."""
+"""Formatting of upstream's standard output, line for line, so that log parsers keep working.
+
+"Upstream" is `onert_train`, the training tool of Samsung ONE.
+"""
 
 from collections.abc import Sequence
 
@@ -44,6 +47,7 @@ def format_epoch(epoch: Epoch, info: RunInfo, show_accuracy: bool) -> str:
         f"Epoch {epoch.epoch}/{info.settings.epochs}",
         f"time: {epoch.ms_per_step:.3f}ms/step",
     ]
+    # "[0]" is the index of the output.
     parts += [f"{name}: [0] {value:.4f}" for name, value in metrics.items() if value is not None]
     return " - ".join(parts)
 

@@ -1,4 +1,7 @@
-"""Measurement of time and peak memory in each phase of a run, for upstream's closing summary."""
+"""Measurement of time and peak memory in each phase of a run, for upstream's closing summary.
+
+"Upstream" is `onert_train`, the training tool of Samsung ONE.
+"""
 
 import threading
 import time

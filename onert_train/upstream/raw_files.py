@@ -2,6 +2,8 @@
 
 A raw file has no header. It holds all samples of the model's first tensor, then all of the second,
 and so on, so the number of samples follows from the file's size.
+
+"Upstream" is `onert_train`, the training tool of Samsung ONE.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""Set-up of a run on raw files that matches upstream: file order, whole batches, no tuning."""
+"""Set-up of a run on raw files that matches upstream: file order, whole batches, no tuning.
+
+"Upstream" is `onert_train`, the training tool of Samsung ONE.
+"""
 
 import math
 from dataclasses import replace
@@ -72,9 +75,13 @@ def _check_fills_a_batch(split_name: str, num_samples: int, batch_size: int) -> 
 
 
 def _add_categorical_accuracy(objective: Objective) -> Objective:
-    """Compare the largest output with the largest target, whatever the targets look like."""
+    """Give an output's loss the metric `argmax(output) == argmax(target)`, whatever the targets.
+
+    A softmax classifier that has metrics already is left as it is.
+    """
     if objective.loss.activation == "softmax" and objective.metrics:
         return objective
     classes = ClassAxis(math.prod(objective.ports[0].sample_shape))
+    # The threshold of 0 is unused, since exclusive classes are compared by argmax.
     accuracy = Accuracy(LabelEncoding(classes, is_exclusive=True), 0)
     return replace(objective, metrics=[accuracy], evaluation_metrics=())

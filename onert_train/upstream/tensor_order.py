@@ -4,6 +4,8 @@ Upstream writes tensors in the iteration order of a C++ `std::unordered_map`. Th
 every copy and insertion that its runtime, onert, makes while it prepares a graph for training. This
 module replays those steps on a model of libstdc++'s implementation. *Operand* is onert's word for
 a tensor.
+
+"Upstream" is `onert_train`, the training tool of Samsung ONE.
 """
 
 import itertools

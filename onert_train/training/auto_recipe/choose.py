@@ -6,6 +6,10 @@ rates that a long run does not survive. So the learning rate is a multiple of th
 which a single update still lowers the loss (see `LRFinder`). The multiple depends on the run's
 length and on the model's "skill": 0 if it only guesses at the task, and 1 if it is always right.
 
+A *recipe* is the optimizer's settings and the learning rate schedule. The *head stage* is the
+optional epochs before the main ones, in which only the last layer trains. A setting is *open* if
+the user has not given it.
+
 The constants were tuned with benchmarks/defaults.py.
 """
 
@@ -59,7 +63,7 @@ MAX_HEAD_STEPS_PER_EPOCH = 2000  # With longer epochs, only a new head gets a he
 def start_manual_recipe(run: Run, checkpoints: Checkpoints) -> None:
     """Start the user's recipe, after its head stage if it has one.
 
-    A smoke run without a learning rate comes here too, since random samples cannot choose one.
+    A run on random samples without a learning rate comes here too, since they cannot choose one.
     """
     recipe = run.config.recipe
     head_epoch = None
@@ -81,11 +85,11 @@ def start_automatic_recipe(run: Run, checkpoints: Checkpoints, finder: LRFinder)
     has_new_head = setup.state.has_untrained_head
     recovers_precision = setup.task.recovers_precision
 
-    # A float teacher keeps the model from forgetting, however few the samples are.
+    # A quantized model that learns from its float source cannot forget, however few the samples.
     num_samples = math.inf if recovers_precision else setup.label_count
     lr_factor = small_dataset_lr_factor(num_samples, _count_total_steps(run), skill)
     if head_epochs and has_new_head:
-        learning_rate = 0.0  # Only a measurement after the head stage means anything.
+        learning_rate = 0.0  # With a random head, it is measured only after the head stage.
     else:
         learning_rate = _find_learning_rate(run, finder, recipe, skill) * lr_factor
     if recovers_precision and not has_new_head:
@@ -186,7 +190,7 @@ def _train_head(
 
 
 def _find_learning_rate(run: Run, finder: LRFinder, recipe: Recipe, skill: float) -> float:
-    """Return a learning rate for the current weights, without regard to forgetting."""
+    """Return a learning rate for the current weights, before any reduction for few samples."""
     multiplier = _compute_lr_multiplier(skill, _count_total_steps(run), run.config.batch_size)
     run.trainer.start_recipe(recipe)
     limit = _compute_lr_limit(run.setup.trainable, recipe) / multiplier

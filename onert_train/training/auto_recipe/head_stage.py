@@ -21,7 +21,7 @@ from ..trainer import Trainer
 
 
 def has_free_head(trainable: TrainableGraph) -> bool:
-    """Return whether the last layer can train alone: in full, and without tied weights."""
+    """Return whether the last layer can train alone: without LoRA, and without tied weights."""
     head = trainable.restrict_to_head()
     is_tied = any(p.is_tied and p.tensor not in head.new_head for p in head.parameters)
     return bool(head.parameters) and not head.lora_ranks and not is_tied
@@ -39,25 +39,26 @@ class HeadStage:
         self._run = run
         self._checkpoints = checkpoints
         self._config = _make_head_config(run.config, epochs)
-        self._samples = setup.training.split_into_parts()
+        self._samples = setup.training.split_into_parts()  # A row per window of long audio.
         head = setup.trainable.restrict_to_head()
-        # A main trainer that trains just the head has cached the features already.
+        # The main trainer is reused if it trains just the head, and caches the backbone's features.
         self.trainer = run.trainer
         if (
             head.parameters != setup.trainable.parameters
             or not run.trainer.executable.backbone_plan
         ):
             run.trainer.release_memory()
-            if run.trainer.quantization:
+            if run.trainer.quantization:  # Keep the scales and zero points that it has changed.
                 head = head._replace(graph=run.exporter.export().graph)
             head_setup = replace(setup, trainable=head, training=self._samples)
-            self.trainer = Trainer(head_setup, self._config, "repeated")
+            self.trainer = Trainer(head_setup, self._config, "repeated")  # Samples are reread.
         self.trainer.start_recipe(self._config.recipe)
 
     def train(self, learning_rate: float) -> tuple[Epoch, float]:
-        """Return the last epoch and the learning rate, which is the checkpoint's after resuming.
+        """Train the head, and return the last epoch and the learning rate that was used.
 
-        However the stage ends, the main trainer gets the head's weights.
+        After resuming, that is the checkpoint's. However the stage ends, the main trainer gets
+        the head's weights.
         """
         main, trainer = self._run, self.trainer
         trainer.start_recipe(replace(trainer.recipe, learning_rate=learning_rate))

@@ -2,6 +2,9 @@
 
 Unlike a learning rate range test, it takes no series of steps. It does a line search along the
 optimizer's first update, on one fixed batch.
+
+A `Sampler` holds samples: their rows in the dataset, and a reader (`Feed`) for each input and
+target (`Field`).
 """
 
 import math
@@ -103,7 +106,8 @@ class LRFinder:
             if not 0 < line.slope < math.inf:
                 return None
             if self._is_overconfident_loss(line.start):
-                # Even a step that wrecks such a model would lower its loss.
+                # Even a step that wrecks an overconfident model would lower its loss.
+                # So stop at twice the learning rate at which the initial slope would reach 0 loss.
                 limit = min(limit, 2 * line.start / line.slope)
             return _find_break_even_lr(line, limit)
 

@@ -19,9 +19,9 @@ _LR_DIVISOR = 3
 
 
 class DivergenceRollback(Callback):
-    """Watches the loss on the finder's fixed batch. It is used only with an automatic recipe."""
+    """Watches the loss on a fixed batch. It is used only if the run chooses its learning rate."""
 
-    name = "fallback"
+    name = "fallback"  # Its key in checkpoint files.
 
     def __init__(self, finder: LRFinder) -> None:
         self.finder = finder

@@ -36,7 +36,7 @@ class Callback:
         """Called once the run is planned and its data is checked, before the model first runs."""
 
     def on_start(self, run: Run) -> None:
-        """Called before the first step, when the recipe is chosen or a checkpoint is loaded."""
+        """Called before the first step, once the learning rate is chosen or restored."""
 
     def on_step_end(self, run: Run, step: Step) -> None:
         """Called after each update."""

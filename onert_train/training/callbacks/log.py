@@ -35,7 +35,7 @@ class JsonLog(Callback):
             with suppress(ValueError, KeyError, TypeError):  # A crash may have cut a line short.
                 entry = json.loads(line)
                 event = entry["event"]
-                if entry[event] <= done[event]:
+                if entry[event] <= done[event]:  # As in {"event": "step", "step": 7}.
                     valid_lines.append(line + b"\n")
         write_file(self._path, valid_lines)
 

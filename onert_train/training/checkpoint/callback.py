@@ -1,4 +1,8 @@
-"""`Checkpoints`: saves a run to a folder, from which the same command resumes it."""
+"""`Checkpoints`: saves a run to a folder, from which the same command resumes it.
+
+A run may have a "head" stage, in which only the last layer trains, before its "main" stage. The
+*recipe* is the optimizer's settings and the learning rate schedule.
+"""
 
 import re
 import time
@@ -23,7 +27,8 @@ from .header import WEIGHTS, SavedRun, identify_run, list_differences, make_head
 from .migrations import migrate_header
 
 _FILE_NAME = re.compile(r"checkpoint-(\d+)\.otc")
-# A header lists all epochs so far. After this many, saving may take only this share of the time.
+# A header lists all epochs so far, so saving gets slower. The first epochs are always saved, and
+# later ones only while saving takes less than this share of the time.
 _EPOCHS_ALWAYS_SAVED = 100
 _MAX_SAVING_SHARE = 0.05
 
@@ -128,7 +133,8 @@ class Checkpoints(Callback):
         trainer.start_recipe(replace(trainer.recipe, **saved.recipe))
         for callback in run.callbacks:
             if callback.name in checkpoint.header["arrays"]:
-                # Its weights pass through the trainer, so that no second array is needed.
+                # A callback's saved weights, such as the best epoch's, are read into the trainer's
+                # array and snapshotted from there, to save memory. The trainer's own come last.
                 self._load_weights(trainer, callback.name)
                 values = saved.callback_values.get(callback.name)
                 try:
@@ -140,6 +146,8 @@ class Checkpoints(Callback):
             self._read_array(name, array)
         trainer.step_count = saved.step_count
         trainer.optimizer_reset_step = saved.optimizer_reset_step
+        # The optimizer skips weights that have had no gradient in this process. With restored
+        # moments, it must update those too.
         trainer.executable.mark_all_weights_touched()
 
         run.progress = progress = saved.progress
@@ -169,7 +177,8 @@ class Checkpoints(Callback):
         self._cluster.broadcast(array)
 
     def on_start(self, run: Run) -> None:
-        if run.progress.head and not run.is_resumed:  # The head stage need not run again.
+        # `progress.head` is set if a head stage has just ended. Save, so that it is not repeated.
+        if run.progress.head and not run.is_resumed:
             self.save(run)
 
     def on_step_end(self, run: Run, step: Step) -> None:
@@ -188,12 +197,14 @@ class Checkpoints(Callback):
         if isinstance(error, StopRequested | DivergedError):
             self.save(run)
             run.is_resumable = self._last_path is not None
-        else:  # The data may be gone, so the checkpoint alone does not rescue the weights.
+        else:
+            # After other errors, such as unreadable data, resuming may fail too. `is_resumable`
+            # stays False, so that the command also writes the weights to a model file.
             with suppress(Error):
                 self.save(run)
 
     def save(self, run: Run) -> None:
-        """Write a checkpoint, and delete all older ones but the last good one."""
+        """Write a checkpoint, and delete all others but the one last saved or loaded."""
         if not self._is_writer:
             return
         started = time.monotonic()

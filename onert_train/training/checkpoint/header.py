@@ -37,7 +37,8 @@ WEIGHTS = "weights"
 
 def identify_run(setup: TrainingSetup, settings: Settings) -> dict[str, Any]:
     """Return the digests and settings that must be equal for a run to resume from a checkpoint."""
-    digest_feed = cache(lambda feed: feed.digest())  # A split's two parts share their feeds.
+    # A feed reads one input or target of the dataset.
+    digest_feed = cache(lambda feed: feed.digest())  # Training and validation may share one.
 
     def digest_samples(sampler: Sampler | None) -> list[str]:
         if not sampler:
@@ -73,7 +74,7 @@ class SavedRun(NamedTuple):
     """The checked contents of a header."""
 
     progress: Progress
-    recipe: dict[str, Any]  # The fields that the run has chosen.
+    recipe: dict[str, Any]  # The learning rate, schedule and other `AUTOMATIC_FIELDS`.
     step_count: int
     optimizer_reset_step: int
     quantization: Mapping[str, QuantizationOverrides]  # By the name of the array of weights.

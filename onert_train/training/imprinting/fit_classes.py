@@ -23,7 +23,8 @@ from ..setup import TrainingSetup
 from ..trainer import Trainer
 from .synthetic_negatives import make_synthetic_negatives, push_into_old_classes
 
-# Ordinary training needs this many samples of each old class, and this share of the largest new.
+# Ordinary training needs this many samples of each old class, and at least this share of the
+# largest new class's count.
 _MIN_OLD_CLASS_SAMPLES = 10
 _MIN_OLD_CLASS_SHARE = 0.25
 _MAX_SAMPLES_PER_NEW_CLASS = 200
@@ -75,7 +76,7 @@ def imprint(run: Run) -> None:
         raise SettingsError("--add-classes needs the last layer to train in full")
     bias = parameters[head.bias]
     weights = parameters[head.weights].reshape(len(bias), -1)  # A view, with one row per class.
-    offsets = np.zeros_like(bias)
+    offsets = np.zeros_like(bias)  # Further biases, which operators add after the layer.
     for index in head.offsets:
         offsets = offsets + real_values(graph.tensors[index]).ravel()
     old_weights = weights[:num_old]
@@ -95,6 +96,7 @@ def imprint(run: Run) -> None:
     with trainer.executable.limit_threads():
         negatives = push_into_old_classes(negatives, old_weights, old_bias, seed)
         features = np.concatenate([features, negatives])
+        # The negatives get label 0.
         labels = np.pad(labels, (0, len(negatives)))
         best_old_logits = (features @ old_weights.T + old_bias).max(axis=1)
         new_labels = np.unique(labels[labels > 0])  # A class without samples still never wins.

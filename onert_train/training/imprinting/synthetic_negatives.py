@@ -104,7 +104,7 @@ def _with_distortion(sampler: Sampler, seed: tuple[int, ...]) -> Sampler:
 
 
 class _DistortedFeed(Feed):
-    """Distorts the samples of another feed, in a way that depends only on the seed and the row."""
+    """Wraps an input's reader, and distorts each sample depending only on the seed and its row."""
 
     def __init__(self, feed: Feed, seed: tuple[int, ...]) -> None:
         self.column = feed.column

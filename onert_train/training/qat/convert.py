@@ -92,6 +92,7 @@ def _calibrate(model: ModelInfo, dataset: Dataset, settings: Settings) -> Activa
     graph = model.state.graph
     hardware = Hardware.from_settings(settings)
     inputs = bind_inputs(model, graph.outputs, dataset, SILENT)
+    # Each window of a long recording counts as a sample.
     sampler = make_sampler(inputs.feeds, dataset).split_into_parts()
     sampler = sampler.random_subset(_CALIBRATION_SAMPLES, settings.seed + Subsample.CALIBRATION)
     executable = Executable(graph, inputs.ports, sampler, hardware.make_limits(settings.batch_size))

@@ -114,7 +114,7 @@ def _measure_input_moments(
 
 def _make_moments_observer(channels: int) -> TensorObserver:
     def compute_moments(values: Array) -> Sequence[Array]:
-        x = values.reshape(len(values), -1, channels)  # Lanes, positions, channels.
+        x = values.reshape(len(values), -1, channels)  # Model runs, positions, channels.
         return x.mean(1), np.einsum("lpc,lpc->lc", x, x) / x.shape[1]
 
     return TensorObserver(2 * channels, compute_moments)

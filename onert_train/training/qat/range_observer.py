@@ -1,7 +1,8 @@
 """`RangeObserver`: adapts the ranges of inner quantized activations while the weights change.
 
 A range grows if too many values are clipped, and shrinks if most of it goes unused. The ranges of
-the model's outputs are not handled here, but by `ModelDraft`.
+the model's outputs are not handled here, but by `ModelDraft`. A `RangeGroup` is a set of tensors
+that must share one scale and zero point; its `measured` tensors determine the range.
 """
 
 from collections.abc import Mapping, Sequence
@@ -141,7 +142,7 @@ def _make_clipping_observer(bounds: Bounds) -> TensorObserver:
     high = bounds.high - bounds.step / 2
 
     def compute_statistics(values: Array) -> Sequence[Array]:
-        size = values.shape[1]
+        size = values.shape[1]  # `values` has one flat row for each run of the model.
         return [
             values.min(1, initial=0),
             values.max(1, initial=0),
