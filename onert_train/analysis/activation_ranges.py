@@ -6,6 +6,10 @@ An activation's scale and zero point define the range of values that it can hold
   deployed model does, and updates the range a few times per run.
 - Output activations come after the last trained layers, where no weights can compensate for
   clamping. Training does not clamp them, and measures their range at the end.
+
+Tensors are given by index. A signature is one of the file's entry points (`graph.entries`), and
+training runs only one. An operator's `ScaleConstraint` says how its integer kernel ties the scales
+of its inputs and outputs: SAME means that they must be equal, and FREE that they are independent.
 """
 
 from collections.abc import Collection, Hashable, Sequence
@@ -149,6 +153,7 @@ def find_shared_scale_group(graph: Graph, start: int) -> list[int]:
                     and other not in group
                     and same_quantization(graph.tensors[other], tensor)
                 }
+    # A pinned tensor is one that another subgraph relies on.
     if graph.pinned.isdisjoint(group) and all(_has_adjustable_scale(graph, i) for i in group):
         return group
     return []
@@ -160,8 +165,8 @@ def _has_adjustable_scale(graph: Graph, index: int) -> bool:
     readers = [get_op_def(op) for op, _ in graph.consumers[index] if get_op_def(op).reads_values]
     if not producer:  # A constant, such as the operand of a Maximum, can be quantized again.
         is_constant = graph.tensors[index].data is not None
-        return is_constant and all(rule.scale is ScaleConstraint.SAME for rule in readers)
-    if any(rule.scale is ScaleConstraint.UNKNOWN for rule in readers):
+        return is_constant and all(op_def.scale is ScaleConstraint.SAME for op_def in readers)
+    if any(op_def.scale is ScaleConstraint.UNKNOWN for op_def in readers):
         return False
     return get_op_def(producer).scale in _ADJUSTABLE_OUTPUT_SCALES
 

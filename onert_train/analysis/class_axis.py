@@ -2,6 +2,9 @@
 
 The operators after a head may transpose, reshape, concatenate or slice its output. To change the
 number of classes, one must know which part of which axis holds them in each of those tensors.
+
+A head is a last layer, which computes class scores, and the tail is the operators after it.
+Tensors are given by index.
 """
 
 import math
@@ -20,7 +23,7 @@ from ..graph.ops.slicing import Slice, SplitV, StridedSlice, Transpose
 from ..kernels.arrays import Array, Shape
 
 CLASS_INDEX_DECISIONS = (Decision.ARGMAX, Decision.ARGMIN, Decision.DETECTIONS)
-"""The kinds of operator that turn class scores into class indices."""
+"""The kinds of operator that turn class scores into class indices. DETECTIONS is an NMS."""
 
 
 class ClassLayout(NamedTuple):
@@ -84,14 +87,15 @@ class ClassAxisTracker:
 
         The list is empty unless the operator is a slice or split that may cut that axis.
         """
-        rule = get_op_def(operation)
+        op_def = get_op_def(operation)
         shape = self.shapes[source]
         axis = self.layouts[source].axis
         output_shapes = [self.shapes[index] for index in operation.outputs]
-        if rule.is_a(SplitV) and self.constant_input(operation, 2)[0] % len(shape) == axis:
+        # Input 2 of a SplitV is its axis, and input 1 of a slice is where it begins.
+        if op_def.is_a(SplitV) and self.constant_input(operation, 2)[0] % len(shape) == axis:
             sizes = (output_shape[axis] for output_shape in output_shapes)
             return list(pairwise(accumulate(sizes, initial=0)))
-        if not (rule.is_a(Slice) or rule.is_a(StridedSlice)):
+        if not (op_def.is_a(Slice) or op_def.is_a(StridedSlice)):
             return []
         if len(output_shapes[0]) != len(shape) or operation.options.get("ellipsis_mask"):
             return []
@@ -102,16 +106,16 @@ class ClassAxisTracker:
 
     def _output_layouts(self, operation: Operation, source: int) -> dict[int, ClassLayout]:
         """Return the layout of each output that holds the class scores of input `source`."""
-        rule = get_op_def(operation)
+        op_def = get_op_def(operation)
         layout = self.layouts[source]
         output = operation.outputs[0]
         rank = len(self.shapes[output])
-        if rule.decision in CLASS_INDEX_DECISIONS:
+        if op_def.decision in CLASS_INDEX_DECISIONS:
             return {}
-        if rule.is_a(Transpose):
+        if op_def.is_a(Transpose):
             permutation = self.constant_input(operation, 1) % rank
             return {output: layout._replace(axis=int(np.argmax(permutation == layout.axis)))}
-        if rule.is_a(Concatenation) and operation.options.get("axis", 0) % rank == layout.axis:
+        if op_def.is_a(Concatenation) and operation.options.get("axis", 0) % rank == layout.axis:
             preceding = operation.inputs[: operation.inputs.index(source)]
             start = layout.start + sum(self.shapes[index][layout.axis] for index in preceding)
             repeats = sum(self.layouts[i].repeats for i in operation.inputs if i in self.layouts)
@@ -134,18 +138,26 @@ class ClassAxisTracker:
         return layouts
 
     def _infer_layout_from_shapes(self, operation: Operation, source: int) -> ClassLayout:
-        """Return the output's layout, by looking for an axis with the size of the class axis."""
+        """Return the output's layout, by looking for an axis with the size of the class axis.
+
+        After a reshape, that axis must also have as many elements after it as before. With A
+        anchors and C classes, its size may then be C too: [N,H,W,A*C] -> [N,H*W*A,C].
+        """
         layout = self.layouts[source]
         input_shape = self.shapes[source]
         output_shape = self.shapes[operation.outputs[0]]
         axis_size = input_shape[layout.axis]
         if get_op_def(operation).effect is ValueEffect.RESHAPE:
-            stride = math.prod(input_shape[layout.axis + 1 :])
+            elements_after = math.prod(input_shape[layout.axis + 1 :])
+            # The sizes that the class axis may now have, each with its number of sets of classes.
             repeats_by_size = {axis_size: layout.repeats}
             if axis_size == layout.repeats * self.num_classes:
                 repeats_by_size[self.num_classes] = 1  # The anchors may move to another axis.
             for axis, size in reversed(list(enumerate(output_shape))):
-                if size in repeats_by_size and math.prod(output_shape[axis + 1 :]) == stride:
+                if (
+                    size in repeats_by_size
+                    and math.prod(output_shape[axis + 1 :]) == elements_after
+                ):
                     if axis == 0 and layout.axis > 0 and len(output_shape) > 1:
                         # A single class was squeezed away, and only the batch axis matches.
                         raise untrackable_error(operation)

@@ -1,4 +1,7 @@
-"""Finds the tensors of the linear classifier at the end of a model, to imprint new classes."""
+"""Finds the tensors of the linear classifier at the end of a model, for `--add-classes`.
+
+The head is the last layer, and the tail is the operators after it. Tensors are given by index.
+"""
 
 from typing import NamedTuple
 

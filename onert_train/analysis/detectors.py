@@ -47,15 +47,13 @@ class Detector(NamedTuple):
     class_output: int  # The output that the class names belong to.
     num_classes: int  # The number of classes, without the background.
     anchors: Array  # One row of (y, x, height, width) per anchor, normalized to [0, 1].
-    box_encoding: (
-        AnchorConfig | None
-    )  # The box encoding. None if boxes are plain (x, y, width, height).
+    # How boxes are encoded relative to the anchors. None if they are plain (x, y, width, height).
+    box_encoding: AnchorConfig | None
     nms: NMSConfig  # The NMS settings.
     num_background: int = 0  # The number of background scores that precede the class scores.
     post_process: Operation | None = None  # The operator that decodes boxes and runs NMS.
-    decode_operations: Sequence[
-        Operation
-    ] = ()  # Box decoding, whose constants are geometry and stay fixed.
+    # The operators that decode boxes. Their constants are geometry, and never train.
+    decode_operations: Sequence[Operation] = ()
 
 
 def find_detector(state: ModelState) -> Detector | None:
@@ -100,6 +98,7 @@ def _match_ssd(state: ModelState) -> Detector | None:
     anchor_tensor = graph.tensors[find_stored_tensor(graph, anchors)]
     if anchor_tensor.data is None:
         return None
+    # A `Site` without inputs or outputs, used only to read and validate the operator's options.
     options = Site(op_label(post_process), [], post_process.options, [])
     scales = np.array([options.float_option(f"{name}_scale") for name in "yxhw"], np.float32)
     box_encoding = AnchorConfig(real_values(anchor_tensor), scales)

@@ -34,7 +34,8 @@ def find_sequence_logits(state: ModelState) -> int | None:
     candidates = [index for index in graph.outputs if shapes[index][:-1] == tokens.shape]
     if not candidates:
         return None
-    # Only the largest table counts: a tagger may have as many labels as there are segment ids.
+    # Only the largest table counts. Otherwise a token classifier with 2 labels could match BERT's
+    # table of 2 segment ids.
     tables = find_embedding_tables(graph)
     vocabulary = max((rows for rows in tables if graph.inputs[0] in tables[rows]), default=0)
     return next((index for index in candidates if shapes[index][-1] == vocabulary), None)

@@ -59,7 +59,7 @@ def explain_blocked_gradient(
     if blockers:
         cause = f"passes {_join_names([op_label(operation) for operation in blockers])}"
         advice = f"attach the loss earlier (--loss-at {last_tensors[-1]})"
-    else:
+    else:  # The parameters reach the outputs only through recurrent state.
         cause = "arrives in a single time step"
         advice = "give the data a time axis"
     if nothing_trains:
@@ -83,12 +83,12 @@ def find_output_decision(graph: Graph, output: int) -> Decision | None:
     """
     tensor = output
     while operation := graph.producers.get(tensor):
-        rule = get_op_def(operation)
-        if rule.effect is ValueEffect.COMPUTE:
-            return rule.decision
+        op_def = get_op_def(operation)
+        if op_def.effect is ValueEffect.COMPUTE:
+            return op_def.decision
         tensor = operation.inputs[0]
         # A cast is a decision only where it turns real numbers into integers.
         gives_integers = not graph.tensors[operation.outputs[0]].is_real
-        if rule.decision and gives_integers and graph.tensors[tensor].is_real:
-            return rule.decision
+        if op_def.decision and gives_integers and graph.tensors[tensor].is_real:
+            return op_def.decision
     return None

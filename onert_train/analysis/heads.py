@@ -1,6 +1,8 @@
 """Finds a model's head: the last layer, or a detector's several, that computes class scores.
 
-The "tail" is the operators after the head, such as a Reshape and a Softmax.
+The "tail" is the operators after the head, such as a Reshape and a Softmax. Tensors are given by
+index. `layer_slots` has the positions of a layer's data, weights and bias among its inputs, and is
+empty for other operators.
 """
 
 from collections.abc import Sequence
@@ -71,11 +73,11 @@ def find_class_heads(graph: Graph, detector: Detector) -> tuple[list[Operation],
 
 def _can_be_head(graph: Graph, operation: Operation) -> bool:
     """Return whether the operator is a layer with one constant filter per output channel."""
-    rule = get_op_def(operation)
-    if not rule.layer_slots:
+    op_def = get_op_def(operation)
+    if not op_def.layer_slots:
         return False
-    _, weights_slot, _ = rule.layer_slots
-    if rule.roles[weights_slot] is not ParameterRole.FILTER:
+    _, weights_slot, _ = op_def.layer_slots
+    if op_def.roles[weights_slot] is not ParameterRole.FILTER:
         return False
     weights = find_stored_tensor(graph, operation.inputs[weights_slot])
     return graph.tensors[weights].data is not None

@@ -1,6 +1,8 @@
 """Lists a model's layers, and matches them with those of another file of the same network.
 
 Matching pairs a quantized model's layers with those of the float model that it was converted from.
+Tensors are given by index. `layer_slots` has the positions of a layer's data, weights and bias
+among its inputs, and is empty for other operators.
 """
 
 from collections import defaultdict

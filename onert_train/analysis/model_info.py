@@ -41,13 +41,13 @@ class ModelInfo:
 
     @property
     def input_sample_shape(self) -> Shape:
-        """The shape of the first input without its batch axis."""
+        """The shape of the first input without its batch axis. A 1-D shape is kept whole."""
         shape = self._first_input.shape
         return shape[1:] or shape
 
     @property
     def takes_tokens(self) -> bool:
-        """Whether the first input is a sequence of token ids."""
+        """Whether the first input looks like token ids: 32- or 64-bit integers, at most 2-D."""
         tensor = self._first_input
         return not tensor.is_real and tensor.dtype.itemsize > 2 and len(tensor.shape) <= 2
 

@@ -3,6 +3,10 @@
 A model file stores weights, attention masks, position tables and input normalization alike, as
 constants. They are told apart by the operators that read them and by their values.
 docs/reference/model-support.md states the rule for users.
+
+Tensors are given by index, and a *slot* is a position among an operator's inputs. An operator's
+definition (`op_def`) gives the *role* of a constant at each slot. BIAS is a layer's own bias input;
+OFFSET and SCALE are operands of a separate element-wise sum or product (`is_arithmetic`).
 """
 
 import math
@@ -98,6 +102,7 @@ def classify_constants(graph: Graph) -> ClassifiedConstants:
         has_unrelated_uses = len(uses_by_key) > 1 or constant in reasons
         for key, uses_and_roles in uses_by_key.items():
             uses, roles = zip(*uses_and_roles, strict=True)
+            # The uses with the key None keep the original tensor, so they never need a copy.
             needs_split = key is not None and has_unrelated_uses
             parameters.append(Parameter(constant, roles[0], uses, needs_split))
     parameters.sort(key=lambda p: (dataflow.position[p.uses[0].operation], p.uses[0].slot))
@@ -129,7 +134,8 @@ class _Dataflow:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        order = list(filter(find_op_def, execution_order(graph)))
+        order = list(filter(find_op_def, execution_order(graph)))  # Without unknown operators.
+        # A file may have several entry points (signatures), of which one is selected to train.
         active_signature_first = sorted(order, key=graph.entry_contains, reverse=True)
         self.position = {operation: i for i, operation in enumerate(active_signature_first)}
         # Maps each constant, and each copied, reshaped or converted form of it, to that constant.
@@ -138,7 +144,9 @@ class _Dataflow:
             for index, tensor in enumerate(graph.tensors)
             if tensor.data is not None and tensor.is_real and tensor.size and not tensor.variable
         }
-        self._activations = {*graph.inputs, *graph.links}  # Tensors that depend on the samples.
+        # Tensors that depend on the samples. They start as the inputs, the values that enter or
+        # leave a loop or branch (`links`), and the recurrent state from the previous time step.
+        self._activations = {*graph.inputs, *graph.links}
         for entry in graph.entries:
             self._activations.update(entry.inputs, (state.before for state in entry.states))
         self._spectra: set[int] = set()  # Tensors from a Fourier transform up to the first layer.
@@ -171,15 +179,15 @@ class _Dataflow:
     def classify_use(self, use: ConstantUse, constant: int) -> ParameterRole | str:
         """Return the constant's role at this use or, if it must not train, the reason as text."""
         tensor = self._graph.tensors[constant]
-        rule = get_op_def(use.operation)
-        role = rule.roles.get(use.slot)
+        op_def = get_op_def(use.operation)
+        role = op_def.roles.get(use.slot)
         if use.operation in self._filter_banks:
             return "filter bank"
-        if tensor.size == 1 and (role is None or rule.is_arithmetic or not tensor.shape):
+        if tensor.size == 1 and (role is None or op_def.is_arithmetic or not tensor.shape):
             return role if role is ParameterRole.BIAS else "scalar"
         if role is None:
-            return f"operand of {rule.name}"
-        if not rule.is_arithmetic and role is not ParameterRole.EMBEDDING:
+            return f"operand of {op_def.name}"
+        if not op_def.is_arithmetic and role is not ParameterRole.EMBEDDING:
             return role
         values = _values_to_inspect(tensor, role)
         if _is_mask(values, role):
@@ -188,10 +196,10 @@ class _Dataflow:
             role is ParameterRole.SCALE and _is_rotary_table(values)
         ):
             return "position table"
-        if not rule.is_arithmetic:
+        if not op_def.is_arithmetic:
             return role
         output = use.operation.outputs[0]
-        if output not in self._latest_layer:
+        if output not in self._latest_layer:  # No layer comes before this operator.
             return "input normalisation" if output in self._activations else "constant expression"
         if output in self._attention_scores and output in self._before_softmax:
             return "attention mask"
@@ -200,9 +208,13 @@ class _Dataflow:
     def sharing_key(self, use: ConstantUse, constant: int, role: ParameterRole) -> Hashable:
         """Return a key that is equal for those uses of a constant that form one parameter.
 
-        None stands for the tensor as a whole. Converters deduplicate equal constants, but only
-        freshly initialized ones are equal by accident: uniform ones, or zeros and ones as in an
-        LSTM's bias. Uses of those are one parameter only where they go with the same weights.
+        Converters store equal constants once, so the untrained biases of unrelated layers may be
+        one tensor. A constant looks untrained if all its values are equal, or are 0 and 1 as in an
+        LSTM's bias. Its uses then share a key only if they have the same operator type and slot,
+        and belong to or follow a layer with the same weights.
+
+        All other uses get None, and stay tied: those of main weights, of constants with other
+        values, and of constants that are read through a reshape or a copy.
         """
         operation, slot = use
         if (

@@ -51,7 +51,7 @@ def names_by_tensor(graph: Graph) -> dict[int, str]:
 
 
 def current_values(state: ModelState, index: int) -> Array:
-    """Return a parameter's master weights if it has any, and else its dequantized stored values."""
+    """Return a parameter's unrounded values from training, or else its dequantized stored ones."""
     if index in state.master_weights:
         return state.master_weights[index]
     return real_values(state.graph.tensors[index])

@@ -1,4 +1,7 @@
-"""The interface of a data format: how a path given as `--data` is recognised and read."""
+"""The interface of a data format: how a path given as `--data` is recognised and read.
+
+A format reads the path into `Column`s. Each is one input or target of all samples.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

@@ -62,7 +62,7 @@ class Column:
         return self.read(np.arange(len(self)))
 
     def read_batch(self, rows: Array, fetched: FetchedSamples | None) -> Array:
-        """Return the rows for a step. A generated column takes them from `fetched`."""
+        """Return the samples of a batch. A column that `is_generated` takes them from `fetched`."""
         return self.read(rows)
 
     def read_batch_into(self, rows: Array, fetched: FetchedSamples | None, out: Array) -> None:
@@ -74,7 +74,7 @@ class Column:
         return f"{self.origin}, row {row}"
 
     def inspect(self, notifier: Notifier) -> None:
-        """Report findings, and run the checks that must wait until the run's memory is planned."""
+        """Report notes and warnings, and run the costly checks, such as decoding images."""
 
     def validate(self, constraint: Constraint) -> "Column":
         """Raise `DataError` if a value breaks the constraint. Return the column to use from now."""
@@ -161,7 +161,7 @@ class ArrayColumn(Column):
         if out.dtype != self.array.dtype or not self.array.flags.c_contiguous:
             super().read_batch_into(rows, fetched, out)
             return
-        # In its default mode, `take` would write to a temporary copy first.
+        # "clip" is for speed: in its default mode, `take` would write to a temporary copy first.
         self.array.take(rows, 0, out.reshape(len(rows), *self.shape[1:]), "clip")
         self._release_pages(rows)
 

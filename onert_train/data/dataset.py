@@ -1,4 +1,8 @@
-"""`Dataset`: the samples of one run, opened for one kind of model."""
+"""`Dataset`: the samples of one run, opened for one kind of model.
+
+A `Column` is one input or target of all samples, such as the images or their labels. A
+`NamedColumn` adds the name of the model's input or output that it is for.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -41,7 +45,8 @@ class Contents:
     targets: Sequence[NamedColumn] = ()
     sample_weights: Column | None = None
     validation: "Dataset | None" = None  # The split that the files themselves hold out.
-    fetch: Callable[[Array], FetchedSamples] | None = None  # For samples that are made on request.
+    # Reads the samples at these indices from a user's dataset object (`Data.from_samples`).
+    fetch: Callable[[Array], FetchedSamples] | None = None
     no_targets_reason: str = ""  # The error message if targets are needed and the files have none.
 
     def columns(self) -> list[Column]:
@@ -76,7 +81,10 @@ class LazyContents:
 
 
 def _stamp_files(contents: Contents) -> dict[Path, _FileStamp]:
-    """Stamp the files that hold a whole column. Checking a file per sample would be slow."""
+    """Return the inode, size and modification time of each file that holds a whole column.
+
+    Columns with a file per sample are left out, because checking them would be slow.
+    """
     stamps = {}
     for column in contents.columns():
         if len(column.paths) == 1 and column.paths[0].is_file():
@@ -92,7 +100,9 @@ class Dataset:
     Reading a field opens no file; the properties do.
     """
 
-    kind: DataKind = None  # What the model suggested that the files be read as.
+    # The kind of data that the model takes, such as "boxes" or "text", or None if that is unknown.
+    # It decides how files are read that several formats could read.
+    kind: DataKind = None
     options: DataOptions = DataOptions()
     input_count: int = 0
     target_names: Sequence[str | None] = ()  # None for a target that is given by position.

@@ -1,4 +1,8 @@
-"""Feeds, which turn a column's samples into the arrays that a model or a loss takes."""
+"""Feeds, which turn a column's samples into the arrays that a model or a loss takes.
+
+A `Column` is one input or target of all samples, and a *row* is a sample's index in it. A sample
+that is longer than the model's input, such as an audio clip, may be read in several *parts*.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,13 +15,12 @@ from .columns import Column, FetchedSamples
 
 
 class BatchIndex(NamedTuple):
-    """The rows of a batch, with all that their inputs and targets must agree on."""
+    """The rows of a batch, and what all its feeds must share, such as the random augmentation."""
 
     rows: Array
     augmentation: Augmentation | None = None
-    fetched: FetchedSamples | None = (
-        None  # The samples themselves, if they may differ on each read.
-    )
+    # The samples themselves, if they come from a user's dataset object and may differ on each read.
+    fetched: FetchedSamples | None = None
     parts: Array | None = None  # For each row, the audio window or token position to read.
 
     def select(self, positions: Array | slice) -> "BatchIndex":
@@ -68,7 +71,10 @@ class Feed:
         return ()
 
     def split_into_parts(self, sample_rows: Array) -> "Feed":
-        """Return a feed with a row per part of a sample. `sample_rows` has each part's sample."""
+        """Return a feed with a row per part of a sample.
+
+        `sample_rows` has each part's sample: [0, 0, 1] if sample 0 has two parts and sample 1 one.
+        """
         if self._part_feed is None:  # It is created once, because caches know feeds by identity.
             self._part_feed = _PartFeed(self, sample_rows)
         return self._part_feed

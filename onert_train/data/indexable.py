@@ -115,7 +115,7 @@ class IndexableReader:
 
     @cached_property
     def second_pass_digests(self) -> list[str]:
-        """A hash of each input and target from a second pass, which shows if they are random."""
+        """A hash of each input and target from a second pass. Random ones differ from the first."""
         digests = [hashlib.sha256() for _ in self._first_sample]
         for row in range(self.count):
             for digest, array in zip(digests, self.read_sample(row), strict=True):

@@ -1,4 +1,8 @@
-"""Checking a column against a model's input, and building the feed for it."""
+"""Checking a column against a model's input, and building the feed for it.
+
+A `Column` holds one input of all samples, and a `Port` describes the model's tensor for it. The
+feed reads batches from the column, in the port's shape and type.
+"""
 
 import math
 

@@ -1,4 +1,8 @@
-"""Class names: reading them from a labels file or a column, and mapping them to class indices."""
+"""Class names: reading them from a labels file or a column, and mapping them to class indices.
+
+A `Column` holds the label of every sample. A `ClassNameColumn` holds labels that are names even
+if they look like numbers, such as the names of folders.
+"""
 
 import re
 import unicodedata
@@ -48,6 +52,7 @@ def read_labels(path: Path) -> list[str]:
         return names
     if sorted(numbered) == list(range(1, len(names) + 1)):
         return [numbered[number] for number in sorted(numbered)]
+    # Gaps are named by their index. With more gaps than names, the numbers are not class indices.
     if 0 in numbered and max(numbered) < 2 * len(names):
         return [numbered.get(index, str(index)) for index in range(max(numbered) + 1)]
     return names

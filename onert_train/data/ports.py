@@ -55,7 +55,10 @@ class Ports:
     decoder: DecodeSignature | None = None  # For a language model with a KV cache.
 
     def make_bindings(self, fixed_inputs: Mapping[int, Array]) -> Bindings:
-        """Return what the compiler needs to know of the inputs, given those with fixed values."""
+        """Return the input shapes to compile the model for, with no trainable weights.
+
+        `fixed_inputs` has the values of inputs that decide shapes. They become constants.
+        """
         shapes = {port.index: port.shape for port in self.inputs}
         return Bindings({}, fixed_inputs, shapes, timing=self.timing, decoder=self.decoder)
 

@@ -1,4 +1,8 @@
-"""The sampler: the rows that a run uses, and a feed for each input and target."""
+"""The sampler: the rows that a run uses, and a feed for each input and target.
+
+Unlike PyTorch's sampler, it gives access to the data too: a `Feed` reads batches of one input or
+target from a `Column`, which holds it for all samples.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,8 +23,9 @@ from .feed import BatchIndex, Feed
 class Field(NamedTuple):
     """The key of a feed: its role, and the index of the model's tensor that it belongs to.
 
-    A "shape" is an input whose values decide the shapes of other tensors. An "mismatched target" is
-    the target of a different sample, which the automatic recipe scores as a baseline.
+    A "shape" is an input whose values decide the shapes of other tensors. A "mismatched target" is
+    the target of a different sample. The automatic choice of hyperparameters scores those as a
+    baseline.
     """
 
     role: Literal["input", "shape", "target", "mismatched target"]
@@ -47,9 +52,8 @@ class Sampler:
     feeds: Mapping[Field, Feed]  # The inputs, then the shapes, then the targets.
     rows: Array
     sample_weights: Array | None = None  # By row.
-    fetch: Callable[[Array], FetchedSamples] | None = (
-        None  # For samples that may differ on each read.
-    )
+    # Reads these rows from a user's dataset object, whose samples may differ on each read.
+    fetch: Callable[[Array], FetchedSamples] | None = None
     augmentation: Augmentation | None = None
 
     def __len__(self) -> int:
@@ -67,7 +71,10 @@ class Sampler:
 
     @cached_property
     def part_counts(self) -> Array | None:
-        """The number of parts of each row, if samples can be longer than the model's input."""
+        """By row, the number of input-sized parts, such as windows of an audio clip.
+
+        It is None unless samples can be longer than the model's input.
+        """
         for feed in self.inputs:
             if feed.part_counts is not None:
                 return feed.part_counts
@@ -153,7 +160,8 @@ def _group_by_length(lengths: Array, feed: Feed) -> Iterator[ShapeGroup]:
 def round_to_bucket(lengths: Array | int) -> Array:
     """Round sequence lengths up to a bucket: a multiple of 8, with four buckets per doubling.
 
-    Buckets are few because each distinct length must be planned or bound separately.
+    The buckets are 8, 16, ..., 64, 80, 96, 112, 128, 160 and so on. They are few because the model
+    must be prepared separately for each length.
     """
     step = 2 ** np.maximum(np.ceil(np.log2(lengths)).astype(np.int64) - 3, 3)
     return np.asarray(-(-lengths // step) * step)

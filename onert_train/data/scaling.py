@@ -1,4 +1,7 @@
-"""Input normalisation, `(x - mean) / std`, which also expresses dequantization."""
+"""Input normalisation, `(x - mean) / std`, which also expresses dequantization.
+
+A `Port` describes one of the model's inputs or outputs: its tensor and the shape of one sample.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,4 +1,8 @@
-"""Seeded random inputs and targets, for a smoke test of a model without real data."""
+"""Seeded random inputs and targets, for a smoke test of a model without real data.
+
+A `Port` describes one of the model's inputs or outputs, and a `Column` has its value for every
+sample. *Dense* targets have the output's own shape, unlike class indices.
+"""
 
 import math
 from collections.abc import Callable
@@ -18,8 +22,8 @@ Distribution = Callable[[np.random.Generator, Shape], Array]
 class RandomColumn(Column):
     """A column of random samples. Each row has a generator of its own, so nothing is stored.
 
-    Checks of its values draw no row. A single row may be too large for the memory, and that is
-    only refused later, by the memory plan.
+    `validate` and `statistics` generate no rows, because they run before the check that even one
+    row fits in memory.
     """
 
     origin = "synthetic data"

@@ -1,5 +1,8 @@
 """Checking a column of targets against a model's output, and building the feed for it.
 
+A `Column` holds one target of all samples, and a `Port` describes the model's output. The feed
+reads batches from the column for the loss.
+
 Class labels stay integer indices. All other targets are *dense*: floats in the output's shape.
 """
 
@@ -19,7 +22,10 @@ from .scaling import make_dequantizing_scaling
 
 
 class ClassAxis(NamedTuple):
-    """The class axis of an output. A sample can be reshaped to (positions, size, inner)."""
+    """The class axis of an output. A sample can be reshaped to (positions, size, inner).
+
+    For example, [H,W,C] becomes (H*W, C, 1), and [C,H,W] becomes (1, C, H*W).
+    """
 
     size: int  # The number of classes.
     inner: int = 1  # The product of the axes after the class axis.
@@ -115,7 +121,8 @@ def make_target_feed(
         )
         return LabelFeed(column.validate(constraint), classes)
     require_shape(column, port, "output")
-    # Zeros and ones are labels. Anything else in a quantized output's type is already quantized.
+    # Targets in a quantized output's own type, such as int8, count as quantized values and are
+    # dequantized, unless they are all 0 or 1.
     is_quantized = (
         port.tensor.quantization
         and column.dtype == port.tensor.dtype

@@ -1,4 +1,7 @@
-"""`Data`: the public description of where a run's samples come from."""
+"""`Data`: the public description of where a run's samples come from.
+
+Each input or target is opened as a `Column`, which reads its samples on request.
+"""
 
 import math
 import os
@@ -40,7 +43,10 @@ _NamedSources = Sequence[tuple[str | None, ColumnSource]]
 
 
 class _Primary(NamedTuple):
-    """A path or a sample object, whose inputs and targets come before any others."""
+    """The path of `Data.open` or the object of `Data.from_samples`.
+
+    Its inputs and targets come before any that are given as `inputs` and `targets`.
+    """
 
     open: Callable[[DataKind], Contents]
     target_names: Sequence[str | None]
@@ -126,6 +132,7 @@ class Data:
         _require_count("sample_rate", sample_rate)
         data._options = replace(data._options, sample_rate=sample_rate)
         paths = Path(path) if isinstance(path, str | os.PathLike) else list(map(Path, path))
+        # [None] stands for one target without a name.
         data._primary = _Primary(partial(_open_path, paths, label_column, text_column), [None])
         return data
 
@@ -316,16 +323,16 @@ def _open_path(
     if not path:
         raise DataError("the list of files is empty")
     if isinstance(path, Path):
-        layout = open_path(path, FormatHints(label_column, text_column, kind))
+        splits = open_path(path, FormatHints(label_column, text_column, kind))
     else:
-        layout = open_files(path, kind)
-    (inputs, *targets), held_out, no_targets_reason = layout
+        splits = open_files(path, kind)
+    (inputs, *targets), held_out, no_targets_reason = splits
     validation = None
     if isinstance(held_out, Path):
         validation = Data.open(held_out).load(kind)
     elif held_out:
         validation = Data(*held_out).load(kind)
-        validation.contents.get()  # Its columns are open already, so its files are stamped now.
+        validation.contents.get()  # Record its files' times now, so that `is_stale` sees changes.
     return Contents(
         inputs=[NamedColumn(None, inputs)],
         targets=[NamedColumn(None, column) for column in targets],

@@ -2,6 +2,9 @@
 
 The onert runtime rejects a bias input on some layers, such as a transposed convolution. When a
 circle file is written, a bias that was added to such a layer becomes a separate Add operator.
+
+onert is Samsung ONE's runtime, and circle is its variant of the TFLite format. `layer_slots` has
+the positions of a layer's data, weights and bias among its inputs.
 """
 
 from collections import defaultdict
@@ -36,14 +39,14 @@ def bias_quantization(activation: Quantization, weights: Quantization) -> Quanti
 
 def make_zero_bias(name: str, graph: Graph, layer: Operation, weights: Tensor) -> Tensor:
     """Return an all-zero bias of the size and type that `layer` needs with these weights."""
-    rule = get_op_def(layer)
-    input_slot, weights_slot, _ = rule.layer_slots
-    is_depthwise = rule.roles[weights_slot] is ParameterRole.DEPTHWISE_FILTER
+    op_def = get_op_def(layer)
+    input_slot, weights_slot, _ = op_def.layer_slots
+    is_depthwise = op_def.roles[weights_slot] is ParameterRole.DEPTHWISE_FILTER
     num_channels = weights.shape[-1] if is_depthwise else weights.shape[0]
     input_quantization = graph.tensors[layer.input(input_slot)].quantization
     if not (input_quantization and weights.quantization):
         return float_constant(name, np.zeros(num_channels))
-    zeros = np.zeros(num_channels, integer_bias_type(layer, graph.tensors, rule.layer_slots))
+    zeros = np.zeros(num_channels, integer_bias_type(layer, graph.tensors, op_def.layer_slots))
     quantization = bias_quantization(input_quantization, weights.quantization)
     return Tensor(name, (num_channels,), zeros.dtype, zeros, quantization)
 
@@ -89,6 +92,7 @@ def filter_bias_candidates(
     have a bias per call. And where onert needs a separate Add, an integer Add would round twice
     and need a range that was never measured.
     """
+    # Inlining copies an operator once per call of its subgraph. The copies share one file location.
     locations = file.linked.operators
     weights_by_location = defaultdict[FileLocation, set[int | None]](set)
     for index, location in locations.items():

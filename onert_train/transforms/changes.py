@@ -1,7 +1,8 @@
 """The model changes that users request, each as a function from one `ModelState` to the next.
 
 These functions apply a graph transform and update the rest of the state to match: the class names,
-the record of the new head and the record of the options that were applied.
+the record of the new head and the record of the options that were applied. The head is the last
+layer, and the tail is the operators after it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -76,6 +77,7 @@ def with_max_detections(
     options = {**post_process.options, "max_detections": max_detections}
     graph = state.graph.with_edits({}, [replace(post_process, options=options)])
     # Clear the shapes after the operator, infer them again, and store those that the file stated.
+    # A tensor's `signature` is its shape with -1 on dynamic axes.
     shapeless = {
         index: replace(graph.tensors[index], shape=(), signature=None)
         for index in downstream_of(graph, post_process.outputs)

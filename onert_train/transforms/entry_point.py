@@ -20,7 +20,7 @@ class EntryPointView(NamedTuple):
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     states: tuple[RecurrentState, ...]
-    pinned: frozenset[int]
+    pinned: frozenset[int]  # The tensors whose shape and quantization must not change.
 
 
 def select_entry_point(

@@ -1,5 +1,8 @@
 """Serializes a `ModelState` and saves it as a model file, a package or a LiteRT-LM bundle.
 
+A package (nnpackage) is Samsung ONE's folder or zip with a manifest and models. A bundle is a
+.litertlm file with a language model, its tokenizer and its chat template.
+
 A serialized model is a list of byte chunks, so unchanged weights need not be copied out of the
 memory-mapped source file.
 """
@@ -32,7 +35,7 @@ _MAX_RESIDENT_BYTES = 16 << 20  # Of the source file, while it is copied to the 
 
 
 def build_subgraphs(state: ModelState) -> list[Graph]:
-    """Split the model's linked graph into the subgraphs that its file will contain."""
+    """Split the graph, into which all subgraphs were inlined, into those of the file to write."""
     graphs = write_back_edits(state.file.linked, state.graph)
     if "dequantize" in state.edits:
         graphs = list(map(remove_conversions, graphs))
@@ -45,7 +48,7 @@ def serialize_model(state: ModelState, metadata: Mapping[str, bytes] | None = No
     """Serialize the model, without any bundle around it. `metadata` adds or replaces entries.
 
     If the file cannot take the class names and input scaling, it is written without them rather
-    than losing the weights. `caveats` warns of that before training.
+    than losing the weights. `report_export_problems` warns of that before training.
     """
     with suppress(ModelError):
         return serialize_with_extras(state, build_extra_metadata(state), metadata)

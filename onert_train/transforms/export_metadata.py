@@ -2,7 +2,8 @@
 
 TFLite's standard metadata and label files are used where they can express the information. The
 rest goes into a metadata entry of onert-train's own. An "attachment" is a file in the zip archive
-that is appended to a TFLite model.
+that is appended to a TFLite model. `state.description` is the standard metadata that the file had
+when it was read, and `state.stored_metadata` is its entry of onert-train's own.
 """
 
 from collections.abc import Sequence
@@ -52,9 +53,8 @@ def build_extra_metadata(state: ModelState) -> ExtraMetadata:
     description = state.description
     is_tflite = file.identifier == schema.TFLITE
     outputs = {index for entry in file.graph.entries for index in entry.outputs}
-    custom_labels = dict(
-        state.stored_metadata.labels
-    )  # The class names for onert-train's own entry.
+    # The class names for onert-train's own entry.
+    custom_labels = dict(state.stored_metadata.labels)
     new_label_files = {}
     attachments: dict[str, bytes] = {}
     for output, names in state.class_names.items():

@@ -38,6 +38,7 @@ def _compatibility_warnings(state: ModelState, notifier: Notifier) -> None:
     file = state.file
     for warning in file.warnings:
         notifier.warn(warning)
+    # A quantized range that starts at 0 clips like a ReLU, which may or may not have been intended.
     if not state.new_head and (ambiguous := ambiguous_activations(file.graph)):
         layer, activation = next(iter(ambiguous.items()))
         if activation == "NONE":

@@ -27,9 +27,8 @@ class LayerSelection(NamedTuple):
     train_bias_only: bool = False
     add_bias: bool = False
     lora_rank: int | None = None
-    head_operators: Collection[
-        int
-    ] = ()  # Indices of operators that together count as the last layer.
+    # Indices of operators that together count as the last layer, such as a detector's heads.
+    head_operators: Collection[int] = ()
     non_trainable_operators: Collection[int] = ()  # Indices of operators that never train.
 
 
@@ -72,7 +71,7 @@ def select_parameters(
 ) -> list[Parameter]:
     """Return the parameters to train.
 
-    A tied parameter trains if at least one of its operators is selected and none is frozen.
+    A parameter that several operators share trains if at least one is selected and none is frozen.
     """
     selected = select_operations(graph, parameters, outputs, selection)
     frozen = match_operations(graph, selection.freeze)

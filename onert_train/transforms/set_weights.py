@@ -1,4 +1,7 @@
-"""Sets a model's weights from a dictionary of arrays, as `Model.set_weights` does."""
+"""Sets a model's weights from a dictionary of arrays, as `Model.set_weights` does.
+
+The *master* weights are exact float32 values, kept beside tensors that may store them rounded.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace

@@ -52,7 +52,10 @@ def split_shared_constants(
 def _tensors_with_other_uses(
     graph: Graph, constants: ClassifiedConstants, parameters: Sequence[Parameter]
 ) -> set[int]:
-    """Return the tensors whose values something other than `parameters` depends on."""
+    """Return the tensors whose values something other than `parameters` depends on.
+
+    That includes the `escaping` ones, which go to an output, a variable or an unknown operator.
+    """
     tensors = {parameter.tensor for parameter in set(constants.parameters).difference(parameters)}
     parameter_uses = {use for parameter in constants.parameters for use in parameter.uses}
     for parameter in parameters:

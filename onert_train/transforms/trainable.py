@@ -21,9 +21,8 @@ class TrainableGraph(NamedTuple):
     lora_ranks: dict[int, int]  # The LoRA rank of each tensor that trains through an adapter.
     without_gradient: Sequence[Parameter] = ()  # Parameters that were selected but get no gradient.
     new_head: Collection[int] = ()  # The tensors of a replaced or extended head.
-    deferred_merges: Collection[
-        int
-    ] = ()  # The tensors in `lora_ranks` whose adapters are merged only at the end.
+    # The tensors in `lora_ranks` whose adapters are merged into the weights only after training.
+    deferred_merges: Collection[int] = ()
 
     def restrict_to_head(self) -> "TrainableGraph":
         """Return a copy in which only the head trains.

@@ -23,7 +23,8 @@ def has_room(num_bytes: int) -> bool:
 class DiskArray:
     """A zero-initialised array that is written by rows and read through its `column`.
 
-    It lives in a temporary file if it is larger than `most_in_memory` bytes.
+    It lives in a temporary file if it is larger than `max_memory_bytes`. `origin` names it in
+    error messages.
     """
 
     column: Column

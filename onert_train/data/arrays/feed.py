@@ -1,4 +1,8 @@
-"""The feed for samples that are arrays already."""
+"""The feed for samples that are arrays already.
+
+A feed reads batches from a column (one input or target of all samples), in the shape and type
+that the model or the loss takes.
+"""
 
 import numpy as np
 from numpy.typing import DTypeLike

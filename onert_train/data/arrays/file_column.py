@@ -1,5 +1,6 @@
 """Columns whose rows stay in a binary file and are read on demand.
 
+A column is one input or target of all samples, with a row for each sample.
 The file is read, not memory-mapped, because a mapping kills the process if its file shrinks.
 """
 

@@ -57,12 +57,13 @@ def _open_splits(path: Path, arrays: Mapping[str, ArrayOpener]) -> Splits:
     training = _open_pair(path, arrays, _TRAIN_PATTERNS)
     held_out = _open_pair(path, arrays, _VALIDATION_PATTERNS)
     if training and held_out:
-        if len(held_out.train) < len(training.train):
+        if len(held_out.train) < len(training.train):  # Only the training split has targets.
             raise DataError(held_out.no_targets_message)
         return training._replace(validation=held_out.train)
     if training:
         return training
-    # A test split alone is the data. But a second pair would be a training split by other names.
+    # A lone held-out pair, such as x_test and y_test, is used as the data. Four or more arrays
+    # suggest a training pair under unknown names, which is refused.
     if held_out and len(arrays) < 4:
         return held_out
     raise DataError(f"{path} needs x and y, or x_train and y_train; it has {', '.join(arrays)}")
@@ -71,7 +72,7 @@ def _open_splits(path: Path, arrays: Mapping[str, ArrayOpener]) -> Splits:
 def _open_pair(
     path: Path, arrays: Mapping[str, ArrayOpener], patterns: Sequence[str]
 ) -> Splits | None:
-    """Open the inputs and any targets that the first matching pattern names, as a dataset."""
+    """Open the x and any y that the first matching pattern names, as the result's `train`."""
     for pattern in patterns:
         x_name, y_name = pattern.format("x"), pattern.format("y")
         if x_name in arrays:

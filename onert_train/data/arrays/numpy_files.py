@@ -1,4 +1,7 @@
-"""Opening .npy and .npz files. Large arrays stay on disk, and nothing is ever unpickled."""
+"""Opening .npy and .npz files. Large arrays stay on disk, and nothing is ever unpickled.
+
+Each array is opened as a `Column`, which reads its rows (samples) on request.
+"""
 
 import math
 import os

@@ -80,7 +80,8 @@ class _DecodedClips:
 
     def __init__(self, column: AudioColumn, sample_rate: int, channels: int, window: int) -> None:
         self._channels = channels
-        # The spare blocks take a clip's remainder and the rounding of its resampled length.
+        # The blocks reserved for each clip. The 2 spare ones hold its last, partial block and any
+        # frames that resampling adds by rounding.
         capacities = (np.array(column.durations) * sample_rate // BLOCK_FRAMES).astype(np.intp) + 2
         shape = (int(capacities.sum()), BLOCK_FRAMES, channels)
         num_bytes = math.prod(shape) * column.dtype.itemsize
@@ -146,8 +147,8 @@ def _find_loudest_window(block_energies: Sequence[float], window: int) -> int:
 class AudioFeed(ArrayFeed):
     """A feed of waveforms, which takes one window of the model's input length from each clip.
 
-    That is the window in `batch.parts` if the batch has them, a random one under augmentation, and
-    otherwise the loudest.
+    If the batch has `parts`, part n is the clip's n-th consecutive window. Otherwise the window is
+    random under augmentation, and else the loudest. `port` describes the model's input.
     """
 
     def __init__(

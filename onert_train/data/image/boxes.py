@@ -24,7 +24,7 @@ CROWD = 1  # 1 for a region that the loss and the metrics ignore, like COCO's `i
 CORNERS = slice(2, 6)
 
 MAX_BOXES_PER_IMAGE = 5000
-MIN_FRACTION_INSIDE = 0.25  # With less of its area in the image, a box's numbers are misread.
+MIN_FRACTION_INSIDE = 0.25  # A box with less of its area inside the image is refused as wrong.
 MIN_FRACTION_VISIBLE = 0.4  # A crop that leaves less of a box's area makes it an ignored region.
 _BYTES_PER_BOX = 400  # An estimate of the memory for a box, its label and its location.
 
@@ -204,7 +204,10 @@ def _convert_pixels(
 
 
 class BoxFeed(Feed):
-    """A feed of each image's boxes, padded to one length, cropped and flipped with the image."""
+    """A feed of each image's boxes, padded to one length, cropped and flipped with the image.
+
+    `fill` writes a batch as [images, boxes, 6], with -1 in all six values of a padding box.
+    """
 
     dtype = np.dtype(np.float32)
     is_augmented = True

@@ -31,7 +31,7 @@ class ImageCache:
         self._shape = shape
         self.resident_bytes = MAX_MEMORY_CACHE_BYTES + PREFETCH_ROWS * math.prod(shape)
         self._prefetched: dict[int, Array] = {}
-        self._prefetched_for: Augmentation | None = None  # They are valid only under this.
+        self._prefetched_for: Augmentation | None = None  # The augmentation they were made with.
         self._cache: DiskArray | None = None
         self._is_cached = np.zeros(len(images), bool)
         self._has_room: bool | None = None  # None until the first image is to be cached.
@@ -40,7 +40,8 @@ class ImageCache:
     def plan_prefetch(self, batch: BatchIndex, cache: bool) -> list[Callable[[], None]]:
         """Return a decoding job for each image of the batch that is not at hand.
 
-        Prefetched images that are not in the batch are dropped.
+        Prefetched images that are not in the batch are dropped. With `cache`, the jobs also keep
+        uncropped images for later epochs.
         """
         rows = dict.fromkeys(batch.rows.tolist())
         reusable = self._prefetched if self._prefetched_for == batch.augmentation else {}

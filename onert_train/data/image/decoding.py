@@ -84,7 +84,7 @@ class ImageHeader(NamedTuple):
     def estimate_decoding_bytes(self, mode: str, min_side: int) -> int:
         """Return the peak memory of `decode_image` with these arguments."""
         downscale = 1
-        if self.format in JPEG_FORMATS:
+        if self.format in JPEG_FORMATS:  # It can be decoded at 1/2, 1/4 or 1/8 of its size.
             ratio = np.clip(min(self.width, self.height) // min_side, 1, 8)
             downscale = 2 ** int(math.log2(ratio))
         copies = 1
@@ -111,7 +111,7 @@ def require_complete(path: Path) -> None:
             if image.fp.read() == _JPEG_END_MARKER:
                 return
     with open_image(path) as image:
-        image.draft(None, (1, 1))
+        image.draft(None, (1, 1))  # Decode a JPEG at its smallest scale, which is fastest.
         image.load()
 
 

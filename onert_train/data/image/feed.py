@@ -1,4 +1,7 @@
-"""The feed that gives a model its input images."""
+"""The feed that gives a model its input images.
+
+A feed writes batches of samples into arrays. A `Port` describes the model's input.
+"""
 
 from collections.abc import Callable, Sequence
 

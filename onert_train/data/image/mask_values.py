@@ -109,6 +109,7 @@ class MaskStatistics:
                 break
             count = self.pixel_counts[value]
             has_interior = self.interior_counts[value] >= MIN_INTERIOR_FRACTION * count
+            # A thin line has no interior, but unlike a smoothed edge it is rarely a gradient.
             is_thin_line = is_sharp and 4 * self.gradient_counts[value] < count
             if not (has_interior or is_thin_line):
                 continue

@@ -82,7 +82,7 @@ def read_numbers(path: Path) -> ArrayColumn:
 def reorder_features(training_names: Sequence[str], column: Column) -> Column:
     """Return a table with its features in the order of the training table's header.
 
-    Columns are left in place if their names only differ, without occurring at another position.
+    Columns that are only named differently, such as a, b and x, y, stay in place.
     """
     expected = [name.casefold() for name in training_names]
     actual = [name.casefold() for name in column.names]
@@ -131,7 +131,8 @@ class _NumericTable:
     def _is_sample(self, cells: Sequence[str]) -> bool:
         """Return whether a row is a sample, rather than a title or the header.
 
-        A damaged first sample must not pass for a header, so a few numbers are enough.
+        In a full-width row one number is enough, so that a damaged first sample is refused and not
+        taken for a header.
         """
         words = {cell.casefold() for cell in cells if not is_number(cell)}
         if words & {*LABEL_COLUMN_NAMES, str(self._label_column).casefold()}:  # As in label,0,1,2.

@@ -180,9 +180,9 @@ def _skip_titles(rows: list[Row], known_names: Collection[str]) -> list[Row]:
         return rows
     widths = Counter(_count_values(cells) for _, cells in reversed(rows[:SNIFFED_ROWS]))
     usual_width = widths.most_common(1)[0][0]
-    # Titles fill fewer cells. The first does not count, as pandas leaves it empty in a header.
+    # Titles fill fewer cells. The first cell does not count, as pandas leaves it empty in a header.
     rows = list(dropwhile(lambda row: _count_values(row[1][1:]) < usual_width - 1, rows))
-    # A title as wide as the table shows only by a clear header below it.
+    # A title as wide as the table is skipped only if a row below it has two or more known names.
     for position, row in enumerate(rows[:MAX_TITLE_ROWS]):
         if names := _find_known_names(row, known_names):
             return rows[position:] if len(names) > 1 else rows

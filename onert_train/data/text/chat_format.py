@@ -1,4 +1,8 @@
-"""A language model's chat format: its tokenizer, chat template, and start and stop tokens."""
+"""A language model's chat format: its tokenizer, chat template, and start and stop tokens.
+
+A *bundle* is a LiteRT-LM file (.litertlm), which packs a model with its tokenizer and template.
+`conventions` are the declared start and stop tokens and the template, any of which may be empty.
+"""
 
 import json
 import re
@@ -97,7 +101,7 @@ class ChatFormat:
         stops: set[int] = set()
         for stop in self._conventions.stop_tokens:
             ids = self._resolve_token(stop)
-            # Exporters also declare a stop token with each punctuation mark that may precede it.
+            # Exporters also declare stops such as ".<eos>". Of those, keep only the special token.
             stops.update(ids if len(ids) == 1 else bracketed.intersection(ids))
         for name in _END_OF_TURN_TOKENS:
             if name in special_tokens and name in self._conventions.template:
@@ -192,7 +196,7 @@ class ChatFormat:
     def _encode_last_turn(self, messages: Sequence[Message]) -> tuple[list[int], list[int]]:
         """Return the ids of the prompt for the last message, and of its answer and stop token."""
         content = messages[-1]["content"]
-        prompt_text = self._template(messages[:-1], True)
+        prompt_text = self._template(messages[:-1], True)  # True is `add_generation_prompt`.
         full_text = self._template(messages, False)
         answer_text = (
             full_text[len(prompt_text) :] if full_text.startswith(prompt_text) else content

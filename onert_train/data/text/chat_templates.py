@@ -66,7 +66,10 @@ def _compile_jinja(source: str, start_token: str, end_token: str) -> Any:
 
 
 def _replace_generation_tag(tag: re.Match[str]) -> str:
-    """Turn `{% generation %}` into `{% if true %}`. It only marks answers, found here otherwise."""
+    """Turn `{% generation %}` into `{% if true %}`, which plain Jinja understands.
+
+    The tag only marks the assistant's answers, and `ChatFormat` finds those without it.
+    """
     return tag[1] + ("endif" if tag[2] else "if true")
 
 

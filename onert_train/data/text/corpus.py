@@ -56,7 +56,7 @@ class CorpusFormat(DataFormat):
 
     def read(self, data: DataPath) -> Splits:
         corpora = [_read_corpus(data.path, files, data.hints) for files in _list_split_files(data)]
-        return Splits(corpora[:1], corpora[1:])
+        return Splits(corpora[:1], corpora[1:])  # Training, and validation if there is any.
 
 
 def make_corpus(records: Iterable[object], origin: str) -> Corpus:

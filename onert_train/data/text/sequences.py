@@ -1,4 +1,8 @@
-"""Tokenized sequences for a language model, with the next token as each position's target."""
+"""Tokenized sequences for a language model, with the next token as each position's target.
+
+A *row* is one sequence. The `Column` stores them all, and a `Feed` writes a batch of them into an
+array for one of the model's inputs or for its targets.
+"""
 
 import hashlib
 import math

@@ -123,6 +123,7 @@ def _make_hugging_face(definition: Mapping[str, Any]) -> Tokenizer:
         encode=lambda texts: [list(tokenizer.encode(text).ids) for text in texts],
         size=max(ids.values()) + 1,
         padding=int(pad_id or 0),
+        # The tokens that end both "" and "a" are the special ones, such as [SEP].
         num_suffix_tokens=_count_common_suffix(tokenizer.encode("").ids, tokenizer.encode("a").ids),
         codec=TokenCodec(
             encode=lambda text: list(tokenizer.encode(text, add_special_tokens=False).ids),

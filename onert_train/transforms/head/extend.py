@@ -1,4 +1,7 @@
-"""Appends classes to a classifier's head, and keeps the weights of the existing classes."""
+"""Appends classes to a classifier's head, and keeps the weights of the existing classes.
+
+The head is the last layer, and the tail is the operators after it.
+"""
 
 from dataclasses import replace
 
@@ -23,6 +26,7 @@ def extend_head(graph: Graph, output: int, num_classes: int) -> Graph:
     old_head, old_tail = find_head(graph, output)
     _, weights_slot, bias_slot = get_op_def(old_head).layer_slots
     kernel_size = graph.tensors[old_head.inputs[weights_slot]].shape[1:-1]
+    # Of the possible heads, only a transposed convolution takes a shape as an input (`static`).
     is_transposed_convolution = bool(get_op_def(old_head).static)
     if kernel_size not in ((), (1, 1)) or is_transposed_convolution:
         raise SettingsError("--add-classes needs a FullyConnected or 1x1 convolution as the head")
@@ -73,6 +77,7 @@ def _pad_with_mean(old: Tensor, new: Tensor) -> Tensor:
             scale=quantization.scale[channels],
             zero_point=quantization.zero_point[channels],
         )
-    # The old data tells whether the lowest integer is in use. Packed data needs its own shape.
+    # `with_values` avoids the type's minimum, such as -128, unless the tensor's data has it, so it
+    # gets the old data. Packed data, such as int4, is left out: it does not fit the new shape.
     old_data = None if old.stored_as else old.data
     return with_values(replace(new, data=old_data), values, quantization)

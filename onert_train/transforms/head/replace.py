@@ -1,6 +1,9 @@
 """Replaces a model's head with a freshly initialized one for another number of classes.
 
 The new weights are stored in the same way as the old ones: float32, float16 or quantized.
+
+The head is the last layer, and the tail is the operators after it. A `ClassAxisTracker` knows which
+tensors hold class scores, and where (`layouts`). `repeats` is a detector's anchors per position.
 """
 
 from collections.abc import Collection, Sequence
@@ -41,10 +44,8 @@ def replace_head(graph: Graph, output: int, num_classes: int, seed: int) -> Grap
     editor, tracker = _replace_layers(graph, [head], tail, old_num_classes, bias, seed)
     logits = []
     for operation in head, *tail:
-        if (
-            get_op_def(operation).effect is ValueEffect.TO_PROBABILITIES
-        ):  # Probabilities keep their range.
-            break
+        if get_op_def(operation).effect is ValueEffect.TO_PROBABILITIES:
+            break  # Probabilities keep their range.
         if operation.outputs[0] in tracker.layouts:
             logits.append(operation.outputs[0])
     edited = _reset_logit_ranges(editor.build(), logits)
@@ -61,7 +62,7 @@ def replace_detector_heads(graph: Graph, detector: Detector, num_classes: int, s
     heads, tail = find_class_heads(graph, detector)
     bias = np.full(detector.num_background + num_classes, _DETECTOR_PRIOR_LOGIT, np.float32)
     if any(get_op_def(operation).build is Softmax for operation in tail):
-        bias[: detector.num_background] = 0
+        bias[: detector.num_background] = 0  # A class is unlikely only relative to the background.
     old_num_scores = detector.num_background + detector.num_classes
     editor, tracker = _replace_layers(graph, heads, tail, old_num_scores, bias, seed)
     if post_process := detector.post_process:
@@ -123,7 +124,8 @@ def _reset_logit_ranges(graph: Graph, logits: Collection[int]) -> Graph:
         zero_point = np.full(1, np.iinfo(dtype).min + 128, np.int64)
         quantization = Quantization(np.full(1, 1 / 128, np.float32), zero_point)
         group = find_shared_scale_group(graph, index)
-        if all(member in graph.producers for member in group):  # A constant could be clipped.
+        # Skip a group that includes a constant, whose values may not fit the new range.
+        if all(member in graph.producers for member in group):
             for member in group:
                 tensors[member] = replace(graph.tensors[member], quantization=quantization)
     return graph.with_edits(tensors)
@@ -132,19 +134,19 @@ def _reset_logit_ranges(graph: Graph, logits: Collection[int]) -> Graph:
 def _reinitialize_layer(editor: GraphEditor, head: Operation, bias: Array, seed: int) -> None:
     """Give the layer this bias, and small random weights with one filter per bias element."""
     graph = editor.graph
-    rule = get_op_def(head)
-    input_slot, weights_slot, bias_slot = rule.layer_slots
+    op_def = get_op_def(head)
+    input_slot, weights_slot, bias_slot = op_def.layer_slots
     shape = (len(bias), *graph.tensors[head.inputs[weights_slot]].shape[1:])
     values = np.random.default_rng(seed).normal(0, _INITIAL_WEIGHT_STD, shape).astype(np.float32)
     weights = _replace_constant(editor, head, weights_slot, values)
     has_bias = head.input(bias_slot) != OMITTED
     if has_bias and not graph.tensors[head.inputs[input_slot]].quantization:
         _replace_constant(editor, head, bias_slot, bias)
-    elif has_bias or rule.onert_takes_bias or bias.any():
+    elif has_bias or op_def.onert_takes_bias or bias.any():
         name = graph.tensors[head.inputs[bias_slot]].name if has_bias else f"{weights.name}/bias"
         zeros = make_zero_bias(name, graph, head, weights)
         editor.set_constant_input(head, bias_slot, with_values(zeros, bias))
-    for slot in rule.static:  # A transposed convolution takes its output shape as an input.
+    for slot in op_def.static:  # A transposed convolution takes its output shape as an input.
         set_shape_input(editor, head, slot, check_graph(graph).shapes, _CHANNEL_AXIS, len(bias))
 
 
@@ -156,6 +158,7 @@ def _replace_constant(
     Returns the values as a tensor in the number type of the old constant.
     """
     graph = editor.graph
+    # `stored` is the constant, and `decoded` the outputs of any Dequantize or Densify after it.
     *decoded, stored = decoding_chain(graph, operation.inputs[slot])
     old = graph.tensors[stored]
     can_overwrite = editor.can_overwrite(operation.inputs[slot])
@@ -192,7 +195,7 @@ def _encode_like(template: Tensor, values: Array) -> Tensor:
         np.full(num_scales, _INITIAL_WEIGHT_SCALE, np.float32),
         np.full(num_scales, zero_point, np.int64),
     )
-    # Placeholder data without the lowest integer, so that the new weights avoid that value too.
+    # Quantizing avoids the type's minimum, such as -128, if the tensor's data does. Ones ensure it.
     placeholder = pack_values(tensor, np.ones(values.shape, template.dtype))
     tensor = replace(tensor, data=placeholder, quantization=quantization)
     return with_values(tensor, values, quantization_for_values(tensor, values))

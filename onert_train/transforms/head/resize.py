@@ -1,7 +1,10 @@
 """Adapts the tensors and operators after a head to a new number of classes.
 
 This changes tensor shapes, the target shapes of Reshapes, and the bounds of slices and splits.
-Dynamic sizes (-1) stay dynamic.
+Dynamic sizes (-1) stay dynamic. A tensor's `signature` is its shape with -1 on those axes.
+
+The head is the last layer, and the tail is the operators after it. The tracker's `layouts` say, by
+tensor index, where the class scores lie: on `axis`, from `start` on, `repeats` times in a row.
 """
 
 import math
@@ -34,10 +37,10 @@ def resize_class_axis(editor: GraphEditor, tracker: ClassAxisTracker, num_classe
     for index, layout in tracker.layouts.items():
         tensor = editor.graph.tensors[index]
         shape = tracker.resized_shape(index, num_classes)
-        signature = list(tensor.signature or ())
-        if len(signature) == len(shape):
-            signature[layout.axis] = shape[layout.axis]
-        editor.tensors[index] = replace(tensor, shape=shape, signature=tuple(signature) or None)
+        dynamic_shape = list(tensor.signature or ())
+        if len(dynamic_shape) == len(shape):
+            dynamic_shape[layout.axis] = shape[layout.axis]
+        editor.tensors[index] = replace(tensor, shape=shape, signature=tuple(dynamic_shape) or None)
     for operation in tracker.tail:
         output = operation.outputs[0]
         if get_op_def(operation).is_a(Reshape) and output in tracker.layouts:
@@ -72,12 +75,12 @@ def set_shape_input(
             is_shared = True
         reader = producer
         slot = 0
-        rule = get_op_def(producer)
-        if rule.is_a(Concatenation) or rule.is_a(Pack):
+        op_def = get_op_def(producer)
+        if op_def.is_a(Concatenation) or op_def.is_a(Pack):
             while position >= (length := math.prod(shapes[producer.inputs[slot]])):
                 position -= length
                 slot += 1
-        elif not (rule.effect is ValueEffect.RESHAPE or rule.is_a(Cast)):
+        elif not (op_def.effect is ValueEffect.RESHAPE or op_def.is_a(Cast)):
             return  # The size derives from a shape, so it may adapt by itself. The caller checks.
     constant = graph.tensors[reader.inputs[slot]]
     if constant.data is None or position >= constant.size:
@@ -149,11 +152,11 @@ def _shift_slice_bounds(
     spans = [(shift(start), shift(stop)) for start, stop in tracker.slice_spans(operation, source)]
     if not spans:
         return
-    rule = get_op_def(operation)
-    if rule.is_a(SplitV):
+    op_def = get_op_def(operation)
+    if op_def.is_a(SplitV):
         update_constant(_SPLIT_SIZES_SLOT, slice(None), [stop - start for start, stop in spans])
     elif layout.axis < len(tracker.constant_input(operation, _SLICE_BEGIN_SLOT)):
         start, stop = spans[0]
-        takes_size = rule.is_a(Slice) or operation.options.get("offset")
+        takes_size = op_def.is_a(Slice) or operation.options.get("offset")
         update_constant(_SLICE_BEGIN_SLOT, layout.axis, start)
         update_constant(_SLICE_END_SLOT, layout.axis, stop - start if takes_size else stop)

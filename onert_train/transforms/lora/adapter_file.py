@@ -1,6 +1,7 @@
 """Saves and loads a language model's LoRA adapters as a safetensors file, without the base model.
 
-docs/reference/file-formats.md describes the format.
+An adapter is the factors `up` and `down`, and perhaps a `sketch`: statistics of the layer's inputs,
+for rounding the merged weights. docs/reference/file-formats.md describes the format.
 """
 
 import json
@@ -84,7 +85,8 @@ def _import_safetensors(module: str) -> Any:
 def _base_digest(state: ModelState) -> str:
     """Return the hash of the unchanged model.
 
-    It leaves out any bundle around the model, so a bundle and its bare file take the same adapters.
+    It leaves out any .litertlm bundle around the model, so a bundle and its bare file take the same
+    adapters.
     """
     return replace(state, graph=state.file.graph).digest()
 

@@ -147,6 +147,7 @@ def _choose_quantization(tensor: Tensor, values: Array) -> Quantization:
     assert old is not None
     wider = quantization_for_values(tensor, values)
     step, low, high = _expand_quantization(tensor, old)
+    # The axis of the 2-D layout along which weights share a scale, or None if all share one.
     axis_within_scale = 1 - old.axis if old.scale.size > 1 else None
     with np.errstate(over="ignore"):
         clipping_error = np.square((values - values.clip(low, high)) / step)

@@ -51,6 +51,7 @@ def remove_conversions(graph: Graph) -> Graph:
     sources: dict[int, int] = {}  # Maps each conversion's output to the tensor that replaces it.
     operations = []
     for operation in execution_order(graph):
+        # ENCODE is a Quantize, and DECODE is a Dequantize or Densify.
         if get_op_def(operation).effect in (ValueEffect.ENCODE, ValueEffect.DECODE):
             sources[operation.outputs[0]] = sources.get(operation.inputs[0], operation.inputs[0])
         else:
@@ -85,10 +86,12 @@ def _require_dequantizable(graph: Graph, operation: Operation) -> None:
     tensors = [graph.tensors[i] for i in (*operation.inputs, *operation.outputs) if i != OMITTED]
     if not any(tensor.quantization for tensor in tensors):
         return
-    rule = find_op_def(operation)
-    if not rule:
+    op_def = find_op_def(operation)
+    if not op_def:
         raise ModelError(f"{op_label(operation)} is not supported, so it cannot be dequantized")
-    if rule.reads_quantized and not same_quantization(tensors[0], tensors[-1]):
+    # Such an operator works on the stored integers. That equals the float result only if its first
+    # input and last output have the same quantization.
+    if op_def.reads_quantized and not same_quantization(tensors[0], tensors[-1]):
         raise ModelError(
             f"{op_label(operation)} reads the raw quantized values, so it cannot be dequantized"
         )

@@ -2,6 +2,9 @@
 
 The caller measures the ranges of the activations (calibration). This module fills in the ranges
 that were not measured, picks the tensors that must stay float, and runs the quantizer.
+
+Here all subgraphs are inlined into one graph, while the quantizer knows tensors by their names in
+each subgraph. `state.file.linked.tensors` maps a tensor's index to its places in those subgraphs.
 """
 
 import re
@@ -142,6 +145,7 @@ def _find_wide_range_tensors(graph: Graph, calibration: ActivationRanges) -> set
     below 0 would leave no quantized values for the scores above 0.
     """
     tensors: set[int] = set()
+    # Complex tensors indicate a Fourier transform. All that precedes the parameters stays float.
     if any(tensor.dtype.kind == "c" for tensor in graph.tensors):
         parameters = {parameter.tensor for parameter in classify_constants(graph).parameters}
         tensors = graph.producers.keys() - downstream_of(graph, parameters)
@@ -201,6 +205,7 @@ def _run_quantizer(
     model = _import_quantizer("utils.tfl_flatbuffer_utils").read_model(memoryview(content))
     model.signatureDefs = model.signatureDefs or []
     generator = _import_quantizer("params_generator").ParamsGenerator(model)
+    # In both calls, False turns the progress bar off. None returns the model without saving it.
     parameters = generator.generate_quantization_parameters(recipe, statistics, False)
     modifier = _import_quantizer("model_modifier").ModelModifier(model)
     return bytes(modifier.modify_model(parameters, None, False))
@@ -209,7 +214,8 @@ def _run_quantizer(
 def _make_recipe(mode: QuantizeMode, float_tensors: Sequence[str]) -> Any:
     """Return the quantizer's configuration for `mode`.
 
-    In full-integer mode `float_tensors` stay float, and their layers get only int8 weights.
+    In full-integer mode `float_tensors` stay float, and their layers get only int8 weights. Each
+    rule takes a regex over operators' output names, the operator types, and numbers of bits.
     """
     operators = _import_quantizer("qtyping").TFLOperationName
     recipe = _import_quantizer("recipe_manager").RecipeManager()

@@ -2,6 +2,8 @@
 
 Scales grow where the new values need it, within the constraints of the runtimes' integer kernels:
 some tensors must keep their scale, and a bias's scale must be the input's times the weights'.
+
+Tensors are given by index. A signature is one of the file's entry points (`graph.entries`).
 """
 
 import math
@@ -35,6 +37,7 @@ _BIAS_LIMIT_TOLERANCE = 1.5  # A bias may exceed that limit by this factor befor
 
 def can_rescale(graph: Graph, index: int) -> bool:
     """Return whether a quantized constant's scale can change independently of other tensors'."""
+    # 32 or 64 bits mean a bias, whose scale is derived. Other subgraphs rely on a pinned tensor.
     if graph.tensors[index].dtype.itemsize >= 4 or index in graph.pinned:
         return False
     return all(

@@ -3,7 +3,8 @@
 Training moves many weights by less than half the gap between two 16-bit floats, and rounding to
 nearest would undo those updates. Here a weight goes to its farther neighbour with a probability
 proportional to how far it has moved towards it. The thresholds come from a low-discrepancy
-sequence instead of a random generator, so the result is deterministic.
+sequence instead of a random generator, so the result is deterministic. The *master* weights are the
+float32 values that training produced.
 
 Gupta et al., 2015, "Deep Learning with Limited Numerical Precision".
 """

@@ -38,6 +38,7 @@ class PerImageBoxFormat(DataFormat):
         folder = get_image_folder(data)
         annotations = data.cached(self._read_path)
         assert annotations is not None
+        # "main" is for Pascal VOC, which lists its detection splits in `ImageSets/Main/`.
         training, *held_out = folder.split_images(folder.input_images, "main", annotations.splits)
         pairs = [pair_with_boxes(training, annotations)]
         # A test split is often published without its annotations.

@@ -29,6 +29,7 @@ class MaskFormat(DataFormat):
         files = data.cached(_find_masks)
         assert files is not None
         mask_by_image = _index_masks_by_image(files.image_by_mask, folder.root)
+        # Pascal VOC lists its segmentation splits in `ImageSets/Segmentation/`.
         image_columns = folder.split_images(files.images, "segmentation")
         legend = _read_legend(folder)
         for images in image_columns:
@@ -87,7 +88,10 @@ def _index_masks_by_image(
 
 
 def _read_legend(folder: ImageFolder) -> dict[int, str]:
-    """Return class names by mask value, from lines with a name and either an index or a colour."""
+    """Return class names by mask value, from lines with a name and either an index or a colour.
+
+    A value is a colour packed as 0xRRGGBB. The index n counts as the grey (n, n, n).
+    """
     files = folder.find_metadata_files(_LEGEND_FILES)
     if not files:
         return {}

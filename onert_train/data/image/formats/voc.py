@@ -41,7 +41,7 @@ class VocFormat(PerImageBoxFormat):
         if not by_image:
             return None
         by_image, names = _unify_spellings(by_image)
-        # Numbered names are left to be ordered by their numbers.
+        # Names such as "2 cat" and "10 dog" get no order here, and are later sorted by number.
         return BoxAnnotations(
             "Pascal VOC", by_image, files, () if parse_class_numbers(names) else names
         )
