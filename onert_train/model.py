@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple, overload
+from typing import Any, BinaryIO, Literal, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,7 +24,7 @@ from .messages import Notifier
 from .settings import Settings
 from .state import ModelState
 from .tasks.base import TaskContext
-from .tasks.generation import Prompt, Sampling, TextGenerator
+from .tasks.generation import Prompt, Sampling
 from .tasks.metrics.results import Evaluation
 from .tasks.prediction import Predictions
 from .tasks.selection import make_context, make_generator
@@ -75,13 +75,6 @@ class TensorInfo:
     labels: Sequence[str] = ()  # An output's class names.
 
 
-class _IdleGenerator(NamedTuple):
-    """A compiled text generator that the next call of `generate` may reuse."""
-
-    key: tuple[int, Path | None, Settings]  # The model's version, the tokenizer and the settings.
-    generator: TextGenerator
-
-
 class Model:
     """A model that can be trained, evaluated, run and saved.
 
@@ -93,14 +86,12 @@ class Model:
         if not isinstance(_state, ModelState):
             raise ModelError("a Model comes from onert_train.load(path)")
         self._live = LiveModel(_state)
-        self._idle_generator: _IdleGenerator | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return pickling.state_to_dict(self._live.state)
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         self._live = LiveModel(pickling.state_from_dict(pickled))
-        self._idle_generator = None
 
     def copy(self) -> "Model":
         """Return an independent copy. The two models share memory until one of them changes."""
@@ -161,7 +152,6 @@ class Model:
         Nothing is printed unless `observer` is a `ProgressBar`. Without `data`, this is a smoke
         run on synthetic samples, which only tests that the model can train.
         """
-        self._idle_generator = None  # Free its memory for training.
         return self._live.fit(*normalize_arguments("fit", data, settings, observer))
 
     def stepper(
@@ -244,19 +234,19 @@ class Model:
         sampling = Sampling(max_tokens, temperature, top_k, top_p, seed)
         settings = settings or Settings()
         tokenizer_path = Path(tokenizer) if tokenizer else None
-        key = self._live.version, tokenizer_path, settings
+        key = tokenizer_path, settings
         # Compiling takes a while, so the last generator is reused unless it is still streaming.
-        idle = self._idle_generator
-        self._idle_generator = None
-        if idle and idle.key == key:
-            generator = idle.generator
-        else:
+        idle_generators = self._live.cache
+        generator = idle_generators.pop(key, None)
+        if generator is None:
+            idle_generators.clear()
             generator = make_generator(self._live.enter(settings), tokenizer_path, settings)
         answer = generator.generate(prompt, sampling, raw)
 
         def yield_pieces() -> Iterator[str]:
             yield from answer
-            self._idle_generator = _IdleGenerator(key, generator)
+            idle_generators.clear()
+            idle_generators[key] = generator
 
         return yield_pieces() if stream else "".join(yield_pieces())
 

@@ -188,7 +188,10 @@ def _make_json_document(outputs: Sequence[OutputArray], predictions: Predictions
     for row, name in enumerate(predictions.samples or range(len(predictions.answers))):
         record: dict[str, Any] = {"sample": name}
         if prediction_format:
-            record["answers"] = [_prediction_to_dict(answer) for answer in predictions.answers[row]]
+            record["answers"] = [
+                _prediction_to_dict(answer, prediction_format)
+                for answer in predictions.answers[row]
+            ]
         if prediction_format is None or prediction_format.keeps_outputs:
             record["outputs"] = {
                 output.name: _to_json_numbers(output.values[row]) for output in outputs
@@ -201,12 +204,14 @@ def _make_json_document(outputs: Sequence[OutputArray], predictions: Predictions
     }
 
 
-def _prediction_to_dict(prediction: Prediction) -> dict[str, Any]:
+def _prediction_to_dict(
+    prediction: Prediction, prediction_format: PredictionFormat
+) -> dict[str, Any]:
     record: dict[str, Any] = {"label": prediction.label, "score": prediction.score}
     if prediction.score:
         record["score"] = _to_json_numbers(np.array(prediction.score))
-    if prediction.box:
-        record["box"] = _to_json_numbers(np.array(prediction.box))
+    for name, values in prediction_format.make_json_fields(prediction).items():
+        record[name] = _to_json_numbers(values)
     return record
 
 

@@ -34,13 +34,14 @@ def predict(
     task's .csv and .json files omit them.
     """
     # A task may run its kind of model itself, as that of language models does.
-    for task in iterate_tasks():
+    tasks = [task for task in iterate_tasks() if task.matches_prediction(context)]
+    for task in tasks:
         if (arrays := task.predict_arrays(context)) is not None:
             return Predictions(arrays)
 
     state, dataset, settings = context.state, context.dataset, context.settings
     outputs = state.find_loss_tensors(settings.loss_at)
-    extra = [tensor for task in iterate_tasks() for tensor in task.find_prediction_tensors(context)]
+    extra = [tensor for task in tasks for tensor in task.find_prediction_tensors(context)]
     # This gives the input and output tensors (ports), and a reader (feed) for each input's data.
     inputs = bind_inputs(context.model, [*outputs, *extra], dataset, context.notifier)
     sampler = make_sampler(inputs.feeds, dataset)
@@ -54,7 +55,7 @@ def predict(
         feed = next((feed for feed in sampler.inputs if feed.column.texts), sampler.inputs[0])
         results.samples = _name_samples(feed.column, sampler.rows)
         io = PredictionIO(inputs.ports, inputs.program, feed, min_score)
-        candidates = (task.make_postprocessor(context, io) for task in iterate_tasks())
+        candidates = (task.make_postprocessor(context, io) for task in tasks)
         postprocessor = next(filter(None, candidates), None)
     results.format = postprocessor.format if postprocessor else None
     keeps_outputs = max_masks is None or results.format is None or results.format.keeps_outputs

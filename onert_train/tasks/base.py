@@ -74,7 +74,7 @@ class HeadChange(NamedTuple):
 
 
 class Task:
-    """One kind of learning problem, such as classification or detection. It holds no state.
+    """One kind of learning problem, such as classification or detection.
 
     Most tasks subclass `StandardTask`, which implements `bind`. A task must set `name` and
     implement `bind`; every other method has a default. To add one, write a package whose module
@@ -127,6 +127,10 @@ class Task:
     def distilled_by(self, teacher: Teacher) -> "Task | None":
         """Return this task with a distillation loss of its own, or None for the generic one."""
         return None
+
+    def matches_prediction(self, context: TaskContext) -> bool:
+        """Return whether `predict` should call the next three methods. The data has no targets."""
+        return context.settings.task == self.name
 
     def predict_arrays(self, context: TaskContext) -> list[Array] | None:
         """Return the outputs for `predict`, or None to have it run the usual forward pass."""

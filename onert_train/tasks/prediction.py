@@ -64,6 +64,10 @@ class PredictionFormat:
     def draw(self, canvas: Canvas, predictions: Sequence[Prediction]) -> None:
         raise NotImplementedError
 
+    def make_json_fields(self, prediction: Prediction) -> dict[str, Array]:
+        """Return the numbers that a JSON file holds for a prediction beside its label and score."""
+        return {}
+
     def make_arrays(self, samples: Sequence[Sequence[Prediction]]) -> dict[str, Array]:
         """Return the arrays that an .npz file holds beside the raw outputs, for all samples."""
         return {}

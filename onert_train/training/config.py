@@ -12,6 +12,7 @@ from ..settings import (
     DEFAULT_EPOCHS,
     BackendName,
     ClassWeights,
+    QuantizeMode,
     Reduction,
     Settings,
 )
@@ -48,7 +49,7 @@ class RunConfig:
     A field without a comment is the setting of the same name.
     """
 
-    settings: Settings  # With the defaults filled in. Only for reports and to identify the run.
+    settings: Settings  # With the defaults filled in, for reports, checkpoints and tasks.
     hardware: Hardware
     recipe: Recipe  # The optimizer and schedule, with common values where the user gave none.
     open_choices: frozenset[str]  # The fields of `recipe` that the user left to the run.
@@ -66,6 +67,7 @@ class RunConfig:
     label_smoothing: float
     class_weights: ClassWeights
 
+    quantize: QuantizeMode | None
     early_stop: int | None
     keep_best: bool
     checkpoint_dir: Path | None
@@ -118,6 +120,7 @@ def resolve_config(settings: Settings) -> RunConfig:
         reduction=settings.reduction,
         label_smoothing=settings.label_smoothing,
         class_weights=settings.class_weights,
+        quantize=settings.quantize,
         early_stop=settings.early_stop,
         keep_best=settings.keep_best,
         checkpoint_dir=Path(settings.checkpoint_dir) if settings.checkpoint_dir else None,

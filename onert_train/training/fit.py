@@ -68,6 +68,7 @@ def fit(
     if settings.quantize:
         require_quantizable(context)
         if settings.num_classes or settings.add_classes or state.has_untrained_head:
+            _make_log(settings)  # Refuses a log that cannot be written, before the first stage.
             context = _train_head_in_float(context, observer, extensions)
     history, _ = _fit_stage(context, observer, extensions)
     return history
@@ -133,12 +134,14 @@ def _fit_stage(
         samples = choose_comparison_samples(setup, config.seed)
         run.initial_evaluation = evaluate_initial_model(run, samples)
         teacher_evaluation = evaluate_teacher(run, samples)
-        if config.settings.quantize:
+        if config.quantize:
             run.result = setup.state
         if not checkpoints.resume(run):
             _start_fresh(run, checkpoints, rollback, ranges)
             if imprints:
                 imprint(run)
+            if run.progress.head:  # A resumed run then skips the head stage.
+                checkpoints.save(run)
         for callback in run.callbacks:
             callback.on_start(run)
         run_epochs(run, setup.training, partial(_validate, run.evaluator))

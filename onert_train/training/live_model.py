@@ -1,8 +1,9 @@
 """`LiveModel`: the one mutable reference to a model, which follows the weights while they train."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from ..data.user_data import Data
 from ..errors import Error
@@ -14,7 +15,7 @@ from ..transforms.entry_point import (
     select_entry_point,
     with_entry_point,
 )
-from .callbacks.base import Callback, Step
+from .callbacks.base import Callback, StepResult
 from .exporter import ModelExporter
 from .fit import RunExtensions, fit
 from .results import History, Observer
@@ -27,6 +28,7 @@ class LiveModel:
     def __init__(self, state: ModelState) -> None:
         self._current: ModelState | Callable[[], ModelState] = state
         self.version = 0  # Counts the changes.
+        self.cache: dict[Hashable, Any] = {}  # For objects compiled from the current state.
 
     @property
     def state(self) -> ModelState:
@@ -36,7 +38,7 @@ class LiveModel:
 
     def update(self, state: ModelState) -> None:
         self._current = state
-        self.version += 1
+        self._mark_changed()
 
     def update_lazily(self, export: Callable[[], ModelState], view: EntryPointView) -> None:
         """Take the state from `export` when it is next read, so that a step costs no copy.
@@ -45,7 +47,11 @@ class LiveModel:
         export, so that a run's `--signature` and `--state` do not outlast the run.
         """
         self._current = lambda: with_entry_point(export(), view)
+        self._mark_changed()
+
+    def _mark_changed(self) -> None:
         self.version += 1
+        self.cache = {}
 
     def enter(self, settings: Settings) -> ModelState:
         """Return the state as a run sees it, with the settings' signature and recurrent states."""
@@ -59,6 +65,7 @@ class LiveModel:
         extensions: RunExtensions = RunExtensions(),  # noqa: B008 - frozen
     ) -> History:
         """Train this model. However the run ends, it keeps the last consistent weights."""
+        self.cache = {}  # Training needs the memory.
         tracker = _ResultTracker(self)
         extensions = replace(extensions, callbacks=[tracker, *extensions.callbacks])
         try:
@@ -84,7 +91,7 @@ class _ResultTracker(Callback):
     def on_start(self, run: Run) -> None:
         self._follow(run)
 
-    def on_step_end(self, run: Run, step: Step) -> None:
+    def on_step_end(self, run: Run, step: StepResult) -> None:
         self._follow(run)
 
     def on_end(self, run: Run, history: History) -> None:

@@ -16,7 +16,7 @@ from ..errors import DivergedError
 from ..kernels.arrays import Array
 from ..random_streams import Stream
 from ..tasks.metrics.results import Evaluation
-from .callbacks.base import Step
+from .callbacks.base import StepResult
 from .config import RunConfig
 from .results import StopRequested
 from .run import Run
@@ -63,7 +63,7 @@ def _run_steps(run: Run, sampler: Sampler) -> None:
         sums = _take_step(run, sampler, rows, trainer.recipe.get_learning_rate(done, total))
         progress.add_step(sums, time.perf_counter() - started)
         run.use_trained_weights()
-        step = Step(done + 1, total, trainer.scoring.get_total_loss(sums))
+        step = StepResult(done + 1, total, trainer.scoring.get_total_loss(sums))
         for callback in run.callbacks:
             callback.on_step_end(run, step)
         if is_stopping:

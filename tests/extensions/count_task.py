@@ -73,9 +73,6 @@ class CountTask(StandardTask):
         return [(objective, {field: objective.make_feed(output.targets)})]
 
     def make_postprocessor(self, context, io):
-        if not self.matches(context):
-            return None
-
         def count_events(outputs, row):
             return [Prediction(f"{np.exp(outputs[0].item()):.0f}", None)]
 

@@ -60,6 +60,11 @@ def test_a_toy_task_refuses_the_options_that_it_lists(tally_file):
         mlp((2, 1), activation=None).fit(tally_file, Settings(task="count", loss="mse"))
 
 
+def test_a_toy_task_does_not_answer_for_other_tasks(tally_file):
+    predictions = mlp((2, 3)).predict(FEATURES, Settings(task="classify"))
+    assert predictions.format.task_name == "classify"
+
+
 def test_an_unregistered_task_is_refused():
     with pytest.raises(SettingsError, match=r"--task must be one of .*classify.*, not count"):
         mlp((2, 1), activation=None).fit(Data(FEATURES, COUNTS), COUNTING)

@@ -32,7 +32,7 @@ from .rewriting import RewriteContext, get_scalar, make_node, relabel, replace_n
 _MAX_ABSORBING_FILL = -1e30  # Adding a score to a number below this does not change the number.
 
 
-class Scaling(NamedTuple):
+class ScoreScaling(NamedTuple):
     """The product of a value and a constant factor."""
 
     operand: Value
@@ -154,7 +154,7 @@ def _find_key_matmul(
     return None
 
 
-def match_scaling(node: Node) -> Scaling | None:
+def match_scaling(node: Node) -> ScoreScaling | None:
     """Return the operand and the factor if the node only multiplies by a finite, nonzero scalar."""
     scalars = [get_scalar(value) for value in node.inputs]
     is_finite = math.isfinite(sum(filter(None, scalars)))
@@ -165,7 +165,7 @@ def match_scaling(node: Node) -> Scaling | None:
     factor = result.coefficient_of(X) if result else 0
     if not factor or result != number(factor) * X:
         return None
-    return Scaling(node.operand(scalars.index(None)), factor)
+    return ScoreScaling(node.operand(scalars.index(None)), factor)
 
 
 def _match_masking(

@@ -51,8 +51,6 @@ class AnomalyTask(StandardTask):
         return f"An autoencoder needs none, with --task {self.name}"
 
     def make_postprocessor(self, context: TaskContext, io: PredictionIO) -> Postprocessor | None:
-        if not self.matches(context):
-            return None
         outputs = context.state.find_loss_tensors(context.settings.loss_at)
         reconstruction = find_reconstruction_output(context.state, outputs)
         if reconstruction is None:

@@ -94,10 +94,11 @@ class CausalLMTask(Task):
             task = task.with_teacher(self._teacher, sequences.has_answers, context.settings)
         return task, task.make_sampler(sequences, context.dataset)
 
+    def matches_prediction(self, context: TaskContext) -> bool:
+        return self.matches(context)
+
     def predict_arrays(self, context: TaskContext) -> list[Array] | None:
         """Return the logits at each position of each row of token ids."""
-        if not self.matches(context):
-            return None
         signature = find_language_signature(context.model)
         runner = LogitsRunner(context.state, signature, context.settings)
         rows = read_token_ids(context.dataset, signature)

@@ -47,8 +47,6 @@ def describe_class_output(context: TaskContext, io: PredictionIO) -> ClassOutput
     Plain arrays get predictions only under `--task`; files and texts always do.
     """
     task = context.named_task
-    if task and not task.predicts_classes:
-        return None
     if not (task or io.feed.column.texts or isinstance(io.feed.column, FilesColumn)):
         return None
     port = io.ports.outputs[0]

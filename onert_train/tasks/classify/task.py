@@ -38,6 +38,10 @@ class ClassifyTask(StandardTask):
                 )
         return objectives
 
+    def matches_prediction(self, context: TaskContext) -> bool:
+        """Let the output's shape decide between classes and masks, unless another task is named."""
+        return context.named_task is None or context.named_task.predicts_classes
+
     def make_postprocessor(self, context: TaskContext, io: PredictionIO) -> Postprocessor | None:
         output = describe_class_output(context, io)
         if output is None or not output.is_vector:

@@ -91,6 +91,9 @@ class BoxFormat(PredictionFormat):
     def make_file_rows(self, predictions: Sequence[Prediction]) -> list[Sequence[object]]:
         return [[p.label, p.score, *(p.box or ())] for p in predictions]
 
+    def make_json_fields(self, prediction: Prediction) -> dict[str, Array]:
+        return {"box": np.array(prediction.box)}
+
     def draw(self, canvas: Canvas, predictions: Sequence[Prediction]) -> None:
         for rank, prediction in enumerate(predictions):
             assert prediction.box is not None

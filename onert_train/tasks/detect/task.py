@@ -91,6 +91,9 @@ class DetectTask(StandardTask):
         image_shape = next(iter(inputs.values())).shape
         return [make_detection_objective(context, detector, outputs, boxes, image_shape)]
 
+    def matches_prediction(self, context: TaskContext) -> bool:
+        return _find_detector(context) is not None
+
     def find_prediction_tensors(self, context: TaskContext) -> Sequence[int]:
         detector = _find_detector(context)
         return [detector.boxes, detector.scores] if detector else []

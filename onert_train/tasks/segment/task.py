@@ -98,6 +98,10 @@ class SegmentTask(StandardTask):
         image_shape = next(iter(inputs.values())).shape
         return [make_mask_objective(context, output, output.targets, image_shape)]
 
+    def matches_prediction(self, context: TaskContext) -> bool:
+        """Let the output's shape decide between classes and masks, unless another task is named."""
+        return context.named_task is None or context.named_task.predicts_classes
+
     def make_postprocessor(self, context: TaskContext, io: PredictionIO) -> Postprocessor | None:
         return make_mask_postprocessor(context, io)
 

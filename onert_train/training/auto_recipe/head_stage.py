@@ -10,7 +10,7 @@ from ...data.sampler import Sampler
 from ...errors import SettingsError
 from ...tasks.metrics.results import Evaluation
 from ...transforms.trainable import TrainableGraph
-from ..callbacks.base import Callback, Step
+from ..callbacks.base import Callback, StepResult
 from ..checkpoint.callback import Checkpoints
 from ..config import RunConfig
 from ..loop import run_epochs
@@ -83,7 +83,7 @@ class HeadStage:
 class _HeadProgress(Callback):
     """Reports the head stage's steps to the observer."""
 
-    def on_step_end(self, run: Run, step: Step) -> None:
+    def on_step_end(self, run: Run, step: StepResult) -> None:
         run.observer.on_progress("Training the head", step.number, step.total)
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from ..callbacks.base import Callback, CallbackState, Step
+from ..callbacks.base import Callback, CallbackState, StepResult
 from ..run import Run
 from ..snapshot import Snapshot
 from ..trainer import Trainer
@@ -37,7 +37,7 @@ class DivergenceRollback(Callback):
     def on_start(self, run: Run) -> None:
         run.learning_rate_scale = self._lr_scale
 
-    def on_step_end(self, run: Run, step: Step) -> None:
+    def on_step_end(self, run: Run, step: StepResult) -> None:
         is_last = step.number == step.total
         interval = max(_MIN_STEPS_BETWEEN_CHECKS, step.total // _CHECKS_PER_RUN)
         if self._good_weights is None or (step.number % interval and not is_last):

@@ -8,7 +8,7 @@ from ..run import Run
 from ..snapshot import Snapshot
 
 
-class Step(NamedTuple):
+class StepResult(NamedTuple):
     """A finished update."""
 
     number: int  # Counted from 1 over all epochs.
@@ -19,7 +19,7 @@ class Step(NamedTuple):
 class CallbackState(NamedTuple):
     """What a checkpoint stores for one callback."""
 
-    weights: Snapshot
+    weights: Snapshot | None = None
     values: Mapping[str, float] | None = None
 
 
@@ -38,7 +38,7 @@ class Callback:
     def on_start(self, run: Run) -> None:
         """Called before the first step, once the learning rate is chosen or restored."""
 
-    def on_step_end(self, run: Run, step: Step) -> None:
+    def on_step_end(self, run: Run, step: StepResult) -> None:
         """Called after each update."""
 
     def on_epoch_end(self, run: Run, epoch: Epoch) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from ...files import check_writable, write_file
 from ..results import Epoch
 from ..run import Run
-from .base import Callback, Step
+from .base import Callback, StepResult
 
 FORMAT = 1
 
@@ -39,7 +39,7 @@ class JsonLog(Callback):
                     valid_lines.append(line + b"\n")
         write_file(self._path, valid_lines)
 
-    def on_step_end(self, run: Run, step: Step) -> None:
+    def on_step_end(self, run: Run, step: StepResult) -> None:
         self._append(run, "step", {"step": step.number, "loss": step.loss})
 
     def on_epoch_end(self, run: Run, epoch: Epoch) -> None:

@@ -2,7 +2,7 @@
 
 from ..results import Epoch
 from ..run import Run
-from .base import Callback, Step
+from .base import Callback, StepResult
 
 
 class ObserverCallback(Callback):
@@ -13,7 +13,7 @@ class ObserverCallback(Callback):
         for epoch in run.progress.history:  # A resumed run reports its earlier epochs again.
             run.observer.on_epoch(epoch)
 
-    def on_step_end(self, run: Run, step: Step) -> None:
+    def on_step_end(self, run: Run, step: StepResult) -> None:
         run.observer.on_step(step.number, step.loss)
         run.observer.on_progress("Training", step.number, step.total)
 

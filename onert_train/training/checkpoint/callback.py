@@ -16,7 +16,7 @@ from ...errors import CheckpointError, DivergedError, Error, SettingsError
 from ...files import check_writable, make_folder, try_delete, try_lock
 from ...kernels.arrays import Array
 from ...messages import Notifier
-from ..callbacks.base import Callback, CallbackState, Step
+from ..callbacks.base import Callback, CallbackState, StepResult
 from ..config import RunConfig
 from ..results import Epoch, StopRequested
 from ..run import Run
@@ -126,21 +126,13 @@ class Checkpoints(Callback):
         """Load the latest checkpoint if it is of this run's stage, and return whether it was."""
         if self._loaded is None:
             return False
-        checkpoint, saved = self._loaded
+        _, saved = self._loaded
         if saved.progress.stage != run.progress.stage:
             return False
         trainer = run.trainer
         trainer.start_recipe(replace(trainer.recipe, **saved.recipe))
         for callback in run.callbacks:
-            if callback.name in checkpoint.header["arrays"]:
-                # A callback's saved weights, such as the best epoch's, are read into the trainer's
-                # array and snapshotted from there, to save memory. The trainer's own come last.
-                self._load_weights(trainer, callback.name)
-                values = saved.callback_values.get(callback.name)
-                try:
-                    callback.load_state_dict(CallbackState(trainer.snapshot(), values))
-                except KeyError:
-                    raise CheckpointError(f"{checkpoint.path} has an inconsistent header") from None
+            self._restore_callback(callback, trainer)
         self._load_weights(trainer, WEIGHTS)
         for name, array in _name_optimizer_state(trainer).items():
             self._read_array(name, array)
@@ -160,6 +152,22 @@ class Checkpoints(Callback):
         )
         return True
 
+    def _restore_callback(self, callback: Callback, trainer: Trainer) -> None:
+        """Give a callback its saved state, if the checkpoint has one."""
+        assert self._loaded is not None
+        checkpoint, saved = self._loaded
+        weights = None
+        if callback.name in checkpoint.header["arrays"]:
+            # The trainer's array serves as scratch space. Its own weights are loaded last.
+            self._load_weights(trainer, callback.name)
+            weights = trainer.snapshot()
+        values = saved.callback_values.get(callback.name)
+        if weights or values:
+            try:
+                callback.load_state_dict(CallbackState(weights, values))
+            except KeyError:
+                raise CheckpointError(f"{checkpoint.path} has an inconsistent header") from None
+
     def _load_weights(self, trainer: Trainer, name: str) -> None:
         """Give the trainer the weights in this array, with their scales and zero points."""
         assert self._loaded is not None
@@ -176,12 +184,7 @@ class Checkpoints(Callback):
             checkpoint.read_into(name, array)
         self._cluster.broadcast(array)
 
-    def on_start(self, run: Run) -> None:
-        # `progress.head` is set if a head stage has just ended. Save, so that it is not repeated.
-        if run.progress.head and not run.is_resumed:
-            self.save(run)
-
-    def on_step_end(self, run: Run, step: Step) -> None:
+    def on_step_end(self, run: Run, step: StepResult) -> None:
         if time.monotonic() - self._last_save_time >= self._config.checkpoint_every:
             self.save(run)
 
@@ -212,7 +215,9 @@ class Checkpoints(Callback):
         states = {c.name: state for c in run.callbacks if (state := c.state_dict())}
         arrays: dict[str, Iterable[bytes | memoryview]] = {WEIGHTS: [flat.data]}
         arrays |= {name: [a.data] for name, a in _name_optimizer_state(run.trainer).items()}
-        arrays |= {name: state.weights.read_chunks() for name, state in states.items()}
+        for name, state in states.items():
+            if state.weights:
+                arrays[name] = state.weights.read_chunks()
         header = {"identity": self._identity, **make_header(run, states)}
         self._last_number += 1
         path = self._folder / f"checkpoint-{self._last_number:06}.otc"

@@ -89,7 +89,8 @@ def make_header(run: Run, states: Mapping[str, CallbackState]) -> dict[str, Any]
     trainer, progress = run.trainer, run.progress
     quantization = {WEIGHTS: trainer.quantization}
     for name, state in states.items():
-        quantization[name] = state.weights.quantization
+        if state.weights:
+            quantization[name] = state.weights.quantization
     return {
         "grids": {name: overrides for name, overrides in quantization.items() if overrides},
         "recipe": {name: getattr(trainer.recipe, name) for name in AUTOMATIC_FIELDS},
@@ -103,8 +104,7 @@ def make_header(run: Run, states: Mapping[str, CallbackState]) -> dict[str, Any]
         },
         "updates": trainer.step_count,
         "forgotten": trainer.optimizer_reset_step,
-        "fallback": None,  # Format 2 has this key even in a run without rollback.
-        **{name: state.values for name, state in states.items() if state.values},
+        "callbacks": {name: state.values for name, state in states.items() if state.values},
     }
 
 
@@ -128,9 +128,8 @@ def parse_header(header: Mapping[str, Any], settings: Settings) -> SavedRun:
         for name, tensors in header.get("grids", {}).items()
     }
     callback_values = {
-        name: {key: float(value) for key, value in header[name].items()}
-        for name in header["arrays"]
-        if header.get(name)
+        name: {key: float(value) for key, value in values.items()}
+        for name, values in header["callbacks"].items()
     }
     return SavedRun(
         progress=progress,

@@ -11,9 +11,18 @@ from .file import CheckpointFile
 
 def migrate_header(checkpoint: CheckpointFile, setup: TrainingSetup) -> dict[str, Any]:
     """Return the checkpoint's header in the current format."""
-    if checkpoint.format == 1:
-        return _migrate_format_1(checkpoint.header, setup)
-    return checkpoint.header
+    header = checkpoint.header
+    if checkpoint.format < 2:
+        header = _migrate_format_1(header, setup)
+    if checkpoint.format < 3:
+        header = _migrate_format_2(header)
+    return header
+
+
+def _migrate_format_2(header: dict[str, Any]) -> dict[str, Any]:
+    """Move the rollback's values, which had a key of their own, to those of the callbacks."""
+    rollback = header["fallback"]
+    return header | {"callbacks": {"fallback": rollback} if rollback else {}}
 
 
 def _migrate_format_1(header: dict[str, Any], setup: TrainingSetup) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from ...kernels.arrays import Array
 from ...random_streams import Subsample
 from ...runtime.tensor_statistics import collect_statistics
 from ...transforms.quantization.requantize import QuantizationOverrides
-from ..callbacks.base import Callback, Step
+from ..callbacks.base import Callback, StepResult
 from ..run import Run
 from ..setup import TrainingSetup
 from ..trainer import Trainer
@@ -66,7 +66,7 @@ class RangeObserver(Callback):
             _CALIBRATION_SAMPLES, seed + Subsample.RANGE_OBSERVER
         )
 
-    def on_step_end(self, run: Run, step: Step) -> None:
+    def on_step_end(self, run: Run, step: StepResult) -> None:
         update_steps = (round(fraction * step.total) for fraction in _UPDATE_FRACTIONS)
         if step.total >= _MIN_RUN_STEPS and step.number in update_steps:
             self.update_ranges(run.trainer)

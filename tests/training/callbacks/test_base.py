@@ -109,3 +109,25 @@ def test_a_callbacks_state_survives_a_checkpoint_and_is_loaded_before_on_start(t
     assert resumed.calls == ["setup", "load", "start", "step 4/4", "epoch 2", "end"]
     assert resumed.loss_sum == uninterrupted.loss_sum
     assert b"".join(resumed.weights.read_chunks()) == b"".join(uninterrupted.weights.read_chunks())
+
+
+def test_a_callbacks_state_needs_no_weights_and_cannot_clash_with_the_header(tmp_path):
+    class StepCounter(Callback):
+        name = "progress"
+        count = 0
+
+        def on_step_end(self, run, step):
+            self.count += 1
+
+        def state_dict(self):
+            return CallbackState(values={"count": self.count})
+
+        def load_state_dict(self, state):
+            self.count = state.values["count"]
+
+    settings = replace(TWO_EPOCHS_OF_TWO_STEPS, checkpoint_dir=tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        fit_with(StepCounter(), settings, stop_after_step(3))
+    resumed = StepCounter()
+    fit_with(resumed, settings)
+    assert resumed.count == 4
