@@ -48,11 +48,11 @@ LIMITS_BY_ROW = {  # The first cell of a row in limits.md, and what its second c
     "Elements of a convolution or pooling window": f"{limits.MAX_WINDOW_ELEMENTS:,}",
     "Iterations of a loop, or time steps of a sample": f"{limits.MAX_ITERATIONS:,}",
     "Operators after unrolling all loops and time steps": f"{limits.MAX_UNROLLED_OPERATORS:,}",
-    "Operators that one sample runs in data-dependent loops": (
+    "Operator runs per sample in loops whose length depends on the input": (
         f"{limits.MAX_DYNAMIC_LOOP_OPERATORS:,}"
     ),
     "Depth of calls between subgraphs": f"{limits.MAX_CALL_DEPTH:,}",
-    "Planned memory, which must also fit the machine or container": (
+    "Memory that a run is estimated to need, which must also fit the machine or container": (
         f"{limits.MAX_PLANNED_BYTES / 2**30:g} GB"
     ),
 }

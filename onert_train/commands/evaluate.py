@@ -27,7 +27,7 @@ from .arguments import (
 )
 
 _DEFAULT_TOP_K = 5
-_TITLE_BY_SPLIT = {"data": "Data", "validation": "Its validation part"}
+_TITLE_BY_SPLIT = {"data": "Data", "validation": "Validation set"}
 
 
 def run_eval(options: Options) -> None:

@@ -47,7 +47,7 @@ def show_outcome(screen: Screen, history: History) -> None:
     if history.final:
         split = "validation" if history.info.validation_samples else "training"
         summary = _summarize(history.final)
-        screen.line(f"The model as written, on the {split} data: {summary}", "bold")
+        screen.line(f"Final model, on the {split} data: {summary}", "bold")
 
 
 def show_evaluation(screen: Screen, title: str, evaluation: Evaluation) -> None:

@@ -91,7 +91,7 @@ def _stale_metadata_warnings(state: ModelState, notifier: Notifier) -> None:
         notifier.warn(f"the score calibration in the appended {name} is now stale.")
     if state.edits and description.has_metadata:
         notifier.info(
-            "The descriptions and statistics in TFLITE_METADATA stay as they were written."
+            "The descriptions and statistics in TFLITE_METADATA still describe the original model."
         )
     if not state.new_head:
         return

@@ -160,7 +160,7 @@ class DetectionErrorAnalyzer(MetricErrorAnalyzer):
         if missed:
             errors.append(f"missed {self._format_counts(missed)}")
         if false_positives:
-            errors.append(f"invented {self._format_counts(false_positives)}")
+            errors.append(f"falsely detected {self._format_counts(false_positives)}")
         if not errors:
             return None
         expected = self._format_counts(objects) or "nothing"

@@ -58,7 +58,7 @@ def make_detection_objective(
     """Return the objective for `outputs`, which are the detector's boxes and its scores."""
     box_output, score_output = outputs
     context.notifier.info(
-        f"The model is {detector.kind}, and the boxes are in {boxes.format_name}'s form."
+        f"The model is {detector.kind}, and the labels have the {boxes.format_name} format."
     )
     decoder = make_decoder(context.state, detector, image_shape, score_output.head.activation)
     average_precision = AveragePrecision(decoder)

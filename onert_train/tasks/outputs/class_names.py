@@ -138,7 +138,7 @@ def _require_unambiguous_classes(
             advice = f"--num-classes auto for a new head, {advice}"
         raise DataError(
             f"{column.origin} has {data_count} of the model's {model_count} classes{listing}, and "
-            f"nothing says which is {unmatched}. Give {advice}"
+            f"none of them is named {unmatched}. Give {advice}"
         )
 
 
