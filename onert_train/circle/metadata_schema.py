@@ -89,6 +89,12 @@ class UnionField(IntEnum):
     VALUE = 1
 
 
+# TableSpec(name, number of slots, {slot: type}), where a slot is a field's position in its table.
+# Slots that are not listed hold scalars. The types are:
+#   TEXT, BYTES, FLOATS, "<u4"   a vector of that NumPy dtype; a string is a vector of bytes
+#   (TEXT,)                      a vector of strings
+#   TableSpec, [TableSpec]       one table, and a vector of tables
+#   some_dict.get                a union: the type code in the preceding slot selects the table
 _FILES = [TableSpec("AssociatedFile", 5, dict.fromkeys((0, 1, 3, 4), TEXT))]
 _CONTENT_PROPERTIES = {
     FEATURE: TableSpec("FeatureProperties", 0),

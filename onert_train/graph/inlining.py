@@ -54,6 +54,7 @@ class InlinedGraph:
 
     graph: Graph
     subgraphs: Sequence[Graph]
+    # A tensor has several locations if it replaces equal constants of several subgraphs.
     tensors: Mapping[int, Sequence[FileLocation]] = field(default_factory=dict)
     # The operations that have the same input slots as in the file.
     operators: Mapping[int, FileLocation] = field(default_factory=dict)
@@ -71,6 +72,7 @@ def inline_subgraphs(subgraphs: Sequence[Graph], signatures: Mapping[str, int]) 
                 f"the signature '{name}' refers to subgraph {number}, but there are "
                 f"{len(subgraphs)}"
             )
+    # The signature names of each entry point. Subgraph 0 is one even without a signature.
     names: dict[int, tuple[str, ...]] = {0: ()}
     for name, number in sorted(signatures.items(), key=lambda pair: pair[1]):
         names[number] = (*names.get(number, ()), name)
@@ -144,6 +146,7 @@ class _Inliner:
     def __init__(self, subgraphs: Sequence[Graph]) -> None:
         self.subgraphs = subgraphs
         self.tensors = [tensor for graph in subgraphs for tensor in graph.tensors]
+        # The index in the inlined graph of each subgraph's first tensor and first operator.
         self.first_tensor = [0, *accumulate(len(graph.tensors) for graph in subgraphs)]
         self.first_operator = [0, *accumulate(len(graph.operations) for graph in subgraphs)]
         self.operations: dict[int, Operation] = {}
@@ -155,12 +158,14 @@ class _Inliner:
         self.handles: dict[int, Variable] = {}  # The variable behind each resource handle tensor.
         self.templates: dict[Variable, Tensor] = {}  # Each variable's type, shape and quantization.
         self.values: dict[Variable, int] = {}  # The tensor with each variable's current value.
-        # These become the fields of the same names in `InlinedGraph` and `Graph`.
+        # These three become the fields of the same names in `InlinedGraph`.
         self.operators: dict[int, FileLocation] = {}
         self.slots: dict[tuple[int, int], FileSlot] = {}
         self.copies: set[int] = set()
+        # For each tensor that enters or leaves a loop or branch, the tensors that it depends on.
         self.links: dict[int, tuple[int, ...]] = {}
-        self.aliases: dict[int, str] = {}
+        self.aliases: dict[int, str] = {}  # The names that the signatures give to tensors.
+        # Tensors whose shape and quantization must not change, because a subgraph relies on them.
         self.pinned: set[int] = set()
 
     def inline(
@@ -175,6 +180,7 @@ class _Inliner:
         # Take each template from a read if there is one: reads sort before writes.
         for variable, value, _ in sorted(chain(*uses.values()), key=lambda use: use.writes):
             if value and variable not in self.templates:
+                # Drop the values: `data` and, for a sparse tensor, their `positions`.
                 self.templates[variable] = replace(value, data=None, positions=None)
         self.called.update(names)
         for number in initializers:
@@ -273,7 +279,10 @@ class _Inliner:
         written: Iterable[Variable],
         initializer_ops: frozenset[int],
     ) -> EntryPoint:
-        """Inline one entry point. The variables that it writes become its recurrent states."""
+        """Inline one entry point. The variables that it writes become its recurrent states.
+
+        A recurrent state is a pair of tensors: the variable's value before a run, and after it.
+        """
         graph = self.subgraphs[number]
         start = self.first_tensor[number]
         num_earlier = len(self.operations)
@@ -283,6 +292,7 @@ class _Inliner:
             variable: self._add_tensor_like(self._current_value(variable)) for variable in written
         }
         for variable, index in before.items():
+            # STATE gives the initial value in the first run; later runs get the previous result.
             self._add_unary(STATE, self._current_value(variable), index, _TOP_LEVEL)
         self.values.update(before)
         self.varying.update(inputs, before.values())
@@ -409,7 +419,11 @@ class _Inliner:
         return [self._map_tensor(frame, local) for local in graph.outputs]
 
     def _add_plain(self, operation: Operation, scope: _Scope) -> None:
-        """Add an operation that calls no subgraph. Assume that it writes any variable it takes."""
+        """Add an operation that calls no subgraph.
+
+        If it takes a variable's handle, as a custom operator may, nothing tells what it does to the
+        variable. So it counts as a write, and gets an extra output for the variable's new value.
+        """
         if operation.kind == "VAR_HANDLE":
             self.handles[operation.outputs[0]] = variable_of(operation)
         for variable in filter(None, map(self.handles.get, operation.inputs)):
@@ -424,11 +438,13 @@ class _Inliner:
         """
         op_def = get_op_def(operation)
         others = operation.inputs[1:]
+        # An operation that updates a state tensor, such as an LSTM, must run in each iteration.
         if operation.keeps_state and any(self.tensors[i].variable for i in others if i != OMITTED):
             return False
         only_moves_data = op_def.effect is not ValueEffect.COMPUTE and self.varying.isdisjoint(
             others
         )
+        # A convolution or matrix product accepts any values, unlike a lookup with a bad index.
         cannot_fail = only_moves_data or op_def.has_weights or not op_def.reads_values
         return cannot_fail or self.varying.isdisjoint(operation.inputs)
 
@@ -442,6 +458,7 @@ class _Inliner:
             return
         self.values[variable] = len(self.tensors)
         self.tensors.append(self.templates[variable])
+        # Without the handle, the assigned value moves from the file's slot 1 to slot 0.
         self.slots[operation.index, 0] = slots[1]
         self._add(replace(operation, inputs=operation.inputs[1:], outputs=(self.values[variable],)))
 
@@ -477,7 +494,8 @@ class _Inliner:
         scope = _Scope(outer.depth + 1, operation.index)
         test, body = callees(operation)
         ends = zip(self.subgraphs[body].inputs, self.subgraphs[body].outputs, strict=True)
-        # The slots that the body changes. If there are none, slot 0 is carried anyway.
+        # The slots that the body changes, which are carried from one iteration to the next. If
+        # there are none, slot 0 is carried anyway, so that the loop operation has an output.
         carried = [slot for slot, (start, end) in enumerate(ends) if start != end] or [0]
         variables = self._variables_written_by([body], operation.inputs)
         if self._variables_written_by([test], operation.inputs):
@@ -533,6 +551,7 @@ class _Inliner:
         )
         self.links.update({argument: (operand,) for operand, argument in argument_of.items()})
         for position, output in enumerate(outputs):
+            # `results` lists one body after another, so this takes the same output of each body.
             self.links[output] = (condition, *results[position :: len(outputs)])
 
     def _add_control_op(
@@ -546,7 +565,12 @@ class _Inliner:
         operands: Sequence[int],
         results: Sequence[int],
     ) -> Sequence[int]:
-        """Add the loop or branch operation itself, with the inputs that `ControlFlowOp` describes.
+        """Add the loop or branch operation itself, after the operations of its bodies.
+
+        Its inputs are the condition, the `operands` from outside, and the bodies' `results`. The
+        results are inputs because it makes its outputs from them: from those of the chosen branch
+        or of the last iteration. Its option `inside` lists the `arguments`: for each operand, the
+        tensor that stands for it in the bodies.
 
         Return its outputs: the original ones at `slots`, and then the variables' new values.
         """

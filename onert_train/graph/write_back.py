@@ -57,7 +57,8 @@ def _new_inputs(linked: InlinedGraph, graph: Graph) -> dict[FileSlot, int]:
     wanted = defaultdict[FileSlot, set[int | None]](set)  # None means that the slot is unchanged.
     for before, operation in zip(old.operations, graph.operations, strict=True):
         place = linked.operators.get(operation.index)
-        # One slot more, to notice if only some inlined copies of the operator gained a bias.
+        # Also visit the slot after the last input, where an edit may append a bias. An inlined copy
+        # without that bias then records None there, which conflicts with a copy that gained one.
         for slot in range(len(operation.inputs) + 1):
             file_slot = linked.slots.get((operation.index, slot)) or (
                 place and FileSlot(place, slot)

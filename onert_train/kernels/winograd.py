@@ -44,4 +44,6 @@ def scratch_elements(output_shape: Shape, in_channels: int) -> int:
     """Estimate the scratch floats of one thread; 0 if even a large batch would not use Winograd."""
     if not is_faster((_LARGE_BATCH, *output_shape[1:]), in_channels):
         return 0
+    # One block of transformed tiles. The 64 extra channels are a rough allowance for padding and
+    # the kernel's smaller buffers.
     return _POINTS * _MAX_TILES * (max(in_channels, output_shape[3]) + 64)

@@ -97,7 +97,8 @@ class FeatureCache:
 class CachedBackbone:
     """Runs a frozen backbone's plan, and keeps one cache of its features for each dataset.
 
-    A dataset is identified by the feeds of the model's inputs.
+    A dataset is identified by the feeds of the model's inputs. `revisits_rows` tells those feeds
+    that rows will be read again, so that they keep what they decode, such as images.
     """
 
     def __init__(self, backbone: Program, plan: Plan, engine: Engine, revisits_rows: bool) -> None:
@@ -131,4 +132,5 @@ class CachedBackbone:
             return engine.run(job)
 
         num_samples = max(len(feed.column) for feed in inputs)
+        # A chunk is one micro-batch, of `plan.lanes` samples, for each thread.
         return FeatureCache(self._specs, num_samples, plan.lanes * plan.threads, compute)

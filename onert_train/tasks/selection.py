@@ -46,7 +46,8 @@ def make_context(
 def count_synthetic_samples(context: TaskContext) -> int:
     """Return how many random samples a smoke run (one without data) draws, or else 0.
 
-    A dataset that holds only the inputs which decide shapes has no samples to train on.
+    Some model inputs only set the shapes of other tensors, such as the target size of a resize. A
+    dataset that holds nothing but these has no samples to train on, so it also gets random ones.
     """
     dataset = context.dataset
     if dataset.target_names or dataset.input_count > len(context.state.report.shape_inputs):
@@ -74,7 +75,10 @@ def _find_matching_task(context: TaskContext) -> Task:
 
 
 def make_generator(state: ModelState, tokenizer: Path | None, settings: Settings) -> TextGenerator:
-    """Return a text generator for a language model. Any other model is refused."""
+    """Return a text generator for a language model.
+
+    The causal-LM task always tries to build one, and raises an error for any other kind of model.
+    """
     model = ModelInfo(state)
     generators = (task.make_generator(model, tokenizer, settings) for task in iterate_tasks())
     return next(generator for generator in generators if generator)

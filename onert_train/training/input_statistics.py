@@ -88,12 +88,15 @@ class _RecordInputs(Op):
 
 
 class _RecordingTail:
-    """A `ProgramTail`: it edits the compiled model to record the layers' inputs, and stop there."""
+    """Edits the compiled model so that it records the layers' inputs, and stops there.
+
+    It is a *tail* (`ProgramTail`): the part that a run attaches to the model, normally the loss.
+    """
 
     fields = ()  # It reads no targets.
 
     def __init__(self, moments: Mapping[int, _SecondMoments], batch_size: int) -> None:
-        self._moments = moments  # By weight tensor.
+        self._moments = moments  # By the index in the graph of the layer's weight tensor.
         self._batch_size = batch_size
 
     def attach(self, program: Program, feeds: Sequence[Feed]) -> tuple[Program, GradientSeeds]:
@@ -113,22 +116,25 @@ class _RecordingTail:
 
     def _find_moments(self, node: Node, producers: Mapping[Value, Node]) -> _SecondMoments | None:
         """Return the node's accumulator, if it is a fully connected layer that is measured."""
+        # The weights of `MatMulWeights` are (inputs, outputs), so the rows of its `down` factor,
+        # which serve as probes, span the layer's outputs instead of its inputs.
         if not isinstance(node.op, FullyConnected) or isinstance(node.op, MatMulWeights):
             return None
         adapter = find_adapter_node(node.operand(1), producers.get)
+        # `tensor` is the index of the adapted weights. `or 0` only rules out None for mypy.
         return self._moments.get(adapter.outputs[0].tensor or 0) if adapter else None
 
 
 def measure_input_statistics(
     executable: Executable, sampler: Sampler, factors: Mapping[int, LoRAFactors]
 ) -> dict[int, Array | None]:
-    """Return a sketch of the inputs of each layer in `factors`, by weight tensor."""
+    """Return a sketch of the inputs of each layer. Keys are the indices of weight tensors."""
     moments = {
         index: _SecondMoments(lora.down, np.random.default_rng(index))
         for index, lora in factors.items()
     }
     tail = _RecordingTail(moments, executable.model_batch_size)
-    shuffled_rows = sampler.random_subset(len(sampler), 0).rows
+    shuffled_rows = sampler.random_subset(len(sampler), 0).rows  # All rows, with seed 0.
     with executable.limit_threads():
         # One sample runs at a time, so that the sums do not depend on the threads' timing.
         for sample_count, row in enumerate(shuffled_rows.reshape(-1, 1), start=1):

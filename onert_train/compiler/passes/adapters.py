@@ -1,6 +1,11 @@
 """Computes a LoRA layer as `x @ W + (x @ A) @ B`, which never forms `W + A @ B` or its gradient.
 
-Hu et al., 2021, "LoRA: Low-Rank Adaptation of Large Language Models".
+Hu et al., 2021, "LoRA: Low-Rank Adaptation of Large Language Models". The factors are `up` and
+`down`: for W of (inputs, outputs), A is `up` and B is `down`. For the usual W of (outputs, inputs),
+the layer computes `x @ W.T + (x @ down.T) @ up.T`.
+
+In one case the sum exists already: the trainer may keep it in W, rounded to the file's type. The
+branch then adds nothing to the output, and only provides the gradients of the two factors.
 
 A layer's inputs are (x, weights, bias, addend), where the addend is a residual that its kernel adds
 to the output. The branch's result is passed there.
@@ -21,6 +26,8 @@ from .rewriting import RewriteContext, make_node, make_reshape_node, replace_nod
 
 def split_adapter(node: Node, context: RewriteContext) -> Sequence[Node] | None:
     """Replace a layer with adapted weights by the frozen layer plus a low-rank branch."""
+    # `varies` means that a value depends on the samples. The branch is computed from the input, so
+    # the input must vary whenever the output does.
     if not isinstance(node.op, Dense) or node.operand().varies != node.outputs[0].varies:
         return None
     adapter = find_adapter_node(node.operand(1), context.get_producer)
@@ -67,8 +74,8 @@ def _make_low_rank_branch(node: Node, op: Dense, adapter: Node) -> Sequence[Node
     product_type = MatMulWeights if is_matrix else MatMulTransposedWeights
     x = node.operand()
     nodes = []
-    if base.is_derived:
-        # The base weights include the adapter, so the base layer gives the whole gradient of `x`.
+    if base.is_derived:  # `base` is the rounded sum of the frozen weights and `up @ down`.
+        # So the base layer gives the whole output, and the whole gradient of `x`.
         stop_gradient = replace(make_reshape_node(x, x.shape, node), has_gradient=False)
         nodes.append(stop_gradient)
         x = stop_gradient.outputs[0]

@@ -84,7 +84,7 @@ class BoxColumn(Column):
     """
 
     dtype = np.dtype(np.float32)
-    has_values = False
+    has_values = False  # A sample is a list of boxes, which `read` cannot return as an array.
 
     def __init__(self, origin: str, images: Sequence[Path], annotations: BoxAnnotations) -> None:
         self.origin = origin

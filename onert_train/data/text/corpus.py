@@ -35,7 +35,7 @@ class Corpus(Column):
     """A column of texts and chats. The keys of `documents` are their locations, for messages."""
 
     dtype = np.dtype(np.str_)
-    has_values = False
+    has_values = False  # `read` cannot return arrays: the texts must be tokenized first.
 
     def __init__(self, items: Mapping[str, Document], origin: str) -> None:
         if not items:

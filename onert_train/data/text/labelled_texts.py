@@ -36,7 +36,7 @@ class TextColumn(Column):
     """A column of texts that are not tokenized yet. `lines` has each text's line in its file."""
 
     dtype = np.dtype(np.str_)
-    has_values = False
+    has_values = False  # `read` cannot return arrays: the texts must be tokenized first.
 
     def __init__(self, texts: Sequence[str], origin: str, lines: Sequence[int] = ()) -> None:
         self.texts = texts
@@ -60,7 +60,8 @@ class TextRecordsFormat(DataFormat):
             return False
         if data.hints.selects_columns:
             return True
-        if data.suffix == ".json":  # For other models, such a file holds COCO annotations.
+        if data.suffix == ".json":
+            # Unless the model takes text, a .json file is read as COCO box annotations.
             return data.hints.expected == "text"
         return data.suffix in (*TABLE_SUFFIXES, *JSON_SUFFIXES)
 

@@ -32,7 +32,7 @@ class SequenceColumn(Column):
     """
 
     dtype = np.dtype(np.int32)
-    has_values = False
+    has_values = False  # It has no `read`: a feed of its own makes the arrays.
     has_answers = False  # Whether the user chose the targets, as in chats and unlike in plain text.
 
     def __init__(

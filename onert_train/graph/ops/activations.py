@@ -137,6 +137,7 @@ class Unary(Op):
         blockwise(self.formula.function, call.y, call.x)
 
     def reads(self, slot: int) -> Collection[int]:
+        """Keep the input for `backward`, or the output if the derivative is a function of it."""
         return (0,) if self.formula.derivative else (OUTPUT,)
 
     def backward(self, call: Call) -> None:

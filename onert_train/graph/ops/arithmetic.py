@@ -84,6 +84,7 @@ class Binary(Broadcasting):
         self.function(*self.aligned(call)[:2], out=call.y)
 
     def reads(self, slot: int) -> Collection[int]:
+        """Keep the operands that the derivative by input `slot` uses."""
         return self.derivatives[slot].reads
 
     def backward(self, call: Call) -> None:

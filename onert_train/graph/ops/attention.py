@@ -76,6 +76,7 @@ class Attention(Op):
         call.backend.attend(*self._operands(call), self.result.view(call.y), self.scale)
 
     def reads(self, slot: int) -> Collection[int]:
+        """Keep the queries, keys, values and mask for `backward`."""
         return (0, 1, 2, 3)
 
     def backward(self, call: Call) -> None:

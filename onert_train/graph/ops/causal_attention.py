@@ -118,6 +118,7 @@ class CausalAttention(Op):
                 call.backend.attend(*arguments)
 
     def reads(self, slot: int) -> Collection[int]:
+        """Keep the queries, keys, values and positions for `backward`."""
         return (0, _KEY, _VALUE, _POSITION)
 
     def backward(self, call: Call) -> None:

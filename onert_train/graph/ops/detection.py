@@ -96,7 +96,7 @@ class DetectionPostProcess(Op):
     keeps each detection's anchor and class, or -1, for the gradient, which treats them as fixed.
     """
 
-    joint_backward = True
+    joint_backward = True  # One call of `backward` writes the gradients of all inputs.
     shared = (2,)  # The anchors are the same in all lanes.
 
     def __init__(self, site: Site) -> None:
@@ -150,6 +150,7 @@ class DetectionPostProcess(Op):
             scores[0, is_used] = class_scores[anchors, labels]
 
     def reads(self, slot: int) -> Collection[int]:
+        """Keep the anchors (input 2) and the outputs in memory for `backward`."""
         return (2, OUTPUT)
 
     def backward(self, call: Call) -> None:
@@ -176,8 +177,8 @@ class DetectionPostProcess(Op):
 custom(
     "TFLite_Detection_PostProcess",
     DetectionPostProcess,
-    scale=ScaleConstraint.FIXED_OUTPUT,
-    decision=Decision.DETECTIONS,
+    scale=ScaleConstraint.FIXED_OUTPUT,  # Only its inputs' quantization may change.
+    decision=Decision.DETECTIONS,  # Marks the model as a detector that selects its own boxes.
 )
 
 

@@ -71,6 +71,7 @@ class UpdateSlice(Op):
             call.y[index] = update[index[0]]
 
     def reads(self, slot: int) -> Collection[int]:
+        """Keep the start indices for `backward`."""
         return (2,)
 
     def backward(self, call: Call) -> None:
@@ -136,6 +137,7 @@ class Scatter(Op):
         self.ufunc.at(self._as_rows(call.y, lanes), targets, data[is_used])
 
     def reads(self, slot: int) -> Collection[int]:
+        """Keep the indices for `backward`. Except in a sum, also keep the data and the output."""
         return (self.index_slot,) if self.ufunc is np.add else (0, 1, OUTPUT)
 
     def backward(self, call: Call) -> None:
@@ -302,6 +304,7 @@ class ReverseSequence(Op):
         self._reverse(call.x, call.inputs[1], call.y)
 
     def reads(self, slot: int) -> Collection[int]:
+        """Keep the sequence lengths for `backward`."""
         return (1,)
 
     def backward(self, call: Call) -> None:

@@ -312,6 +312,7 @@ class BatchMatMul(Op):
         )
 
     def reads(self, slot: int) -> Collection[int]:
+        """Keep the other operand for `backward`."""
         return (1 - slot,)
 
     def gradient_shape(self, slot: int, shape: Shape) -> Shape:

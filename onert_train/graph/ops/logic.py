@@ -63,6 +63,7 @@ class Select(Broadcasting):
         call.y[...] = np.where(*self.aligned(call))
 
     def reads(self, slot: int) -> Collection[int]:
+        """Keep the condition for `backward`."""
         return (0,)
 
     def backward(self, call: Call) -> None:

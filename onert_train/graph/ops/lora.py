@@ -64,6 +64,7 @@ class LoRAWeights(Op):
             call.backend.matmul(up, down, call.y.reshape(self.matrix_shape), Epilogue(addend=base))
 
     def reads(self, slot: int) -> Collection[int]:
+        """Keep `up` and `down` for `backward`."""
         return (1, 2)
 
     def backward(self, call: Call) -> None:

@@ -79,6 +79,7 @@ class Norm(Op):
             call.y += self._per_channel(beta)
 
     def reads(self, slot: int) -> Collection[int]:
+        """Keep the input and the scale for `backward`."""
         return (0, 1)
 
     def backward(self, call: Call) -> None:
@@ -137,6 +138,7 @@ class RowNorm(Op):
         call.backend.normalize(call.x, scale, offset, call.y, self.epsilon, self.subtract_mean)
 
     def reads(self, slot: int) -> Collection[int]:
+        """Keep the input and the scale for `backward`."""
         return (0, 1)
 
     def backward(self, call: Call) -> None:
@@ -190,6 +192,7 @@ class L2Normalization(Op):
         )
 
     def reads(self, slot: int) -> Collection[int]:
+        """Keep the input and the output for `backward`."""
         return (0, OUTPUT)
 
     def backward(self, call: Call) -> None:
@@ -270,6 +273,7 @@ class RoPE(Broadcasting):
         np.add(x * cos, self._rotate_pairs(x) * sin, out=call.y)
 
     def reads(self, slot: int) -> Collection[int]:
+        """Keep the sine and cosine tables for the gradient of `x`, and `x` for theirs."""
         return (1, 2) if slot == 0 else (0,)
 
     def backward(self, call: Call) -> None:

@@ -39,6 +39,7 @@ class MaxPool2D(Pool):
         call.backend.max_pool(as_nhwc(call.x), as_nhwc(call.y), self.window)
 
     def reads(self, slot: int) -> Collection[int]:
+        """Keep the input and the output, which `backward` compares to find the maxima."""
         return (0, OUTPUT)
 
     def backward(self, call: Call) -> None:
@@ -125,6 +126,7 @@ class L2Pool2D(AveragePool2D):
         np.sqrt(call.y, out=call.y)
 
     def reads(self, slot: int) -> Collection[int]:
+        """Keep the input and the output for `backward`."""
         return (0, OUTPUT)
 
     def backward(self, call: Call) -> None:

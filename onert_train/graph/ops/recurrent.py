@@ -228,6 +228,7 @@ class SequenceLstm(Recurrent):
             state[...] = last.reshape(state.shape)
 
     def reads(self, slot: int) -> Collection[int]:
+        """Keep all inputs and outputs, including the tape, for `backward`."""
         return (*range(_NORM_SCALES[-1] + 1), OUTPUT)
 
     def backward(self, call: Call) -> None:
@@ -325,6 +326,7 @@ class Gru(Recurrent):
             call.y[...] = states[-1].reshape(call.y.shape)
 
     def reads(self, slot: int) -> Collection[int]:
+        """Keep all six inputs and the outputs, including the tape, for `backward`."""
         return (*range(6), OUTPUT)
 
     def backward(self, call: Call) -> None:

@@ -85,6 +85,7 @@ class ReduceExtreme(Reduction):
     """A maximum or minimum. Ties share the gradient, as in TensorFlow and PyTorch's `amax`."""
 
     def reads(self, slot: int) -> Collection[int]:
+        """Keep the input and the output, which `backward` compares to find the extremes."""
         return (0, OUTPUT)
 
     def backward(self, call: Call) -> None:
@@ -183,6 +184,7 @@ class TopK(Ranking):
         call.y[...] = np.take_along_axis(call.x, call.outputs[1], -1)
 
     def reads(self, slot: int) -> Collection[int]:
+        """Keep the outputs for `backward`, which needs the indices in the second one."""
         return (OUTPUT,)
 
     def backward(self, call: Call) -> None:

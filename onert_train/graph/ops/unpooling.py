@@ -85,6 +85,7 @@ class MaxPoolWithArgmax(_ArgmaxWindowOp):
             np.maximum(y[windows], pixels, out=y[windows])
 
     def reads(self, slot: int) -> Collection[int]:
+        """Keep the outputs for `backward`, which needs the argmax in the second one."""
         return (OUTPUT,)
 
     def backward(self, call: Call) -> None:
@@ -136,6 +137,7 @@ class MaxUnpool(_ArgmaxWindowOp):
             np.copyto(pixels, x[windows], where=argmax[windows] == index)
 
     def reads(self, slot: int) -> Collection[int]:
+        """Keep the argmax indices for `backward`."""
         return (1,)
 
     def backward(self, call: Call) -> None:

@@ -5,13 +5,25 @@
  * vector; MR and NR_VECTORS, the rows and the vectors per row of the GEMM microkernel's register tile;
  * and, beyond the baseline, TARGET, the compiler's target features.
  *
- * A variant may also map macros to instructions that compilers do not find by themselves. compute/simd.h
- * has their portable forms. The headers below depend on their order. */
+ * A variant may also map these macros to instructions that compilers do not find by themselves.
+ * The headers in compute/ have portable forms for those that it leaves out.
+ *
+ * MULTIPLY_ADD(a, b, c)              a * b + c
+ * MAX, MIN, ROUND                    element by element; ROUND gives the nearest integer
+ * LOAD_FIRST, STORE_FIRST            move only the first `count` floats, at the end of a row
+ * MASK_OF, LOAD_MASKED, STORE_MASKED the same, with a bit mask of those floats
+ * LOAD_QUADS(src, step)              a vector from groups of four floats that lie `step` apart
+ * DOT_INT16_PAIRS(a, b)              a0 * b0 + a1 * b1, for the two int16 in each 32-bit element
+ * FUSED_DOT_INT16_PAIRS(sum, a, b)   adds that to `sum` in one instruction (VNNI)
+ * ORDERED_ADD(sum, term)             an int32 `sum += term` that the compiler cannot reorder
+ *
+ * The headers below depend on their order. */
 
 #include <string.h>
 
 #include "params.h"
 
+/* Compile the functions below for TARGET. The two steps expand TARGET before it is quoted. */
 #define PRAGMA_TEXT(...) _Pragma(#__VA_ARGS__)
 #define PRAGMA(...) PRAGMA_TEXT(__VA_ARGS__)
 #if defined(TARGET) && defined(__clang__)
@@ -45,5 +57,6 @@ PRAGMA(GCC target(TARGET))
 #pragma clang attribute pop
 #endif
 
+/* ALL_KERNELS (params.h) applies KERNEL to each kernel's name, which lists their functions. */
 #define KERNEL(name) name,
 const KernelTable KERNEL_TABLE = {ISA_NAME, LANES, HAS_INTEGER_MICROKERNEL, ALL_KERNELS};

@@ -2,6 +2,7 @@
  * registers, so its register tile is larger. variant.h explains the macros. */
 
 #define KERNEL_TABLE baseline_kernels
+/* A vector has LANES floats. GEMM keeps a tile of MR rows by NR_VECTORS vectors in registers. */
 #define LANES 4
 #ifdef __aarch64__
 #include <arm_neon.h>
@@ -20,6 +21,7 @@
 #include <emmintrin.h>
 #define MAX _mm_max_ps
 #define MIN _mm_min_ps
+/* a0 * b0 + a1 * b1, for the two int16 in each 32-bit element. */
 #define DOT_INT16_PAIRS(a, b) _mm_madd_epi16((__m128i)(a), (__m128i)(b))
 #endif
 #include "variant.h"

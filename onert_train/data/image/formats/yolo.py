@@ -160,6 +160,7 @@ def _parse_box(line: str, location: str, names: Sequence[str], has_keypoints: bo
     if not (index.is_integer() and 0 <= index < (len(names) or MAX_CLASSES)):
         valid = f"0 to {len(names) - 1}, as the dataset names them" if names else "whole numbers"
         raise DataError(f"{location} has the class {cells[0]}, but the classes are {valid}")
+    # A box may stick out of the image a little, and is clipped later. This only catches pixels.
     if not all(-0.5 <= number <= 1.5 for number in numbers):
         raise DataError(
             f"{location} has '{line:.60}', but positions must be from 0 to 1, not pixels"

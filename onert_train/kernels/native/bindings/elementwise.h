@@ -4,7 +4,7 @@
  * `borrow` returns a checked view of a Python array of the given rank, and `borrow_sized` the
  * data of one with the given number of elements. LAUNCH(kernel, params, work) runs a kernel on
  * threads; `work`, roughly the elements touched, decides on how many. `end_call` reports any
- * error. All are in arguments.h. */
+ * error. All are in arguments.h. A factor in `work`, such as 4.0, is an element's rough cost. */
 
 /* Views `x` as a matrix with its last axis as columns. `out` must have the same size, and becomes the
  * field `y`. */

@@ -6,11 +6,11 @@
  * data of one with the given number of elements. LAUNCH(kernel, params, work, scratch) runs a
  * kernel on threads; `work`, roughly the elements touched, decides on how many. `end_call`
  * reports any error. All are in arguments.h. A chunk is a part of a call's work, for one thread.
- * The epilogue adds a bias and a residual, rounds, and applies a clamp such as ReLU or its
- * gradient. */
+ * The epilogue adds a bias and a residual, rounds to the output's quantization step if it has one,
+ * and applies a clamp such as ReLU or its gradient. The size thresholds affect only the speed. */
 
-/* Returns the plan for `count` products (m, k) @ (k, n). More than one chunk per thread pays only where
- * the chunks stay large. */
+/* Returns the plan for `count` products (m, k) @ (k, n). A thread normally gets 4 chunks. For a
+ * single product it gets one, unless each of the 4 would still have 512 rows or 192 columns. */
 static LaunchPlan gemm_plan(double count, double m, double n, double k) {
     const int one_chunk_per_thread = count == 1 && fmax(m / 512, n / 192) < 4 * num_threads;
     return (LaunchPlan){count * (m * n * k / 16 + n * k + m * n), GEMM_SCRATCH, one_chunk_per_thread};
@@ -109,8 +109,9 @@ static WindowParams parse_backward(Call *call, PyObject *args, int is_dense) {
     return conv;
 }
 
-/* Returns the data of an array for packed filters, whose size must be that of `panel_elements` in
- * convolution.py. */
+/* Returns the data of an array of panels: the filters, copied into strips of a few filters each in
+ * the order in which GEMM reads them. `depth` is the length of one filter, in 32-bit elements. The
+ * size leaves room to pad the last strip, and must match `panel_elements` in convolution.py. */
 static float *borrow_panels(Call *call, PyObject *panels, Index depth, Index filters, int usage) {
     return borrow_sized(call, panels, depth * (filters + MAX_PANEL_WIDTH), usage);
 }
@@ -133,11 +134,16 @@ BINDING(convolve) {
     conv.filter = borrow_sized(call, w, conv.o * patch_size(&conv), READ);
     conv.panels = borrow_panels(call, panels, patch_size(&conv), conv.o, OPTIONAL);
     LaunchPlan plan = gemm_plan(1, output_pixels(&conv), conv.o, patch_size(&conv));
+    /* Without `panels`, every further chunk may pack the filters again. With them, allow more
+     * chunks if there are at least 16 output pixels per filter. */
     plan.one_chunk_per_thread &= !conv.panels || output_pixels(&conv) < 16 * conv.o;
     launch(call, best_kernels()->convolve, &conv, sizeof conv, plan);
     return end_call(call);
 }
 
+/* Convolves in integers. `x` holds whole multiples of `step`, its quantization step. `panels` holds
+ * the filters as int16, two in each 32-bit element, so one filter is `pairs` elements long.
+ * `scales` turns each filter's integer sum into a float. Only the NumPy version reads `w`. */
 BINDING(convolve_quantized) {
     PyObject *x, *w, *scales, *y, *window, *epilogue, *panels;
     float step;
@@ -162,6 +168,8 @@ BINDING(convolve_gradients) {
     const Index weights = conv.o * patch;
     const int is_pointwise = conv.kh * conv.kw * conv.stride_h * conv.stride_w == 1 && !conv.pad_top &&
                              !conv.pad_left && conv.h == conv.oh && conv.w == conv.ow;
+    /* Small: all filters fit in half a packed block, and neither their number nor their length
+     * exceeds 768. Large: at least 384 output pixels in the batch. */
     const int by_rows = conv.dfilter && weights <= B_BLOCK / 2 && max_index(patch, conv.o) <= 768 &&
                         output_pixels(&conv) >= 384;
     if (by_rows) {
@@ -216,8 +224,10 @@ BINDING(winograd_gradients) {
     LaunchPlan by_tiles = plan;
     by_tiles.reductions[0] = (Reduction){conv.dfilter, conv.o * patch_size(&conv)};
     by_tiles.reductions[1] = (Reduction){conv.dbias, conv.o};
-    /* Splitting the tiles costs each thread a copy of the sums; splitting the channels costs it a repeated
-     * transform. */
+    /* Threads can split `dfilter` by tiles (16 output pixels each) or by input channels. By tiles,
+     * each chunk needs its own copy of `dfilter` and `dbias` to add to. By channels, each repeats
+     * the Winograd transform of `dy`. So split by tiles if `dfilter` is small and there are at
+     * least 4 tiles per channel. From 16 tiles per channel, a thread may get several chunks. */
     if (conv.dfilter && output_pixels(&conv) / 16 >= 4 * max_index(conv.c, conv.o) &&
         by_tiles.reductions[0].count <= MAX_CACHED_FILTERS / 4) {
         by_tiles.one_chunk_per_thread = output_pixels(&conv) / 16 < 16 * max_index(conv.c, conv.o);

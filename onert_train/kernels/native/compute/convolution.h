@@ -2,8 +2,9 @@
  * Filters are (o, kh, kw, c), and a "tap" is one of the kh x kw filter positions.
  *
  * A Chunk is one thread's part of a kernel call. Panels are a product's right operand, copied
- * into strips of a few columns for the microkernel. The epilogue adds a bias and a residual,
- * rounds, and applies a clamp such as ReLU or its gradient. */
+ * into strips of a few columns for the microkernel. The epilogue adds a bias and a residual, rounds
+ * to the output's quantization step if it has one, and applies a clamp such as ReLU or its
+ * gradient. */
 
 INLINE Index patch_size(const WindowParams *conv) { return conv->kh * conv->kw * conv->c; }
 INLINE Index output_pixels(const WindowParams *conv) { return conv->n * conv->oh * conv->ow; }

@@ -6,8 +6,8 @@
  *
  * A virtual operand, such as im2col patches, is computed a block at a time by its `fetch`. The
  * microkernel computes MR rows by NR columns at once. A Chunk is one thread's part of a kernel
- * call. The epilogue adds a bias and a residual, rounds, and applies a clamp such as ReLU or its
- * gradient. */
+ * call. The epilogue adds a bias and a residual, rounds to the output's quantization step if it has
+ * one, and applies a clamp such as ReLU or its gradient. */
 
 /* The longest block along k, for a row-major and for a transposed `a`. */
 enum { MAX_DEPTH = 384, MAX_TRANSPOSED_DEPTH = 192 };

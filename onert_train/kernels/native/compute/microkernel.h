@@ -3,8 +3,9 @@
  *
  * The design follows Goto and van de Geijn, 2008, "Anatomy of High-Performance Matrix Multiplication".
  *
- * The epilogue adds a bias and a residual, rounds, and applies a clamp such as ReLU or its
- * gradient. LANES is the number of floats in a SIMD vector. */
+ * The epilogue adds a bias and a residual, rounds to the output's quantization step if it has one,
+ * and applies a clamp such as ReLU or its gradient. LANES is the number of floats in a SIMD
+ * vector. */
 
 /* The columns of a full register tile, and so of a full panel. */
 enum { NR = NR_VECTORS * LANES };
