@@ -14,7 +14,7 @@ _SPLIT_MARKER = "/split_"
 
 
 def split_tensor_name(tensor_name: str, parameter: Parameter) -> str:
-    """Return the name of the parameter's private copy of a deduplicated constant."""
+    """Return the name of a layer's own copy of a constant that a converter shared by value."""
     operation, slot = parameter.uses[0]
     return f"{tensor_name}{_SPLIT_MARKER}{operation.index}_{slot}"
 

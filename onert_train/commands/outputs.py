@@ -86,7 +86,7 @@ class TrainingOutputs:
                 check_writable(path, expected_size)
 
     def attach(self, run: Run) -> None:
-        """Remember the run. Refuse it if an output would overwrite its data or cannot hold it."""
+        """Remember the run. Refuse an output that would overwrite data or cannot store the run."""
         check_inputs_not_overwritten(self._paths.values(), run.setup.dataset.list_files())
         self._run = run
         self._initial_state = self._model.state

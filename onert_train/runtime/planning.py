@@ -3,9 +3,10 @@
 Candidate plans are tried from the fastest to the smallest, until one fits into memory. The choice
 rests on a fixed cost model and never on timing, so that it is the same in every run.
 
-A schedule is the list of forward and backward steps. A lane is one run (invocation) of the model
-file; for a language model it is one token, and an invocation is a whole sequence. A worker runs one
-micro-batch of lanes at a time, in its own arena (memory for activations), on a team of threads.
+A schedule is the list of forward and backward steps. A lane is one run of the model file, and an
+invocation is the lanes that belong together: one lane, or for a language model one per token of a
+sequence. A worker runs one micro-batch of lanes at a time, in its own arena (memory for
+activations), on a team of threads.
 Prepacked weights are copies in the layout that the C kernels read.
 """
 
@@ -100,7 +101,11 @@ class LaneSpan(NamedTuple):
         return self.maximum > 1
 
     def count_lanes(self, num_invocations: int) -> int:
-        """Return the lanes of a micro-batch for this many invocations. The longest always fits."""
+        """Return the number of lanes in a micro-batch of this many invocations.
+
+        That is one lane each or, for a language model, one per token. The token count is rounded up
+        to one of a few standard sizes, and is never below the length of the longest sequence.
+        """
         if not self.has_many_lanes:
             return num_invocations
         return int(round_to_bucket(max(self.maximum, num_invocations * self.typical)))

@@ -84,9 +84,10 @@ class RunConfig:
 
     @property
     def may_scale_steps(self) -> bool:
-        """Whether the optimizer has memory for a step size per weight (`--step-scale rms`).
+        """Whether to reserve memory for a step multiplier per weight (`--step-scale rms`).
 
-        Those take as much memory as the weights, so under a budget only the user turns them on.
+        The automatic recipe may turn that on by itself, but not under a memory budget, because the
+        multipliers take as much memory as the weights.
         """
         if self.recipe.step_scale == "rms":
             return True

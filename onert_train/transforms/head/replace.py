@@ -195,7 +195,8 @@ def _encode_like(template: Tensor, values: Array) -> Tensor:
         np.full(num_scales, _INITIAL_WEIGHT_SCALE, np.float32),
         np.full(num_scales, zero_point, np.int64),
     )
-    # Quantizing avoids the type's minimum, such as -128, if the tensor's data does. Ones ensure it.
+    # Quantizing uses the type's minimum, such as -128, only if the tensor's data already has it.
+    # A placeholder of ones therefore keeps the new weights symmetric, within -127..127.
     placeholder = pack_values(tensor, np.ones(values.shape, template.dtype))
     tensor = replace(tensor, data=placeholder, quantization=quantization)
     return with_values(tensor, values, quantization_for_values(tensor, values))

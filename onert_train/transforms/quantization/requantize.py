@@ -169,9 +169,10 @@ def _widen_weight_scales_for_bias(
 
 
 def _preserve_implied_relus(before: Graph, after: Graph) -> Graph:
-    """Add an explicit fused ReLU wherever a range acted as one in `before` but no longer does.
+    """Add a fused ReLU wherever a range that began at 0 in `before` now lets negatives through.
 
-    This happens when the range has grown for another tensor that shares it.
+    Such a range clipped negative values as a ReLU does. That ends when the range grows for another
+    tensor that shares it.
     """
     still_implied = implied_activations(after)
     operations = [
