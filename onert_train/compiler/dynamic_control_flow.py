@@ -3,7 +3,7 @@
 Their bodies are separate programs, which run on just the lanes that reach them. The backward pass
 recomputes the forward pass, so the memory plan needs no room for an unknown number of iterations.
 
-A lane is one run of the model file, and axis 0 of each array counts lanes. `lanes` is their number
+A lane is one inference of the model, and axis 0 of each array counts lanes. `lanes` is their number
 where it is an int, and their indices where it is an array. A slot is an input's position.
 """
 

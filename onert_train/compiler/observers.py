@@ -1,6 +1,6 @@
 """Observers: nodes that reduce an activation to a few statistics, such as its range or moments.
 
-A lane is one run of the model file, on `model_batch_size` samples.
+A lane is one inference of the model, on `model_batch_size` samples.
 """
 
 from collections.abc import Callable, Sequence

@@ -3,8 +3,9 @@
 Unlike the file's `Graph`, a `Program` computes quantized tensors as floats, has static shapes, and
 has its constants folded.
 
-A `Value` is a tensor of the program, and a slot is an input's position. A lane is one run of the
-model file; a value `varies` by lane if it depends on the samples.
+A `Value` is a tensor of the program, and a slot is an input's position. The model file has a fixed
+batch size, usually 1, so a larger batch stacks several forward passes of it, called lanes. A value
+`varies` if it differs between lanes, as activations do and weights do not.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -64,7 +65,10 @@ def make_outputs(op: Op, inputs: Iterable[Value | None]) -> list[Value]:
 
 
 def make_site(*inputs: Value | None, **options: object) -> Site:
-    """Return the constructor argument for an operator that the compiler adds to a program."""
+    """Bundle inputs and options into the `Site` from which an `Op` is constructed.
+
+    This is for operators that the compiler inserts, so errors name "a pass" as their location.
+    """
     return Site("a pass", inputs, options, [])
 
 

@@ -5,7 +5,7 @@ Every step writes new values, except where it accumulates into a gradient. `aren
 knows when each value dies, decides later which steps run in place.
 
 As in the operators, `dy` is the gradient of a node's output and `dx` that of an input. A slot is
-an input's position. A lane is one run of the model file; a value `varies` by lane if it depends on
+an input's position. A lane is one inference of the model; a value `varies` by lane if it depends on
 the samples, and shares the memory of its `owner` if it is a view.
 """
 

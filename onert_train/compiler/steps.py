@@ -1,6 +1,6 @@
 """The `Step` and `Schedule` types, and the functions of the steps that only combine gradients.
 
-A lane is one run of the model file, and axis 0 of each array counts lanes. A `Call` holds one
+A lane is one inference of the model, and axis 0 of each array counts lanes. A `Call` holds one
 step's arrays: `x` is its first input, `dy` the incoming gradient, and `dx` the gradient to write.
 """
 

@@ -1,6 +1,6 @@
 """Strategies for placing the rows of a batch into lanes.
 
-A row is a sample's index in the dataset. A lane is one run of the model file, and a micro-batch is
+A row is a sample's index in the dataset. A lane is one inference of the model, and a micro-batch is
 a number of lanes.
 """
 

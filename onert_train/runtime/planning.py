@@ -3,7 +3,7 @@
 Candidate plans are tried from the fastest to the smallest, until one fits into memory. The choice
 rests on a fixed cost model and never on timing, so that it is the same in every run.
 
-A schedule is the list of forward and backward steps. A lane is one run of the model file, and an
+A schedule is the list of forward and backward steps. A lane is one inference of the model, and an
 invocation is the lanes that belong together: one lane, or for a language model one per token of a
 sequence. A worker runs one micro-batch of lanes at a time, in its own arena (memory for
 activations), on a team of threads.

@@ -4,7 +4,7 @@ A plan's steps are *bound* once for each micro-batch size: their values become v
 and consecutive kernel calls are recorded so that they replay as one call.
 
 A plan is a compiled list of steps (operator calls), and the arena is the memory for its
-activations. A row is a sample's index in the dataset, and a lane is one run of the model file. A
+activations. A row is a sample's index in the dataset, and a lane is one inference of the model. A
 feed reads one input or target of the dataset into arrays.
 """
 

@@ -121,7 +121,10 @@ class Task:
         raise NotImplementedError
 
     def hint_for_missing_targets(self, context: TaskContext, outputs: Sequence[int]) -> str:
-        """Return a sentence for the error about missing targets, if this task would need none."""
+        """Return a sentence that suggests this task, if it could train the model without targets.
+
+        It is added to the error when another task finds no targets. Otherwise return "".
+        """
         return ""
 
     def distilled_by(self, teacher: Teacher) -> "Task | None":

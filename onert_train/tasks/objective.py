@@ -42,7 +42,7 @@ class Objective:
     evaluation_metrics: Sequence[Metric] = ()  # Measured only in evaluations.
     class_names: Sequence[str] = ()
 
-    # The operators of the model's last layers, if it has several, as a detector does.
+    # The operators of the model's heads, if it has several heads, as a detector does.
     head_operators: Sequence[int] = ()
     frozen_operators: Sequence[int] = ()  # The operators whose constants must not train.
     # For each discrete output, such as an ArgMax, the tensors that hold its scores.

@@ -63,8 +63,8 @@ def evaluate_initial_model(run: Run, samples: Sampler) -> Evaluation | None:
     if setup.task.is_synthetic:
         return None
     try:
-        # A short evaluation ends before a request to stop is answered, so that the first step
-        # can still leave a checkpoint.
+        # Ctrl-C is delayed for up to `stop_after` samples, so that after a short evaluation the
+        # first step still runs and leaves a checkpoint.
         evaluation = run.evaluator.evaluate_initial(samples, stop_after=_MAX_SAMPLES)
         check_input_range(
             setup.state,

@@ -32,7 +32,7 @@ def describe_run(trainer: Trainer) -> RunInfo:
         trained_parameters=trainer.weights.parameter_count,
         backend=executable.backend.description,
         workers=plan.workers,
-        # A lane is one run of the model file, at the file's own batch size.
+        # A lane is one inference of the model, at the file's own batch size.
         micro_batch=plan.lanes * task.ports.batch_size,
         # The segments are those of gradient checkpointing.
         recomputes=plan.segments > 1,

@@ -1,6 +1,6 @@
 """Element-wise operators on several tensors, with NumPy-style broadcasting.
 
-Axis 0 of each array in a `Call` is the lane: one run of the model file. `reads` lists the inputs
+Axis 0 of each array in a `Call` is the lane: one inference of the model. `reads` lists the inputs
 that `backward` needs. `roles=` names the inputs at which a constant is a trainable parameter, and
 `scale=` says how integer kernels constrain the quantization. `kinds` lists the allowed letters of
 NumPy's `dtype.kind`.

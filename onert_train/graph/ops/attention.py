@@ -1,6 +1,6 @@
 """Fused scaled dot-product attention. A compiler pass substitutes it for the separate operators.
 
-Axis 0 of each array in a `Call` is the lane: one run of the model file.
+Axis 0 of each array in a `Call` is the lane: one inference of the model.
 """
 
 import math

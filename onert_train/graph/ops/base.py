@@ -3,7 +3,7 @@
 `Op` computes one operation of a graph. `OpDef` describes an operator type without building it, for
 graph analysis and quantization. The `op` decorator registers both.
 
-A *lane* is one run of the model file, a *slot* is a position in an operator's inputs, and an
+A *lane* is one inference of the model, a *slot* is a position in an operator's inputs, and an
 *epilogue* is element-wise work (bias, residual, clamp) fused to the end of a kernel. The *schedule*
 is the compiler's list of forward and backward steps.
 """

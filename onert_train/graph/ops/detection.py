@@ -1,6 +1,6 @@
 """Non-maximum suppression (NMS) and SSD postprocessing. A box is (top, left, bottom, right).
 
-Axis 0 of each array in a `Call` is the lane: one run of the model file. An input that does not
+Axis 0 of each array in a `Call` is the lane: one inference of the model. An input that does not
 depend on the data has one lane, hence `x[lane % len(x)]`.
 """
 

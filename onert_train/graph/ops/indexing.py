@@ -1,6 +1,6 @@
 """Operators that write or read at indices from another tensor: scatters, segments, diagonals.
 
-Axis 0 of each array in a `Call` is the lane: one run of the model file. `self.apply("MUL", a, b)`
+Axis 0 of each array in a `Call` is the lane: one inference of the model. `self.apply("MUL", a, b)`
 adds an inner operator and returns its symbolic result.
 """
 

@@ -1,6 +1,6 @@
 """Operators that copy their inputs into a larger output: concatenation, padding and tiling.
 
-Axis 0 of each array in a `Call` is the lane: one run of the model file. A *static* input is one
+Axis 0 of each array in a `Call` is the lane: one inference of the model. A *static* input is one
 whose values are known at compile time.
 """
 

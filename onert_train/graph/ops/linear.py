@@ -1,6 +1,6 @@
 """Matrix products, and the base classes of all layers with weights and a bias.
 
-Axis 0 of each array in a `Call` is the lane: one run of the model file. A *slot* is a position in
+Axis 0 of each array in a `Call` is the lane: one inference of the model. A *slot* is a position in
 an operator's inputs. `finish` is the `Epilogue`: the bias, residual (addend) and clamp that a
 kernel applies to its sums.
 """

@@ -1,6 +1,6 @@
 """Comparisons, selection by a condition, and type conversions.
 
-Axis 0 of each array in a `Call` is the lane: one run of the model file. `decision=` says how an
+Axis 0 of each array in a `Call` is the lane: one inference of the model. `decision=` says how an
 operator at the end of a model turns scores into a prediction.
 """
 

@@ -1,6 +1,6 @@
 """Gathers and embedding lookups: operators that select rows of a table by index.
 
-Axis 0 of each array in a `Call` is the lane: one run of the model file.
+Axis 0 of each array in a `Call` is the lane: one inference of the model.
 """
 
 import math

@@ -1,6 +1,6 @@
 """Normalization layers, and rotary position embeddings (RoPE).
 
-Axis 0 of each array in a `Call` is the lane: one run of the model file. `reads` lists the inputs
+Axis 0 of each array in a `Call` is the lane: one inference of the model. `reads` lists the inputs
 that `backward` needs. `scratch(name, ...)` returns a reused temporary array.
 """
 

@@ -1,6 +1,6 @@
 """Operators on large constants that stay quantized in memory until their values are needed.
 
-Axis 0 of each array in a `Call` is the lane: one run of the model file. A constant has one lane.
+Axis 0 of each array in a `Call` is the lane: one inference of the model. A constant has one lane.
 `stored` lists the file's arrays that an operator reads directly, for the memory estimate.
 """
 

@@ -1,6 +1,6 @@
 """The fused LSTM and GRU layers, which have their own kernels.
 
-Axis 0 of each array in a `Call` is the lane: one run of the model file. A *slot* is a position in
+Axis 0 of each array in a `Call` is the lane: one inference of the model. A *slot* is a position in
 an operator's inputs. `site.ranges` has the value range of each quantized input, by slot.
 """
 

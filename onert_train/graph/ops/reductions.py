@@ -1,6 +1,6 @@
 """Reductions along axes, argmax and top-k, and cumulative sums.
 
-Axis 0 of each array in a `Call` is the lane: one run of the model file. A *static* input is one
+Axis 0 of each array in a `Call` is the lane: one inference of the model. A *static* input is one
 whose values are known at compile time. In `reads`, which lists the inputs that `backward` needs,
 OUTPUT stands for the outputs.
 """

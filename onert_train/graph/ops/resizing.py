@@ -1,6 +1,6 @@
 """Image resizing and mirror padding, as a sparse linear map along each axis.
 
-Axis 0 of each array in a `Call` is the lane: one run of the model file. An `AxisMap` holds, for
+Axis 0 of each array in a `Call` is the lane: one inference of the model. An `AxisMap` holds, for
 each output position along one axis, the input indices that it reads and their weights.
 """
 

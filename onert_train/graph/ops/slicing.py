@@ -1,6 +1,6 @@
 """Operators whose outputs are slices or permutations of their input.
 
-Axis 0 of each array in a `Call` is the lane: one run of the model file. A *static* input is one
+Axis 0 of each array in a `Call` is the lane: one inference of the model. A *static* input is one
 whose values are known at compile time.
 """
 

@@ -2,7 +2,7 @@
 
 An argmax index counts row by row within its window. It is stored as a float, plus 0.1.
 
-Axis 0 of each array in a `Call` is the lane: one run of the model file. `as_nhwc` merges it with
+Axis 0 of each array in a `Call` is the lane: one inference of the model. `as_nhwc` merges it with
 the batch axis.
 """
 

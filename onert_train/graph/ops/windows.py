@@ -7,7 +7,7 @@ from .site import Site
 
 
 def as_nhwc(array: Array) -> Array:
-    """View [lanes,N,H,W,C] as [lanes*N,H,W,C]. A lane is one run of the model file."""
+    """View [lanes,N,H,W,C] as [lanes*N,H,W,C]. A lane is one inference of the model."""
     return array.reshape(-1, *array.shape[-3:])
 
 

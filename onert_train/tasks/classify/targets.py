@@ -73,7 +73,10 @@ def get_default_activation(classes: ClassAxis) -> OutputActivation:
 
 
 def _get_head_class_axis(output: OutputInfo) -> ClassAxis | None:
-    """Return the class axis that the model's last operators show, if it lies within a sample."""
+    """Return the axis along which the model's final Softmax or ArgMax works, if there is one.
+
+    It is None too if that axis runs across samples. `inner` is the size of all later axes.
+    """
     classes = output.head.class_axis
     if classes and math.prod(output.port.sample_shape) % (classes.size * classes.inner) == 0:
         return classes

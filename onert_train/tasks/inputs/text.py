@@ -103,7 +103,7 @@ class _TokenIdColumn(ArrayColumn):
 class TextEncoder:
     """Converts a column of texts to one column for each of a text model's inputs.
 
-    Every input pipeline has one, so it examines the model only once it is given texts.
+    An encoder is made for every model, also for images, so it examines the model only on first use.
     """
 
     def __init__(self, state: ModelState, ports: Mapping[int, Port], options: DataOptions) -> None:

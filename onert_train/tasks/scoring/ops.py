@@ -1,7 +1,7 @@
 """The operators that compute an objective's loss, metrics and gradients within a program.
 
 A program is the compiled model, and an objective is one term of the total loss. In `forward`,
-`call.y` is the operator's first output. Its axis 0 is the lane, one run of the model file at its
+`call.y` is the operator's first output. Its axis 0 is the lane, one inference of the model at its
 own batch size, so it is reshaped to have one row per sample.
 """
 
