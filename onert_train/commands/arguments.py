@@ -105,7 +105,8 @@ def make_settings(model: LiveModel, options: Options) -> Settings:
         overrides["shuffle"] = False
 
     stored = read_stored_settings(model.state)
-    if "raw_inputs" in options:  # Upstream never takes the epochs from the model.
+    # A run with `--load_input:raw` behaves as upstream does, which ignores the stored epochs.
+    if "raw_inputs" in options:
         stored.pop("epochs", None)
     if any(name in options for name in _LAYER_SELECTION_OPTIONS):
         stored.pop("train", None)

@@ -60,21 +60,22 @@ def run_predict(options: Options) -> None:
         predictions = predict(context, view, options.get("min_score"), max_masks=max_masks)
 
     outputs = _name_outputs(context, tensors, predictions)
+    is_decoded = predictions.format is not None  # Into classes, boxes or masks; else raw arrays.
     for path, file_tensors in files:
         prediction_files.write_predictions(path, [outputs[i] for i in file_tensors], predictions)
-        if predictions.format and prediction_files.is_text_file(path):
+        if is_decoded and prediction_files.is_text_file(path):
             screen.line(f"Wrote {path}", "green")
             continue
         for index in file_tensors:
             values = outputs[index].values
             description = f"{values.dtype} {format_shape(values.shape)}"
             screen.line(f"Wrote '{state.graph.names(index)[0]}' {description} to {path}", "green")
-    if not files and predictions.format:
+    if not files and is_decoded:
         show_predictions(screen, predictions)
     if plot_path:
         write_plot(plot_path, None, None, predictions)
         screen.line(f"Wrote {plot_path}", "green")
-    if not files and not predictions.format:
+    if not files and not is_decoded:
         for index in tensors:
             show_array(screen, state.graph.names(index)[0], outputs[index].values)
 

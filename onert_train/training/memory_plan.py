@@ -13,7 +13,7 @@ from .config import RunConfig
 from .setup import TrainingSetup
 from .weights import Weights
 
-_AUTO_RECIPE_BYTES = 2 << 20  # The learning rate finder's samples, and the head stage's plans.
+_AUTO_RECIPE_BYTES = 2 << 20  # The learning rate finder's samples, and the compiled head stage.
 _QUANTIZER_BYTES = 48 << 20  # The quantizer's libraries stay loaded.
 
 SampleReuse = Literal["once", "repeated", "streamed"]
@@ -32,12 +32,14 @@ def plan_memory(
     if config.may_scale_steps:  # `--step-scale rms` keeps a factor for each weight.
         optimizer_arrays += 1
     reserved = weights.nbytes + optimizer_arrays * weights.flat.nbytes
+    # Stored weights of other types are converted to float32 through temporary arrays.
     reserved += estimate_conversion_bytes(trainable.graph, weights.materialized)
     if is_lossy:  # The model is then exported for evaluation while the arenas exist.
         reserved += weights.merged_bytes
     if setup.float_source:  # `--quantize` keeps the float model.
         reserved += _QUANTIZER_BYTES + 2 * len(setup.float_source.file.data)
-    if config.is_open("learning_rate") and not setup.task.is_synthetic:
+    chooses_learning_rate = config.is_open("learning_rate") and not setup.task.is_synthetic
+    if chooses_learning_rate:
         reserved += _AUTO_RECIPE_BYTES
     samples_vary = config.has_augmentation or setup.training.fetch is not None
     return replace(

@@ -37,7 +37,7 @@ class Selection(Op):
     views of the input, and the backward pass writes the same views of its gradient.
     """
 
-    recordable = True
+    recordable = True  # Its kernel calls are recorded once, and replayed at each step.
     covers_input = True  # Whether the views include every element of the input.
     data_slot = 0
 
@@ -49,7 +49,11 @@ class Selection(Op):
         self.covers_input = sum(shape_only[index].size for index in indices) == x.size
 
     def select_one(self, x: Value, index: Index) -> None:
-        """Set a single output. If `index` cuts only one axis, that becomes the `row_axis`."""
+        """Set a single output.
+
+        If `index` cuts only one axis, remember that as `row_axis` and the cut as `picked`. The
+        compiler can then take the slices, such as time steps, from their producers without a copy.
+        """
         self.select(x, [index])
         if not all(isinstance(part, int | slice) for part in index):
             return
@@ -62,7 +66,7 @@ class Selection(Op):
             self.row_axis, self.picked = cuts[0]
 
     def pick_rows(self, rows_of: Callable[[int], list[Row]]) -> list[Row]:
-        """Return the output as a list of slices along `row_axis`, given those of the input."""
+        """Return the slices along `row_axis` that are kept. `rows_of(i)` lists those of input i."""
         if isinstance(self.picked, int):
             return [rows_of(0)[self.picked]]
         assert isinstance(self.picked, slice)

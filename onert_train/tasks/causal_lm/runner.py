@@ -19,7 +19,7 @@ from ..objective import target_field
 from .lm_head import LogitsTail
 from .signature import LanguageSignature
 
-# A decoder prefills its KV cache in chunks of only these sizes, since each size costs a setup.
+# A KV cache is prefilled in chunks of only these sizes, since each size costs a setup.
 _PREFILL_CHUNK_SIZES = (64, 16, 4, 1)
 _CAUSALITY_TOLERANCE = 1e-3  # Relative to the range of the logits.
 
@@ -27,8 +27,8 @@ _CAUSALITY_TOLERANCE = 1e-3  # Relative to the range of the logits.
 class LogitsRunner:
     """Computes the next-token logits of one sequence at a time.
 
-    A decoder keeps its KV cache between calls, so a prefix shared with the previous sequence is
-    not computed again.
+    A model that was exported with a KV cache (`ports.decoder`) keeps it between calls, so a prefix
+    shared with the previous sequence is not computed again. Other models run the whole sequence.
     """
 
     def __init__(self, state: ModelState, signature: LanguageSignature, settings: Settings) -> None:

@@ -126,7 +126,8 @@ static Strided as_matrices(Call *call, Array array, const Axes *axes, Index rows
     return strided;
 }
 
-/* Converts a Python Epilogue, for a contiguous output of `size` elements whose last axis has `channels`. */
+/* Reads the operations that follow a kernel's sums (bias, addend, rounding and clamp) from an Epilogue of
+ * kernels/epilogue.py. The output is contiguous, with `size` elements and `channels` in its last axis. */
 static Epilogue parse_epilogue(Call *call, PyObject *object, Index size, Index channels) {
     Epilogue epilogue = NO_EPILOGUE;
     PyObject *bias, *addend, *gate;

@@ -25,7 +25,9 @@ typedef struct {
     Output target;
     OutputGrid grid;     /* all zero if the output rows are evenly spaced */
     const float *packed; /* all of `b` as panels, or NULL */
-    const float *scales; /* set if `b` holds pairs of int16; `k` then counts pairs */
+    /* For an integer product, the quantization scale of each column of `b`; else NULL. Each element of
+     * `b` then holds two int16 values that are consecutive along k, and `k` counts those pairs. */
+    const float *scales;
     float step;          /* with `scales`: the quantization step of `a` */
     Index features;      /* with `scales`: the floats in a row of `a` */
 } Gemm;
@@ -224,8 +226,8 @@ static void row_times_matrix(const Gemm *gemm, Range columns, float *sums) {
 NOINLINE void run_gemm(const Gemm *gemm, Chunk chunk) {
     Range rows = {0, gemm->m};
     Range columns = {0, gemm->n};
-    /* A small weight gradient is split as the update and the next forward pass will split it, so that it
-     * stays in one core's cache. */
+    /* A transposed `a` means that the product is a weight gradient. A small one is split by rows: the
+     * optimizer gives each thread the same rows, which are then still in that core's cache. */
     const int is_small_weight_gradient = gemm->a.matrix.row_stride == 1 &&
                                          gemm->k * gemm->n <= B_BLOCK / 2 &&
                                          gemm->m >= 32 * chunk.num_chunks;
