@@ -18,6 +18,7 @@ from .errors import (
     Error,
     ModelError,
     SettingsError,
+    TrainingWarning,
     WriteError,
 )
 
@@ -50,6 +51,7 @@ __all__ = [
     "SettingsError",
     "Stepper",
     "TensorInfo",
+    "TrainingWarning",
     "WriteError",
     "load",
 ]

@@ -6,20 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from .data.folders import MEDIA_SUFFIXES
+from .data.tabular.records import JSON_SUFFIXES, TABLE_SUFFIXES
 from .data.user_data import Data, Sources
 from .errors import DataError, SettingsError
 from .settings import Settings
 from .training.results import Observer
 
 
-def _is_media_path(item: object) -> bool:
-    """Return whether `item` is the path of an image, an audio file or a folder."""
+def _is_sample_path(item: object) -> bool:
+    """Return whether `item` is the path of an image, an audio file, a table or a folder."""
     if not isinstance(item, str | os.PathLike):
         return False
     path = Path(item)
     if path.suffix.lower() in MEDIA_SUFFIXES:
         return True
     try:
+        if path.suffix.lower() in (*TABLE_SUFFIXES, *JSON_SUFFIXES):
+            return path.is_file()
         return bool(path.name) and path.is_dir()
     except OSError:  # A text sample may be too long for a file name.
         return False
@@ -28,13 +31,13 @@ def _is_media_path(item: object) -> bool:
 def to_prediction_data(data: Data | Sources) -> Data:
     """Convert the argument of `Model.predict` to a `Data`.
 
-    Paths of images, audio files and folders are samples. In any other list, such as one of arrays
-    or `.npy` paths, each item is one input of the model.
+    Paths of images, audio files, tables and folders hold samples. In any other list, such as one of
+    arrays or `.npy` paths, each item is one input of the model.
     """
     if isinstance(data, Data):
         return data
     items: Sequence[Any] = data if isinstance(data, list | tuple) else [data]
-    if items and all(map(_is_media_path, items)):
+    if items and all(map(_is_sample_path, items)):
         return Data.open([Path(item) for item in items])
     return Data(data)
 

@@ -20,7 +20,7 @@ import click
 from . import __version__
 from .commands import options
 from .commands.parsing import GroupedCommand
-from .errors import Error
+from .errors import Error, WorseModelError
 
 if TYPE_CHECKING:
     from .training.distributed import Cluster
@@ -54,6 +54,7 @@ _COMMON_OPTIONS = (
     "quantize",
 )
 _EXIT_FAILURE = 1
+_EXIT_CHECK_FAILED = 3
 _EXIT_INTERRUPTED = 130
 
 
@@ -164,6 +165,9 @@ def run(arguments: list[str] | None = None) -> int:
     except (click.Abort, KeyboardInterrupt):
         _print_to_stderr("Interrupted.")
         return _EXIT_INTERRUPTED
+    except WorseModelError as error:
+        _report_error(str(error))
+        return _EXIT_CHECK_FAILED
     except (Error, OSError) as error:
         _report_error(str(error))
     except MemoryError:

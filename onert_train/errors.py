@@ -33,6 +33,14 @@ class DivergedError(Error):
     """A loss or gradient is not finite. The model keeps the weights from before that step."""
 
 
+class WorseModelError(Error):
+    """The `train` command has finished, but its result is worse than the starting model."""
+
+
+class TrainingWarning(UserWarning):
+    """A warning from a method of `Model`, if no observer takes it."""
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or raise an error that says which pip extra installs it.
 

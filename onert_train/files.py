@@ -13,7 +13,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -167,12 +167,17 @@ def write_file(path: PathLike, chunks: Iterable[bytes | bytearray | memoryview])
         file.writelines(chunks)
 
 
+def wrap_temporary_errors() -> AbstractContextManager[None]:
+    """Return a context that turns errors in writing a temporary file into a `WriteError`."""
+    return wrap_write_errors(f"to {tempfile.gettempdir()}, the temporary folder that TMPDIR sets")
+
+
 def map_temporary_file(write: Callable[[BinaryIO], object]) -> mmap.mmap:
     """Return a read-only memory map of an anonymous temporary file that `write` fills.
 
     Unlike bytes on the heap, its pages need not stay in memory.
     """
-    with tempfile.TemporaryFile() as file:
+    with wrap_temporary_errors(), tempfile.TemporaryFile() as file:
         write(file)
         file.flush()
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

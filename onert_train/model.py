@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from .analysis.signatures import list_signatures
 from .analysis.weight_names import get_named_weights
 from .call_arguments import normalize_arguments, to_prediction_data
+from .data.text.chats import Tools, make_prompt
 from .data.user_data import Data, Sources
 from .diagnostics.gradient_check import check_gradients, require_agreement
 from .errors import DataError, ModelError, SettingsError, WriteError
@@ -34,6 +35,7 @@ from .training.setup import prepare_run
 from .training.stepping import BatchTrainer, validate_step_settings
 from .transforms import changes, export, pickling
 from .transforms.entry_point import get_entry_point
+from .transforms.head.append import ensure_head
 from .transforms.lora import adapter_file
 from .transforms.set_weights import with_weights
 from .transforms.trainable import require_parameters
@@ -133,9 +135,11 @@ class Model:
     def replace_head(self, classes: int, *, seed: int = 0, loss_at: str | None = None) -> None:
         """Replace the last layer with a newly initialized one that has `classes` outputs.
 
+        A model that ends in features keeps all its layers, and gets the new one after them.
         `loss_at` names the tensor to treat as the model's output, as `--loss-at` does.
         """
-        self._live.update(changes.with_new_head(self._live.state, loss_at, classes, seed))
+        state = self._live.state if loss_at else ensure_head(self._live.state, may_pool=False)
+        self._live.update(changes.with_new_head(state, loss_at, classes, seed))
 
     def dequantize(self) -> None:
         """Convert a quantized or float16 model to float32, in place."""
@@ -222,6 +226,7 @@ class Model:
         top_p: float | None = None,
         seed: int | None = None,
         raw: bool = False,
+        tools: Tools | None = None,
         tokenizer: PathLike | None = None,
         settings: Settings | None = None,
     ) -> str | Iterator[str]:
@@ -229,7 +234,8 @@ class Model:
 
         Decoding is greedy unless `temperature`, `top_k` or `top_p` is set. With `stream`, the
         result is an iterator over pieces of the answer. With `raw`, the prompt is continued as
-        plain text, without the chat template. `tokenizer` is for a model that includes none.
+        plain text, without the chat template. `tools` are the JSON schemas of functions that the
+        model may call. `tokenizer` is for a model that includes none.
         """
         sampling = Sampling(max_tokens, temperature, top_k, top_p, seed)
         settings = settings or Settings()
@@ -241,7 +247,7 @@ class Model:
         if generator is None:
             idle_generators.clear()
             generator = make_generator(self._live.enter(settings), tokenizer_path, settings)
-        answer = generator.generate(prompt, sampling, raw)
+        answer = generator.generate(make_prompt(prompt, tools) if tools else prompt, sampling, raw)
 
         def yield_pieces() -> Iterator[str]:
             yield from answer

@@ -23,6 +23,8 @@ BackendName = Literal["auto", "numpy", "native"]
 QuantizeMode = Literal["int8", "int8-weights", "float16"]
 InputRange = Literal["0..1", "-1..1", "0..255", "imagenet"]
 
+ResizeMode = Literal["stretch", "letterbox", "crop"]
+
 INPUT_RANGES: Mapping[str, tuple[Sequence[float], Sequence[float]]] = {
     "0..1": ([0], [255]),
     "-1..1": ([127.5], [127.5]),
@@ -108,6 +110,7 @@ class Settings:
     # Stopping, checkpoints and logging.
     early_stop: int | None = None  # The patience, in epochs.
     keep_best: bool = False  # Ends with the weights that had the lowest loss.
+    allow_worse: bool = False  # Accepts a result that is worse than the starting model.
     checkpoint_dir: str | None = None
     checkpoint_every: float = 300.0  # In seconds.
     log: str | os.PathLike[str] | None = None  # A JSON Lines file.

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .circle.bundles import Bundle, is_bundle, read_bundle
-from .circle.dataset_metadata import DatasetMetadata, InputScaling, read_dataset_metadata
+from .circle.dataset_metadata import DatasetMetadata, Preprocessing, read_dataset_metadata
+from .circle.foreign_formats import describe_foreign_model
 from .circle.loading import load_model_bytes
 from .circle.metadata_reader import TFLiteMetadata, default_class_names, read_tflite_metadata
 from .circle.packages import Package
@@ -48,9 +49,9 @@ class ModelState:
     report: GraphReport  # The inferred shapes of `graph`, and its operators that cannot run.
     # The float master weights of trained tensors, which the graph may store less precisely.
     master_weights: Mapping[int, Array] = field(default_factory=dict)
-    # Class names by output and scaling by input, where they override those in the file.
+    # Class names by output and preprocessing by input, where they override those in the file.
     class_names: Mapping[int, Sequence[str]] = field(default_factory=dict)
-    scalings: Mapping[int, InputScaling] = field(default_factory=dict)
+    preprocessing: Mapping[int, Preprocessing] = field(default_factory=dict)
     # By output, the colour of each class in segmentation masks, or -1 for a class without one.
     class_colours: Mapping[int, Sequence[int]] = field(default_factory=dict)
     new_head: frozenset[int] = frozenset()  # The weights and bias of a replaced or extended head.
@@ -76,7 +77,7 @@ class ModelState:
             package, data = load_model_bytes(source)
             return cls.read(name, data, package)
         except ModelError as error:
-            raise ModelError(f"{name}: {error}") from None
+            raise ModelError(f"{name}: {describe_foreign_model(source) or error}") from None
 
     def with_graph(self, graph: Graph, **edit: object) -> "ModelState":
         """Return a state with this graph and no master weights, and add `edit` to `edits`."""
@@ -113,7 +114,7 @@ class ModelState:
 
     @cached_property
     def stored_metadata(self) -> DatasetMetadata:
-        """The class names, input scaling and mask colours that onert-train stored in the file."""
+        """The class names, preprocessing and mask colours that onert-train stored in the file."""
         return read_dataset_metadata(self.file)
 
     def decoder(self) -> DecodeSignature | None:
@@ -135,9 +136,11 @@ class ModelState:
         names = self.class_names.get(output) or self.stored_metadata.labels.get(output)
         return list(names or self.description.get_class_names(output))
 
-    def input_scaling(self, index: int) -> InputScaling | None:
-        """Return the scaling that was applied to this input's data in training, if it is known."""
-        return self.scalings.get(index) or self.stored_metadata.scalings.get(index)
+    def input_preprocessing(self, index: int) -> Preprocessing:
+        """Return how this input's data was prepared in training, as far as that is recorded."""
+        if index in self.preprocessing:
+            return self.preprocessing[index]
+        return self.stored_metadata.preprocessing.get(index, Preprocessing())
 
     def mask_colours(self, output: int) -> Sequence[int]:
         """Return the colour of each class in the segmentation masks for this output."""
@@ -146,12 +149,12 @@ class ModelState:
     def with_metadata(
         self,
         names: Mapping[int, Sequence[str]],
-        scalings: Mapping[int, InputScaling],
+        preprocessing: Mapping[int, Preprocessing],
         colours: Mapping[int, Sequence[int]],
     ) -> "ModelState":
-        """Return a state that saves these class names, input scalings and mask colours in its file.
+        """Return a state that saves these class names, preprocessing and mask colours in its file.
 
-        Names and colours that the model already has are ignored, as are placeholder names.
+        What the model already has is ignored, as are placeholder names.
         """
         new_names = {
             output: labels
@@ -163,12 +166,17 @@ class ModelState:
             for output, palette in colours.items()
             if list(palette) != list(self.mask_colours(output))
         }
-        if not (new_names or scalings or new_colours):
+        new_preprocessing = {}
+        for index, steps in preprocessing.items():
+            old = self.input_preprocessing(index)
+            if old.updated_with(steps) != old:
+                new_preprocessing[index] = old.updated_with(steps)
+        if not (new_names or new_preprocessing or new_colours):
             return self
         return replace(
             self,
             class_names={**self.class_names, **new_names},
-            scalings={**self.scalings, **scalings},
+            preprocessing={**self.preprocessing, **new_preprocessing},
             class_colours={**self.class_colours, **new_colours},
         )
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..circle import ultralytics
 from ..circle.anchors import AnchorConfig
 from ..graph.ir import Graph, Operation
 from ..graph.ops import get_op_def, op_label
@@ -154,13 +155,15 @@ def _match_yolo(state: ModelState) -> Detector | None:
     shapes = state.report.shapes
     output = graph.outputs[0]
     image_shape = shapes[graph.inputs[0]]
+    if state.description.ultralytics_task not in (None, ultralytics.BOXES_TASK):
+        return None
     if len(graph.outputs) > 1 or len(shapes[output]) != 3 or len(image_shape) != 4:
         return None
-    concatenation = _last_computation(graph, output)
+    concatenation = find_last_computation(graph, output)
     if not (concatenation and get_op_def(concatenation).is_a(Concatenation)):
         return None
     scores = concatenation.inputs[-1]
-    activation = _last_computation(graph, scores)
+    activation = find_last_computation(graph, scores)
     if not (activation and get_op_def(activation).effect is ValueEffect.TO_PROBABILITIES):
         return None
     is_channels_last = image_shape[3] <= _MAX_IMAGE_CHANNELS
@@ -186,7 +189,7 @@ def _match_yolo(state: ModelState) -> Detector | None:
     return None
 
 
-def _last_computation(graph: Graph, tensor: int) -> Operation | None:
+def find_last_computation(graph: Graph, tensor: int) -> Operation | None:
     """Return the last operator before `tensor` that does more than move or convert values."""
     while operation := graph.producers.get(tensor):
         if get_op_def(operation).effect in (ValueEffect.COMPUTE, ValueEffect.TO_PROBABILITIES):
@@ -222,7 +225,7 @@ def _yolo_decoding_operations(graph: Graph, output: int) -> list[Operation]:
     def is_decoding(operation: Operation) -> bool:
         if not get_op_def(operation).has_weights:
             return True
-        sources = (_last_computation(graph, index) for index in operation.inputs[:2])
+        sources = (find_last_computation(graph, index) for index in operation.inputs[:2])
         return any(source and get_op_def(source).build is Softmax for source in sources)
 
     producers = (graph.producers.get(index) for index in upstream_of(graph, [output], is_decoding))

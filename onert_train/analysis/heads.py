@@ -11,12 +11,17 @@ from ..compiler.graph_check import check_graph
 from ..errors import SettingsError
 from ..graph.ir import OMITTED, Graph, Operation
 from ..graph.ops import get_op_def, op_label
-from ..graph.ops.base import ParameterRole
+from ..graph.ops.base import ParameterRole, ValueEffect
 from ..graph.traversal import execution_order, upstream_of
 from ..state import ModelState
 from .class_axis import ClassAxisTracker
-from .detectors import Detector, find_last_layers
+from .detectors import Detector, find_last_computation, find_last_layers
 from .parameters import find_stored_tensor
+
+_NONLINEAR_KINDS = (
+    *("RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1", "LEAKY_RELU", "PRELU", "ELU", "GELU"),
+    *("HARD_SWISH", "TANH", "L2_NORMALIZATION"),
+)
 
 
 def find_class_output(state: ModelState, loss_at: str | None) -> int:
@@ -52,6 +57,35 @@ def find_head(graph: Graph, output: int) -> tuple[Operation, list[Operation]]:
         "--num-classes needs a FullyConnected or a convolution as the model's last layer, "
         f"but the search backwards from the output ends at {location}"
     )
+
+
+def ends_in_features(state: ModelState, output: int) -> bool:
+    """Return whether an output is evidently not class scores, so that the model has no head.
+
+    Scores have class names, or come from a softmax or a sigmoid, or are a linear layer's results.
+    """
+    graph = state.graph
+    if state.labels(output) or not graph.tensors[output].is_real:
+        return False
+    try:
+        head, tail = find_head(graph, output)
+    except SettingsError:
+        last = find_last_computation(graph, output)
+        return last is not None and not (_gives_probabilities(last) or get_op_def(last).decision)
+    if any(_gives_probabilities(operation) or get_op_def(operation).decision for operation in tail):
+        return False
+    return any(map(_is_nonlinear, [head, *tail]))
+
+
+def _gives_probabilities(operation: Operation) -> bool:
+    return get_op_def(operation).effect is ValueEffect.TO_PROBABILITIES
+
+
+def _is_nonlinear(operation: Operation) -> bool:
+    """Return whether an operator is, or ends in, an activation or a normalization."""
+    if operation.options.get("activation", "NONE") != "NONE":
+        return True
+    return operation.kind in _NONLINEAR_KINDS
 
 
 def find_class_heads(graph: Graph, detector: Detector) -> tuple[list[Operation], list[Operation]]:

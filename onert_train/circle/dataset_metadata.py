@@ -1,20 +1,35 @@
-"""The JSON metadata entry in which a trained file records its input scaling and class names.
+"""The JSON metadata entry in which a trained file records its preprocessing and class names.
 
 docs/reference/file-formats.md describes the entry. It lists inputs and outputs in order and not by
 tensor index, because other tools renumber tensors but keep that order.
 """
 
+import base64
 import json
 import math
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from ..errors import ModelError
+from ..settings import ResizeMode
 from .reader import ModelFile
 
 _ENTRY_NAME = "onert_train"
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
+_MAX_TOKENIZER_BYTES = 256 << 20
+_MIN_PIXEL_MEAN = 3  # For format 1: training data with a higher mean were pixels from 0 to 255.
+
+_DECODING_ERRORS = (
+    ValueError,
+    KeyError,
+    TypeError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+    zlib.error,
+)
 
 
 class InputScaling(NamedTuple):
@@ -24,14 +39,36 @@ class InputScaling(NamedTuple):
     std: Sequence[float]
     data_mean: float  # The mean of the training data after normalization.
     data_std: float  # Its standard deviation after normalization.
-    is_image: bool  # True if the training data were image files.
+    is_for_pixels: bool  # Whether `x` is pixels from 0 to 255, and so may be an image file.
+
+
+class TokenizerFile(NamedTuple):
+    """A tokenizer as the user gave it. The name's suffix tells a vocabulary from other kinds."""
+
+    name: str
+    content: bytes
+
+
+class Preprocessing(NamedTuple):
+    """How one input's data was prepared in training. Each field is empty if it does not apply."""
+
+    scaling: InputScaling | None = None
+    resize: ResizeMode | None = None
+    columns: Sequence[str] = ()  # The names of a table's features, in the model's order.
+    sample_rate: int | None = None
+    tokenizer: TokenizerFile | None = None
+    sequence_length: int | None = None  # Texts are truncated to this many tokens.
+
+    def updated_with(self, other: "Preprocessing") -> "Preprocessing":
+        """Return this preprocessing with each field that `other` sets."""
+        return self._replace(**{name: value for name, value in other._asdict().items() if value})
 
 
 @dataclass(frozen=True)
 class DatasetMetadata:
     """What a file records about its training data. All keys are tensor indices."""
 
-    scalings: Mapping[int, InputScaling] = field(default_factory=dict)
+    preprocessing: Mapping[int, Preprocessing] = field(default_factory=dict)
     labels: Mapping[int, Sequence[str]] = field(default_factory=dict)  # Class names, by output.
     # For a segmentation output, the colour of each class in the masks.
     colours: Mapping[int, Sequence[int]] = field(default_factory=dict)
@@ -50,7 +87,7 @@ def read_dataset_metadata(source: ModelFile) -> DatasetMetadata:
     if _ENTRY_NAME not in source.metadata:
         return DatasetMetadata()
     inputs, outputs = _list_inputs_and_outputs(source)
-    scalings = {}
+    preprocessing = {}
     labels = {}
     colours = {}
     try:
@@ -60,36 +97,79 @@ def read_dataset_metadata(source: ModelFile) -> DatasetMetadata:
                 f"its metadata {_ENTRY_NAME} has format {stored['format']}; upgrade onert-train"
             )
         for index, record in zip(inputs, stored["inputs"], strict=False):
+            if record and stored["format"] == 1:
+                keys = "mean", "std", "centre", "spread", "of_pictures"
+                old = InputScaling(*(record[key] for key in keys))
+                record = migrate_scaling(old, source.graph.tensors[index].shape)
             if record:
-                scalings[index] = _decode_scaling(record)
+                preprocessing[index] = decode_preprocessing(record)
         for index, record in zip(outputs, stored["outputs"], strict=False):
             if record and "labels" in record:
                 labels[index] = list(map(str, record["labels"]))
             if record and "colours" in record:
                 colours[index] = list(map(int, record["colours"]))
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+    except _DECODING_ERRORS:
         raise ModelError(f"its metadata {_ENTRY_NAME} is damaged") from None
-    return DatasetMetadata(scalings, labels, colours)
+    return DatasetMetadata(preprocessing, labels, colours)
+
+
+def migrate_scaling(old: InputScaling, input_shape: Sequence[int]) -> dict[str, Any]:
+    """Return an input's record for a scaling of format 1.
+
+    That format marks only image files as pixels. For arrays, the training data's mean shows it.
+    """
+    raw_mean = old.data_mean * max(old.std) + max(old.mean)
+    if len(input_shape) == 4 and raw_mean > _MIN_PIXEL_MEAN:
+        old = old._replace(is_for_pixels=True)
+    return {"scaling": old._asdict()}
+
+
+def decode_preprocessing(record: Mapping[str, Any]) -> Preprocessing:
+    """Check and convert one input's record. A malformed one raises one of Python's own errors."""
+    resize = record.get("resize")
+    if resize not in (None, *get_args(ResizeMode)):
+        raise ValueError("the resize mode is unknown")
+    return Preprocessing(
+        scaling=_decode_scaling(record["scaling"]) if "scaling" in record else None,
+        resize=resize,
+        columns=tuple(map(str, record.get("columns", ()))),
+        sample_rate=_decode_count(record.get("sample_rate")),
+        tokenizer=_decode_tokenizer(record["tokenizer"]) if "tokenizer" in record else None,
+        sequence_length=_decode_count(record.get("sequence_length")),
+    )
 
 
 def _decode_scaling(record: Mapping[str, Any]) -> InputScaling:
     mean = tuple(map(float, record["mean"]))
     std = tuple(map(float, record["std"]))
-    data_mean = float(record["centre"])
-    data_std = float(record["spread"])
+    data_mean = float(record["data_mean"])
+    data_std = float(record["data_std"])
     if not math.isfinite(data_mean + data_std):
         raise ValueError("the statistics are not finite")
-    return InputScaling(mean, std, data_mean, data_std, bool(record["of_pictures"]))
+    return InputScaling(mean, std, data_mean, data_std, bool(record["is_for_pixels"]))
 
 
-def _encode_scaling(scaling: InputScaling) -> dict[str, Any]:
-    return {
-        "mean": scaling.mean,
-        "std": scaling.std,
-        "centre": scaling.data_mean,
-        "spread": scaling.data_std,
-        "of_pictures": scaling.is_image,
-    }
+def _decode_count(value: Any) -> int | None:
+    if value is not None and int(value) < 1:
+        raise ValueError("a count is not positive")
+    return None if value is None else int(value)
+
+
+def _decode_tokenizer(record: Mapping[str, Any]) -> TokenizerFile:
+    packed = base64.b64decode(record["content"])
+    content = zlib.decompressobj().decompress(packed, _MAX_TOKENIZER_BYTES)
+    return TokenizerFile(str(record["name"]), content)
+
+
+def encode_preprocessing(preprocessing: Preprocessing) -> dict[str, Any]:
+    """Return one input's record, which JSON can hold."""
+    record = {name: value for name, value in preprocessing._asdict().items() if value}
+    if scaling := preprocessing.scaling:
+        record["scaling"] = scaling._asdict()
+    if tokenizer := preprocessing.tokenizer:
+        content = base64.b64encode(zlib.compress(tokenizer.content)).decode()
+        record["tokenizer"] = {"name": tokenizer.name, "content": content}
+    return record
 
 
 def build_dataset_metadata(source: ModelFile, info: DatasetMetadata) -> dict[str, bytes]:
@@ -98,7 +178,7 @@ def build_dataset_metadata(source: ModelFile, info: DatasetMetadata) -> dict[str
         return {}
     inputs, outputs = _list_inputs_and_outputs(source)
     input_records = [
-        _encode_scaling(info.scalings[index]) if index in info.scalings else None
+        encode_preprocessing(info.preprocessing[index]) if index in info.preprocessing else None
         for index in inputs
     ]
     output_records = []

@@ -31,7 +31,7 @@ from .schema import (
     SubgraphField,
     TensorField,
 )
-from .versions import find_version_increases
+from .versions import find_required_versions, find_version_increases
 
 _MAX_INLINE_BYTES = 2**31 - 2**24  # A flatbuffer holds 2 GB, and the tables need some of that.
 _BUILTIN_CODES = {name: code for code, name in schema.OPERATOR_NAMES.items()}
@@ -100,6 +100,15 @@ class FileEditor:
                 versions += increases.values()
         self._apply_buffer_updates()
         self._apply_scale_updates()
+        return versions
+
+    def raise_all_versions(self, graphs: Sequence[Graph]) -> list[OpVersion]:
+        """Raise each operator of the file's own `graphs` to the version it needs; return those."""
+        versions: list[OpVersion] = []
+        for subgraph, graph in zip(self._root.tables(ModelField.SUBGRAPHS), graphs, strict=True):
+            required = find_required_versions(graph)
+            self._raise_versions(subgraph, required)
+            versions += required.values()
         return versions
 
     def _update_subgraph(self, subgraph: Table, old: Graph, new: Graph) -> None:

@@ -8,7 +8,7 @@ import shutil
 from functools import partial
 from pathlib import Path
 
-from ..errors import ModelError
+from ..errors import ModelError, WriteError
 from ..files import map_temporary_file
 from .packages import Package, is_package, read_package
 
@@ -39,5 +39,5 @@ def _try_map_copy(path: Path) -> mmap.mmap | None:
     try:
         with path.open("rb") as original:
             return map_temporary_file(partial(shutil.copyfileobj, original))
-    except OSError:
+    except (OSError, WriteError):
         return None

@@ -44,6 +44,7 @@ class TFLiteMetadata:
     anchor_config: AnchorConfig | None = None
     # The class names that Ultralytics appended to a YOLO model, by file name.
     ultralytics_names: dict[str, list[str]] = field(default_factory=dict)
+    ultralytics_task: str | None = None
     has_metadata: bool = False
     parse_error: str | None = None  # The error message, if TFLITE_METADATA could not be parsed.
 
@@ -88,6 +89,7 @@ def read_tflite_metadata(source: ModelFile) -> TFLiteMetadata:
     files = read_attachments(source.data)
     description.attachments = list(files)
     description.vocabulary = _read_vocabulary(subgraph, files)
+    description.ultralytics_task = ultralytics.read_task(files)
     if len(graph.outputs) == 1:
         description.ultralytics_names = ultralytics.read_class_names(files)
     lines_by_file = {

@@ -25,6 +25,7 @@ AUDIO = 4
 
 # Types of process units, which are steps of preprocessing or postprocessing.
 NORMALIZATION = 1
+CALIBRATION_UNIT = 2
 BERT = 4
 SENTENCE_PIECE = 5
 REGEX = 6
@@ -33,9 +34,15 @@ REGEX = 6
 RGB = 1
 GRAYSCALE = 2
 
+BOX_BOUNDARIES = 1  # The type of a box that is given by its edges.
+
 # Slots in the tables that the unions hold.
 IMAGE_COLOR_SPACE = 0
 AUDIO_SAMPLE_RATE = 0
+AUDIO_CHANNELS = 1
+BOX_INDEX = 0  # The positions of left, top, right and bottom among a box's four values.
+BOX_TYPE = 1
+CONTENT_RANGE = 2  # In a Content table: the first and last axis that the properties describe.
 NORMALIZATION_MEAN = 0
 NORMALIZATION_STD = 1
 TOKENIZER_FILES = 0  # For BERT and SentencePiece.
@@ -104,7 +111,7 @@ _CONTENT_PROPERTIES = {
 }
 _UNIT_OPTIONS = {
     NORMALIZATION: TableSpec("NormalizationOptions", 2, {0: FLOATS, 1: FLOATS}),
-    2: TableSpec("ScoreCalibrationOptions", 2),
+    CALIBRATION_UNIT: TableSpec("ScoreCalibrationOptions", 2),
     3: TableSpec("ScoreThresholdingOptions", 1),
     BERT: TableSpec("BertTokenizerOptions", 1, {0: _FILES}),
     SENTENCE_PIECE: TableSpec("SentencePieceTokenizerOptions", 2, {0: _FILES, 1: _FILES}),

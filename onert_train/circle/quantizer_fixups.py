@@ -1,5 +1,7 @@
 """Fix-ups to a TFLite file before and after it goes through Google's LiteRT quantizer."""
 
+from collections.abc import Sequence
+
 from . import schema
 from .attachments import append_zip, read_attachments
 from .flatbuffer import Table, Vector, parse
@@ -13,15 +15,17 @@ from .schema import (
     SubgraphField,
     TensorField,
 )
-from .versions import MIN_RUNTIME_ENTRY
 from .writer import serialize_with_inline_buffers
+
+_FLOAT32 = 0  # The schema's code for that tensor type.
 
 
 def prepare_for_quantizer(data: memoryview) -> tuple[bytes, list[list[str]]]:
     """Return the file in the form that the quantizer needs, and each subgraph's tensor names.
 
     The quantizer identifies tensors by name, so names are made unique. It also reads only the
-    newer of an operator's two code fields, so that one is filled in.
+    newer of an operator's two code fields, so that one is filled in. And it leaves a result that
+    nothing reads in float, which an integer operator cannot write, so those become outputs.
     """
     root = parse(data, schema.MODEL_SPEC)
     for opcode in root.tables(ModelField.OPERATOR_CODES):
@@ -38,7 +42,26 @@ def prepare_for_quantizer(data: memoryview) -> tuple[bytes, list[list[str]]]:
             names.append(name)
             tensor.children[TensorField.NAME] = Vector.from_text(name)
         names_by_subgraph.append(names)
+        _set_outputs(subgraph, [*subgraph.numbers(SubgraphField.OUTPUTS), *_find_unread(subgraph)])
     return b"".join(serialize_with_inline_buffers(data, root)), names_by_subgraph
+
+
+def _find_unread(subgraph: Table) -> list[int]:
+    """Return the float32 results of operators that are neither read nor outputs."""
+    tensors = subgraph.tables(SubgraphField.TENSORS)
+    operators = subgraph.tables(SubgraphField.OPERATORS)
+    read = {index for operator in operators for index in operator.numbers(OperatorField.INPUTS)}
+    read.update(subgraph.numbers(SubgraphField.OUTPUTS))
+    return [
+        index
+        for operator in operators
+        for index in operator.numbers(OperatorField.OUTPUTS)
+        if index not in read and tensors[index].get(TensorField.TYPE, "b") == _FLOAT32
+    ]
+
+
+def _set_outputs(subgraph: Table, outputs: Sequence[int]) -> None:
+    subgraph.children[SubgraphField.OUTPUTS] = Vector.from_values(outputs, schema.INTS)
 
 
 def restore_after_quantizer(quantized: memoryview, original: memoryview) -> bytes:
@@ -50,9 +73,11 @@ def restore_after_quantizer(quantized: memoryview, original: memoryview) -> byte
     root = parse(quantized, schema.MODEL_SPEC)
     originals = parse(original, schema.MODEL_SPEC).tables(ModelField.SUBGRAPHS)
     for new, old in zip(root.tables(ModelField.SUBGRAPHS), originals, strict=True):
+        output_count = len(old.numbers(SubgraphField.OUTPUTS))
+        _set_outputs(new, new.numbers(SubgraphField.OUTPUTS)[:output_count])
         _restore_io_names(new, old)
         _restore_dynamic_dimensions(new, len(old.tables(SubgraphField.TENSORS)))
-    stale_names = {*POSITIONAL_ENTRY_NAMES, MIN_RUNTIME_ENTRY}
+    stale_names = POSITIONAL_ENTRY_NAMES
     entries = root.editable_tables(ModelField.METADATA)
     entries[:] = [entry for entry in entries if entry.text(EntryField.NAME) not in stale_names]
     chunks = serialize_with_inline_buffers(quantized, root)

@@ -1,4 +1,4 @@
-"""The class names that Ultralytics appends to a YOLO model, as JSON or a Python dict literal."""
+"""The class names and task that Ultralytics appends to a model, as JSON or a Python literal."""
 
 import ast
 import json
@@ -8,6 +8,11 @@ from typing import Any
 
 _FILE_NAMES = ("metadata.json", "temp_meta.txt", "tflite_ultralytics_metadata.json")
 _MAX_FILE_BYTES = 1 << 20
+
+
+# Ultralytics' own names for two of its tasks.
+BOXES_TASK = "detect"
+CLASSES_TASK = "classify"
 
 
 def _parse_files(attachments: Mapping[str, bytes]) -> dict[str, dict[str, Any]]:
@@ -30,6 +35,13 @@ def read_class_names(attachments: Mapping[str, bytes]) -> dict[str, list[str]]:
         name: list(map(str, metadata["names"].values()))
         for name, metadata in _parse_files(attachments).items()
     }
+
+
+def read_task(attachments: Mapping[str, bytes]) -> str | None:
+    """Return the task that Ultralytics exported the model for, such as "detect" or "pose"."""
+    for metadata in _parse_files(attachments).values():
+        return str(metadata.get("task", BOXES_TASK))
+    return None
 
 
 def replace_class_names(

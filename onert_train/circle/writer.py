@@ -24,13 +24,13 @@ def write_model(
     source: ModelFile,
     graphs: Sequence[Graph],
     metadata: Mapping[str, bytes] | None = None,
-    attachments: Mapping[str, bytes] | None = None,
+    attachments: Mapping[str, bytes | None] | None = None,
 ) -> list[Chunk]:
     """Return the bytes of `source` with `graphs` as its subgraphs, changing only what differs.
 
     If only values differ, they are overwritten in place; otherwise the file is serialized again.
-    `metadata` and `attachments` add or replace entries by name. Other entries are kept, and those
-    that hold tensor or operator indices are updated.
+    `metadata` and `attachments` add or replace entries by name, and None removes an attachment.
+    Other entries are kept, and those that hold tensor or operator indices are updated.
     """
     editor = FileEditor(source.data, parse(source.data, schema.MODEL_SPEC))
     versions = editor.update_subgraphs(source.subgraphs, graphs)
@@ -43,7 +43,17 @@ def write_model(
     if not editor.needs_rewrite and not attachments:
         return editor.patch()
     chunks = editor.rewrite(source.identifier)
-    return append_zip(chunks, read_attachments(source.data) | dict(attachments or {}))
+    files = {**read_attachments(source.data), **(attachments or {})}
+    return append_zip(chunks, {name: data for name, data in files.items() if data is not None})
+
+
+def write_with_required_versions(source: ModelFile) -> list[Chunk]:
+    """Return the bytes of `source` with the operator and runtime versions that its tensors need."""
+    editor = FileEditor(source.data, parse(source.data, schema.MODEL_SPEC))
+    versions = editor.raise_all_versions(source.subgraphs)
+    for name, content in update_min_runtime(source, versions).items():
+        editor.set_metadata(name, content)
+    return append_zip(editor.rewrite(source.identifier), read_attachments(source.data))
 
 
 def serialize_with_inline_buffers(data: memoryview, root: Table) -> list[Chunk]:

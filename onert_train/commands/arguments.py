@@ -34,7 +34,8 @@ Options = Mapping[str, Any]
 # The keyword arguments of `Data` that apply to any kind of data.
 DATA_OPTIONS = ("input_mean", "input_std", "input_range", "sample_weights", "labels")
 _TEXT_OPTIONS = ("tokenizer", "sequence_length")
-_FILE_OPTIONS = ("label_column", "text_column", "sample_rate")  # Only `Data.open` takes these.
+# Only `Data.open` takes these.
+_FILE_OPTIONS = ("label_column", "text_column", "ignore_column", "exclude", "sample_rate", "resize")
 _LAYER_SELECTION_OPTIONS = ("train", "train_last", "num_of_trainable_ops")
 _DATA_FILE_SUFFIXES = (*TABLE_SUFFIXES, *JSON_SUFFIXES, ".npz")
 # An argument of `predict` may be a long text, so only its last characters are parsed as a path.
@@ -170,14 +171,25 @@ def make_data_from_arguments(state: ModelState, options: Options) -> Data:
     keywords = _collect_data_keywords(options)
     file_keywords = select_options(options, _FILE_OPTIONS)
     suffix = Path(arguments[0][-_SUFFIX_SEARCH_LENGTH:]).suffix.lower()
-    if len(arguments) == 1 and suffix in _DATA_FILE_SUFFIXES:
+    if len(arguments) == 1 and _is_data_file(arguments[0]):
         return Data.open(arguments[0], **file_keywords, **keywords)
+    if all(_is_data_file(argument) for argument in arguments):
+        return Data.open(arguments, **file_keywords, **keywords)
     if suffix == ".npy":
         return Data(list(arguments), **keywords)
     if "tokenizer" in options or ModelInfo(state).takes_tokens:
+        if files := [argument for argument in arguments if _is_data_file(argument)]:
+            raise click.UsageError(f"{files[0]} names a file. Give either files or texts.")
         return Data(TextColumn(arguments, "the arguments"), **keywords)
     paths = [path for argument in arguments for path in _expand_wildcards(argument)]
     return Data.open(paths, **file_keywords, **keywords)
+
+
+def _is_data_file(argument: str) -> bool:
+    """Return whether an argument names a table or an archive. A text has spaces, or no suffix."""
+    suffix = Path(argument[-_SUFFIX_SEARCH_LENGTH:]).suffix.lower()
+    is_path = " " not in argument or os.path.exists(argument)  # noqa: PTH110 - Path raises on long words
+    return suffix in _DATA_FILE_SUFFIXES and is_path
 
 
 def _expand_wildcards(argument: str) -> list[str]:

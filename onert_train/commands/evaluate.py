@@ -58,7 +58,8 @@ def run_eval(options: Options) -> None:
         write_evaluation_report(Path(options["report"]), reported, main, validation)
     if "plot" in options:
         preview = predict_preview(model.state, context.dataset, settings, gallery.MAX_IMAGES)
-        write_plot(Path(options["plot"]), None, validation or main, preview)
+        write_plot(Path(options["plot"]), None, validation or main, preview, Notifier(screen.note))
+    screen.repeat_warnings()
 
 
 def _check_outputs(options: Options, dataset: Dataset) -> None:

@@ -8,6 +8,9 @@ import click
 
 from ..console.chat_view import print_stream
 from ..console.screen import Screen
+from ..data.tabular.records import parse_json
+from ..data.text.chats import make_prompt
+from ..data.text_files import read_text
 from ..errors import SettingsError
 from ..files import check_inputs_not_overwritten
 from ..messages import Notifier
@@ -21,10 +24,12 @@ from .arguments import Options, make_settings, open_model
 def run_generate(options: Options) -> None:
     """Print the model's answer to a prompt. Messages go to standard error."""
     sampling = _make_sampling(options)
-    if "prompt" not in options and sys.stdin.isatty():
+    if sys.stdout is None:
+        raise click.UsageError("Standard output is closed, so the answer has nowhere to go.")
+    if "prompt" not in options and (sys.stdin is None or sys.stdin.isatty()):
         raise click.UsageError("Give the text with --prompt, or on standard input.")
-    if options.get("raw") and "system" in options:
-        raise click.UsageError("--raw and --system exclude each other.")
+    if options.get("raw") and options.keys() & {"system", "tools"}:
+        raise click.UsageError("--raw takes neither --system nor --tools.")
     model = open_model(options)
     screen = Screen(stderr=True)
     tokenizer = Path(options["tokenizer"]) if "tokenizer" in options else None
@@ -38,6 +43,9 @@ def run_generate(options: Options) -> None:
             {"role": "system", "content": options["system"]},
             {"role": "user", "content": prompt},
         ]
+    if "tools" in options:
+        path = Path(options["tools"])
+        prompt = make_prompt(prompt, parse_json(read_text(path), path))
     print_stream(generator.generate(prompt, sampling, bool(options.get("raw"))))
     if generator.cutoff_reason:
         screen.line(f"The answer is cut off: {generator.cutoff_reason}.")

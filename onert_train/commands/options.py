@@ -68,6 +68,21 @@ _DATA = group(
         "COLUMN",
     ),
     option(
+        "--ignore-column",
+        str,
+        "Leave this column of a table out, by name or by number from 0. Repeatable.",
+        "COLUMN",
+        multiple=True,
+    ),
+    option(
+        "--exclude",
+        str,
+        "Leave out the data's files and folders with this name or path, such as 'old/*'. "
+        "Repeatable.",
+        "PATTERN",
+        multiple=True,
+    ),
+    option(
         "--input-mean",
         parse_numbers,
         "Scale inputs to (x - M) / S. Give one mean, or one per channel.",
@@ -79,6 +94,13 @@ _DATA = group(
         get_args(settings.InputRange),
         "The model's pixel range: 0..1, -1..1, 0..255 or imagenet.",
         "RANGE",
+    ),
+    option(
+        "--resize",
+        get_args(settings.ResizeMode),
+        "How your app fits an image to the model: stretch, letterbox, or crop the centre (default: "
+        "letterbox for a YOLO, otherwise stretch).",
+        "MODE",
     ),
     option("--labels", _PATH, "Class names in output order, one per line.", "FILE"),
     option(
@@ -356,6 +378,7 @@ _TRAINING_OUTPUTS = group(
         "Write the trained model. A .zip or a folder/ is an nnpackage.",
         "FILE",
     ),
+    option("--allow-worse", bool, "Write the model even if it is worse than it was at the start."),
     option(
         "--save-adapter", _PATH, "Write a language model's LoRA adapter as .safetensors.", "FILE"
     ),
@@ -521,6 +544,7 @@ _GENERATION = group(
     "Generation",
     option("--prompt", str, "The user message (default: read from standard input).", "TEXT"),
     option("--system", str, "A system message to put before it.", "TEXT"),
+    option("--tools", _PATH, "A JSON list of the tools that the model may call.", "FILE"),
     option("--raw", bool, "Continue the prompt as plain text, without the chat template."),
     option("--max-tokens", int, "The maximum length of the answer (default: 256)."),
     option(

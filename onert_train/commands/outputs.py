@@ -4,7 +4,7 @@
 also stores training settings.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -14,11 +14,11 @@ from ..console.chat_view import show_examples
 from ..console.plots import check_plot_path, write_plot
 from ..console.report import write_run_report
 from ..console.screen import Screen
-from ..errors import Error, WriteError
+from ..errors import Error, SettingsError, WorseModelError, WriteError
 from ..files import check_inputs_not_overwritten, check_outputs_distinct, check_writable, write_file
 from ..inference.preview import predict_preview
+from ..messages import Notifier
 from ..settings import flag_for
-from ..training.comparison import is_worse
 from ..training.live_model import LiveModel
 from ..training.results import History
 from ..training.run import Run
@@ -29,9 +29,10 @@ from ..upstream.checkpoint import serialize_checkpoint
 from ..upstream.circle_plus import check_circle_plus_support, export_circle, export_circle_plus
 from .arguments import DATA_OPTIONS, Options, find_auxiliary_files, select_options
 
-# The options that name an output file, in the order of writing.
+# The options that name an output file, in the order of writing. An adapter is small, so it may
+# still fit on a disk that a model does not.
 _MODEL_OUTPUTS = ("output", "export_circle", "export_circleplus")
-_WEIGHT_OUTPUTS = (*_MODEL_OUTPUTS, "save_adapter")
+_WEIGHT_OUTPUTS = ("save_adapter", *_MODEL_OUTPUTS)
 _ALL_OUTPUTS = (*_WEIGHT_OUTPUTS, "export_checkpoint", "report", "plot", "log")
 # The options that `--report` records in addition to the run's resolved `Settings`.
 _REPORTED_OPTIONS = (
@@ -42,6 +43,9 @@ _REPORTED_OPTIONS = (
     "tokenizer",
     "sequence_length",
     "sample_rate",
+    "resize",
+    "ignore_column",
+    "exclude",
     "num_classes",
     "dequantize",
     "output",
@@ -61,6 +65,7 @@ class TrainingOutputs:
         self._screen = screen
         self._paths = {name: options[name] for name in _ALL_OUTPUTS if name in options}
         self._model_paths = [Path(options[name]) for name in _MODEL_OUTPUTS if name in options]
+        self._weight_outputs = [name for name in _WEIGHT_OUTPUTS if name in options]
         self._original_state = model.state  # Before `--dequantize` or a new head.
         self._initial_state = model.state  # When training starts.
         self._run: Run | None = None
@@ -85,9 +90,35 @@ class TrainingOutputs:
                 expected_size = len(state.file.data) if name.startswith("export") else 0
                 check_writable(path, expected_size)
 
+    def check_adapter_options(self) -> None:
+        """Refuse `--save-adapter` if the adapter would fit no file that the user is left with."""
+        if "save_adapter" not in self._paths:
+            return
+        for name in ("quantize", "dequantize", "add_bias"):
+            if name in self._options:
+                raise SettingsError(
+                    f"{flag_for(name)} changes the model that --save-adapter's file would be for. "
+                    "Write that model first, with --epochs 0 -o FILE, and then train FILE"
+                )
+        if self._overwrites_source():
+            raise SettingsError(
+                f"--save-adapter's file is for {self._model.state.name} as it is now, which -o "
+                "would overwrite; give -o another name"
+            )
+
+    def _overwrites_source(self) -> bool:
+        source = Path(self._original_state.name).resolve()
+        return any(path.resolve() == source for path in self._model_paths)
+
     def attach(self, run: Run) -> None:
         """Remember the run. Refuse an output that would overwrite data or cannot store the run."""
         check_inputs_not_overwritten(self._paths.values(), run.setup.dataset.list_files())
+        trains_on_noise = run.setup.task.is_synthetic and run.config.epochs
+        if trains_on_noise and self._weight_outputs and not run.config.allow_worse:
+            raise SettingsError(
+                "there is no data, so the written model would be trained on random numbers. Give "
+                "--data, or --epochs 0 to write it untrained"
+            )
         self._run = run
         self._initial_state = self._model.state
         if "save_adapter" in self._paths:
@@ -102,18 +133,38 @@ class TrainingOutputs:
         if self._run and "export_checkpoint" in self._paths:
             write_file(self._paths["export_checkpoint"], serialize_checkpoint(self._run.trainer))
 
-    def write(self, history: History) -> None:
-        """Write all files of a finished run, and then show a language model's sample answers."""
-        with self._rescue_on_write_error():
-            self._back_up_original(history)
-        for name, path in self._paths.items():
+    def write(self, history: History, is_rejected: bool) -> None:
+        """Write all files of a finished run, and then show a language model's sample answers.
+
+        A rejected run's weights go to NAME.rejected.EXT, and it ends in a `WorseModelError`.
+        """
+        paths = dict(self._paths)
+        if is_rejected:
+            for name in self._weight_outputs:
+                paths[name] = str(self._find_unused_path(Path(paths[name]), "rejected"))
+        else:
+            with self._rescue_on_write_error():
+                self._back_up_original(history)
+        for name, path in paths.items():
             with self._rescue_on_write_error() if name in _WEIGHT_OUTPUTS else nullcontext():
                 self._write_file(name, path, history)
             self._screen.line(f"Wrote {path}", "green")
-        if self._paths.keys().isdisjoint(_WEIGHT_OUTPUTS):
+        if not self._weight_outputs:
             self._screen.line("No model was written; give -o FILE to keep it.")
         if history.epochs and self._options:
             self._show_generated_examples(history)
+        if is_rejected and self._options:
+            raise WorseModelError(self._describe_rejection(paths))
+
+    def _describe_rejection(self, written_paths: Mapping[str, str]) -> str:
+        message = "the trained model is worse than the one that it started from"
+        if not self._weight_outputs:
+            return message
+        name = self._weight_outputs[-1]
+        return (
+            f"{message}, so {self._paths[name]} is left as it was. The weights are in "
+            f"{written_paths[name]}; --allow-worse accepts them"
+        )
 
     @contextmanager
     def _rescue_on_write_error(self) -> Iterator[None]:
@@ -145,7 +196,7 @@ class TrainingOutputs:
             case "plot":
                 settings = replace(history.info.settings, loss_at=())
                 preview = predict_preview(state, setup.dataset, settings, gallery.MAX_IMAGES)
-                write_plot(Path(path), history, history.final, preview)
+                write_plot(Path(path), history, history.final, preview, Notifier(self._screen.note))
             case "log":
                 pass  # It was written during the run.
 
@@ -164,15 +215,10 @@ class TrainingOutputs:
 
     def _back_up_original(self, history: History) -> None:
         """Keep a copy of MODEL if a worse or a newly quantized model is about to overwrite it."""
-        if history.before and history.after:
-            got_worse = is_worse(history.after, history.before)
-        else:
-            got_worse = bool(history.epochs)  # Without data, the run has trained on noise.
-        if not (got_worse or "quantize" in self._options):
-            return
-        source = Path(self._initial_state.name)
-        if any(path.resolve() == source.resolve() for path in self._model_paths):
-            backup = self._find_unused_path(source, "before")
+        trained_on_noise = history.epochs and not history.before
+        may_lose = history.is_worse or trained_on_noise or "quantize" in self._options
+        if may_lose and self._overwrites_source():
+            backup = self._find_unused_path(Path(self._original_state.name), "before")
             export.save(self._original_state, backup)
             self._screen.line(
                 f"The source is overwritten, so a copy of it is in {backup}", "yellow"

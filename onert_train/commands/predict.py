@@ -1,22 +1,25 @@
 """The `predict` command."""
 
+import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 from ..console import gallery, prediction_files
 from ..console.plots import check_plot_path, write_plot
-from ..console.prediction_files import OutputArray
-from ..console.predictions_view import show_array, show_predictions
+from ..console.prediction_files import OutputName, open_prediction_file
+from ..console.predictions_view import PredictionsView
 from ..console.progress_view import ProgressView
 from ..console.screen import Screen
 from ..data.dataset import Dataset
 from ..data.ports import get_tensor_names, match_columns_to_tensors
+from ..errors import WriteError
 from ..graph.ir import Graph, format_shape
-from ..inference.predict import predict
+from ..inference.predict import iterate_predictions
 from ..messages import Notifier
 from ..tasks.base import TaskContext
-from ..tasks.prediction import Predictions
+from ..tasks.prediction import PredictionBatch
 from ..tasks.selection import make_context
 from .arguments import (
     Options,
@@ -53,31 +56,42 @@ def run_predict(options: Options) -> None:
     plot_path = Path(options["plot"]) if "plot" in options else None
     _check_outputs(files, plot_path, options, context.dataset)
 
-    # Masks are large. Unless an array file needs them all, keep only as many as a plot draws.
-    writes_arrays = any(not prediction_files.is_text_file(file.path) for file in files)
-    max_masks = None if writes_arrays else gallery.MAX_IMAGES
-    with ProgressView(screen) as view:
-        predictions = predict(context, view, options.get("min_score"), max_masks=max_masks)
+    outputs = _name_outputs(context, tensors)
+    table = PredictionsView([state.graph.names(index)[0] for index in tensors])
+    plotted = gallery.GallerySamples()
+    with ProgressView(screen) as progress, ExitStack() as open_files:
+        consumers = [plotted.add] if plot_path else []
+        for file in files:
+            names = [outputs[index] for index in file.tensors]
+            writer = open_files.enter_context(open_prediction_file(file.path, names))
+            consumers.append(writer.add)
+        if not files:
+            consumers.append(table.add)
+        for batch in iterate_predictions(context, progress, options.get("min_score")):
+            for consume in consumers:
+                consume(batch)
 
-    outputs = _name_outputs(context, tensors, predictions)
-    is_decoded = predictions.format is not None  # Into classes, boxes or masks; else raw arrays.
-    for path, file_tensors in files:
-        prediction_files.write_predictions(path, [outputs[i] for i in file_tensors], predictions)
-        if is_decoded and prediction_files.is_text_file(path):
-            screen.line(f"Wrote {path}", "green")
-            continue
-        for index in file_tensors:
-            values = outputs[index].values
-            description = f"{values.dtype} {format_shape(values.shape)}"
-            screen.line(f"Wrote '{state.graph.names(index)[0]}' {description} to {path}", "green")
-    if not files and is_decoded:
-        show_predictions(screen, predictions)
+    for file in files:
+        _report_file(screen, file.path, [outputs[index] for index in file.tensors], batch)
+    if not files:
+        table.show(screen)
     if plot_path:
-        write_plot(plot_path, None, None, predictions)
+        write_plot(plot_path, None, None, plotted.collect(), Notifier(screen.note))
         screen.line(f"Wrote {plot_path}", "green")
-    if not files and not is_decoded:
-        for index in tensors:
-            show_array(screen, state.graph.names(index)[0], outputs[index].values)
+    screen.repeat_warnings()
+
+
+def _report_file(
+    screen: Screen, path: Path, outputs: Sequence[OutputName], last_batch: PredictionBatch
+) -> None:
+    """Say that a file was written and, unless it lists classes or boxes, which arrays it has."""
+    if last_batch.predictions.format and prediction_files.is_text_file(path):
+        screen.line(f"Wrote {path}", "green")
+        return
+    for output in outputs:
+        array = last_batch.predictions[output.position]
+        description = f"{array.dtype} {format_shape((last_batch.total, *array.shape[1:]))}"
+        screen.line(f"Wrote '{output.name}' {description} to {path}", "green")
 
 
 def _assign_output_files(
@@ -89,6 +103,9 @@ def _assign_output_files(
     numbered files: `out.npy`, `out.1.npy` and so on.
     """
     named_paths = split_named_paths(arguments)
+    for _, text in named_paths:
+        if text.endswith(("/", os.sep)):
+            raise WriteError(f"cannot write {text}: give a file, such as {text}predictions.csv")
     names = [name for name, _ in named_paths]
     paths = [Path(path) for _, path in named_paths]
     # `[None]` is a single FILE without a NAME.
@@ -118,16 +135,14 @@ def _check_outputs(
         prediction_files.check_predictions_suffix(file.path)
 
 
-def _name_outputs(
-    context: TaskContext, tensors: Sequence[int], predictions: Predictions
-) -> dict[int, OutputArray]:
-    """Return each output's array by tensor index, with a unique name and its class names."""
+def _name_outputs(context: TaskContext, tensors: Sequence[int]) -> dict[int, OutputName]:
+    """Return a unique name for each output, and its class names, by tensor index."""
     state = context.state
     names = {index: state.graph.names(index)[0] for index in tensors}
     if len(set(names.values())) < len(names):
         names = {index: f"{index}_{name}" for index, name in names.items()}
     class_names = context.dataset.read_class_names()
     return {
-        index: OutputArray(names[index], values, class_names or state.labels(index))
-        for index, values in zip(tensors, predictions, strict=True)
+        index: OutputName(position, names[index], class_names or state.labels(index))
+        for position, index in enumerate(tensors)
     }

@@ -67,12 +67,13 @@ def run_train(options: Options) -> None:
     view = _make_upstream_view(model, options, screen) if has_raw_data else RunView(screen)
     outputs = TrainingOutputs(model, options if cluster.rank == 0 else {}, view.screen)
     outputs.check_paths()
+    outputs.check_adapter_options()
     if options.get("dequantize"):
         model.update(dequantize_model(model.state))
     if has_raw_data:
         settings = apply_num_classes(model, settings)  # The head sets the size of a raw target.
         data = _load_raw_data(model, options, settings)
-        settings = replace(disable_auto_tuning(settings), shuffle=False)
+        settings = replace(disable_auto_tuning(settings), shuffle=False, allow_worse=True)
         graph_listing = []
     else:
         _announce_stored_settings(model, Notifier(view.on_note))
@@ -88,18 +89,23 @@ def run_train(options: Options) -> None:
             extensions = replace(
                 extensions,
                 split=partial(split_whole_batches, adds_accuracy=_wants_accuracy(options)),
+                keeps_classes=False,
                 # As in upstream, `--num_of_trainable_ops 0` runs without training anything.
                 allow_frozen=settings.train_last == 0,
             )
         try:
             history = model.fit(data, settings, view, extensions)
         except (StopRequested, Exception) as error:
+            view.screen.show_held_warnings()
             outputs.rescue("interrupted" if isinstance(error, StopRequested) else "last-good")
             if isinstance(error, StopRequested | DivergedError):
                 # All ranks raise these together. They wait here until rank 0 has saved the model.
                 cluster.broadcast_object(None)
             raise
-        outputs.write(history)
+        try:
+            outputs.write(history, is_rejected=history.is_worse and not settings.allow_worse)
+        finally:
+            view.screen.repeat_warnings()
     if phases.polls_memory:
         screen.lines(log_format.format_memory(phases))
 
@@ -116,6 +122,7 @@ class _CommandCallback(Callback):
     graph_listing: list[str]  # Shown once the run has passed its checks, so errors stand out.
 
     def on_setup(self, run: Run) -> None:
+        self.view.screen.show_held_warnings()  # `--quantize` may set up a second run.
         self.outputs.attach(run)
         stop_event = self.signal_handlers.enter_context(catch_stop_signals())
         self.view.is_stop_requested = stop_event.is_set
@@ -139,6 +146,7 @@ class _CommandCallback(Callback):
         step_count = len(history.epochs) * steps_per_epoch
         self.phases.end()
         view.close()
+        view.screen.hold_warnings()
         if isinstance(view, UpstreamView):
             timing = log_format.format_timing(self.phases, history.epochs, steps_per_epoch)
             view.stdout.lines(timing)

@@ -30,40 +30,46 @@ class _BestFitAllocator:
     """Allocates the smallest free block that fits, in an address space that grows at its end."""
 
     def __init__(self) -> None:
-        self._free_blocks: list[tuple[int, int]] = []  # Sorted (start, stop).
+        self._by_size: list[tuple[int, int]] = []  # The size and start of each free block, sorted.
+        self._stops: dict[int, int] = {}  # Where each free block ends, by its start.
+        self._starts: dict[int, int] = {}  # Where each free block starts, by its end.
         self.size = 0
 
     def allocate(self, size: int) -> int:
         """Reserve `size` bytes and return their offset."""
-        blocks = self._free_blocks
-        fitting = [
-            (stop - start, i) for i, (start, stop) in enumerate(blocks) if stop - start >= size
-        ]
-        if fitting:
-            block_size, position = min(fitting)
-            start, stop = blocks[position]
+        position = bisect.bisect_left(self._by_size, (size, 0))
+        if position < len(self._by_size):
+            block_size, start = self._by_size[position]
+            self._remove_block(start)
             if block_size > size:
-                blocks[position] = (start + size, stop)
-            else:
-                blocks.pop(position)
+                self._add_block(start + size, start + block_size)
             return start
-        start = self.size
-        if blocks and blocks[-1][1] == self.size:  # Extend the free block at the end.
-            start, _ = blocks.pop()
+        start = self._starts.get(self.size, self.size)
+        if start < self.size:  # Extend the free block at the end.
+            self._remove_block(start)
         self.size = start + size
         return start
 
     def free(self, start: int, stop: int) -> None:
         """Release a block, and merge it with its free neighbours."""
-        blocks = self._free_blocks
-        first = last = bisect.bisect(blocks, (start, stop))
-        if first and blocks[first - 1][1] == start:
-            first -= 1
-            start = blocks[first][0]
-        if last < len(blocks) and blocks[last][0] == stop:
-            stop = blocks[last][1]
-            last += 1
-        blocks[first:last] = [(start, stop)]
+        if start in self._starts:
+            start = self._starts[start]
+            self._remove_block(start)
+        if stop in self._stops:
+            stop = self._remove_block(stop)
+        self._add_block(start, stop)
+
+    def _add_block(self, start: int, stop: int) -> None:
+        bisect.insort(self._by_size, (stop - start, start))
+        self._stops[start] = stop
+        self._starts[stop] = start
+
+    def _remove_block(self, start: int) -> int:
+        """Take the free block at `start` off the lists, and return where it ends."""
+        stop = self._stops.pop(start)
+        del self._starts[stop]
+        del self._by_size[bisect.bisect_left(self._by_size, (stop - start, start))]
+        return stop
 
 
 def plan_arena(schedule: Schedule, lanes: int, passes: Passes) -> Arena:

@@ -21,7 +21,7 @@ from ..graph.ops.views import View
 from ..graph.value import Value
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Node:
     """An operator with the values that it reads and writes."""
 

@@ -202,10 +202,9 @@ class _ScheduleBuilder:
         outputs = [
             self.ensure_computed(value) if OUTPUT in read_slots else None for value in node.outputs
         ]
-        dxs = [
-            self._make_gradient_buffer(node, slot) if slot in slots else None
-            for slot in range(len(node.inputs))
-        ]
+        dxs: list[Value | None] = [None] * len(node.inputs)
+        for slot in slots:
+            dxs[slot] = self._make_gradient_buffer(node, slot)
         step = replace(
             _make_operator_step(node, "backward"),
             inputs=inputs,

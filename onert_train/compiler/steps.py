@@ -20,7 +20,7 @@ from .program import Node
 Phase = Literal["forward", "recompute", "backward"]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Step:
     """One call of `run`, on the arrays that hold `inputs`, `outputs`, `dys` and `dxs`."""
 

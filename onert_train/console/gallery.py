@@ -1,6 +1,7 @@
 """Draws sample images with the boxes, masks or classes that a model predicts for them."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,14 @@ from ..data.folders import IMAGE_SUFFIXES
 from ..data.image import decoding
 from ..errors import import_extra
 from ..kernels.arrays import Array
-from ..tasks.prediction import PixelBox, Predictions, spread_positions
+from ..tasks.prediction import (
+    PixelBox,
+    Prediction,
+    PredictionBatch,
+    PredictionFormat,
+    Predictions,
+    spread_positions,
+)
 from .screen import escape_controls
 
 MAX_IMAGES = 8
@@ -22,6 +30,30 @@ _MAX_NAME_LENGTH = 24
 _MASK_OPACITY = 0.55
 
 _Colour = tuple[float, float, float]
+
+
+class GallerySamples:
+    """Keeps the few samples that a plot draws, out of a stream of batches."""
+
+    def __init__(self) -> None:
+        self._samples: list[str] = []
+        self._answers: list[Sequence[Prediction]] = []
+        self._format: PredictionFormat | None = None
+
+    def add(self, batch: PredictionBatch) -> None:
+        predictions = batch.predictions
+        self._format = predictions.format
+        for row in spread_positions(batch.total, MAX_IMAGES):
+            if row in batch.rows and predictions.samples and predictions.answers:
+                self._samples.append(predictions.samples[row - batch.first_row])
+                self._answers.append(predictions.answers[row - batch.first_row])
+
+    def collect(self) -> Predictions:
+        predictions = Predictions()
+        predictions.samples = self._samples
+        predictions.answers = self._answers
+        predictions.format = self._format
+        return predictions
 
 
 def _choose_samples(predictions: Predictions) -> list[int]:

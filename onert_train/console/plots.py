@@ -1,5 +1,6 @@
 """The image that `--plot` writes: learning curves and confusion matrices above sample images."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from ..errors import SettingsError, import_extra
 from ..files import check_writable, open_atomic
 from ..kernels.arrays import Array
+from ..messages import Notifier
 from ..tasks.metrics.results import Evaluation, OutputMetrics
 from ..tasks.prediction import Predictions
 from ..training.results import History
@@ -38,14 +40,15 @@ def write_plot(
     path: Path,
     history: History | None,
     evaluation: Evaluation | None,
-    predictions: Predictions | None = None,
+    predictions: Predictions | None,
+    notifier: Notifier,
 ) -> None:
     """Plot the history's curves, the evaluation's confusion matrices and some predictions."""
     curves = collect_curves(history) if history else {}
     outputs = evaluation.outputs if evaluation else ()
     matrices = [(output, output.confusion) for output in outputs if output.confusion is not None]
     panel_count = len(curves) + len(matrices)
-    gallery_rows = gallery.count_rows(predictions) if predictions else 0
+    gallery_rows = 0 if predictions is None else gallery.count_rows(predictions)
     if not (panel_count or gallery_rows):
         raise SettingsError("--plot has nothing to draw: there are no epochs, classes or images")
 
@@ -64,10 +67,16 @@ def write_plot(
             _draw_curves(next(axes), by_split, title)
         for output, confusion in matrices:
             _draw_confusion_matrix(next(axes), output, confusion)
-    if predictions and gallery_rows:
+    if predictions is not None and gallery_rows:
         gallery.draw(sections[-1], predictions)
-    with open_atomic(path) as file:
+    with open_atomic(path) as file, warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "Glyph .* missing")
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=_DOTS_PER_INCH)
+    if any("Glyph" in str(warning.message) for warning in caught):
+        notifier.info(
+            f"Matplotlib's font lacks some letters of the names in {path}. Set font.family in "
+            "your matplotlibrc to one that has them."
+        )
 
 
 def _draw_curves(axis: Any, by_split: Mapping[str, Curve], title: str) -> None:

@@ -10,17 +10,20 @@ import io
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import IO, Any, BinaryIO, NamedTuple
+from zipfile import ZipFile
 
 import numpy as np
 
+from ..data.arrays.disk_array import DiskArray
 from ..errors import SettingsError
 from ..files import open_atomic
-from ..kernels.arrays import Array
+from ..kernels.arrays import Array, Shape
 from ..tasks.metrics.results import Mistake
-from ..tasks.prediction import Prediction, PredictionFormat, Predictions
+from ..tasks.prediction import Prediction, PredictionBatch, PredictionFormat, Predictions
 
 _JSON_FORMAT_VERSION = 1
 _DELIMITER_BY_SUFFIX = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
@@ -43,12 +46,26 @@ _RESERVED_NPZ_KEYS = ("file", "allow_pickle", "samples", "error")
 _FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r")  # A spreadsheet evaluates such a cell.
 
 
-class OutputArray(NamedTuple):
-    """The values of one model output for all samples."""
+class OutputName(NamedTuple):
+    """One of the model's outputs, as a file names it."""
 
+    position: int  # Among the arrays of a batch.
     name: str
-    values: Array  # With the samples on axis 0.
     class_names: Sequence[str]
+
+
+class PredictionWriter:
+    """Writes predictions to a file one batch at a time, so that they need not fit in memory."""
+
+    def __init__(self, file: BinaryIO, outputs: Sequence[OutputName]) -> None:
+        self._file = file
+        self._outputs = outputs
+
+    def add(self, batch: PredictionBatch) -> None:
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """Complete the file after the last batch."""
 
 
 def is_text_file(path: Path) -> bool:
@@ -70,18 +87,20 @@ def check_mistakes_suffix(path: Path) -> None:
         raise SettingsError(f"--mistakes writes .csv, .tsv or .json, but not {path}")
 
 
-def write_predictions(path: Path, outputs: Sequence[OutputArray], predictions: Predictions) -> None:
-    """Write outputs, with the sample names and decoded predictions if the format can hold them."""
+@contextmanager
+def open_prediction_file(path: Path, outputs: Sequence[OutputName]) -> Iterator[PredictionWriter]:
+    """Return a writer for the path's format. The file appears once the block ends without error."""
     suffix = path.suffix.lower()
     with open_atomic(path) as file:
+        writer: PredictionWriter
         if suffix in _DELIMITER_BY_SUFFIX:
-            _write_table(file, _make_rows(outputs, predictions), _DELIMITER_BY_SUFFIX[suffix])
-        elif suffix == ".json":
-            _write_json(file, _make_json_document(outputs, predictions))
-        elif suffix == ".npz":
-            _write_npz(file, outputs, predictions)
+            writer = _TableWriter(file, outputs, _DELIMITER_BY_SUFFIX[suffix])
         else:
-            np.save(file, outputs[0].values)
+            writer = {".json": _JsonWriter, ".npz": _NpzWriter}.get(suffix, _NpyWriter)(
+                file, outputs
+            )
+        yield writer
+        writer.finish()
 
 
 def write_mistakes(path: Path, mistakes_by_split: Mapping[str, Sequence[Mistake]]) -> None:
@@ -96,16 +115,60 @@ def write_mistakes(path: Path, mistakes_by_split: Mapping[str, Sequence[Mistake]
             header = ["part", *(field.name for field in fields(Mistake))]
             _write_table(file, [header, *(list(record.values()) for record in records)], delimiter)
         else:
-            _write_json(file, {"format": _JSON_FORMAT_VERSION, "mistakes": records})
+            document = {"format": _JSON_FORMAT_VERSION, "mistakes": records}
+            file.write(f"{json.dumps(document)}\n".encode())
 
 
-def _write_npz(file: BinaryIO, outputs: Sequence[OutputArray], predictions: Predictions) -> None:
-    arrays: dict[str, Any] = {_make_npz_key(output.name): output.values for output in outputs}
-    if predictions.samples:
-        arrays["samples"] = np.array(predictions.samples)
-    if predictions.format:
-        arrays |= predictions.format.make_arrays(predictions.answers)
-    np.savez(file, **arrays)
+class _NpyWriter(PredictionWriter):
+    def add(self, batch: PredictionBatch) -> None:
+        array = batch.predictions[self._outputs[0].position]
+        if batch.first_row == 0:
+            _write_npy_header(self._file, (batch.total, *array.shape[1:]), array.dtype)
+        self._file.write(array.tobytes())
+
+
+class _NpzWriter(PredictionWriter):
+    """An archive holds one array after another, so they are first collected in temporary files."""
+
+    def __init__(self, file: BinaryIO, outputs: Sequence[OutputName]) -> None:
+        super().__init__(file, outputs)
+        self._arrays: dict[str, DiskArray] = {}
+        self._samples: list[str] = []
+
+    def add(self, batch: PredictionBatch) -> None:
+        predictions = batch.predictions
+        arrays = {_make_npz_key(out.name): predictions[out.position] for out in self._outputs}
+        if predictions.format:
+            arrays |= predictions.format.make_arrays(predictions.answers)
+        _store_rows(self._arrays, arrays, batch)
+        self._samples += predictions.samples
+
+    def finish(self) -> None:
+        with ZipFile(self._file, "w") as archive:
+            for key, array in self._arrays.items():
+                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                    _write_npy_header(member, array.column.shape, array.column.dtype)
+                    member.writelines(chunk.tobytes() for _, chunk in array.column.chunks())
+            if self._samples:
+                dtype = np.dtype((np.str_, max(1, *map(len, self._samples))))
+                with archive.open("samples.npy", "w", force_zip64=True) as member:
+                    _write_npy_header(member, (len(self._samples),), dtype)
+                    member.writelines(np.array(name, dtype).tobytes() for name in self._samples)
+
+
+def _write_npy_header(file: IO[bytes], shape: Shape, dtype: np.dtype[Any]) -> None:
+    header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, header)
+
+
+def _store_rows(
+    stored: dict[str, DiskArray], arrays: Mapping[str, Array], batch: PredictionBatch
+) -> None:
+    """Add a batch's arrays to those for all samples, which are created on first use."""
+    for key, array in arrays.items():
+        if key not in stored:
+            stored[key] = DiskArray((batch.total, *array.shape[1:]), array.dtype)
+        stored[key].write(batch.first_row, array)
 
 
 def _make_npz_key(tensor_name: str) -> str:
@@ -131,77 +194,109 @@ def _format_cell(value: object) -> str:
     return f"{value:.7g}" if type(value) is float else str(value)
 
 
-def _make_rows(
-    outputs: Sequence[OutputArray], predictions: Predictions
-) -> Iterator[Sequence[object]]:
-    """Return a table's header and rows, with the raw outputs unless the task leaves them out."""
-    if predictions.format and not predictions.format.keeps_outputs:
-        return _make_prediction_rows(predictions, predictions.format)
-    return _make_output_rows(outputs, predictions)
+class _TableWriter(PredictionWriter):
+    """Writes a row per sample with its raw outputs, or else a row per prediction such as a box."""
+
+    def __init__(self, file: BinaryIO, outputs: Sequence[OutputName], delimiter: str) -> None:
+        super().__init__(file, outputs)
+        self._delimiter = delimiter
+
+    def add(self, batch: PredictionBatch) -> None:
+        table_format = batch.predictions.format
+        if table_format and not table_format.keeps_outputs:
+            rows = _make_prediction_rows(batch, table_format)
+        else:
+            rows = _make_output_rows(self._outputs, batch.predictions)
+        if batch.first_row > 0:
+            next(rows)  # The header.
+        _write_table(self._file, rows, self._delimiter)
 
 
 def _make_prediction_rows(
-    predictions: Predictions, table_format: PredictionFormat
+    batch: PredictionBatch, table_format: PredictionFormat
 ) -> Iterator[Sequence[object]]:
     """Yield a header and a row per prediction, such as a box. A sample without any is blank."""
     yield "sample", *table_format.file_columns
-    names = predictions.samples or range(len(predictions.answers))
+    names = batch.predictions.samples or batch.rows
     empty_row = [None] * len(table_format.file_columns)
-    for name, answers in zip(names, predictions.answers, strict=True):
+    for name, answers in zip(names, batch.predictions.answers, strict=True):
         for row in table_format.make_file_rows(answers) or [empty_row]:
             yield name, *row
 
 
 def _make_output_rows(
-    outputs: Sequence[OutputArray], predictions: Predictions
+    outputs: Sequence[OutputName], predictions: Predictions
 ) -> Iterator[Sequence[object]]:
     """Yield a header and a row per sample: any name and best prediction, and its outputs."""
     header = ["sample"] if predictions.samples else []
     if predictions.format:
         header += predictions.format.file_columns
-    yield *header, *(name for output in outputs for name in _make_column_names(output))
-    for position, arrays in enumerate(zip(*(output.values for output in outputs), strict=True)):
+    arrays = [predictions[output.position] for output in outputs]
+    for output, array in zip(outputs, arrays, strict=True):
+        header += _make_column_names(output, array[0].size)
+    yield header
+    for position, sample in enumerate(zip(*arrays, strict=True)):
         row: list[object] = [predictions.samples[position]] if predictions.samples else []
         if predictions.format:
             row += predictions.format.make_file_rows(predictions.answers[position])[0]
-        yield *row, *(value for array in arrays for value in np.ravel(array))
+        yield *row, *(value for array in sample for value in np.ravel(array))
 
 
-def _make_column_names(output: OutputArray) -> Sequence[str]:
+def _make_column_names(output: OutputName, count: int) -> Sequence[str]:
     """Return a name for each of a sample's values: its class name, or else a numbered name."""
-    count = output.values[0].size
     if len(output.class_names) == count and not all(map(str.isdigit, output.class_names)):
         return output.class_names
     return [f"{output.name}_{i}" for i in range(count)] if count > 1 else [output.name]
 
 
-def _write_json(file: BinaryIO, document: Mapping[str, Any]) -> None:
-    file.write(json.dumps(document).encode() + b"\n")
+class _JsonWriter(PredictionWriter):
+    """Writes a record per sample, or just the arrays by name if there is nothing else to say."""
 
+    def __init__(self, file: BinaryIO, outputs: Sequence[OutputName]) -> None:
+        super().__init__(file, outputs)
+        self._arrays: dict[str, DiskArray] = {}
 
-def _make_json_document(outputs: Sequence[OutputArray], predictions: Predictions) -> dict[str, Any]:
-    """Return a record per sample, or just the arrays by name if there is nothing else to say."""
-    prediction_format = predictions.format
-    if not (predictions.samples or prediction_format):
-        return {output.name: _to_json_numbers(output.values) for output in outputs}
-    records = []
-    for row, name in enumerate(predictions.samples or range(len(predictions.answers))):
-        record: dict[str, Any] = {"sample": name}
-        if prediction_format:
+    def add(self, batch: PredictionBatch) -> None:
+        predictions = batch.predictions
+        if not (predictions.samples or predictions.format):
+            arrays = {output.name: predictions[output.position] for output in self._outputs}
+            _store_rows(self._arrays, arrays, batch)
+            return
+        if batch.first_row == 0:
+            task = json.dumps(predictions.format.task_name if predictions.format else None)
+            self._write(f'{{"format": {_JSON_FORMAT_VERSION}, "job": {task}, "samples": [')
+        for position, name in enumerate(predictions.samples or batch.rows):
+            record = {"sample": name, **self._describe_sample(predictions, position)}
+            self._write_item(batch.first_row + position, record)
+
+    def finish(self) -> None:
+        for position, (name, array) in enumerate(self._arrays.items()):
+            self._write(f"{'], ' if position else '{'}{json.dumps(name)}: [")
+            for rows, chunk in array.column.chunks():
+                for row, values in zip(rows, chunk, strict=True):
+                    self._write_item(row, _to_json_numbers(np.asarray(values)))
+        self._write("]}\n")
+
+    def _describe_sample(self, predictions: Predictions, row: int) -> dict[str, Any]:
+        record: dict[str, Any] = {}
+        if predictions.format:
             record["answers"] = [
-                _prediction_to_dict(answer, prediction_format)
+                _prediction_to_dict(answer, predictions.format)
                 for answer in predictions.answers[row]
             ]
-        if prediction_format is None or prediction_format.keeps_outputs:
+        if predictions.format is None or predictions.format.keeps_outputs:
             record["outputs"] = {
-                output.name: _to_json_numbers(output.values[row]) for output in outputs
+                output.name: _to_json_numbers(predictions[output.position][row])
+                for output in self._outputs
             }
-        records.append(record)
-    return {
-        "format": _JSON_FORMAT_VERSION,
-        "job": prediction_format.task_name if prediction_format else None,
-        "samples": records,
-    }
+        return record
+
+    def _write_item(self, index: int, value: object) -> None:
+        """Write an item of a JSON list."""
+        self._write(f"{', ' if index else ''}{json.dumps(value)}")
+
+    def _write(self, text: str) -> None:
+        self._file.write(text.encode())
 
 
 def _prediction_to_dict(

@@ -37,6 +37,7 @@ def write_run_report(path: Path, history: History, command_options: Mapping[str,
         head=_drop_none(asdict(history.head)) if history.head else None,
         after=_evaluation_to_dict(history.after),
         final=_evaluation_to_dict(history.final),
+        is_worse=history.is_worse,
         profile=[asdict(entry) for entry in history.profile] or None,
     )
 

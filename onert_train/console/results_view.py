@@ -44,7 +44,7 @@ def show_outcome(screen: Screen, history: History) -> None:
     if history.before and history.after:
         _show_before_and_after(screen, history.before, history.after, history.info)
     screen.line()
-    if history.final:
+    if history.final and history.final is not history.after:
         split = "validation" if history.info.validation_samples else "training"
         summary = _summarize(history.final)
         screen.line(f"Final model, on the {split} data: {summary}", "bold")

@@ -80,6 +80,8 @@ class Screen:
         )
         if not self.console.is_terminal:
             self.console.width = _PIPE_WIDTH
+        self._warnings: list[str] = []
+        self._first_held: int | None = None  # From this index on, warnings are not yet printed.
 
     def line(self, text: str = "", style: str = "") -> None:
         """Print one line, wrapped between words in a terminal."""
@@ -95,9 +97,33 @@ class Screen:
         print(text, file=self.console.file, flush=True)
 
     def note(self, text: str) -> None:
-        """Print a message unwrapped, so that flags can be copied from it. Warnings are yellow."""
-        is_warning = isinstance(text, Message) and text.severity == "warning"
-        self.lines([text], "yellow" if is_warning else "")
+        """Print a message. Only warnings are wrapped, so that flags can be copied from the rest."""
+        if not (isinstance(text, Message) and text.severity == "warning"):
+            self.lines([text])
+            return
+        self._warnings.append(text)
+        if self._first_held is None:
+            self.line(text, "yellow")
+
+    def hold_warnings(self) -> None:
+        """Keep further warnings for `repeat_warnings`, which would print them twice in a row."""
+        self._first_held = len(self._warnings)
+
+    def show_held_warnings(self) -> None:
+        """Print the warnings that were held, and print later ones at once again."""
+        if self._first_held is not None:
+            for text in self._warnings[self._first_held :]:
+                self.line(text, "yellow")
+        self._first_held = None
+
+    def repeat_warnings(self) -> None:
+        """Print all warnings so far. A command ends with them, since that is where users look."""
+        if self._warnings:
+            self.line()
+        for text in dict.fromkeys(self._warnings):
+            self.line(text, "yellow")
+        self._warnings = []
+        self._first_held = None
 
     def heading(self, text: str) -> None:
         """Print an empty line and a bold title."""

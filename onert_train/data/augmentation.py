@@ -29,7 +29,7 @@ class Augmentation(NamedTuple):
     epoch: int
     flip: bool
     crop: bool
-    jitter: bool = False  # Flips, zoom and stretch for images; a random window for audio.
+    jitter: bool = False  # Zoom and stretch for images; a random window for audio.
 
     @property
     def crops(self) -> bool:
@@ -43,7 +43,7 @@ class Augmentation(NamedTuple):
         """
         rng = np.random.default_rng([self.seed, Stream.AUGMENTATION, self.epoch, row])
         flip_draw, size_draw, left_draw, top_draw, aspect_draw = rng.random(5)
-        flip = (self.flip or self.jitter) and flip_draw < 0.5
+        flip = self.flip and flip_draw < 0.5
         if not self.crops:
             return AugmentParams(flip)
         if self.jitter:

@@ -5,10 +5,12 @@ A format reads the path into `Column`s. Each is one input or target of all sampl
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 from .columns import Column
+from .folders import is_excluded, list_files, list_subfolders
 
 _Result = TypeVar("_Result")
 
@@ -24,6 +26,8 @@ ColumnKey = str | int | None
 
 SUPPORTED_DATA = "--data takes an .npz, CSV or JSONL file, or a folder of arrays, images or audio"
 
+MAX_NAMED_FILES = 5
+
 
 class FormatHints(NamedTuple):
     """What is known before a path is read: the user's choice of columns, and the model's needs."""
@@ -31,6 +35,8 @@ class FormatHints(NamedTuple):
     label_column: ColumnKey = None
     text_column: ColumnKey = None
     expected: DataKind = None
+    ignored_columns: Sequence[str | int] = ()
+    excluded: Sequence[str] = ()  # Patterns of files and folders to leave out.
 
     @property
     def selects_columns(self) -> bool:
@@ -38,16 +44,46 @@ class FormatHints(NamedTuple):
         return self.label_column is not None or self.text_column is not None
 
 
-class Splits(NamedTuple):
-    """The columns of a dataset. Each split is an input column and, if it has one, a target column.
+class LeftOut(NamedTuple):
+    """Some files, rows or columns that are not used."""
 
-    `validation` is None or empty if the dataset has no validation split of its own. It may also be
-    a path, which is opened as a dataset when it is needed.
+    message: str  # A sentence that names them and gives the reason. It has no full stop.
+    files: Sequence[Path] = ()
+    is_warning: bool = False  # Whether the user may well have meant them to be used.
+
+
+def leave_out(files: Sequence[Path], reason: str, is_warning: bool = False) -> list[LeftOut]:
+    """Return the entry for unused files, or nothing if there are none."""
+    if not files:
+        return []
+    listing = ", ".join(map(str, files[:MAX_NAMED_FILES]))
+    if len(files) > MAX_NAMED_FILES:
+        listing += ", ..."
+    subject = "1 file is" if len(files) == 1 else f"{len(files):,} files are"
+    return [LeftOut(f"{subject} left out ({listing}): {reason}", files, is_warning)]
+
+
+def leave_out_columns(table: Path, names: Sequence[str]) -> list[LeftOut]:
+    """Return the entry for a table's unused columns or fields, or nothing if there are none."""
+    if not names:
+        return []
+    listing = ", ".join(f"'{name}'" for name in names)
+    subject = "1 column is" if len(names) == 1 else f"{len(names):,} columns are"
+    return [LeftOut(f"{subject} not used in {table}: {listing}")]
+
+
+class Splits(NamedTuple):
+    """The columns of a dataset, and what they leave out.
+
+    Each split is an input column and, if it has one, a target column. `validation` is empty if the
+    dataset has no validation split of its own. Each column lists its files in `paths`.
     """
 
     train: Sequence[Column]
-    validation: Sequence[Column] | Path | None = None
+    validation: Sequence[Column] = ()
     no_targets_message: str = ""  # The error to show if targets are needed and `train` has none.
+    left_out: Sequence[LeftOut] = ()
+    other_files: Sequence[Path] = ()  # Files that were read but hold no samples, such as a legend.
 
 
 class DataPath:
@@ -58,15 +94,40 @@ class DataPath:
         path: Path,
         hints: FormatHints,
         read_any_format: Callable[["DataPath"], Splits],
-        config_file: Path | None = None,
+        root: Path | None = None,
     ) -> None:
+        """`root` is the path that the user gave, if this one lies within it."""
         self.path = path
         self.hints = hints
-        self.config_file = config_file  # The file describing this folder, if the user named it.
         self.is_folder = path.is_dir()
         self.suffix = path.suffix.lower()
+        self._root = root or path
         self._read_any_format = read_any_format
         self._cache: dict[object, Any] = {}
+
+    @cached_property
+    def _all_files(self) -> list[Path]:
+        return list_files(self.path) if self.is_folder else []
+
+    @cached_property
+    def files(self) -> list[Path]:
+        """A folder's files at any depth, sorted, without hidden and excluded ones."""
+        return [path for path in self._all_files if not self.is_excluded(path)]
+
+    @property
+    def excluded_files(self) -> list[Path]:
+        return [path for path in self._all_files if self.is_excluded(path)]
+
+    def is_excluded(self, path: Path, root: Path | None = None) -> bool:
+        return is_excluded(path, root or self._root, self.hints.excluded)
+
+    def list_subfolders(self, folder: Path) -> list[Path]:
+        """Return the folders directly inside `folder`, sorted, without excluded ones."""
+        return [path for path in list_subfolders(folder) if not self.is_excluded(path)]
+
+    def get_names(self, file: Path) -> list[str]:
+        """Return the names of the folders down to a file, and its own without the suffix."""
+        return [*file.relative_to(self.path).parts[:-1], file.stem]
 
     @property
     def may_be_media_folder(self) -> bool:
@@ -79,12 +140,9 @@ class DataPath:
             self._cache[compute] = compute(self)
         return cast(_Result, self._cache[compute])
 
-    def read_folder(
-        self, folder: Path, expected: DataKind, config_file: Path | None = None
-    ) -> Splits:
-        """Read another folder in whichever format it has, for a format that only points to data."""
-        hints = FormatHints(expected=expected)
-        return self._read_any_format(DataPath(folder, hints, self._read_any_format, config_file))
+    def read_path(self, path: Path) -> Splits:
+        """Read a file or folder within this one, in whichever format it has."""
+        return self._read_any_format(DataPath(path, self.hints, self._read_any_format, self._root))
 
 
 class DataFormat(ABC):
@@ -102,6 +160,9 @@ class DataFormat(ABC):
                 inputs = ArrayColumn(rows[:, :8], str(data.path))
                 labels = ArrayColumn(rows[:, 8], str(data.path))
                 return Splits(train=[inputs, labels])
+
+    A format for folders sets each column's `paths`, and puts the files that it skips on purpose in
+    `Splits.left_out`. Other unread files that look like the samples stop the run.
     """
 
     @abstractmethod
@@ -111,6 +172,14 @@ class DataFormat(ABC):
         The first format that matches reads the path. Raise `DataError` only for files that are
         clearly in this format and damaged, because no later format is then tried.
         """
+
+    def count_annotated_images(self, data: DataPath) -> int | None:
+        """Return how many images of a folder that matches have annotations in this format.
+
+        One folder may hold annotations in several formats, and the one that covers most images
+        reads it. Formats that do not compete in this way return None.
+        """
+        return None
 
     @abstractmethod
     def read(self, data: DataPath) -> Splits:

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from ..files import PathLike
 from ..kernels.arrays import Array
-from ..settings import Settings
-from .base import DataKind
+from ..messages import Notifier
+from ..settings import ResizeMode, Settings
+from .base import DataKind, LeftOut
 from .columns import Column, FetchedSamples, NamedColumn
 from .labels import read_labels
 from .scaling import ChannelValues
@@ -27,6 +28,8 @@ class DataOptions:
 
     mean: ChannelValues = None
     std: ChannelValues = None
+    has_pixel_range: bool | None = None  # Whether the mean and std come from `--input-range`.
+    resize: ResizeMode | None = None
     labels: LabelSource = None
     tokenizer: Path | None = None
     sequence_length: int | None = None
@@ -48,6 +51,7 @@ class Contents:
     # Reads the samples at these indices from a user's dataset object (`Data.from_samples`).
     fetch: Callable[[Array], FetchedSamples] | None = None
     no_targets_reason: str = ""  # The error message if targets are needed and the files have none.
+    left_out: Sequence[LeftOut] = ()
 
     def columns(self) -> list[Column]:
         columns = [column for _, column in (*self.inputs, *self.targets)]
@@ -142,6 +146,14 @@ class Dataset:
     def validation_for(self, settings: Settings) -> "Dataset | None":
         """Return the validation data, unless `--validation-split` takes its place."""
         return None if settings.validation_split else self.validation
+
+    def report_left_out(self, notifier: Notifier) -> None:
+        """Name the files, rows and columns that are not used, also in the validation data."""
+        for entry in self.contents.get().left_out:
+            report = notifier.warn if entry.is_warning else notifier.info
+            report(f"{entry.message}.")
+        if self.explicit_validation:
+            self.explicit_validation.report_left_out(notifier)
 
     def read_class_names(self) -> list[str]:
         """Return the names that the user gave with `--labels`."""

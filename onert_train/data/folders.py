@@ -2,7 +2,8 @@
 
 import os
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -69,6 +70,24 @@ def sort_paths(paths: Iterable[Path]) -> list[Path]:
 
 def filter_by_suffix(files: Iterable[Path], suffixes: Collection[str]) -> list[Path]:
     return [path for path in files if path.suffix.lower() in suffixes]
+
+
+def is_excluded(path: Path, root: Path, patterns: Sequence[str]) -> bool:
+    """Return whether a pattern matches a file or folder, or a folder that it is in.
+
+    A pattern may be a name, a path relative to `root`, or a path that begins with `root`.
+    """
+    if not patterns or not path.is_relative_to(root):
+        return False
+    parts = path.relative_to(root).parts
+    prefixes = ["/".join(parts[:count]) for count in range(1, len(parts) + 1)]
+    names = [*parts, *prefixes, *((root / prefix).as_posix() for prefix in prefixes)]
+    wanted = [normalize_name(Path(pattern).as_posix()) for pattern in patterns]
+    return any(
+        name == pattern or fnmatchcase(name, pattern)
+        for name in map(normalize_name, names)
+        for pattern in wanted
+    )
 
 
 def list_subfolders(folder: Path) -> list[Path]:

@@ -81,6 +81,7 @@ def require_shape(column: Column, port: Port, side: str) -> None:
         hint = f". All columns but the labels count as features: {features}"
         if len(column.names) > MAX_LISTED_FEATURES:
             hint += ", ..."
+        hint += ". --ignore-column leaves one out"
     is_table = isinstance(column, ArrayColumn) and column.lines is not None
     if is_table and column.shape[1:] == (math.prod(port.sample_shape) + 1,):
         hint += ". If one column holds the labels, give --label-column"

@@ -18,6 +18,8 @@ from .text_files import read_lines, require_decoded
 
 _NUMBERED_NAME = re.compile(r"([0-9]{1,9})(?:[\s_.,:;)-]+(.*))?", re.S)
 
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
+
 
 def _split_number(name: str) -> tuple[int | None, str]:
     """Split a leading number off a name: "3 lily" gives (3, "lily"), and "lily" (None, "lily")."""
@@ -109,9 +111,39 @@ def find_class_names(column: Column) -> list[str]:
         if _are_numbers(names):
             return []
         _require_consistent_spelling(column, names)
+    if all(map(_INTEGER.fullmatch, names)):
+        return sorted(names, key=int)
     if parse_class_numbers(names):
         return sorted(names, key=lambda name: _split_number(name)[0] or 0)
     return names
+
+
+def name_numeric_labels(
+    column: Column, class_count: int | None, known_names: Sequence[str], ignore_label: int | None
+) -> Column:
+    """Return a table's integer labels as class names if they cannot be indices, such as -1 or 2020.
+
+    They are names too if the model's classes are named by such numbers. `class_count` is the
+    model's, or None for a head that is yet to be made. Other columns are returned as they are.
+    """
+    if not isinstance(column, ArrayColumn) or isinstance(column, ClassNameColumn):
+        return column
+    is_text = column.dtype.kind in "US"
+    if len(column.shape) != 1 or not (is_text or column.lines is not None):
+        return column
+    if is_text and find_class_names(column):
+        return column
+    numbers = (_read_text_labels(column) if is_text else column.array).astype(np.float64)
+    is_whole = (abs(numbers) < 1e15).all() and (numbers == np.rint(numbers)).all()
+    if not is_whole or not len(numbers) or ignore_label in numbers:
+        return column
+    distinct = np.unique(numbers)
+    has_numbers_as_names = bool(known_names) and all(map(_INTEGER.fullmatch, known_names))
+    is_named_so = has_numbers_as_names and list(map(int, known_names)) != [*range(len(known_names))]
+    first_non_index = len(distinct) + 1 if class_count is None else class_count
+    if is_named_so or distinct[0] < 0 or distinct[0] >= first_non_index:
+        return ClassNameColumn(numbers.astype(np.int64).astype(str), column.origin, column.lines)
+    return column
 
 
 def encode_labels(column: Column, names: Sequence[str]) -> Column:
@@ -140,7 +172,11 @@ def _read_text_labels(column: Column) -> Array:
     labels = column.read_all()
     if labels.dtype.kind == "S":
         labels = np.char.decode(labels, "utf-8", "replace")
-    return labels if isinstance(column, ClassNameColumn) else np.char.strip(labels)
+    if isinstance(column, ClassNameColumn):
+        return labels
+    distinct, inverse = np.unique(np.char.strip(labels), return_inverse=True)
+    composed = np.array([unicodedata.normalize("NFC", label) for label in distinct.tolist()], str)
+    return np.asarray(composed[inverse].reshape(labels.shape))
 
 
 def _are_numbers(names: Sequence[str]) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import DataError
 from .audio.waveforms import AudioColumn
-from .base import SUPPORTED_DATA, DataFormat, DataKind, DataPath, Splits
+from .base import SUPPORTED_DATA, DataFormat, DataKind, DataPath, Splits, leave_out
 from .columns import ClassNameColumn, Column
 from .folders import (
     AUDIO,
@@ -17,11 +17,11 @@ from .folders import (
     MediaType,
     filter_by_suffix,
     list_files,
-    list_subfolders,
     normalize_accents,
+    normalize_name,
 )
 from .image.column import ImageColumn
-from .splits import get_validation_files, group_by_split
+from .splits import FilesBySplit, assign_splits, find_split, group_by_split
 
 _COLUMN_TYPES: Mapping[MediaType, type[ImageColumn | AudioColumn]] = {
     IMAGES: ImageColumn,
@@ -33,21 +33,67 @@ class ClassFoldersFormat(DataFormat):
     """A subfolder of images or audio per class, optionally within `train/` and `val/` folders."""
 
     def matches(self, data: DataPath) -> bool:
-        return data.may_be_media_folder and bool(list_subfolders(data.path))
+        return data.may_be_media_folder and bool(data.list_subfolders(data.path))
 
     def read(self, data: DataPath) -> Splits:
-        expected = data.hints.expected
-        splits = group_by_split(list_subfolders(data.path), lambda folder: [folder.name])
-        validation = next(iter(get_validation_files(splits)), None)
-        match splits.get("train"):
-            case [train] if list_subfolders(train):
-                return Splits(_read_class_folders(train, expected), validation)
-            case [train] if validation and None not in splits:
-                # The folders are splits without classes inside, not classes named after splits.
-                return data.read_folder(train, expected)._replace(validation=validation)
-            case [first, second, *_] if list_subfolders(first) and list_subfolders(second):
-                raise DataError(f"both {first} and {second} look like the training split; give one")
-        return Splits(_read_class_folders(data.path, expected))
+        subfolders = data.list_subfolders(data.path)
+        by_split = _find_split_folders(data, subfolders)
+        if list(by_split) == [None]:
+            return Splits(_read_class_folders(data, data.path, subfolders))
+        folders = assign_splits(by_split)
+        for group in folders.validation, folders.train if "train" in by_split else ():
+            if len(group) > 1:
+                raise DataError(
+                    f"both {group[0]} and {group[1]} look like the same split; leave one out with "
+                    "--exclude"
+                )
+        if None in by_split and "train" not in by_split:
+            splits = Splits(_read_class_folders(data, data.path, folders.train))
+        elif len(folders.train) == 1:
+            splits = data.read_path(folders.train[0])
+        else:
+            raise DataError(f"{data.path} has no training split; give one of its folders")
+
+        left_out = list(splits.left_out)
+        if "val" in by_split:
+            test_files = _list_files_in(data, by_split.get("test", []))
+            left_out += leave_out(test_files, "the test split; `eval` measures it")
+        if not folders.validation:
+            return splits._replace(left_out=left_out)
+        held_out = data.read_path(folders.validation[0])
+        if len(held_out.train) == len(splits.train):
+            return splits._replace(
+                validation=held_out.train, left_out=[*left_out, *held_out.left_out]
+            )
+        if len(splits.train) == 1:  # Only the validation data has labels, as in distillation.
+            return splits._replace(validation=held_out.train, left_out=left_out)
+        if not folders.validates_on_test:
+            raise DataError(held_out.no_targets_message)
+        test_files = _list_files_in(data, folders.validation)
+        left_out += leave_out(test_files, "a test split without classes")
+        return splits._replace(left_out=left_out)
+
+
+def _find_split_folders(data: DataPath, subfolders: Sequence[Path]) -> FilesBySplit:
+    """Group a folder's subfolders by split. Those under None are classes, or are stray."""
+    by_split = group_by_split(subfolders, lambda folder: [folder.name])
+    has_nested_training = any(map(data.list_subfolders, by_split.get("train", [])))
+    # Without subfolders, `train` beside `car` is a class, but beside `val` alone it is a split.
+    if has_nested_training or ("train" in by_split and None not in by_split and len(by_split) > 1):
+        return by_split
+    # Class folders may also stand beside a held-out folder that repeats their names.
+    names = {normalize_name(folder.name) for folder in subfolders}
+    regrouped: FilesBySplit = {}
+    for folder in subfolders:
+        split = find_split(folder.name, whole_name=True)
+        inner = {normalize_name(inner.name) for inner in data.list_subfolders(folder)}
+        is_held_out = split != "train" and (inner & names or (inner and None not in by_split))
+        regrouped.setdefault(split if is_held_out else None, []).append(folder)
+    return regrouped
+
+
+def _list_files_in(data: DataPath, folders: Sequence[Path]) -> list[Path]:
+    return [path for path in data.files if any(map(path.is_relative_to, folders))]
 
 
 class LooseFilesFormat(DataFormat):
@@ -55,39 +101,51 @@ class LooseFilesFormat(DataFormat):
 
     def matches(self, data: DataPath) -> bool:
         if data.is_folder:
-            return data.may_be_media_folder and bool(
-                filter_by_suffix(list_files(data.path), MEDIA_SUFFIXES)
-            )
+            return data.may_be_media_folder and bool(filter_by_suffix(data.files, MEDIA_SUFFIXES))
         return data.suffix in IMAGES.suffixes or data.suffix in AUDIO.suffixes
 
     def read(self, data: DataPath) -> Splits:
         if data.is_folder:
-            splits = read_unlabelled([data.path], data.hints.expected)
             message = f"{describe_missing_labels(data.path)}, and no boxes or masks"
         else:
-            splits = read_unlabelled([data.path], None)
             noun = "image" if data.suffix in IMAGES.suffixes else "audio file"
             message = f"{data.path} is a single {noun}; {SUPPORTED_DATA}"
-        return splits._replace(no_targets_message=message)
+        # The caller accounts for the files that are neither images nor audio.
+        return read_unlabelled([data])._replace(no_targets_message=message, left_out=())
 
 
 def describe_missing_labels(folder: Path) -> str:
     return f"{folder} has neither x.npy and y.npy nor a subfolder of images or audio per class"
 
 
-def read_unlabelled(paths: Sequence[Path], expected: DataKind) -> Splits:
+def read_unlabelled(sources: Sequence[DataPath]) -> Splits:
     """Read the images or audio among these files and, recursively, in these folders."""
-    groups = [(path, list_files(path) if path.is_dir() else [path]) for path in paths]
-    origin = f"{paths[0]} and others" if len(paths) > 1 else str(paths[0])
-    column, _ = _open_media(origin, groups, expected)
-    return Splits([column], no_targets_message=f"{origin} has no targets")
+    groups = [(data.path, data.files if data.is_folder else [data.path]) for data in sources]
+    first = sources[0]
+    origin = f"{first.path} and others" if len(sources) > 1 else str(first.path)
+    column, _ = _open_media(origin, groups, first.hints.expected)
+    used = set(column.paths)
+    others = [path for _, files in groups for path in files if path not in used]
+    left_out = leave_out(others, "not of the same kind as the samples")
+    return Splits([column], no_targets_message=f"{origin} has no targets", left_out=left_out)
 
 
-def _read_class_folders(folder: Path, expected: DataKind) -> Sequence[Column]:
-    """Return the files of all subfolders, and each file's subfolder name as its label."""
-    groups = [(subfolder, list_files(subfolder)) for subfolder in list_subfolders(folder)]
-    advice = "; each subfolder must be one class"
-    column, counts = _open_media(str(folder), groups, expected, advice)
+def open_media_files(origin: str, files: Sequence[Path], expected: DataKind) -> Column:
+    """Return a column of these files, all of which must be images or all audio."""
+    column, _ = _open_media(origin, [(path, [path]) for path in files], expected)
+    return column
+
+
+def _read_class_folders(
+    data: DataPath, folder: Path, class_folders: Sequence[Path]
+) -> Sequence[Column]:
+    """Return the files of these subfolders, and each file's subfolder name as its label."""
+    groups = [
+        (subfolder, [path for path in list_files(subfolder) if not data.is_excluded(path)])
+        for subfolder in class_folders
+    ]
+    advice = "; each subfolder must be one class, or be left out with --exclude"
+    column, counts = _open_media(str(folder), groups, data.hints.expected, advice)
     # A folder's name need not be UTF-8, but a class name must be, to be printed and stored.
     class_names = [
         os.fsencode(normalize_accents(subfolder.name)).decode(errors="backslashreplace")

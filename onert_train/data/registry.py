@@ -5,19 +5,26 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import DataError
+from .accounting import account_for_files
 from .arrays.formats import ArrayFileFormat, ArrayFolderFormat, is_archive
-from .base import SUPPORTED_DATA, DataFormat, DataKind, DataPath, FormatHints, Splits
+from .base import SUPPORTED_DATA, DataFormat, DataPath, FormatHints, Splits
+from .concatenation import concatenate_tables
 from .image.formats.coco import CocoFormat
 from .image.formats.masks import MaskFormat
 from .image.formats.voc import VocFormat
 from .image.formats.yolo import YoloConfigFormat, YoloFormat
 from .media import ClassFoldersFormat, LooseFilesFormat, describe_missing_labels, read_unlabelled
+from .tabular.file_table import FileTableFormat
 from .tabular.numeric_table import NumericTableFormat
+from .tabular.records import JSON_SUFFIXES, TABLE_SUFFIXES
+from .tabular.table_folder import TableFolderFormat
 from .text.corpus import CorpusFormat
 from .text.labelled_texts import TextRecordsFormat
+from .unsupported import describe_unsupported
 
 FORMATS: list[DataFormat] = [
     CorpusFormat(),
+    FileTableFormat(),
     NumericTableFormat(),
     TextRecordsFormat(),
     ArrayFolderFormat(),
@@ -26,13 +33,12 @@ FORMATS: list[DataFormat] = [
     YoloFormat(),
     CocoFormat(),
     MaskFormat(),
+    TableFolderFormat(),
     ClassFoldersFormat(),
     LooseFilesFormat(),
     ArrayFileFormat(),
 ]
 """The formats in order of precedence."""
-
-_ADVICE_BY_SUFFIX = {".zip": ". Unpack it", ".xlsx": ". Save it as CSV"}
 
 
 def register_format(format: DataFormat) -> None:
@@ -41,16 +47,20 @@ def register_format(format: DataFormat) -> None:
 
 
 def open_path(path: Path, hints: FormatHints) -> Splits:
-    """Read a file or folder with the first format that matches it."""
+    """Read a file or folder with the first format that matches it, and account for its files."""
     _require_exists(path)
-    return _read_any_format(DataPath(path, hints, _read_any_format))
+    data = DataPath(path, hints, _read_any_format)
+    splits = _read_any_format(data)
+    return account_for_files(data, splits) if data.is_folder else splits
 
 
-def open_files(paths: Sequence[Path], expected: DataKind) -> Splits:
-    """Read images or audio without targets from these files and, recursively, these folders."""
+def open_files(paths: Sequence[Path], hints: FormatHints) -> Splits:
+    """Read samples without targets: the rows of tables, or the images or audio at these paths."""
     for path in paths:
         _require_exists(path)
-    return read_unlabelled(paths, expected)
+    if all(path.suffix.lower() in (*TABLE_SUFFIXES, *JSON_SUFFIXES) for path in paths):
+        return concatenate_tables([open_path(path, hints) for path in paths])
+    return read_unlabelled([DataPath(path, hints, _read_any_format) for path in paths])
 
 
 def _require_exists(path: Path) -> None:
@@ -59,26 +69,45 @@ def _require_exists(path: Path) -> None:
 
 
 def _read_any_format(data: DataPath) -> Splits:
-    for data_format in FORMATS:
+    for position, data_format in enumerate(FORMATS):
         if data_format.matches(data):
-            return data_format.read(data)
+            return _choose_among_rivals(FORMATS[position:], data).read(data)
     if data.is_folder:
         raise DataError(_describe_unknown_folder(data))
     raise DataError(_describe_unknown_file(data))
 
 
+def _choose_among_rivals(formats: Sequence[DataFormat], data: DataPath) -> DataFormat:
+    """Return the first format, which matches, unless a later one annotates more of the images."""
+    best = formats[0]
+    best_count = best.count_annotated_images(data)
+    if best_count is None:
+        return best
+    for rival in formats[1:]:
+        count = rival.count_annotated_images(data)
+        if count is not None and count > best_count:
+            best = rival
+            best_count = count
+    return best
+
+
 def _describe_unknown_folder(data: DataPath) -> str:
     """Return the error message for a folder that no format matches."""
+    for path in data.files:
+        if message := describe_unsupported(path):
+            return message
     if data.hints.selects_columns:
         flag = "--label-column" if data.hints.text_column is None else "--text-column"
         return f"{flag} goes with a CSV file, but {data.path} is a folder"
     if data.hints.expected == "text":
-        return f"{data.path} is a folder, but texts must be in one CSV or JSONL file"
+        return f"{data.path} is a folder, but texts must be in a CSV or JSONL file"
     return describe_missing_labels(data.path)
 
 
 def _describe_unknown_file(data: DataPath) -> str:
     """Return the error message for a file that no format matches."""
+    if message := describe_unsupported(data.path):
+        return message
     mime_type = mimetypes.guess_type(data.path)[0] or ""
     if mime_type.startswith("image/"):
         description = "a single image"
@@ -86,5 +115,4 @@ def _describe_unknown_file(data: DataPath) -> str:
         description = f"a {data.suffix or 'plain'} file"
     if is_archive(data.path):
         description += " without arrays"
-    advice = _ADVICE_BY_SUFFIX.get(data.suffix, "")
-    return f"{data.path} is {description}; {SUPPORTED_DATA}{advice}"
+    return f"{data.path} is {description}; {SUPPORTED_DATA}"

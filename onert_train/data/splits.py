@@ -3,31 +3,28 @@
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import DataError
 from ..kernels.arrays import Array
 from ..random_streams import Stream
+from .base import LeftOut, leave_out
 
 # The spellings of each split. The first is its standard name.
-_TRAIN_NAMES = ("train",)
-_VALIDATION_NAMES = ("val", "valid", "validation")
-_TEST_NAMES = ("test",)
+_TRAIN_NAMES = ("train", "training")
+_VALIDATION_NAMES = ("val", "valid", "validation", "dev", "devel", "eval", "evaluation")
+_TEST_NAMES = ("test", "testing", "holdout")
 
-HELD_OUT_NAMES = (*_VALIDATION_NAMES, *_TEST_NAMES)
-"""The names of splits that may serve for validation, in order of preference."""
-
-SPLIT_NAMES = (*_TRAIN_NAMES, *HELD_OUT_NAMES)
 STANDARD_SPLITS = (_TRAIN_NAMES[0], _VALIDATION_NAMES[0], _TEST_NAMES[0])
-
-_STANDARD = "|".join(STANDARD_SPLITS)
-_ENDINGS = "|".join(name.removeprefix("val") for name in _VALIDATION_NAMES[1:])
+_SPLIT_BY_NAME = {
+    name: names[0] for names in (_TRAIN_NAMES, _VALIDATION_NAMES, _TEST_NAMES) for name in names
+}
+_ANY_NAME = "|".join(_SPLIT_BY_NAME)
 # A split's name as a word of a longer name, such as `Training`, `valid_set` or `instances_val2017`.
-_SPLIT_WORD = re.compile(
-    rf"(?:^|[_ .-])({_STANDARD})(?:ing|{_ENDINGS})?(?:_?set)?(?:\d{{4}})?(?:$|[_ .-])"
-)
-_SPLIT_LIST_FILE = re.compile(rf"(?:autosplit_)?({_STANDARD}|trainval)(?:{_ENDINGS})?\.txt")
+_SPLIT_WORD = re.compile(rf"(?:^|[_ .-])({_ANY_NAME})(?:_?set)?(?:\d{{4}})?(?=$|[_ .-])")
+_SPLIT_LIST_FILE = re.compile(rf"(?:autosplit_)?({_ANY_NAME}|trainval)\.txt")
 
 FilesBySplit = dict[str | None, list[Path]]
 """Paths by the standard name of their split. Those in no split are under None."""
@@ -38,37 +35,60 @@ def find_split(*names: str, whole_name: bool = False) -> str | None:
 
     With `whole_name`, a name must consist of the split's word alone.
     """
-    search = _SPLIT_WORD.fullmatch if whole_name else _SPLIT_WORD.search
     for name in reversed(names):
-        if match := search(name.casefold()):
-            return match[1]
+        if whole_name and not _SPLIT_WORD.fullmatch(name.casefold()):
+            continue
+        # In a name such as `dev_data_train`, the last word says the most.
+        if words := _SPLIT_WORD.findall(name.casefold()):
+            return _SPLIT_BY_NAME[words[-1]]
     return None
 
 
 def find_listed_split(path: Path) -> str | None:
     """Return the split whose members a file such as `train.txt` lists, or None for other files."""
     match = _SPLIT_LIST_FILE.fullmatch(path.name.casefold())
-    return match[1] if match else None
+    return _SPLIT_BY_NAME.get(match[1], match[1]) if match else None
 
 
 def group_by_split(
-    paths: Sequence[Path], get_names: Callable[[Path], Sequence[str]]
+    paths: Sequence[Path], get_names: Callable[[Path], Sequence[str]], whole_name: bool = True
 ) -> FilesBySplit:
     """Group paths by the split that their names mention.
 
-    A word within a longer name counts only if every path mentions a split. So a class folder
-    `train_station` beside `airport` is not taken for the training split.
+    A word within a longer name counts only if every path mentions a split, or if `whole_name` is
+    False. So a class folder `train_station` beside `airport` is not taken for the training split.
     """
-    whole_name = not all(find_split(*get_names(path)) for path in paths)
+    whole_name = whole_name and not all(find_split(*get_names(path)) for path in paths)
     splits: FilesBySplit = {}
     for path in paths:
         splits.setdefault(find_split(*get_names(path), whole_name=whole_name), []).append(path)
     return splits
 
 
-def get_validation_files(splits: FilesBySplit) -> list[Path]:
-    """Return the validation split or, without one, the test split."""
-    return splits.get("val") or splits.get("test", [])
+class SplitFiles(NamedTuple):
+    """The files that train and those that validate."""
+
+    train: Sequence[Path]
+    validation: Sequence[Path] = ()
+    validates_on_test: bool = False
+    left_out: Sequence[LeftOut] = ()
+    list_files: Sequence[Path] = ()  # The files that list the splits' members, if any do.
+
+
+def assign_splits(splits: FilesBySplit) -> SplitFiles:
+    """Give each split its role, which is the same in every format.
+
+    The training split trains, or without one the files that are in no split. The validation split
+    validates, or without one the test split. If there is nothing else, those two are the data.
+    """
+    training = splits.get("train") or splits.get("trainval") or splits.get(None)
+    if not training:
+        return SplitFiles([path for paths in splits.values() for path in paths])
+    test = splits.get("test", [])
+    if validation := splits.get("val"):
+        left_out = leave_out(test, "the test split; `eval` measures it")
+        return SplitFiles(training, validation, left_out=left_out)
+    return SplitFiles(training, test, validates_on_test=bool(test))
 
 
 def split_positions(

@@ -25,6 +25,12 @@ def read_text(path: Path) -> str:
         return file.read()
 
 
+def read_beginning(path: Path) -> str:
+    """Return the first few thousand characters, by which a file's format can be recognised."""
+    with translate_read_errors(path), open_text(path) as file:
+        return file.read(1 << 14)
+
+
 def read_lines(path: Path) -> dict[int, str]:
     """Return the stripped non-blank lines by their line numbers."""
     with translate_read_errors(path), open_text(path) as file:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from numbers import Integral, Number
 from pathlib import Path
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self, cast, get_args
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from ..errors import DataError
 from ..files import PathLike
 from ..graph.ir import format_shape
 from ..kernels.arrays import Array
-from ..settings import INPUT_RANGES, InputRange, require_number
+from ..settings import INPUT_RANGES, InputRange, ResizeMode, require_number
 from .arrays.numpy_files import open_array
 from .base import DataKind, FormatHints
 from .columns import ArrayColumn, Column, Constraint, NamedColumn, require_numeric
@@ -86,6 +86,7 @@ class Data:
         self._options = DataOptions(
             mean=mean,
             std=std,
+            has_pixel_range=True if input_range else None,
             labels=labels,
             tokenizer=Path(tokenizer) if tokenizer else None,
             sequence_length=sequence_length,
@@ -100,9 +101,12 @@ class Data:
         *,
         label_column: str | int | None = None,
         text_column: str | int | None = None,
+        ignore_column: str | int | Sequence[str | int] | None = None,
+        exclude: str | Sequence[str] | None = None,
         tokenizer: PathLike | None = None,
         sequence_length: int | None = None,
         sample_rate: int | None = None,
+        resize: ResizeMode | None = None,
         inputs: Sources = (),
         targets: Sources = (),
         validation: "Data | None" = None,
@@ -114,7 +118,8 @@ class Data:
     ) -> Self:
         """Describe arrays `x` and `y`, a table, texts, or a folder of labelled images or audio.
 
-        A list of files and folders gives their images or audio, without targets.
+        A list of files and folders gives their images, audio or rows, without targets.
+        `ignore_column` leaves out a table's columns, and `exclude` files that match its patterns.
         `inputs` and `targets` add what a model needs beyond that one pair.
         """
         data = cls(
@@ -130,10 +135,19 @@ class Data:
             sequence_length=sequence_length,
         )
         _require_count("sample_rate", sample_rate)
-        data._options = replace(data._options, sample_rate=sample_rate)
+        if resize not in (None, *get_args(ResizeMode)):
+            modes = ", ".join(get_args(ResizeMode))
+            raise DataError(f"--resize must be one of {modes}, not {resize}")
+        data._options = replace(data._options, sample_rate=sample_rate, resize=resize)
         paths = Path(path) if isinstance(path, str | os.PathLike) else list(map(Path, path))
+        hints = FormatHints(
+            label_column,
+            text_column,
+            ignored_columns=_to_tuple(ignore_column),
+            excluded=tuple(map(os.fspath, _to_tuple(exclude))),
+        )
         # [None] stands for one target without a name.
-        data._primary = _Primary(partial(_open_path, paths, label_column, text_column), [None])
+        data._primary = _Primary(partial(_open_path, paths, hints), [None])
         return data
 
     @classmethod
@@ -200,6 +214,13 @@ class Data:
 
 def _require_count(name: str, value: int | None) -> None:
     require_number(name, value, lambda v: v >= 1 and isinstance(v, Integral), "1 or more")
+
+
+def _to_tuple(value: Any) -> tuple[Any, ...]:
+    """Return an option that takes one value or several as a tuple."""
+    if value is None:
+        return ()
+    return (value,) if isinstance(value, str | int | os.PathLike) else tuple(value)
 
 
 def _resolve_scaling(
@@ -314,28 +335,20 @@ def _open_samples(samples: IndexableReader, kind: DataKind) -> Contents:
     return Contents(inputs, targets, fetch=samples.fetch)
 
 
-def _open_path(
-    path: Path | list[Path],
-    label_column: str | int | None,
-    text_column: str | int | None,
-    kind: DataKind,
-) -> Contents:
+def _open_path(path: Path | list[Path], hints: FormatHints, kind: DataKind) -> Contents:
     if not path:
         raise DataError("the list of files is empty")
-    if isinstance(path, Path):
-        splits = open_path(path, FormatHints(label_column, text_column, kind))
-    else:
-        splits = open_files(path, kind)
-    (inputs, *targets), held_out, no_targets_reason = splits
+    hints = hints._replace(expected=kind)
+    splits = open_path(path, hints) if isinstance(path, Path) else open_files(path, hints)
+    inputs, *targets = splits.train
     validation = None
-    if isinstance(held_out, Path):
-        validation = Data.open(held_out).load(kind)
-    elif held_out:
-        validation = Data(*held_out).load(kind)
+    if splits.validation:
+        validation = Data(*splits.validation).load(kind)
         validation.contents.get()  # Record its files' times now, so that `is_stale` sees changes.
     return Contents(
         inputs=[NamedColumn(None, inputs)],
         targets=[NamedColumn(None, column) for column in targets],
         validation=validation,
-        no_targets_reason=no_targets_reason,
+        no_targets_reason=splits.no_targets_message,
+        left_out=splits.left_out,
     )

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from ..data.leaks import drop_leaked_files
 from ..data.sampler import Sampler
 from ..runtime.executable import Executable
 from ..tasks.base import TaskContext
@@ -14,7 +15,6 @@ from ..tasks.distillation.wrapper import find_labelled_dataset
 from ..tasks.metrics.results import Evaluation
 from ..tasks.selection import select_task
 from ..training.config import Hardware
-from ..training.input_range import check_input_range
 from ..training.measurement import measure
 from ..training.results import Observer
 
@@ -38,6 +38,7 @@ def evaluate(
         )
     # Binding chooses the preprocessing, losses and metrics. The sampler holds the samples.
     task, sampler = select_task(context, teacher).bind(context)
+    context.dataset.report_left_out(notifier)
     hardware = Hardware.from_settings(settings)
     limits = hardware.make_limits(settings.batch_size)
     executable = Executable(context.state.graph, task.ports, sampler, limits)
@@ -53,11 +54,9 @@ def evaluate(
         return evaluation, sampler
 
     evaluation, sampler = evaluate_samples(task, sampler)
-    check_input_range(
-        context.state, task, sampler, evaluation, executable, hardware.cluster, notifier
-    )
     yield evaluation
     if validation := context.dataset.validation:
         task = task.evaluation_task
-        evaluation, _ = evaluate_samples(task, task.bind_dataset(validation))
+        held_out = drop_leaked_files(sampler, task.bind_dataset(validation), notifier)
+        evaluation, _ = evaluate_samples(task, held_out)
         yield evaluation

@@ -1,5 +1,7 @@
 """Runs a model on samples without targets, and lets its task interpret the outputs."""
 
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +15,13 @@ from ..tasks.base import TaskContext
 from ..tasks.bound_task import make_sampler
 from ..tasks.inputs.binding import bind_inputs
 from ..tasks.objective import average_groups
-from ..tasks.prediction import Prediction, PredictionIO, Predictions, spread_positions
+from ..tasks.prediction import (
+    Prediction,
+    PredictionBatch,
+    PredictionIO,
+    Predictions,
+    spread_positions,
+)
 from ..tasks.registry import iterate_tasks
 from ..training.config import Hardware
 from ..training.results import Observer
@@ -23,71 +31,86 @@ def predict(
     context: TaskContext,
     observer: Observer,
     min_score: float | None = None,
-    *,
     max_samples: int | None = None,
-    max_masks: int | None = None,
 ) -> Predictions:
-    """Return the model's outputs, and each sample's predictions if a task can make them.
+    """Return the results of `iterate_predictions` for all samples at once."""
+    results = Predictions()
+    samples: list[str] = []
+    answers: list[Sequence[Prediction]] = []
+    for batch in iterate_predictions(context, observer, min_score, max_samples):
+        if not results:
+            results.extend(
+                np.empty((batch.total, *a.shape[1:]), a.dtype) for a in batch.predictions
+            )
+        for result, array in zip(results, batch.predictions, strict=True):
+            result[batch.rows.start : batch.rows.stop] = array
+        samples += batch.predictions.samples
+        answers += batch.predictions.answers
+        results.format = batch.predictions.format
+    results.samples = samples
+    results.answers = answers
+    return results
 
-    `max_samples` limits the run to that many samples, evenly spread over the dataset. `max_masks`
-    saves memory: only that many samples keep their masks, and the raw outputs have no rows if the
-    task's .csv and .json files omit them.
+
+def iterate_predictions(
+    context: TaskContext,
+    observer: Observer,
+    min_score: float | None = None,
+    max_samples: int | None = None,
+) -> Iterator[PredictionBatch]:
+    """Yield the model's outputs, and each sample's predictions if a task can make them.
+
+    `max_samples` limits the run to that many samples, evenly spread over the dataset.
     """
     # A task may run its kind of model itself, as that of language models does.
     tasks = [task for task in iterate_tasks() if task.matches_prediction(context)]
     for task in tasks:
-        if (arrays := task.predict_arrays(context)) is not None:
-            return Predictions(arrays)
+        if (batches := task.predict_batches(context)) is not None:
+            yield from batches
+            return
 
     state, dataset, settings = context.state, context.dataset, context.settings
     outputs = state.find_loss_tensors(settings.loss_at)
     extra = [tensor for task in tasks for tensor in task.find_prediction_tensors(context)]
     # This gives the input and output tensors (ports), and a reader (feed) for each input's data.
-    inputs = bind_inputs(context.model, [*outputs, *extra], dataset, context.notifier)
+    tensors = [*outputs, *extra]
+    inputs = bind_inputs(context.model, tensors, dataset, context.notifier, is_strict=False)
     sampler = make_sampler(inputs.feeds, dataset)
+    dataset.report_left_out(context.notifier)
     sampler.inspect(context.notifier)
     if max_samples:
         sampler = sampler.subset(np.array(spread_positions(len(sampler), max_samples)))
 
-    results = Predictions()
-    postprocessor = None
+    feed = postprocessor = None
     if sampler.inputs:  # A model may have no inputs but those that decide shapes.
         feed = next((feed for feed in sampler.inputs if feed.column.texts), sampler.inputs[0])
-        results.samples = _name_samples(feed.column, sampler.rows)
         io = PredictionIO(inputs.ports, inputs.program, feed, min_score)
         candidates = (task.make_postprocessor(context, io) for task in tasks)
         postprocessor = next(filter(None, candidates), None)
-    results.format = postprocessor.format if postprocessor else None
-    keeps_outputs = max_masks is None or results.format is None or results.format.keeps_outputs
-    kept_rows = len(sampler) if keeps_outputs else 0
-    for port in inputs.ports.outputs[: len(outputs)]:
-        results.append(np.empty((kept_rows, *port.sample_shape), port.dtype))
 
     # Each rank predicts all samples for itself.
     hardware = Hardware.from_settings(replace(settings, distributed=False))
     limits = hardware.make_limits(settings.batch_size)
+    # A batch's outputs are copied out of the arena, and the caller still holds the last batch.
+    sample_bytes = sum(math.prod(p.sample_shape) * p.dtype.itemsize for p in inputs.ports.outputs)
+    limits = replace(limits, reserved_bytes=2 * limits.batch_size * sample_bytes)
     executable = Executable(state.graph, inputs.ports, sampler, limits)
-    with_masks = spread_positions(len(sampler), max_masks) if max_masks else range(len(sampler))
-    answers: list[list[Prediction]] = []
     done = 0
     for batch in executable.iterate_batches(sampler, sampler.rows):
         flat_outputs = zip(
             _run_batch(executable, sampler, batch), inputs.ports.outputs, strict=True
         )
         arrays = [flat.reshape(len(flat), *port.sample_shape) for flat, port in flat_outputs]
-        if keeps_outputs:
-            for result, array in zip(results, arrays, strict=False):
-                result[done : done + len(array)] = array
+        results = Predictions(arrays[: len(outputs)])
+        if feed:
+            results.samples = _name_samples(feed.column, batch.rows)
         if postprocessor:
-            for sample, row in zip(zip(*arrays, strict=True), batch.rows.tolist(), strict=True):
-                predictions = postprocessor.process(sample, row)
-                if len(answers) not in with_masks:
-                    predictions = [replace(prediction, mask=None) for prediction in predictions]
-                answers.append(predictions)
+            by_sample = zip(zip(*arrays, strict=True), batch.rows.tolist(), strict=True)
+            results.answers = [postprocessor.process(sample, row) for sample, row in by_sample]
+            results.format = postprocessor.format
+        yield PredictionBatch(results, done, len(sampler))
         done += len(batch.rows)
         observer.on_progress("Predicting", done, len(sampler))
-    results.answers = answers
-    return results
 
 
 def _name_samples(column: Column, rows: Array) -> list[str]:

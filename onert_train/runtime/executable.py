@@ -63,7 +63,13 @@ class Executable:
         self._ports = ports
         self._sampler = sampler
         self._limits = limits
-        self._engine = Engine(self.backend, limits.threads, gradient_slices or {}, float_type)
+        self._engine = Engine(
+            self.backend,
+            limits.threads,
+            gradient_slices or {},
+            float_type,
+            bool(limits.memory_budget),
+        )
         self._first_group = sampler.get_planning_group()
         self._programs = ProgramCache(graph, ports, bindings)
         self._plans: dict[tuple[object, ...], Plan] = {}

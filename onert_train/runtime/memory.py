@@ -21,7 +21,7 @@ FLOAT_BYTES = 4
 _INTERPRETER_BYTES = 55 * MB
 _THREAD_BYTES = 2 * MB
 _ROW_BYTES = 48  # A row's index in the source, in the epoch's order and in a split, and its weight.
-_STEP_BYTES = 8 << 10  # A step's Python objects, for all plans and micro-batch sizes of a run.
+STEP_BYTES = 8 << 10  # A step's Python objects, for all plans and micro-batch sizes of a run.
 _CONVERSION_TEMPORARIES = 3  # Float copies of the tensor that is being quantized.
 
 
@@ -89,7 +89,7 @@ def estimate_worker_bytes(schedule: Schedule, lanes: int, team_size: int, backen
     op_scratch = max((op.scratch_elements + lanes * op.scratch_per_lane for op in ops), default=0)
     scratch_bytes = FLOAT_BYTES * (kernel_scratch + op_scratch)
     sample_bytes = sum(value.nbytes(lanes) for value in schedule.inputs)
-    return scratch_bytes + sample_bytes + temporary_bytes + len(schedule.steps) * _STEP_BYTES
+    return scratch_bytes + sample_bytes + temporary_bytes + len(schedule.steps) * STEP_BYTES
 
 
 def release_unused_memory(state: ModelState) -> None:

@@ -13,7 +13,7 @@ Prepacked weights are copies in the layout that the C kernels read.
 import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,7 @@ from ..kernels.backend import Backend
 from ..machine import MB, format_size, get_usable_memory
 from .memory import (
     FLOAT_BYTES,
+    STEP_BYTES,
     count_constant_bytes,
     count_packed_weight_bytes,
     estimate_prefetch_bytes,
@@ -139,7 +140,7 @@ def choose_plan(
     machine_limit = min(get_usable_memory(), MAX_PLANNED_BYTES)
     limit = min(constraints.memory_budget or machine_limit, machine_limit)
     min_required = math.inf
-    for plan in _generate_candidates(cache(make_schedule), num_invocations, constraints, passes):
+    for plan in _generate_candidates(make_schedule, num_invocations, constraints, passes):
         required = plan.total_bytes * _BUDGET_MARGIN
         if required <= limit:
             return plan
@@ -174,7 +175,7 @@ def _generate_candidates(
 
     def make_plan(workers: int, micro_batch: int, segments: int, favors_speed: bool) -> Plan:
         """Build a plan. With `favors_speed`, it prepacks weights and prefetches on all threads."""
-        schedule = make_schedule(segments)
+        schedule = base_schedule if segments == 1 else make_schedule(segments)
         lanes = span.count_lanes(micro_batch)
         arena = plan_arena(schedule, lanes, passes)
         team_size = constraints.threads // workers
@@ -219,9 +220,15 @@ def _generate_candidates(
             yield make_plan(workers, micro_batch, segments=1, favors_speed=True)
             yield make_plan(workers, micro_batch, segments=1, favors_speed=False)
             micro_batch //= 2
-    if base_schedule.gradient_flow:
+    if base_schedule.gradient_flow and _may_gain_from_checkpointing(base_schedule, span, passes):
         for segments in _CHECKPOINT_SEGMENT_COUNTS:
             yield make_plan(workers=1, micro_batch=1, segments=segments, favors_speed=False)
+
+
+def _may_gain_from_checkpointing(schedule: Schedule, span: LaneSpan, passes: Passes) -> bool:
+    """Return whether the activations take more memory than the steps that recompute them would."""
+    forward_steps = sum(step.phase == "forward" for step in schedule.steps)
+    return plan_arena(schedule, span.count_lanes(1), passes).size > forward_steps * STEP_BYTES / 2
 
 
 def _choose_fastest_split(

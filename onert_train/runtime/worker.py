@@ -25,6 +25,8 @@ from .planning import Plan
 from .touched_weights import MIN_TRACKED_TABLE_SIZE, TouchedWeights
 
 _MAX_BOUND_SIZES = 5  # Micro-batch sizes per plan. The least recently used one is evicted.
+# Under a memory budget, a worker that would hold more bound steps than this keeps only one plan's.
+_MAX_BUDGETED_STEPS = 4096
 
 
 class BoundStep(NamedTuple):
@@ -73,9 +75,14 @@ class SharedWorkerState:
     """What all workers of an engine share."""
 
     def __init__(
-        self, backend: Backend, gradient_slices: Mapping[int, slice], dtype: np.dtype[Any]
+        self,
+        backend: Backend,
+        gradient_slices: Mapping[int, slice],
+        dtype: np.dtype[Any],
+        has_memory_budget: bool,
     ) -> None:
         self.backend = backend
+        self.has_memory_budget = has_memory_budget
         self.gradient_slices = gradient_slices  # Each tensor's place in the flat gradient.
         self.dtype = dtype
         self.num_weights = max((part.stop for part in gradient_slices.values()), default=0)
@@ -171,8 +178,18 @@ class Worker:
         else:
             if len(by_lanes) >= _MAX_BOUND_SIZES:
                 by_lanes.pop(next(iter(by_lanes)))
+            if self._shared.has_memory_budget:
+                self._make_room_for(plan)
             by_lanes[lanes] = self._bind(plan, lanes)
         return by_lanes[lanes]
+
+    def _make_room_for(self, plan: Plan) -> None:
+        """Drop all bound steps if they are many, as those of a long unrolled sequence are."""
+        bound = list(self._bound_plans.values())
+        count = sum(len(entry.steps) for by_lanes in bound for entry in by_lanes.values())
+        if count + len(plan.schedule.steps) > _MAX_BUDGETED_STEPS:
+            for by_lanes in bound:
+                by_lanes.clear()
 
     def run(self, job: BatchJob, micro_batch: slice, results: Sequence[Array]) -> None:
         """Run a slice of the job's rows, and write the outputs to the same slice of `results`."""

@@ -1,6 +1,6 @@
 """`Task`, the extension point for everything that differs between kinds of learning problems."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,6 @@ from ..data.base import DataKind
 from ..data.dataset import Dataset
 from ..data.sampler import Sampler
 from ..errors import SettingsError
-from ..kernels.arrays import Array
 from ..messages import SILENT, Notifier
 from ..settings import Settings, flag_for, list_non_default
 from ..state import ModelState
@@ -21,7 +20,7 @@ from .distillation.teacher import Teacher
 from .generation import TextGenerator
 from .outputs.class_names import extend_with_added_classes
 from .outputs.head_size import resize_head
-from .prediction import AnnotationReader, Postprocessor, PredictionIO
+from .prediction import AnnotationReader, Postprocessor, PredictionBatch, PredictionIO
 from .registry import get_task
 
 
@@ -135,7 +134,7 @@ class Task:
         """Return whether `predict` should call the next three methods. The data has no targets."""
         return context.settings.task == self.name
 
-    def predict_arrays(self, context: TaskContext) -> list[Array] | None:
+    def predict_batches(self, context: TaskContext) -> Iterator[PredictionBatch] | None:
         """Return the outputs for `predict`, or None to have it run the usual forward pass."""
         return None
 

@@ -16,7 +16,7 @@ import numpy as np
 from ..data.columns import Column
 from ..data.dataset import Dataset
 from ..data.feed import BatchIndex
-from ..data.ports import Port, Ports, match_columns_to_tensors
+from ..data.ports import Ports, match_columns_to_tensors
 from ..data.sampler import Field, Sampler, count_samples
 from ..errors import DataError, SettingsError
 from ..kernels.arrays import Array, blocks
@@ -28,7 +28,6 @@ from .generation import GenerationExample
 from .inputs.pipeline import InputPipeline
 from .losses.builtin import BuiltInLoss
 from .objective import Feeds, Objective
-from .outputs.class_names import format_list
 from .scoring.scoring import Scoring
 
 _MAX_ELEMENTS_PER_BLOCK = 1 << 18
@@ -103,12 +102,18 @@ class BoundTask:
         return self.ports.timing.steps if self.ports.timing else 1
 
     @property
-    def scaling_options(self) -> dict[str, object]:
-        """The input mean and deviation that the user gave, as JSON values."""
+    def preprocessing_options(self) -> dict[str, object]:
+        """The input mean, deviation and resize mode that the user gave, as JSON values."""
         if self.pipeline is None:
             return {}
-        options = {"input_mean": self.pipeline.mean, "input_std": self.pipeline.std}
-        return {name: np.ravel(v).tolist() for name, v in options.items() if v is not None}
+        given = self.pipeline.options
+        scaling = {"input_mean": given.mean, "input_std": given.std}
+        options: dict[str, object] = {
+            name: np.ravel(value).tolist() for name, value in scaling.items() if value is not None
+        }
+        if given.resize:
+            options["resize"] = given.resize
+        return options
 
     @property
     def loss_names(self) -> dict[str, str]:
@@ -122,15 +127,6 @@ class BoundTask:
         if all(other == first and not callable(other) for other in others):
             return first
         return {name: choice for name, choice in choices.items() if choice}
-
-    @property
-    def input_of_unknown_range(self) -> Port | None:
-        """The model's only input, if it takes floats and the file does not state their range."""
-        if self.pipeline is None or len(self.ports.inputs) != 1:
-            return None
-        port = self.ports.inputs[0]
-        is_float = port.tensor.is_real and not port.tensor.quantization
-        return port if is_float and not self.pipeline.expected[port.index].is_known else None
 
     def count_runs_per_sample(self, sampler: Sampler) -> float:
         """Return how often the model runs for an average sample."""
@@ -148,12 +144,12 @@ class BoundTask:
         return None
 
     def annotate(self, state: ModelState) -> ModelState:
-        """Return the model with the class names and input scaling to save in its file."""
+        """Return the model with the class names and preprocessing to save in its file."""
         for objective in self.objectives:
             state = objective.annotate(state)
-        return (
-            state.with_metadata({}, self.pipeline.scalings_to_store, {}) if self.pipeline else state
-        )
+        if self.pipeline is None:
+            return state
+        return state.with_metadata({}, self.pipeline.preprocessing_to_store, {})
 
     def bind_dataset(self, dataset: Dataset) -> Sampler:
         """Return the samples of another dataset, prepared as those of the first one were."""
@@ -238,20 +234,6 @@ class BoundTask:
             values = objective.loss.compute([zeros], targets, [gradient])
             total += objective.weight * float(values.mean())
         return total / len(sampler)
-
-    def warn_of_missing_classes(self, sampler: Sampler, notifier: Notifier) -> None:
-        objective = self.objectives[0]
-        classes = self.read_sample_classes(sampler)
-        count, names = objective.class_count, objective.class_names
-        if classes is None or objective.loss.ignores_targets or not count:
-            return
-        missing = np.flatnonzero(np.bincount(classes, minlength=count) == 0).tolist()
-        if missing:
-            shown = format_list(names[index] if names else index for index in missing)
-            notifier.warn(
-                f"the training data has no sample of {len(missing):,} of the {count:,} classes "
-                f"({shown}), so the model learns not to predict them."
-            )
 
     def generate_examples(
         self,

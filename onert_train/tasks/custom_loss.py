@@ -17,7 +17,7 @@ from ..data.labels import encode_labels, find_class_names
 from ..data.sampler import Field
 from .base import TaskContext
 from .losses.custom import FunctionLoss
-from .objective import FedObjective, Objective, target_field
+from .objective import FedObjective, Feeds, Objective, target_field
 from .outputs.class_names import assign_class_names, count_classes, match_class_names
 from .outputs.description import OutputInfo
 
@@ -26,7 +26,7 @@ from .outputs.description import OutputInfo
 class CustomObjective(Objective):
     """An objective with a user's loss function, and no metrics."""
 
-    def make_feed(self, column: Column) -> Feed:
+    def make_feed(self, column: Column, inputs: Feeds) -> Feed:
         """Return a feed that keeps the targets' shape and integer type. Floats become float32."""
         column = require_numeric(encode_labels(column, self.class_names))
         dtype = np.float32 if column.dtype.kind == "f" else column.dtype

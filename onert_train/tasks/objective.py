@@ -52,15 +52,24 @@ class Objective:
     def class_count(self) -> int:
         return len(self.class_names)
 
-    def make_feed(self, column: Column) -> Feed:
-        """Check a column of targets, and return the feed that converts it for the loss."""
+    @property
+    def label_output(self) -> int:
+        """The output under which the model's file stores the class names."""
+        return self.ports[0].index
+
+    def make_feed(self, column: Column, inputs: Feeds) -> Feed:
+        """Check a column of targets, and return the feed that converts it for the loss.
+
+        `inputs` are the feeds of the same samples' inputs. Targets that lie on an image, as boxes
+        do, take their framing from there.
+        """
         raise NotImplementedError
 
     def make_feeds(self, targets: Mapping[Field, Column], inputs: Feeds) -> dict[Field, Feed]:
         """Return the feeds of all its targets for another dataset, such as the validation data."""
         if any(field not in targets for field in self.fields):
             raise DataError(f"there is no target for the output '{self.name}'")
-        return {field: self.make_feed(targets[field]) for field in self.fields}
+        return {field: self.make_feed(targets[field], inputs) for field in self.fields}
 
     def mask_samples(self, targets: Sequence[Array]) -> Array | int:
         """Return 1 for each sample that counts for the loss, and 0 if only metrics use it."""
@@ -99,6 +108,10 @@ class Objective:
     def read_sample_classes(self, sampler: Sampler) -> Array | None:
         """Return each sample's class, if it has exactly one. Stratified splits use these."""
         return None
+
+    def find_absent_classes(self, sampler: Sampler) -> list[int]:
+        """Return the classes that no sample has, and that the loss would therefore suppress."""
+        return []
 
     def annotate(self, state: ModelState) -> ModelState:
         """Return the model with what its file should remember, such as the class names."""

@@ -85,6 +85,18 @@ class Predictions(list[Array]):
     format: PredictionFormat | None = None  # None if there are only arrays.
 
 
+class PredictionBatch(NamedTuple):
+    """The predictions for some consecutive samples."""
+
+    predictions: Predictions
+    first_row: int
+    total: int  # The number of samples in all batches.
+
+    @property
+    def rows(self) -> range:
+        return range(self.first_row, self.first_row + len(self.predictions[0]))
+
+
 class PredictionIO(NamedTuple):
     """The inputs and outputs of the forward pass that a postprocessor follows."""
 

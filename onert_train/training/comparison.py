@@ -12,12 +12,12 @@ from ..runtime.executable import Executable
 from ..runtime.memory import release_unused_memory
 from ..tasks.base import TaskContext
 from ..tasks.bound_task import BoundTask
+from ..tasks.distillation.compatibility import adapt_options_to_teacher
 from ..tasks.distillation.loss import AGREEMENT
 from ..tasks.distillation.teacher import strip_teacher_weights
 from ..tasks.metrics.definitions import MetricValue, find_main_score
 from ..tasks.metrics.results import Evaluation
 from ..tasks.selection import select_task
-from .input_range import check_input_range
 from .measurement import measure
 from .results import History
 from .run import Run
@@ -38,6 +38,8 @@ _MAX_BASELINE_VALUES = 1 << 18
 _MIN_SAMPLES_TO_SEE_FORGETTING = 100
 _MIN_ACCURACY_TO_FORGET = 0.4
 
+_MAX_OLD_CLASS_DROP = 0.05  # In accuracy, after `--add-classes`.
+
 
 def choose_comparison_samples(setup: TrainingSetup, seed: int) -> Sampler:
     """Return the validation data, or else a sample of the training data."""
@@ -56,7 +58,7 @@ def choose_comparison_samples(setup: TrainingSetup, seed: int) -> Sampler:
 
 
 def evaluate_initial_model(run: Run, samples: Sampler) -> Evaluation | None:
-    """Evaluate the starting model, and warn if its results point to a wrong input range."""
+    """Evaluate the starting model. The result is None if its samples are random or give NaN."""
     setup = run.setup
     evaluation = None
     release_unused_memory(setup.state)
@@ -66,15 +68,6 @@ def evaluate_initial_model(run: Run, samples: Sampler) -> Evaluation | None:
         # Ctrl-C is delayed for up to `stop_after` samples, so that after a short evaluation the
         # first step still runs and leaves a checkpoint.
         evaluation = run.evaluator.evaluate_initial(samples, stop_after=_MAX_SAMPLES)
-        check_input_range(
-            setup.state,
-            setup.task.primary_task,
-            setup.training,
-            evaluation,
-            run.trainer.executable,
-            run.config.hardware.cluster,
-            run.notifier,
-        )
     except DivergedError:
         # On training samples, the first step that hits the NaN or infinity reports it better.
         if setup.validation:
@@ -91,7 +84,8 @@ def evaluate_teacher(run: Run, samples: Sampler) -> Evaluation | None:
         return None
     settings = strip_teacher_weights(run.config.settings)
     dataset = setup.dataset.validation_for(settings) or setup.dataset
-    context = TaskContext(teacher.model, dataset.with_options_of(setup.dataset), settings)
+    dataset = adapt_options_to_teacher(dataset.with_options_of(setup.dataset), teacher)
+    context = TaskContext(teacher.model, dataset, settings)
     try:
         task, sampler = select_task(context).bind(context)
     except (DataError, SettingsError):
@@ -122,6 +116,21 @@ def is_worse(after: Evaluation, before: Evaluation) -> bool:
     score_drop = old.value - new.value if old and new else 0
     has_higher_loss = after.loss - before.loss > _RELATIVE_LOSS_NOISE * abs(before.loss)
     return score_drop > _SCORE_NOISE or (score_drop >= 0 and has_higher_loss)
+
+
+def has_lower_score(after: Evaluation, before: Evaluation) -> bool:
+    """Return whether the main score has clearly fallen or, without one, the loss has risen."""
+    old, new = _get_score(before), _get_score(after)
+    return old.value - new.value > _SCORE_NOISE if old and new else is_worse(after, before)
+
+
+def loses_old_classes(after: Evaluation, before: Evaluation, num_old: int) -> bool:
+    """Return whether the accuracy on the first `num_old` classes has clearly fallen."""
+    old, new = before.outputs[0].confusion, after.outputs[0].confusion
+    if old is None or new is None or not (count := old[:num_old].sum()):
+        return False
+    lost = old.diagonal()[:num_old].sum() - new.diagonal()[:num_old].sum()
+    return bool(lost > _MAX_OLD_CLASS_DROP * count)
 
 
 def warn_of_quantization_loss(
@@ -155,7 +164,7 @@ def review_result(run: Run, history: History) -> None:
         return
     had_skill = not setup.state.new_head and (before.accuracy or 0) > _MIN_ACCURACY_TO_FORGET
     has_few_samples = len(setup.training) < _MIN_SAMPLES_TO_SEE_FORGETTING
-    if is_worse(after, before):
+    if history.is_worse:
         run.notifier.warn(_describe_worse_model(run, before, after))
     elif baseline := _find_better_baseline(setup, after):
         run.notifier.warn(
@@ -171,15 +180,18 @@ def review_result(run: Run, history: History) -> None:
 
 def _describe_worse_model(run: Run, before: Evaluation, after: Evaluation) -> str:
     """Return the warning for a model that training has made worse, with advice."""
+    if not is_worse(after, before):
+        return (
+            f"the old classes have lost more than {_MAX_OLD_CLASS_DROP * 100:.0f} points of "
+            "accuracy to the new ones. Add samples of them to the training data."
+        )
     change = f"loss {before.loss:.4g} to {after.loss:.4g}"
     old, new = _get_score(before), _get_score(after)
     if old and new:
         change = f"{old.definition.title} {old.value:.1%} to {new.value:.1%}, {change}"
-    advice = "Check the labels, try a low --learning-rate"
+    advice = "Check the labels and the input range"
     if run.config.settings.learning_rate and "learning_rate" not in run.setup.task_settings:
-        advice = "Leave --learning-rate out or lower it"
-    if not run.config.keep_best:
-        advice += ", or give --keep-best"
+        advice = "Leave --learning-rate out or lower it, or give --keep-best"
     part = "validation" if run.setup.validation else "training"
     return (
         f"the trained model is worse than the one that it started from, on the {part} data: "

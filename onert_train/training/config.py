@@ -70,6 +70,7 @@ class RunConfig:
     quantize: QuantizeMode | None
     early_stop: int | None
     keep_best: bool
+    allow_worse: bool
     checkpoint_dir: Path | None
     checkpoint_every: float
     profile: bool
@@ -124,6 +125,7 @@ def resolve_config(settings: Settings) -> RunConfig:
         quantize=settings.quantize,
         early_stop=settings.early_stop,
         keep_best=settings.keep_best,
+        allow_worse=settings.allow_worse,
         checkpoint_dir=Path(settings.checkpoint_dir) if settings.checkpoint_dir else None,
         checkpoint_every=settings.checkpoint_every,
         profile=settings.profile,

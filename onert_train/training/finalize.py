@@ -1,9 +1,12 @@
 """The end of a run: chooses the weights that it keeps, and evaluates them."""
 
+from typing import NamedTuple
+
 from ..data.sampler import Sampler
 from ..messages import Notifier
 from ..tasks.metrics.results import Evaluation
-from .comparison import is_worse
+from .callbacks.best_score import BestScore, Rank
+from .comparison import has_lower_score, is_worse, loses_old_classes
 from .results import History
 from .run import Run
 from .snapshot import Snapshot
@@ -11,7 +14,15 @@ from .snapshot import Snapshot
 _ACCEPTABLE_MERGE_LOSS = 0.2  # The share of the gain in loss that merging an adapter may undo.
 
 
-def finalize_run(run: Run, samples: Sampler, best: Snapshot | None, is_imprinted: bool) -> History:
+class Candidates(NamedTuple):
+    """The weights that a run may end with in place of its last ones."""
+
+    lowest_loss: Snapshot | None  # For `--keep-best`.
+    best_score: BestScore | None  # For the automatic recipe.
+    initial_adapters: Snapshot | None  # For a run with LoRA adapters, those before any step.
+
+
+def finalize_run(run: Run, samples: Sampler, candidates: Candidates, is_imprinted: bool) -> History:
     """Set `run.result`, and return the history.
 
     `samples` are those that the starting model was evaluated on. `is_imprinted` says that the
@@ -19,11 +30,15 @@ def finalize_run(run: Run, samples: Sampler, best: Snapshot | None, is_imprinted
     """
     before = run.initial_evaluation
     if run.progress.epoch or is_imprinted:
-        final, after = _choose_and_evaluate(run, samples, best)
+        final, after = _choose_and_evaluate(run, samples, candidates)
     else:
         run.result = run.setup.task.annotate(run.setup.state)
         final = None
         after = before
+    got_worse = False
+    if before and after:
+        forgets = is_imprinted and loses_old_classes(after, before, run.setup.kept_classes)
+        got_worse = forgets or is_worse(after, before)
     profiler = run.trainer.profiler
     return History(
         info=run.info,
@@ -33,11 +48,12 @@ def finalize_run(run: Run, samples: Sampler, best: Snapshot | None, is_imprinted
         before=before,
         after=after,
         head=run.progress.head,
+        is_worse=got_worse,
     )
 
 
 def _choose_and_evaluate(
-    run: Run, samples: Sampler, best: Snapshot | None
+    run: Run, samples: Sampler, candidates: Candidates
 ) -> tuple[Evaluation | None, Evaluation | None]:
     """Keep the last, best or starting weights, and return two evaluations of the saved model.
 
@@ -50,6 +66,7 @@ def _choose_and_evaluate(
         best_epoch = progress.get_best_epoch().epoch
         run.notifier.info(f"Stopped early: no lower loss since epoch {best_epoch}.")
     after = progress.final
+    best = candidates.lowest_loss
     restores_best = best is not None and progress.get_best_epoch().epoch != progress.epoch
     if best and restores_best:
         run.trainer.restore(best)
@@ -57,8 +74,10 @@ def _choose_and_evaluate(
         after = None
     if before and not after:
         after = run.evaluator.evaluate_exported(samples)
-    if run.config.keep_best and before and after and before.loss <= after.loss:
-        _keep_initial_weights(run)
+    if candidates.best_score and after:
+        after = _keep_best_score(run, samples, candidates.best_score, after)
+    if before and after and _prefers_start(run, candidates, before, after):
+        _keep_initial_weights(run, candidates.initial_adapters)
         return (before if setup.validation or is_lossy else None), before
     if restores_best:
         run.notifier.info(
@@ -79,14 +98,45 @@ def _choose_and_evaluate(
     return run.evaluator.evaluate_exported(final_samples), after
 
 
-def _keep_initial_weights(run: Run) -> None:
+def _keep_best_score(run: Run, samples: Sampler, best: BestScore, last: Evaluation) -> Evaluation:
+    """Go back to the best weights if they beat the last ones. Return the winner's evaluation."""
+    if best.weights is None or best.epoch == run.progress.epoch:
+        return last
+    last_weights = run.trainer.snapshot()
+    run.trainer.restore(best.weights)
+    earlier = run.evaluator.evaluate_exported(samples)
+    # On training samples, a lower loss may only be overfitting. It takes a clear gain in the score.
+    is_better = has_lower_score(last, earlier)
+    if run.setup.validation:
+        is_better = Rank.of(earlier) > Rank.of(last)
+    if not is_better:
+        run.trainer.restore(last_weights)
+        return last
+    source = f"epoch {best.epoch}" if best.epoch else "the head stage"
+    run.notifier.info(f"Keeping the weights of {source}, the best.")
+    return earlier
+
+
+def _prefers_start(run: Run, candidates: Candidates, before: Evaluation, after: Evaluation) -> bool:
+    """Return whether the run should end with its starting weights."""
+    if run.config.keep_best:
+        return before.loss <= after.loss or is_worse(after, before)
+    # An untrained head is no result, even if it happens to measure better.
+    may_go_back = candidates.best_score and not run.setup.state.has_untrained_head
+    return bool(may_go_back) and not run.config.allow_worse and is_worse(after, before)
+
+
+def _keep_initial_weights(run: Run, initial_adapters: Snapshot | None) -> None:
     """Make the starting model the result, since no epoch has beaten it."""
-    run.result = run.setup.task.annotate(run.setup.state)
+    if initial_adapters:
+        run.trainer.restore(initial_adapters)
+    else:
+        run.result = run.setup.task.annotate(run.setup.state)
     if run.setup.float_source:
         run.notifier.info("Training gains nothing over the plain conversion, which is kept.")
     else:
         run.notifier.warn(
-            "no epoch has a lower loss than the starting weights, so they are kept. "
+            "no epoch is better than the starting weights, so they are kept. "
             "Training made the model worse or left it as it was."
         )
 

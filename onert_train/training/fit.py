@@ -14,15 +14,17 @@ from ..state import ModelState
 from ..tasks.base import TaskContext
 from ..tasks.metrics.results import Evaluation
 from ..tasks.selection import make_context
+from .absent_classes import prepare_run_keeping_classes
 from .auto_recipe.choose import start_automatic_recipe, start_manual_recipe
 from .auto_recipe.lr_finder import LRFinder
 from .auto_recipe.rollback import DivergenceRollback
 from .callbacks.base import Callback
+from .callbacks.best_score import BestScore
 from .callbacks.best_weights import BestWeights
 from .callbacks.early_stopping import EarlyStopping
 from .callbacks.log import JsonLog
 from .callbacks.observer import ObserverCallback
-from .checkpoint.callback import Checkpoints
+from .checkpoint.callback import Checkpoints, has_run_without_kept_classes
 from .comparison import (
     choose_comparison_samples,
     evaluate_initial_model,
@@ -34,15 +36,16 @@ from .config import Hardware, RunConfig, resolve_config
 from .distributed import get_cluster
 from .evaluator import Evaluator
 from .exporter import ModelExporter
-from .finalize import finalize_run
+from .finalize import Candidates, finalize_run
 from .imprinting.fit_classes import imprint, lacks_old_classes
 from .loop import run_epochs
+from .mirroring import choose_mirroring
 from .qat.convert import prepare_quantized_run, require_quantizable
 from .qat.init_from_float import init_from_float
 from .qat.range_observer import RangeObserver
 from .results import History, Observer
 from .run import Run
-from .setup import TrainingSetup, prepare_run, split_samples, validate_run
+from .setup import TrainingSetup, split_samples, validate_run
 from .task_defaults import report_task_settings
 from .trainer import Trainer
 
@@ -55,6 +58,7 @@ class RunExtensions:
 
     callbacks: Sequence[Callback] = ()
     split: SplitSamples = split_samples
+    keeps_classes: bool = True  # Whether classes that the data lacks are kept by distillation.
     allow_frozen: bool = False  # Whether a run is allowed in which no weight trains.
 
 
@@ -69,17 +73,19 @@ def fit(
         require_quantizable(context)
         if settings.num_classes or settings.add_classes or state.has_untrained_head:
             _make_log(settings)  # Refuses a log that cannot be written, before the first stage.
-            context = _train_head_in_float(context, observer, extensions)
+            context, first = _train_head_in_float(context, observer, extensions)
+            history, _ = _fit_stage(context, observer, extensions, is_second_stage=True)
+            return replace(history, is_worse=history.is_worse or first.is_worse)
     history, _ = _fit_stage(context, observer, extensions)
     return history
 
 
 def _train_head_in_float(
     context: TaskContext, observer: Observer, extensions: RunExtensions
-) -> TaskContext:
+) -> tuple[TaskContext, History]:
     """Run without `--quantize` first, since a float model with a new head can teach nothing yet.
 
-    Return the context for the quantization-aware run that follows.
+    Return the context for the quantization-aware run that follows, and this run's history.
     """
     settings = context.settings
     float_settings = replace(settings, quantize=None)
@@ -97,11 +103,14 @@ def _train_head_in_float(
     if not history.info.settings.epochs:
         # If the classes were imprinted, the data lacks the old ones, and training would lose them.
         remaining = replace(remaining, epochs=0)
-    return replace(context.with_state(trained), settings=remaining)
+    return replace(context.with_state(trained), settings=remaining), history
 
 
 def _fit_stage(
-    context: TaskContext, observer: Observer, extensions: RunExtensions
+    context: TaskContext,
+    observer: Observer,
+    extensions: RunExtensions,
+    is_second_stage: bool = False,
 ) -> tuple[History, ModelState | ModelExporter]:
     """Make one run, and return its history and its result."""
     log = _make_log(context.settings)
@@ -114,16 +123,21 @@ def _fit_stage(
     # A setting is open if the user has not given it.
     is_automatic = config.is_open("learning_rate") and config.epochs and not setup.task.is_synthetic
 
-    with Checkpoints(setup, config, context.notifier) as checkpoints:
+    with Checkpoints(setup, config, context.notifier, is_second_stage) as checkpoints:
         rereads_samples = config.epochs > 1 or config.is_open("learning_rate")
         trainer = Trainer(setup, config, "repeated" if rereads_samples else "once")
         setup.inspect_data(context.notifier)
         rollback = DivergenceRollback(LRFinder(setup, config)) if is_automatic else None
         ranges = RangeObserver(setup, config.seed)
-        best = BestWeights()
+        lowest_loss = BestWeights()
+        # A language model's task chooses its learning rate, which is automatic too.
+        has_automatic_recipe = bool(is_automatic) or "learning_rate" in setup.task_settings
+        best_score = BestScore() if has_automatic_recipe and not config.keep_best else None
+        # The starting model has no adapter to save, but these weights give one that is neutral.
+        initial_adapters = trainer.snapshot() if setup.trainable.deferred_merges else None
         stopping = EarlyStopping(config.early_stop) if config.early_stop else None
         # Callbacks that change the model come first. `checkpoints` is last, to save their changes.
-        callbacks = [rollback, ranges, best, stopping, *extensions.callbacks]
+        callbacks = [rollback, ranges, lowest_loss, best_score, stopping, *extensions.callbacks]
         callbacks += [log, ObserverCallback(), checkpoints]
         run = Run(trainer, config, observer, [callback for callback in callbacks if callback])
         for callback in run.callbacks:
@@ -140,13 +154,16 @@ def _fit_stage(
             _start_fresh(run, checkpoints, rollback, ranges)
             if imprints:
                 imprint(run)
+            if best_score:
+                best_score.record_head_stage(run)
             if run.progress.head:  # A resumed run then skips the head stage.
                 checkpoints.save(run)
         for callback in run.callbacks:
             callback.on_start(run)
         run_epochs(run, setup.training, partial(_validate, run.evaluator))
 
-    history = finalize_run(run, samples, best.weights, imprints)
+    candidates = Candidates(lowest_loss.weights, best_score, initial_adapters)
+    history = finalize_run(run, samples, candidates, imprints)
     for callback in run.callbacks:
         callback.on_end(run, history)
     review_result(run, history)
@@ -168,7 +185,11 @@ def _prepare(context: TaskContext, extensions: RunExtensions) -> tuple[TrainingS
     if settings.quantize:
         setup, settings = prepare_quantized_run(context)
     else:
-        setup = prepare_run(context)
+        folder = settings.checkpoint_dir
+        may_distill = extensions.keeps_classes and not (
+            folder and has_run_without_kept_classes(Path(folder))
+        )
+        setup = prepare_run_keeping_classes(context, may_distill)
     if settings.epochs != 0:
         report_task_settings(setup.task_settings, notifier)
     config = resolve_config(replace(settings, **setup.task_settings))
@@ -176,7 +197,7 @@ def _prepare(context: TaskContext, extensions: RunExtensions) -> tuple[TrainingS
     if settings.log:
         check_inputs_not_overwritten([settings.log], context.dataset.list_files())
     validate_run(setup, config, notifier, extensions.allow_frozen)
-    return setup, config
+    return setup, choose_mirroring(setup, config, notifier)
 
 
 def _start_fresh(

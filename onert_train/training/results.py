@@ -3,9 +3,13 @@
 The field names are also the keys in reports, logs and checkpoints.
 """
 
+import sys
+import traceback
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ..errors import TrainingWarning
 from ..messages import Message
 from ..runtime.step_hooks import OperatorTime
 from ..settings import Settings
@@ -68,6 +72,7 @@ class History:
     before: Evaluation | None = None  # The starting model.
     after: Evaluation | None = None  # The model as `save` writes it.
     head: Epoch | None = None  # The last of any earlier epochs that trained only the last layer.
+    is_worse: bool = False  # Whether `after` is worse than `before`, beyond noise.
 
 
 class Observer:
@@ -77,7 +82,14 @@ class Observer:
     """
 
     def on_note(self, text: Message) -> None:
-        """Called with a sentence for the user. Its `severity` is "info" or "warning"."""
+        """Called with a sentence for the user. Its `severity` is "info" or "warning".
+
+        Unless it is overridden, a warning is raised as a `TrainingWarning` through `warnings`.
+        """
+        if getattr(text, "severity", None) == "warning":
+            warnings.warn(
+                text.removeprefix("Warning: "), TrainingWarning, _count_frames_in_package()
+            )
 
     def on_start(self, info: RunInfo) -> None:
         """Called just before the first epoch."""
@@ -98,3 +110,12 @@ class Observer:
 
 class StopRequested(KeyboardInterrupt):
     """The observer asked to stop. It is raised between steps, where the run is consistent."""
+
+
+def _count_frames_in_package() -> int:
+    """Return the `stacklevel` at which a warning from the caller points to the user's own code."""
+    package = __name__.partition(".")[0]
+    for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1)), start=1):
+        if frame.f_globals.get("__name__", "").partition(".")[0] != package:
+            return level
+    return 1

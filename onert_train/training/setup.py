@@ -14,6 +14,7 @@ import numpy as np
 from ..analysis.gradient_flow import explain_blocked_gradient, find_tensors_with_gradient
 from ..analysis.model_info import ModelInfo
 from ..data.dataset import Dataset
+from ..data.leaks import drop_leaked_files
 from ..data.sampler import Sampler
 from ..data.splits import split_positions
 from ..errors import SettingsError
@@ -50,6 +51,7 @@ class TrainingSetup:
     kept_classes: int = 0  # How many classes the model had before `--add-classes`.
     task_settings: Mapping[str, Any] = field(default_factory=dict)  # Chosen by the task.
     teacher: Teacher | None = None
+    keeps_absent_classes: bool = False  # Whether the teacher was added for that purpose.
     float_source: ModelState | None = None  # The model that `--quantize` has converted.
 
     @property
@@ -68,11 +70,10 @@ class TrainingSetup:
 
     def inspect_data(self, notifier: Notifier) -> None:
         """Make the checks that take time or memory, such as decoding each image's header."""
+        self.dataset.report_left_out(notifier)
         self.training.inspect(notifier)
         if self.validation and self.validation.feeds is not self.training.feeds:
             self.validation.inspect(notifier)
-        if not (self.kept_classes or self.task.is_synthetic):
-            self.task.warn_of_missing_classes(self.training, notifier)
 
 
 def make_layer_selection(settings: Settings) -> LayerSelection:
@@ -136,6 +137,7 @@ def split_samples(setup: TrainingSetup, config: RunConfig, notifier: Notifier) -
         if held_out:
             evaluated = task.evaluation_task
             validation = evaluated.drop_ignored_samples(evaluated.bind_dataset(held_out), notifier)
+            validation = drop_leaked_files(sampler, validation, notifier)
         training = task.select_training_samples(sampler, notifier)
         return replace(setup, training=training, validation=validation)
 
@@ -152,7 +154,8 @@ def split_samples(setup: TrainingSetup, config: RunConfig, notifier: Notifier) -
             shown = ", ".join(map(str, missing[:10]))
             notifier.warn(f"the {part} part of the split{reason} misses the classes {shown}.")
     training = task.select_training_samples(sampler.subset(train_part), notifier)
-    return replace(setup, training=training, validation=sampler.subset(val_part))
+    validation = drop_leaked_files(training, sampler.subset(val_part), notifier)
+    return replace(setup, training=training, validation=validation)
 
 
 def validate_run(

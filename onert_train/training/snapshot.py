@@ -4,7 +4,7 @@ import tempfile
 import weakref
 from collections.abc import Iterator
 
-from ..files import wrap_write_errors
+from ..files import wrap_temporary_errors
 from ..kernels.arrays import Array
 from ..transforms.quantization.requantize import QuantizationOverrides
 
@@ -19,7 +19,7 @@ class Snapshot:
         self.quantization = quantization
         self._file = tempfile.SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        with wrap_write_errors(f"a copy of the weights to {tempfile.gettempdir()}"):
+        with wrap_temporary_errors():
             if flat.nbytes > _MAX_BYTES_IN_MEMORY:
                 self._file.rollover()  # Otherwise `write` would first copy it all in memory.
             self._file.write(flat.data)

@@ -1,7 +1,7 @@
 """Adds biases to layers that have none, for `--add-bias` and for new heads.
 
 The onert runtime rejects a bias input on some layers, such as a transposed convolution. When a
-circle file is written, a bias that was added to such a layer becomes a separate Add operator.
+file is written, a bias that was added to such a layer becomes a separate Add operator.
 
 onert is Samsung ONE's runtime, and circle is its variant of the TFLite format. `layer_slots` has
 the positions of a layer's data, weights and bias among its inputs.
@@ -16,7 +16,6 @@ import numpy as np
 
 from ..analysis.layers import weights_input
 from ..analysis.parameters import find_stored_tensor
-from ..circle import schema
 from ..circle.reader import ModelFile
 from ..graph.activation_ranges import with_activation
 from ..graph.ir import OMITTED, Graph, Operation, Quantization, Tensor
@@ -101,7 +100,7 @@ def filter_bias_candidates(
     for layer in layers:
         if layer.index in locations and len(weights_by_location[locations[layer.index]]) > 1:
             continue
-        needs_add = file.identifier == schema.CIRCLE and not get_op_def(layer).onert_takes_bias
+        needs_add = not get_op_def(layer).onert_takes_bias
         if not (needs_add and graph.tensors[layer.outputs[0]].quantization):
             candidates.add(layer)
     return candidates

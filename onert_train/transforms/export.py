@@ -10,9 +10,9 @@ memory-mapped source file.
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from ..circle import schema
 from ..circle.bundles import BUNDLE_SUFFIX, replace_bundle_model
 from ..circle.flatbuffer import Chunk
 from ..circle.packages import (
@@ -33,15 +33,15 @@ from .quantization.dequantize import remove_conversions
 
 _MAX_RESIDENT_BYTES = 16 << 20  # Of the source file, while it is copied to the output.
 
+_FOREIGN_SUFFIXES = (".onnx", ".keras", ".h5", ".pt", ".pth", ".pb", ".gguf")
+
 
 def build_subgraphs(state: ModelState) -> list[Graph]:
     """Split the graph, into which all subgraphs were inlined, into those of the file to write."""
     graphs = write_back_edits(state.file.linked, state.graph)
     if "dequantize" in state.edits:
         graphs = list(map(remove_conversions, graphs))
-    if state.file.identifier == schema.CIRCLE:
-        graphs = list(map(unfuse_rejected_biases, state.file.subgraphs, graphs))
-    return graphs
+    return list(map(unfuse_rejected_biases, state.file.subgraphs, graphs))
 
 
 def serialize_model(state: ModelState, metadata: Mapping[str, bytes] | None = None) -> list[Chunk]:
@@ -73,6 +73,14 @@ def serialize_with_bundle(state: ModelState) -> list[Chunk]:
     return replace_bundle_model(state.bundle, chunks) if state.bundle else chunks
 
 
+def reload_model(state: ModelState, chunks: list[Chunk]) -> ModelState:
+    """Read serialized model bytes as a model with the name, bundle and package of `state`."""
+    data = b"".join(replace_bundle_model(state.bundle, chunks) if state.bundle else chunks)
+    # The new file is the result of dequantizing, so that edit must not be applied again on writing.
+    edits = {option: value for option, value in state.edits.items() if option != "dequantize"}
+    return replace(ModelState.read(state.name, memoryview(data), state.package), edits=edits)
+
+
 def save(state: ModelState, path: PathLike) -> None:
     """Write the model to `path`. A `.tflite` path gets the bare model, without its bundle."""
     _check_suffix(state, path)
@@ -101,6 +109,11 @@ def _check_suffix(state: ModelState, path: PathLike) -> None:
     suffix = Path(path).suffix.lower()
     if suffix == BUNDLE_SUFFIX and not state.bundle:
         raise WriteError(f"cannot write {path}: {state.name} is no bundle, only a bare model")
+    if suffix in _FOREIGN_SUFFIXES:
+        raise WriteError(
+            f"cannot write {path}: a model is saved in the format that it was read in, such as "
+            ".tflite or .circle"
+        )
     if suffix == ".safetensors":
         raise WriteError(f"cannot write a model to {path}; --save-adapter writes the adapter alone")
 

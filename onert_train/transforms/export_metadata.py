@@ -1,4 +1,4 @@
-"""Builds the metadata in which a saved model stores its class names and input scaling.
+"""Builds the metadata in which a saved model stores its class names and preprocessing.
 
 TFLite's standard metadata and label files are used where they can express the information. The
 rest goes into a metadata entry of onert-train's own. An "attachment" is a file in the zip archive
@@ -16,7 +16,8 @@ from ..circle import schema, ultralytics
 from ..circle.attachments import read_attachments
 from ..circle.dataset_metadata import DatasetMetadata, build_dataset_metadata
 from ..circle.metadata_reader import has_class_names
-from ..circle.metadata_writer import LabelFile, build_tflite_metadata
+from ..circle.metadata_writer import LabelFile, MetadataChanges, build_tflite_metadata
+from ..graph.traversal import downstream_of
 from ..state import ModelState
 
 
@@ -24,7 +25,7 @@ class ExtraMetadata(NamedTuple):
     """The metadata entries and attachments to add to a model file, each by name."""
 
     entries: dict[str, bytes]
-    attachments: dict[str, bytes]
+    attachments: dict[str, bytes | None]  # None removes one.
 
 
 def update_label_files(state: ModelState) -> dict[str, bytes]:
@@ -46,8 +47,11 @@ def update_label_files(state: ModelState) -> dict[str, bytes]:
 
 
 def build_extra_metadata(state: ModelState) -> ExtraMetadata:
-    """Return what the file needs in order to store the class names, scaling and mask colours."""
-    if not (state.class_names or state.scalings or state.class_colours):
+    """Return what the file needs in order to store class names, preprocessing and mask colours."""
+    # A score calibration was fitted to the old weights, and has an entry for each old class.
+    has_new_scores = state.new_head or state.master_weights
+    stale_files = state.description.calibration_files if has_new_scores else []
+    if not (state.class_names or state.preprocessing or state.class_colours or stale_files):
         return ExtraMetadata({}, {})
     file = state.file
     description = state.description
@@ -56,7 +60,7 @@ def build_extra_metadata(state: ModelState) -> ExtraMetadata:
     # The class names for onert-train's own entry.
     custom_labels = dict(state.stored_metadata.labels)
     new_label_files = {}
-    attachments: dict[str, bytes] = {}
+    attachments: dict[str, bytes | None] = dict.fromkeys(stale_files)
     for output, names in state.class_names.items():
         custom_labels.pop(output, None)
         can_use_label_file = _can_use_label_file(state, output)
@@ -71,16 +75,33 @@ def build_extra_metadata(state: ModelState) -> ExtraMetadata:
         else:
             custom_labels[output] = list(names)
 
-    scalings = {**state.stored_metadata.scalings, **state.scalings}
+    preprocessing = {**state.stored_metadata.preprocessing, **state.preprocessing}
     palettes = {**state.stored_metadata.colours, **state.class_colours}
     colours = {output: list(palette) for output, palette in palettes.items() if palette}
-    entries = build_dataset_metadata(file, DatasetMetadata(scalings, custom_labels, colours))
+    entries = build_dataset_metadata(file, DatasetMetadata(preprocessing, custom_labels, colours))
     if is_tflite:
-        # Metadata with anchors also states the number of classes, which a new head changes.
-        detector = find_detector(state) if state.new_head and description.anchor_config else None
-        num_classes = detector.num_classes if detector else None
-        entries |= build_tflite_metadata(file, state.scalings, new_label_files, num_classes)
+        changes = MetadataChanges(
+            state.preprocessing, new_label_files, drops_calibration=bool(stale_files)
+        )
+        entries |= build_tflite_metadata(file, _add_detector_facts(changes, state))
     return ExtraMetadata(entries, attachments)
+
+
+def _add_detector_facts(changes: MetadataChanges, state: ModelState) -> MetadataChanges:
+    """Add what apps need to know of a detector: its number of classes, or its outputs' roles."""
+    detector = find_detector(state)
+    if detector is None:
+        return changes
+    if detector.post_process:
+        graph = state.graph
+        outputs = [
+            min(downstream_of(graph, [tensor]).intersection(graph.outputs), default=None)
+            for tensor in detector.post_process.outputs
+        ]
+        return changes._replace(detection_outputs=outputs)
+    if state.new_head and state.description.anchor_config:
+        return changes._replace(num_detector_classes=detector.num_classes)
+    return changes
 
 
 def _translate(

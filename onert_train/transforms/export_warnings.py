@@ -3,7 +3,6 @@
 from collections.abc import Collection
 
 from ..analysis.parameters import WEIGHT_ROLES, classify_constants
-from ..circle import schema
 from ..circle.positional_metadata import update_positional_metadata
 from ..errors import ModelError
 from ..graph.activation_ranges import ambiguous_activations
@@ -11,7 +10,6 @@ from ..graph.ir import Graph
 from ..graph.ops import op_label
 from ..messages import Notifier
 from ..state import ModelState
-from .biases import find_biases_rejected_by_onert
 from .export import build_subgraphs, serialize_with_extras
 from .export_metadata import build_extra_metadata
 
@@ -49,9 +47,6 @@ def _compatibility_warnings(state: ModelState, notifier: Notifier) -> None:
     for name, content in update_positional_metadata(file, build_subgraphs(state), {}).items():
         if content is None:
             notifier.warn(f"the metadata {name} no longer fits the graph, and is left out.")
-    layers = find_biases_rejected_by_onert(file.graph, state.graph)
-    if layers and file.identifier == schema.TFLITE:
-        notifier.warn(f"LiteRT takes the bias added to {op_label(layers[0])}, but onert does not.")
 
 
 def _stale_signature_warnings(graph: Graph, trained: Collection[int], notifier: Notifier) -> None:
@@ -88,7 +83,7 @@ def _stale_metadata_warnings(state: ModelState, notifier: Notifier) -> None:
     """Report TFLite metadata and appended files that describe the old model."""
     description = state.description
     for name in description.calibration_files:
-        notifier.warn(f"the score calibration in the appended {name} is now stale.")
+        notifier.info(f"The score calibration in {name} is for the old weights, and is dropped.")
     if state.edits and description.has_metadata:
         notifier.info(
             "The descriptions and statistics in TFLITE_METADATA still describe the original model."
@@ -101,5 +96,5 @@ def _stale_metadata_warnings(state: ModelState, notifier: Notifier) -> None:
     for name in description.attachments:
         if name in rewritten:
             notifier.info(f"The appended {name} will list the new classes.")
-        elif not description.vocabulary:
+        elif not description.vocabulary and name not in description.calibration_files:
             notifier.warn(f"the appended {name} stays as it is; check that it still applies.")

@@ -8,7 +8,12 @@ from collections.abc import Mapping
 from dataclasses import astuple, replace
 from typing import Any
 
-from ..circle.dataset_metadata import InputScaling
+from ..circle.dataset_metadata import (
+    InputScaling,
+    decode_preprocessing,
+    encode_preprocessing,
+    migrate_scaling,
+)
 from ..circle.packages import Package
 from ..compiler.graph_check import check_graph
 from ..errors import ModelError
@@ -16,7 +21,7 @@ from ..graph.ir import Graph, Operation, Quantization, Tensor
 from ..graph.ops.lora import LoRAFactors
 from ..state import MergedWeights, ModelState
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def state_to_dict(state: ModelState) -> dict[str, Any]:
@@ -37,7 +42,7 @@ def state_to_dict(state: ModelState) -> dict[str, Any]:
         "operations": [vars(operation) for operation in operations],
         "masters": dict(state.master_weights),
         "class_names": dict(state.class_names),
-        "scalings": {index: tuple(scaling) for index, scaling in state.scalings.items()},
+        "preprocessing": {i: encode_preprocessing(p) for i, p in state.preprocessing.items()},
         "colours": dict(state.class_colours),
         "adapters": {index: tuple(factors) for index, factors in state.adapters.items()},
         "new_head": state.new_head,
@@ -47,13 +52,15 @@ def state_to_dict(state: ModelState) -> dict[str, Any]:
 
 def state_from_dict(saved: Mapping[str, Any]) -> ModelState:
     """Rebuild a model from the dictionary that `state_to_dict` returned."""
-    if saved["format"] != FORMAT_VERSION:
+    if saved["format"] > FORMAT_VERSION:
         raise ModelError(f"the pickled model has format {saved['format']}; upgrade onert-train")
     package = Package(*saved["package"]) if saved["package"] else None
     state = ModelState.read(saved["name"], memoryview(saved["file"]), package)
     graph = _restore_graph(state.graph, saved)
-    # Older pickles of this format have no scalings, colours or adapters.
-    scalings = {index: InputScaling(*fields) for index, fields in saved.get("scalings", {}).items()}
+    # Format 1 has "scalings" in place of "preprocessing", and may lack colours and adapters.
+    records = dict(saved.get("preprocessing", {}))
+    for index, fields in saved.get("scalings", {}).items():
+        records[index] = migrate_scaling(InputScaling(*fields), graph.tensors[index].shape)
     merged = {
         index: MergedWeights(graph.tensors[index], LoRAFactors(*arrays))
         for index, arrays in saved.get("adapters", {}).items()
@@ -64,7 +71,7 @@ def state_from_dict(saved: Mapping[str, Any]) -> ModelState:
         report=check_graph(graph),
         master_weights=saved["masters"],
         class_names=saved["class_names"],
-        scalings=scalings,
+        preprocessing={index: decode_preprocessing(record) for index, record in records.items()},
         class_colours=saved.get("colours", {}),
         new_head=saved["new_head"],
         edits=saved["edits"],

@@ -6,11 +6,15 @@ import numpy as np
 import pytest
 
 from onert_train import Data, Settings, SettingsError
-from onert_train.console.prediction_files import OutputArray, write_predictions
+from onert_train.console.prediction_files import (
+    OutputName,
+    open_prediction_file,
+)
 from onert_train.console.run_view import RunView
 from onert_train.console.screen import Screen
 from onert_train.data import registry as data_registry
 from onert_train.tasks import registry as task_registry
+from onert_train.tasks.prediction import PredictionBatch
 from tests.extensions.count_task import CountTask
 from tests.extensions.tally_format import TallyFormat
 from tests.support import mlp
@@ -46,7 +50,8 @@ def test_a_toy_task_trains_evaluates_and_predicts_on_a_toy_format(tally_file, ca
     predictions = model.predict(Data.open(tally_file), COUNTING)
     assert [int(answers[0].label) for answers in predictions.answers] == COUNTS
     table = tally_file.with_suffix(".csv")
-    write_predictions(table, [OutputArray("y", predictions[0], [])], predictions)
+    with open_prediction_file(table, [OutputName(0, "y", [])]) as writer:
+        writer.add(PredictionBatch(predictions, 0, len(COUNTS)))
     assert table.read_text().splitlines()[:3] == ["sample,events", "0,1", "1,3"]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...files import wrap_write_errors
+from ...files import wrap_temporary_errors
 from ...kernels.arrays import Array, Shape
 from ..columns import MAX_IN_MEMORY_BYTES, ArrayColumn, Column
 from .file_column import FileColumn
@@ -43,14 +43,15 @@ class DiskArray:
             self._storage = np.zeros(shape, dtype)
             self.column = ArrayColumn(self._storage, origin)
         else:
-            with tempfile.TemporaryFile() as file:  # It lasts as long as the column has it open.
+            # The file lasts as long as the column has it open.
+            with wrap_temporary_errors(), tempfile.TemporaryFile() as file:
                 file.truncate(num_bytes)
                 self.column = self._storage = FileColumn(file, 0, shape, dtype, origin)
 
     def write(self, first_row: int, rows: Array) -> None:
         """Store consecutive rows, from the index `first_row` on."""
         if isinstance(self._storage, FileColumn):
-            with wrap_write_errors(f"to {tempfile.gettempdir()}"):
+            with wrap_temporary_errors():
                 self._storage.write(first_row, rows)
         else:
             self._storage[first_row : first_row + len(rows)] = rows

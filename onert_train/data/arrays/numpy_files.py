@@ -13,18 +13,21 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 import numpy as np
 from numpy.lib import format as npy
 
 from ...errors import DataError
+from ...files import wrap_temporary_errors
 from ..columns import ArrayColumn, Column, translate_read_errors
-from ..splits import SPLIT_NAMES
+from ..splits import find_split
 from .disk_array import DiskArray
 from .file_column import FileColumn, load_if_small
 
 ZIP_MAGIC = b"PK"
+
+_Source = TypeVar("_Source")
 
 ArrayOpener = Callable[[], Column]
 """A function that opens one array, so that only the arrays in use are read."""
@@ -58,18 +61,13 @@ def list_archive_arrays(path: Path) -> dict[str, ArrayOpener]:
     return _index_by_name(path, arrays)
 
 
-def list_folder_arrays(folder: Path) -> dict[str, ArrayOpener]:
-    """Return the arrays in a folder or, if it has none, in subfolders such as `train/`, by name."""
-    with translate_read_errors(folder):
-        entries = sorted(folder.iterdir())
-        files = list(filter(_is_npy_file, entries))
-        if not files:
-            for entry in entries:
-                if entry.name.casefold() in SPLIT_NAMES:
-                    files += filter(_is_npy_file, sorted(entry.glob("*")))
-    arrays = [
-        (_derive_array_name(file.relative_to(folder)), partial(open_array, file)) for file in files
-    ]
+def list_folder_arrays(folder: Path, files: Sequence[Path]) -> dict[str, Path]:
+    """Return the .npy files in a folder and in its subfolders such as `train/`, by array name."""
+    arrays = []
+    for file in filter(_is_npy_file, files):
+        relative = file.relative_to(folder)
+        if len(relative.parts) == 1 or find_split(*relative.parts[:-1], whole_name=True):
+            arrays.append((_derive_array_name(relative), file))
     return _index_by_name(folder, arrays)
 
 
@@ -83,7 +81,7 @@ def _derive_array_name(path: Path) -> str:
     return "_".join([*folders, path.stem]).casefold()
 
 
-def _index_by_name(path: Path, arrays: Sequence[tuple[str, ArrayOpener]]) -> dict[str, ArrayOpener]:
+def _index_by_name(path: Path, arrays: Sequence[tuple[str, _Source]]) -> dict[str, _Source]:
     """Return the arrays as a dictionary, refusing two with the same name."""
     arrays_by_name = dict(arrays)
     if len(arrays_by_name) < len(arrays):
@@ -102,9 +100,9 @@ def _open_archive_member(path: Path, member: str, name: str) -> Column:
         zipfile.ZipFile(path) as archive,
         tempfile.TemporaryFile() as file,
     ):
-        with archive.open(member) as packed:
+        with archive.open(member) as packed, wrap_temporary_errors():
             shutil.copyfileobj(packed, file)
-        file.seek(0)
+            file.seek(0)
         column = _open_npy(file, origin)
     column.paths = [path]
     return column

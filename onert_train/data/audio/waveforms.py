@@ -1,6 +1,7 @@
 """Audio files as samples: resampled to a model's rate, and cut into windows of its length."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +27,15 @@ MAX_AMPLITUDE = 16  # Files of floats may go somewhat beyond 1.
 MIN_WAVEFORM_FRAMES = 256
 MAX_CHANNELS = 2
 
+
+# For recognising files that are cut short.
+_CHUNK_SIZES = re.compile(r"(?:data|SSND) : (\d+) \(should be (\d+)\)")
+_UNFINISHED_OGG = "lacks an end-of-stream bit"
+_UNKNOWN_LENGTH = 1 << 62
+_PLACEHOLDER_SIZE = 0x7F000000
+_MAX_MISSING_BYTES = 64  # Some writers count their header in the size.
+_MIN_DECODED_SHARE = 0.9  # Of the declared frames, which an MP3 file may only estimate.
+
 _FEATURES_ADVICE = (
     "A model that takes features, such as spectrograms, needs them computed as its app does: give "
     "them as arrays, or with Data.from_samples"
@@ -38,10 +48,26 @@ def _open_audio(path: Path) -> Iterator[Any]:
     soundfile = import_extra("soundfile", "audio", "Reading audio")
     try:
         with path.open("rb") as file, soundfile.SoundFile(file) as audio:
+            # Otherwise soundfile seeks after each read, which leaves a dropout in an MP3 stream.
+            audio.seekable = lambda: False
             yield audio
     except (OSError, soundfile.SoundFileError) as error:
         reason = getattr(error, "error_string", None) or error
         raise DataError(f"{path} cannot be read as audio ({reason})") from None
+
+
+def _require_complete(audio: Any, path: Path) -> None:
+    """Refuse a file that ends before its header says. libsndfile only notes that in its log."""
+    is_cut = audio.frames >= _UNKNOWN_LENGTH or _UNFINISHED_OGG in audio.extra_info
+    for declared, actual in _CHUNK_SIZES.findall(audio.extra_info):
+        # A recorder that writes a stream leaves a huge placeholder as the size.
+        is_cut |= int(actual) + _MAX_MISSING_BYTES < int(declared) < _PLACEHOLDER_SIZE
+    if is_cut:
+        raise _make_cut_error(path)
+
+
+def _make_cut_error(path: Path) -> DataError:
+    return DataError(f"{path} is cut short. Copy it again, or leave it out with --exclude")
 
 
 class AudioColumn(FilesColumn):
@@ -54,6 +80,7 @@ class AudioColumn(FilesColumn):
         self.durations: list[float] = []  # In seconds.
         for path in paths:
             with _open_audio(path) as audio:
+                _require_complete(audio, path)
                 self.durations.append(audio.frames / audio.samplerate)
 
     def decode(self, row: int, sample_rate: int, channels: int) -> Iterator[Array]:
@@ -62,9 +89,13 @@ class AudioColumn(FilesColumn):
         with _open_audio(self.paths[row]) as audio:
             resampler = soxr.ResampleStream(audio.samplerate, sample_rate, channels)
             is_last = False
+            decoded_frames = 0
             while not is_last:
                 chunk = audio.read(DECODE_FRAMES, "float32", always_2d=True)
                 is_last = len(chunk) < DECODE_FRAMES
+                decoded_frames += len(chunk)
+                if is_last and decoded_frames < _MIN_DECODED_SHARE * audio.frames:
+                    raise _make_cut_error(self.paths[row])
                 peak = abs(chunk).max(initial=0)
                 if not peak < MAX_AMPLITUDE:  # This also refuses NaN.
                     raise DataError(f"{self.paths[row]} reaches {peak:g}, but must be from -1 to 1")

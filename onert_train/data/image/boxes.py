@@ -4,19 +4,21 @@ In arrays, a box is top, left, bottom and right, where the upright image spans 0
 """
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from ...errors import DataError
 from ...kernels.arrays import Array
 from ...messages import Notifier
+from ..base import LeftOut
 from ..columns import ClassNameColumn, Column
 from ..feed import BatchIndex, Feed
 from ..splits import FilesBySplit
 from .decoding import ImageGeometry, have_same_aspect
+from .framing import Framing
 
 # The layout of the six values that `BoxFeed` gives for each box.
 CLASS = 0  # The class index, or -1 for padding.
@@ -26,7 +28,7 @@ CORNERS = slice(2, 6)
 MAX_BOXES_PER_IMAGE = 5000
 MIN_FRACTION_INSIDE = 0.25  # A box with less of its area inside the image is refused as wrong.
 MIN_FRACTION_VISIBLE = 0.4  # A crop that leaves less of a box's area makes it an ignored region.
-_BYTES_PER_BOX = 400  # An estimate of the memory for a box, its label and its location.
+_BYTES_PER_BOX = 200  # An estimate of the memory for a box and its label, here and in a feed.
 
 
 class Box(NamedTuple):
@@ -38,6 +40,14 @@ class Box(NamedTuple):
     is_crowd: bool = False
 
 
+class BoxList(Protocol):
+    """A list of boxes, or an object that makes them as they are read."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Box]: ...
+
+
 class ImageBoxes(NamedTuple):
     """The boxes of one image.
 
@@ -45,7 +55,7 @@ class ImageBoxes(NamedTuple):
     the width and height that the annotation declares, with 0 for any that it leaves out.
     """
 
-    boxes: Sequence[Box] = ()
+    boxes: BoxList = ()
     size: tuple[float, float] | None = None
 
 
@@ -57,6 +67,8 @@ class BoxAnnotations(NamedTuple):
     files: Sequence[Path]
     classes: Sequence[str] = ()  # The class names, if the dataset gives them an order.
     splits: FilesBySplit | None = None  # The images of each split, if the dataset declares them.
+    left_out: Sequence[LeftOut] = ()
+    other_files: Sequence[Path] = ()  # Files that describe the dataset, such as its class list.
 
 
 def box_areas(boxes: Array) -> Array:
@@ -66,14 +78,14 @@ def box_areas(boxes: Array) -> Array:
 
 
 class _BoxLabelColumn(ClassNameColumn):
-    """The class name of each box."""
+    """The class name of each box. `locations` says where each class first occurs."""
 
-    def __init__(self, boxes: Sequence[Box], origin: str) -> None:
-        super().__init__(np.array([box.class_name for box in boxes]), origin)
-        self._locations = [box.location for box in boxes]
+    def __init__(self, classes: Array, locations: Mapping[str, str], origin: str) -> None:
+        super().__init__(np.array(list(locations))[classes], origin)
+        self._locations = locations
 
     def locate(self, row: int) -> str:
-        return self._locations[row]
+        return self._locations[str(self.array[row])]
 
 
 class BoxColumn(Column):
@@ -93,23 +105,39 @@ class BoxColumn(Column):
         self.format_name = annotations.format_name
         self.classes = annotations.classes
 
-        per_image = [annotations.by_image.get(path, ImageBoxes()) for path in images]
-        all_boxes = [box for annotation in per_image for box in annotation.boxes]
-        corners = _normalize_all(per_image, images)
-        has_area = box_areas(corners) > 0
-        valid_boxes = [all_boxes[i] for i in np.flatnonzero(has_area)]
-        if not valid_boxes:
+        per_image = [annotations.by_image[path] for path in images]
+        geometries = [
+            ImageGeometry.read(image) if annotation.size and annotation.boxes else None
+            for annotation, image in zip(per_image, images, strict=True)
+        ]
+        ignores_exif = _tool_ignored_exif(per_image, geometries)
+        self._empty_box_locations: list[str] = []
+        first_locations: dict[str, str] = {}
+        positions: dict[str, int] = {}  # Of each class name in `first_locations`.
+        tables = []  # For each image, a row for each box with its class, crowd flag and corners.
+        for annotation, image, geometry in zip(per_image, images, geometries, strict=True):
+            boxes = list(annotation.boxes)
+            corners = _normalize_boxes(boxes, annotation.size, image, geometry, ignores_exif)
+            has_area = box_areas(corners) > 0
+            rows = []
+            for box, is_kept in zip(boxes, has_area.tolist(), strict=True):
+                if is_kept:
+                    first_locations.setdefault(box.class_name, box.location)
+                    rows.append(
+                        (positions.setdefault(box.class_name, len(positions)), box.is_crowd)
+                    )
+                else:
+                    self._empty_box_locations.append(box.location)
+            tables.append(np.hstack([np.reshape(rows, (-1, 2)), corners[has_area]]))
+        if not first_locations:
             raise DataError(f"{origin} has no box in these {len(images):,} images")
-        box_counts = [len(annotation.boxes) for annotation in per_image]
-        image_rows = np.repeat(np.arange(len(images)), box_counts)
 
-        self.boxes = corners[has_area]
-        self.is_crowd = np.array([box.is_crowd for box in valid_boxes])
-        self.labels = _BoxLabelColumn(valid_boxes, origin)
-        self.starts = np.searchsorted(image_rows[has_area], np.arange(len(images) + 1))
-        self.resident_bytes = _BYTES_PER_BOX * len(valid_boxes)
-        self._empty_box_locations = [all_boxes[i].location for i in np.flatnonzero(~has_area)]
-        self._unannotated_images = [path for path in images if path not in annotations.by_image]
+        table = np.concatenate(tables)
+        self.boxes = table[:, CORNERS]
+        self.is_crowd = table[:, CROWD] == 1
+        self.labels = _BoxLabelColumn(table[:, CLASS].astype(np.intp), first_locations, origin)
+        self.starts = np.cumsum([0, *map(len, tables)])
+        self.resident_bytes = _BYTES_PER_BOX * len(table)
 
     @property
     def max_boxes_per_image(self) -> int:
@@ -121,29 +149,10 @@ class BoxColumn(Column):
             notifier.info(
                 f"Boxes without an area are left out: {len(empty):,}, first in {empty[0]}."
             )
-        if unannotated := self._unannotated_images:
-            notifier.warn(
-                f"{len(unannotated):,} of {len(self):,} images have no annotation, such "
-                f"as {unannotated[0]}. They count as images without objects."
-            )
 
     def digest(self) -> str:
         arrays = self.boxes, self.is_crowd, self.starts, self.labels.read_all()
         return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
-
-
-def _normalize_all(annotations: Sequence[ImageBoxes], images: Sequence[Path]) -> Array:
-    """Return the boxes of all images in one array, as fractions of the upright images."""
-    geometries = [
-        ImageGeometry.read(image) if annotation.size and annotation.boxes else None
-        for annotation, image in zip(annotations, images, strict=True)
-    ]
-    ignores_exif = _tool_ignored_exif(annotations, geometries)
-    arrays = [
-        _normalize_boxes(annotation, image, geometry, ignores_exif)
-        for annotation, image, geometry in zip(annotations, images, geometries, strict=True)
-    ]
-    return np.concatenate([np.zeros((0, 4)), *arrays])
 
 
 def _tool_ignored_exif(
@@ -163,19 +172,22 @@ def _tool_ignored_exif(
 
 
 def _normalize_boxes(
-    annotation: ImageBoxes, image: Path, geometry: ImageGeometry | None, ignores_exif: bool
+    boxes: Sequence[Box],
+    size: tuple[float, float] | None,
+    image: Path,
+    geometry: ImageGeometry | None,
+    ignores_exif: bool,
 ) -> Array:
     """Check one image's boxes, and return them as fractions of the upright image."""
-    boxes = annotation.boxes
     points = np.array([box.corners for box in boxes], np.float64).reshape(-1, 2, 2)
     is_inverted = (points[:, 0] > points[:, 1]).any(axis=1)
     if is_inverted.any():
         location = boxes[int(is_inverted.argmax())].location
         raise DataError(f"{location} has a box whose width or height is negative")
-    if annotation.size and geometry:
+    if size and geometry:
         if 0 < points.max() <= 1 and box_areas(points.reshape(-1, 4)).min() > 0:
             raise DataError(f"{boxes[0].location} has positions from 0 to 1, but needs pixels")
-        points = _convert_pixels(points, annotation.size, geometry, ignores_exif)
+        points = _convert_pixels(points, size, geometry, ignores_exif)
     corners = np.sort(points, axis=1).reshape(-1, 4)  # A rotation may have swapped them.
     clipped = corners.clip(0, 1)
     is_inside = box_areas(clipped) >= MIN_FRACTION_INSIDE * box_areas(corners)
@@ -196,7 +208,8 @@ def _convert_pixels(
         ignores_exif or (has_size and geometry.matches_only_stored(declared_size))
     )
     size: tuple[float, float] = geometry.stored_size if needs_rotation else geometry.upright_size
-    if has_size and have_same_aspect(declared_size, size):
+    # Some tools write the height as the width, and the other way round.
+    if has_size and declared_size != size[::-1]:
         size = declared_size  # The image may have been resized since it was labelled.
     width, height = size
     fractions = points / (height, width)
@@ -212,7 +225,8 @@ class BoxFeed(Feed):
     dtype = np.dtype(np.float32)
     is_augmented = True
 
-    def __init__(self, column: BoxColumn, class_indices: Array) -> None:
+    def __init__(self, column: BoxColumn, class_indices: Array, framing: Framing) -> None:
+        self._framing = framing
         self.column = column
         self._starts = column.starts
         self._targets = np.c_[class_indices, column.is_crowd, column.boxes]
@@ -223,7 +237,7 @@ class BoxFeed(Feed):
         for row, sample in zip(batch.rows.tolist(), out, strict=True):
             targets = self._targets[self._starts[row] : self._starts[row + 1]].copy()
             boxes = targets[:, CORNERS]  # A view, so changing it changes `targets`.
-            params = batch.draw_augmentation(row)
+            params = self._framing.draw_params(batch, row)
             if window := params.crop_window:
                 start, stop = np.tile(window[:2], 2), np.tile(window[2:], 2)
                 unclipped = (boxes - start) / (stop - start)

@@ -14,6 +14,7 @@ from ..augmentation import Augmentation
 from ..columns import MAX_IN_MEMORY_BYTES
 from ..feed import BatchIndex
 from .column import ImageColumn
+from .framing import Framing
 
 PREFETCH_ROWS = 16  # The number of samples that are prefetched at a time.
 MAX_MEMORY_CACHE_BYTES = MAX_IN_MEMORY_BYTES // 8  # A larger cache is kept on disk.
@@ -26,7 +27,8 @@ class ImageCache:
     are also *cached* for the whole run, if there is room. Random crops are decoded every time.
     """
 
-    def __init__(self, images: ImageColumn, shape: Shape) -> None:
+    def __init__(self, images: ImageColumn, shape: Shape, framing: Framing) -> None:
+        self._framing = framing
         self._images = images
         self._shape = shape
         self.resident_bytes = MAX_MEMORY_CACHE_BYTES + PREFETCH_ROWS * math.prod(shape)
@@ -54,8 +56,12 @@ class ImageCache:
             if row not in self._prefetched and (crops or not self._is_cached[row])
         ]
 
+    def _load(self, batch: BatchIndex, row: int) -> Array:
+        window = self._framing.draw_params(batch, row).crop_window
+        return self._images.load(row, self._shape, window, self._framing.fill_level)
+
     def _prefetch(self, batch: BatchIndex, row: int, cache: bool) -> None:
-        image = self._images.load(row, self._shape, batch.draw_augmentation(row).crop_window)
+        image = self._load(batch, row)
         self._prefetched[row] = image
         if cache:
             with self._cache_lock:
@@ -83,5 +89,5 @@ class ImageCache:
         elif self._cache and self._is_cached[row] and not params.crop_window:
             image = self._cache.column.read(np.array([row]))[0]
         else:
-            image = self._images.load(row, self._shape, params.crop_window)
+            image = self._load(batch, row)
         return image[:, ::-1] if params.flip else image

@@ -13,7 +13,6 @@ from ..columns import FilesColumn
 from .decoding import ImageHeader, crop_and_resize, decode_image, open_image, require_complete
 
 _MODE_BY_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
-_FILL_COLOUR = (128, 128, 128, 255)  # For the part of a crop window that is outside the image.
 _PILLOW_BYTES = 8 * MB  # The memory of the library itself.
 
 MAX_BRIGHTNESS_CHECKS = 12  # The number of high-bit-depth images that `inspect` decodes.
@@ -32,12 +31,22 @@ class ImageColumn(FilesColumn):
         self._headers = [shared.setdefault(item, item) for item in map(ImageHeader.read, paths)]
         self.resident_bytes += _PILLOW_BYTES
 
-    def load(self, row: int, shape: Shape, window: CropWindow | None = None) -> Array:
-        """Decode an image, or a window of it, and resize it to `shape`, which is H x W x C."""
+    def get_upright_size(self, row: int) -> tuple[int, int]:
+        """Return an image's width and height as a viewer shows it."""
+        return self._headers[row].upright_size
+
+    def load(
+        self, row: int, shape: Shape, window: CropWindow | None = None, fill_level: int = 0
+    ) -> Array:
+        """Decode an image, or a window of it, and resize it to `shape`, which is H x W x C.
+
+        `fill_level` is the grey of any part of the window that lies outside the image.
+        """
         channels = shape[2]
+        fill = (fill_level, fill_level, fill_level, 255)[:channels]
         with open_image(self.paths[row]) as file:
             image = decode_image(file, _MODE_BY_CHANNELS[channels], _get_min_decoded_side(shape))
-            image = crop_and_resize(image, shape, window, "BILINEAR", _FILL_COLOUR[:channels])
+            image = crop_and_resize(image, shape, window, fill)
         return np.asarray(image).reshape(shape)
 
     def estimate_decoding_bytes(self, shape: Shape) -> int:

@@ -65,12 +65,14 @@ class ImageHeader(NamedTuple):
     mode: str
     format: str
     is_upright_and_opaque: bool
+    upright_size: tuple[int, int]  # The width and height as a viewer shows the image.
 
     @classmethod
     def read(cls, path: Path) -> "ImageHeader":
         with open_image(path) as image:
             is_plain = not (_may_have_orientation(image) or image.has_transparency_data)
-            return cls(image.width, image.height, image.mode, image.format, is_plain)
+            upright_size = ImageGeometry.of(image).upright_size
+            return cls(image.width, image.height, image.mode, image.format, is_plain, upright_size)
 
     @property
     def has_high_bit_depth(self) -> bool:
@@ -133,26 +135,35 @@ def decode_image(image: Any, mode: str, min_side: int) -> Any:
     return image if transpose is None else image.transpose(transpose)
 
 
-def crop_and_resize(
-    image: Any, shape: Shape, window: CropWindow | None, method: str, fill: Any
-) -> Any:
-    """Return a window of an image, or all of it, at the height and width that begin `shape`.
+def resize_window(
+    image: Any, shape: Shape, window: CropWindow | None, method: str
+) -> tuple[Any, tuple[int, int]]:
+    """Resize a window of an image, or all of it, to the height and width that begin `shape`.
 
-    `method` names Pillow's resampling filter. `fill` is the colour beyond the image's edges.
+    Return the part of the window that lies within the image, and the x and y at which it begins.
+    `method` names Pillow's resampling filter.
     """
     size = (shape[1], shape[0])
     resampling = import_pillow().Resampling[method]
     if window is None:
-        return image.resize(size, resampling)
+        return image.resize(size, resampling), (0, 0)
     corners = np.reshape(window, (2, 2))[:, ::-1]  # Two points, as (x, y).
     visible = corners.clip(0, 1)
     destination = np.rint((visible - corners[0]) / (corners[1] - corners[0]) * size).astype(int)
     visible_size = tuple(np.maximum(destination[1] - destination[0], 1).tolist())
     crop = image.resize(visible_size, resampling, tuple((visible * image.size).flat))
-    if visible_size == size:
+    left, top = destination[0].clip(0, size).tolist()
+    return crop, (left, top)
+
+
+def crop_and_resize(image: Any, shape: Shape, window: CropWindow | None, fill: Any) -> Any:
+    """Return a window of an image, resized bilinearly. `fill` is the colour beyond its edges."""
+    size = (shape[1], shape[0])
+    crop, corner = resize_window(image, shape, window, "BILINEAR")
+    if crop.size == size and corner == (0, 0):
         return crop
     canvas = import_pillow().new(image.mode, size, fill)
-    canvas.paste(crop, tuple(destination[0].tolist()))
+    canvas.paste(crop, corner)
     return canvas
 
 
@@ -165,8 +176,13 @@ class ImageGeometry(NamedTuple):
     @classmethod
     def read(cls, path: Path) -> "ImageGeometry":
         with open_image(path) as image:
-            size = image.size
-            return cls(size, _read_exif_transpose(image) if _may_have_orientation(image) else None)
+            return cls.of(image)
+
+    @classmethod
+    def of(cls, image: Any) -> "ImageGeometry":
+        """Return the geometry of an open Pillow image."""
+        size = image.size
+        return cls(size, _read_exif_transpose(image) if _may_have_orientation(image) else None)
 
     @property
     def upright_size(self) -> tuple[int, int]:

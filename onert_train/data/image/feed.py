@@ -3,19 +3,21 @@
 A feed writes batches of samples into arrays. A `Port` describes the model's input.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from ...errors import DataError
 from ...graph.ir import format_shape
-from ...kernels.arrays import Array
+from ...kernels.arrays import Array, Shape
+from ...settings import ResizeMode
 from ..arrays.feed import ArrayFeed
-from ..feed import BatchIndex
+from ..feed import BatchIndex, Feed
 from ..ports import Port
 from ..scaling import Scaling
 from .cache import ImageCache
 from .column import ImageColumn, find_image_layout
+from .framing import Framing
 
 
 class ImageFeed(ArrayFeed):
@@ -24,16 +26,13 @@ class ImageFeed(ArrayFeed):
     is_augmented = True
     prefetches = True
 
-    def __init__(self, column: ImageColumn, port: Port, scaling: Scaling | None) -> None:
+    def __init__(
+        self, column: ImageColumn, port: Port, scaling: Scaling | None, resize: ResizeMode
+    ) -> None:
         super().__init__(column, port.sample_shape, port.dtype, scaling)
-        layout = find_image_layout(port.sample_shape)
-        if not layout or not port.is_batched:
-            raise DataError(
-                f"{column.origin} holds images, but the input '{port.name}' is "
-                f"{format_shape(port.shape)}"
-            )
-        image_shape, self._channels_first = layout
-        self._images = ImageCache(column, image_shape)
+        image_shape, self._channels_first = require_image_input(column, port)
+        self.framing = Framing(column, image_shape[:2], resize)
+        self._images = ImageCache(column, image_shape, self.framing)
         self.bytes_per_reader = column.estimate_decoding_bytes(image_shape)
         self.resident_bytes = self._images.resident_bytes
 
@@ -48,3 +47,19 @@ class ImageFeed(ArrayFeed):
             np.copyto(sample, image.reshape(sample.shape), casting="unsafe")
         if self.scaling:
             self.scaling.apply(out, out)
+
+
+def require_image_input(column: ImageColumn, port: Port) -> tuple[Shape, bool]:
+    """Return an input's (H, W, C) and whether it is channels-first. Refuse one that is no image."""
+    layout = find_image_layout(port.sample_shape)
+    if not layout or not port.is_batched:
+        raise DataError(
+            f"{column.origin} holds images, but the input '{port.name}' is "
+            f"{format_shape(port.shape)}"
+        )
+    return layout
+
+
+def get_framing(inputs: Iterable[Feed]) -> Framing:
+    """Return the framing of the images among these feeds, which their boxes or masks must share."""
+    return next(feed.framing for feed in inputs if isinstance(feed, ImageFeed))

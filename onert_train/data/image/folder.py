@@ -7,16 +7,17 @@ from functools import cached_property
 from pathlib import Path
 
 from ...errors import DataError
-from ..folders import IMAGES, filter_by_suffix, list_files, normalize_name, sort_paths
+from ..base import leave_out
+from ..folders import IMAGES, filter_by_suffix, normalize_name, sort_paths
 from ..splits import (
     FilesBySplit,
+    SplitFiles,
+    assign_splits,
     find_listed_split,
     find_split,
-    get_validation_files,
     group_by_split,
 )
 from ..text_files import read_lines
-from .column import ImageColumn
 
 # The lower-case names that tools give to folders with one type of file.
 IMAGE_FOLDER = re.compile(r"(jpeg|png)?_?(images?|imgs?|pictures|photos|frames)|data")
@@ -30,12 +31,11 @@ _BOX_FOLDER = re.compile(r"xmls?|txts?|boxes")
 
 
 class ImageFolder:
-    """All files below a dataset's root. `config_file` describes it, if the user named that."""
+    """The files of a dataset, which lie below its root."""
 
-    def __init__(self, root: Path, config_file: Path | None = None) -> None:
+    def __init__(self, root: Path, files: Sequence[Path]) -> None:
         self.root = root
-        self.config_file = config_file
-        self.files = list_files(root)
+        self.files = files
         self.images = filter_by_suffix(self.files, IMAGES.suffixes)
 
     @cached_property
@@ -79,39 +79,45 @@ class ImageFolder:
 
     def split_images(
         self, images: Sequence[Path], list_folder: str, declared: FilesBySplit | None = None
-    ) -> list[ImageColumn]:
+    ) -> SplitFiles:
         """Return the training images and, if the dataset has any, the validation images.
 
         The split is the `declared` one, or follows from folder names, or from lists such as
         `train.txt`. Those may be in the root, in `ImageSets/`, or in a folder named `list_folder`.
         """
-        splits = declared or group_by_split(images, self.get_folder_names)
-        if "train" not in splits:
-            splits |= self._read_split_lists(images, list_folder)
-        validation = set(get_validation_files(splits))
-        candidates = splits.get("train") or splits.get("trainval") or splits.get(None, [])
-        training = [path for path in candidates if path not in validation]
-        if not training:
-            return [ImageColumn(self.root, images)]
-        columns = [ImageColumn(self.root, training)]
-        if validation:
-            columns.append(ImageColumn(self.root, sort_paths(validation)))
-        if unused := sort_paths(set(images).difference(training, validation)):
-            columns[0].notes = [
-                f"{len(unused):,} images, such as {unused[0]}, are in neither the training nor "
-                "the validation split, and are not used."
-            ]
-        return columns
+        by_folder = group_by_split(images, self.get_folder_names)
+        lists = {} if declared or "train" in by_folder else self._find_split_lists(list_folder)
+        if not (declared or lists):
+            return assign_splits(by_folder)
 
-    def _read_split_lists(self, images: Sequence[Path], list_folder: str) -> FilesBySplit:
         matcher = ImageMatcher(self, images)
-        splits: FilesBySplit = {}
+        splits = dict(declared or by_folder)
+        for split, paths in lists.items():
+            splits[split] = [image for path in paths for image in matcher.read_image_list(path)]
+        files = assign_splits(splits)
+        training = files.train
+        if lists and "train" not in splits:  # A list such as `trainval.txt` has both splits.
+            training = sort_paths(set(training).difference(files.validation)) or training
+        known = {*training, *files.validation, *splits.get("test", [])}
+        for split, paths in by_folder.items():
+            if split in ("train", "val") and not splits.get(split) and known.isdisjoint(paths):
+                raise DataError(
+                    f"{paths[0]} is in a folder for the split '{split}', but the annotations have "
+                    "no such split. Add it, or leave the folder out with --exclude"
+                )
+        unlisted = [path for path in images if path not in known]
+        left_out = [*files.left_out, *leave_out(unlisted, "listed in no split", is_warning=True)]
+        list_files = [path for paths in lists.values() for path in paths]
+        return files._replace(train=training, left_out=left_out, list_files=list_files)
+
+    def _find_split_lists(self, list_folder: str) -> FilesBySplit:
+        lists: FilesBySplit = {}
         for path in self.files:
             if split := find_listed_split(path):
                 folders = self.get_folder_names(path)
                 if not folders or folders[-1] in (list_folder, "imagesets"):
-                    splits[split] = matcher.read_image_list(path)
-        return splits
+                    lists[split] = [path]
+        return lists
 
 
 class ImageMatcher:

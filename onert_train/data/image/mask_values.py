@@ -6,7 +6,7 @@ anti-aliased or JPEG-compressed, which adds many values that are not classes.
 """
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
@@ -81,8 +81,22 @@ class MaskStatistics:
     gradient_counts: Counter[int] = field(default_factory=Counter)
     first_rows: dict[int, int] = field(default_factory=dict)  # The first mask with each value.
 
-    def add(self, row: int, values: Array) -> None:
-        """Count the pixel values of one mask."""
+    has_void_beside_a_class: bool = False  # Whether one mask has 255 and a value other than 0.
+
+    def add(self, row: int, strips: Iterable[Array]) -> None:
+        """Count the pixel values of one mask, given as strips that overlap by two rows."""
+        values_in_mask: set[int] = set()
+        for position, strip in enumerate(strips):
+            counts = _count_values(strip[2:] if position else strip)
+            self.pixel_counts.update(counts)
+            values_in_mask.update(counts)
+            self._count_neighbourhoods(strip)
+        for value in sorted(values_in_mask):
+            self.first_rows.setdefault(value, row)
+        if encode_grey(VOID_INDEX) in values_in_mask and len(values_in_mask - {0}) > 1:
+            self.has_void_beside_a_class = True
+
+    def _count_neighbourhoods(self, values: Array) -> None:
         centre = values[1:-1, 1:-1]
         vertical_neighbours = values[:-2, 1:-1], values[2:, 1:-1]
         horizontal_neighbours = values[1:-1, :-2], values[1:-1, 2:]
@@ -91,12 +105,19 @@ class MaskStatistics:
         for before, after in vertical_neighbours, horizontal_neighbours:
             is_interior &= (before == centre) & (centre == after)
             is_gradient |= np.sign(before - centre) * np.sign(centre - after) > 0
-        counts = _count_values(values)
-        self.pixel_counts.update(counts)
         self.interior_counts.update(_count_values(centre[is_interior]))
         self.gradient_counts.update(_count_values(centre[is_gradient]))
-        for value in counts:
-            self.first_rows.setdefault(value, row)
+
+    def find_mixed_foregrounds(self) -> tuple[int, int] | None:
+        """Return a mask with class indices and one of only 0 and 255, if no mask has both.
+
+        The 255 of the second is then likely its foreground, and not the void label.
+        """
+        void = encode_grey(VOID_INDEX)
+        indices = [index for index in self.class_indices if index]
+        if not indices or void not in self.first_rows or self.has_void_beside_a_class:
+            return None
+        return self.first_rows[encode_grey(indices[0])], self.first_rows[void]
 
     @cached_property
     def region_values(self) -> list[int]:

@@ -1,6 +1,6 @@
 """Segmentation masks as targets: reading mask images, and giving each pixel its class."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,16 +10,17 @@ from numpy.typing import DTypeLike
 
 from ...errors import DataError
 from ...kernels.arrays import Array, Shape
+from ..augmentation import CropWindow
 from ..columns import FilesColumn
 from ..feed import BatchIndex, Feed
 from .decoding import (
     JPEG_FORMATS,
     ImageGeometry,
-    crop_and_resize,
     have_same_aspect,
-    import_pillow,
     open_image,
+    resize_window,
 )
+from .framing import Framing
 from .mask_values import (
     MAX_CLASSES,
     VOID,
@@ -36,8 +37,11 @@ from .mask_values import (
 MAX_DISTINCT_VALUES = 1 << 18
 MAX_STRAY_FRACTION = 0.25  # The fraction of pixels whose value is near no class's value.
 
-_DECODING_BYTES_PER_PIXEL = 32
+_STRIP_PIXELS = 1 << 17  # A mask is converted in strips of about this size, to save memory.
+_STRIP_BYTES_PER_PIXEL = 48
 _OUTSIDE_IMAGE = -1  # The value beyond a mask's edges. No pixel has it, so it becomes `VOID`.
+
+_MAX_TRANSPARENT_ALPHA = 127
 
 
 class MaskColumn(FilesColumn):
@@ -59,13 +63,18 @@ class MaskColumn(FilesColumn):
         self._legend = legend
         self._transposes: list[int | None] = []
         self._is_lossy = False
-        self.max_pixels = 0
+        self.decoding_bytes = 0  # The peak memory of reading one mask.
         palette_entries: set[tuple[int, int]] = set()
         all_have_palettes = True
         for path, image in zip(self.paths, images, strict=True):
             self._transposes.append(_find_transpose(path, image))
             with open_image(path) as mask:
-                self.max_pixels = max(self.max_pixels, mask.width * mask.height)
+                pixel_bytes = 1 if mask.mode in ("1", "L", "P") else 4  # As Pillow stores them.
+                copies = 1 if self._transposes[-1] is None else 2
+                pixels = mask.width * mask.height
+                strip_bytes = _STRIP_BYTES_PER_PIXEL * min(pixels, _STRIP_PIXELS)
+                needed = copies * pixel_bytes * pixels + strip_bytes
+                self.decoding_bytes = max(self.decoding_bytes, needed)
                 self._is_lossy |= mask.format in JPEG_FORMATS
                 if mask.mode == "P":
                     palette_entries.update(_list_used_palette(mask))
@@ -77,27 +86,44 @@ class MaskColumn(FilesColumn):
         is_shared = all_have_palettes and len(palette) == len(palette_entries)
         self._palette = palette if is_shared and are_class_indices(palette) else {}
 
-    def read_values(self, row: int) -> Array:
-        """Return the value of each pixel of a mask, oriented like its upright image."""
-        with open_image(self.paths[row]) as mask:
-            if self._transposes[row] is not None:
-                mask = mask.transpose(self._transposes[row])
-            if mask.mode in ("L", "F") or mask.mode[0] == "I" or self._palette:
-                return _convert_levels(np.asarray(mask), self.paths[row])
-            channels = np.moveaxis(np.asarray(mask.convert("RGBA")), 2, 0).astype(np.int32)
-        red, green, blue, alpha = channels
-        colours = red << 16 | green << 8 | blue
-        is_opaque = alpha > 127
-        # A mask that is drawn in the alpha channel alone is read as white on black.
-        is_alpha_only = not is_opaque.all() and not colours.any()
-        return np.asarray((WHITE if is_alpha_only else colours) * is_opaque, np.int32)
+    def read_values(self, row: int, shape: Shape, window: CropWindow | None) -> Array:
+        """Return the pixel values in a window of a mask, at this height and width."""
+        with open_image(self.paths[row]) as file:
+            mask = self._make_upright(file, row)
+            resized, corner = resize_window(mask, shape, window, "NEAREST")
+            visible = self._to_values(resized, row, _is_drawn_in_alpha(mask))
+        values = np.full(shape[:2], _OUTSIDE_IMAGE, np.int32)
+        destination = values[corner[1] :, corner[0] :][: len(visible), : visible.shape[1]]
+        destination[...] = visible[: len(destination), : destination.shape[1]]
+        return values
+
+    def _iterate_strips(self, row: int) -> Iterator[Array]:
+        """Yield the values of a whole mask in horizontal strips that overlap by two rows."""
+        with open_image(self.paths[row]) as file:
+            mask = self._make_upright(file, row)
+            is_drawn_in_alpha = _is_drawn_in_alpha(mask)
+            height = max(1, _STRIP_PIXELS // mask.width)
+            for top in range(0, max(1, mask.height - 2), height):
+                strip = mask.crop((0, top, mask.width, min(top + height + 2, mask.height)))
+                yield self._to_values(strip, row, is_drawn_in_alpha)
+
+    def _make_upright(self, mask: Any, row: int) -> Any:
+        return mask if self._transposes[row] is None else mask.transpose(self._transposes[row])
+
+    def _to_values(self, mask: Any, row: int, is_drawn_in_alpha: bool) -> Array:
+        """Return the value of each pixel of a Pillow image, which is part of this row's mask."""
+        if mask.mode in ("L", "F") or mask.mode[0] == "I" or self._palette:
+            return _convert_levels(np.asarray(mask), self.paths[row])
+        red, green, blue, alpha = np.moveaxis(np.asarray(mask.convert("RGBA"), np.int32), 2, 0)
+        colours = WHITE if is_drawn_in_alpha else red << 16 | green << 8 | blue
+        return np.asarray(np.where(alpha > _MAX_TRANSPARENT_ALPHA, colours, 0), np.int32)
 
     @cached_property
     def statistics(self) -> MaskStatistics:
         """Statistics of the values in all masks. Images that are not masks are refused here."""
         statistics = MaskStatistics(self._is_lossy)
         for row in range(len(self)):
-            statistics.add(row, self.read_values(row))
+            statistics.add(row, self._iterate_strips(row))
             if len(statistics.pixel_counts) > MAX_DISTINCT_VALUES:
                 break
         counts = statistics.pixel_counts
@@ -159,6 +185,21 @@ def _convert_levels(levels: Array, path: Path) -> Array:
     return encode_grey(np.asarray(levels, np.int32))
 
 
+def _is_drawn_in_alpha(mask: Any) -> bool:
+    """Return whether a mask is all black and partly transparent. It is read as white on black."""
+    if not mask.has_transparency_data:
+        return False
+    if mask.mode not in ("RGBA", "LA"):
+        mask = mask.convert("RGBA")
+    *colours, (lowest_alpha, _) = mask.getextrema()
+    return lowest_alpha <= _MAX_TRANSPARENT_ALPHA and not any(high for _, high in colours)
+
+
+def _is_empty(mask_path: Path) -> bool:
+    with open_image(mask_path) as mask:
+        return mask.getbbox(alpha_only=False) is None or mask.convert("RGB").getbbox() is None
+
+
 def _find_transpose(mask_path: Path, image_path: Path) -> int | None:
     """Return the transpose that orients a mask like its upright image. Refuse another shape."""
     image = ImageGeometry.read(image_path)
@@ -167,6 +208,8 @@ def _find_transpose(mask_path: Path, image_path: Path) -> int | None:
         have_same_aspect(mask.upright_size, size)
         for size in (image.upright_size, image.stored_size)
     ):
+        if _is_empty(mask_path):  # Tools save a placeholder of any size for an empty image.
+            return None
         mask_size = "x".join(map(str, mask.upright_size))
         image_size = "x".join(map(str, image.upright_size))
         raise DataError(f"{mask_path} is {mask_size}, but its image {image_path} is {image_size}")
@@ -188,21 +231,25 @@ class MaskFeed(Feed):
     is_augmented = True
 
     def __init__(
-        self, column: MaskColumn, lookup: tuple[Array, Array], shape: Shape, dtype: DTypeLike
+        self,
+        column: MaskColumn,
+        lookup: tuple[Array, Array],
+        shape: Shape,
+        dtype: DTypeLike,
+        framing: Framing,
     ) -> None:
         """`lookup` has the sorted values that occur in the masks, and the class of each."""
         self.column = column
         self.shape = shape
         self.dtype = np.dtype(dtype)
-        self.bytes_per_reader = _DECODING_BYTES_PER_PIXEL * column.max_pixels
-        self._values, self._classes = lookup
+        self.bytes_per_reader = column.decoding_bytes
+        self._values, self.classes = lookup
+        self._framing = framing
 
     def fill(self, batch: BatchIndex, out: Array) -> None:
         for row, sample in zip(batch.rows.tolist(), out, strict=True):
-            params = batch.draw_augmentation(row)
-            mask = import_pillow().fromarray(self.column.read_values(row))
-            mask = crop_and_resize(mask, self.shape, params.crop_window, "NEAREST", _OUTSIDE_IMAGE)
-            values = np.asarray(mask)
+            params = self._framing.draw_params(batch, row)
+            values = self.column.read_values(row, self.shape, params.crop_window)
             positions = np.searchsorted(self._values, values).clip(max=len(self._values) - 1)
-            classes = np.where(self._values[positions] == values, self._classes[positions], VOID)
+            classes = np.where(self._values[positions] == values, self.classes[positions], VOID)
             sample[...] = classes[:, ::-1] if params.flip else classes

@@ -51,7 +51,10 @@ class NumberParser:
         cell = next(cell for cell in cells if not is_number(cell))
         require_decoded(cell, self._path, line)
         problem = f"'{cell}', which is not a plain number" if cell else "an empty cell"
-        raise DataError(f"{self._path}, line {line} has {problem}")
+        raise DataError(
+            f"{self._path}, line {line} has {problem}. Correct it, or leave its column out with "
+            "--ignore-column"
+        )
 
     def require_unambiguous(self) -> None:
         """Refuse the file if the marks in the numbers parsed so far may be thousands separators.

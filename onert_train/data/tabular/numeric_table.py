@@ -4,6 +4,8 @@ Anything that could be read in two ways is refused, with its line and value.
 """
 
 import re
+import sys
+import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Sequence
@@ -14,19 +16,22 @@ import numpy as np
 
 from ...errors import DataError
 from ...kernels.arrays import Array
-from ..base import ColumnKey, DataFormat, DataPath, Splits
+from ..base import DataFormat, DataPath, FormatHints, Splits, leave_out_columns
 from ..columns import ArrayColumn, Column
 from ..text_files import read_lines, require_decoded
 from .numbers import NumberParser, is_number, may_be_thousands, parse_number
 from .records import (
     JSON_SUFFIXES,
     LABEL_COLUMN_NAMES,
-    MISSING_VALUES,
     SNIFFED_ROWS,
     TABLE_SUFFIXES,
     CsvReader,
+    Row,
     describe_missing_label_column,
     find_column,
+    is_file_name,
+    is_missing_label,
+    leave_out_lines,
 )
 
 _SUMMARY_LABELS = ("total", "totals", "grand total", "sum", "average", "mean")
@@ -45,26 +50,25 @@ class NumericTableFormat(DataFormat):
         return data.hints.expected != "text" or is_numeric_table(data)
 
     def read(self, data: DataPath) -> Splits:
-        message = describe_missing_label_column(data.path)
-        return Splits(data.cached(_read_columns), no_targets_message=message)
+        return data.cached(_read_path)
 
 
 def is_numeric_table(data: DataPath) -> bool:
     """Return whether the whole file can be read as a numeric table."""
     try:
-        data.cached(_read_columns)
+        data.cached(_read_path)
     except DataError:
         return False
     return True
 
 
-def _read_columns(data: DataPath) -> list[ArrayColumn]:
-    return read_table(data.path, data.hints.label_column)
+def _read_path(data: DataPath) -> Splits:
+    return read_table(data.path, data.hints)
 
 
-def read_table(path: Path, label_column: ColumnKey) -> list[ArrayColumn]:
+def read_table(path: Path, hints: FormatHints) -> Splits:
     """Return a table's features and, if it has a column for them, its labels."""
-    return _NumericTable(path, label_column).read_columns()
+    return _NumericTable(path, hints).read()
 
 
 def read_numbers(path: Path) -> ArrayColumn:
@@ -80,7 +84,7 @@ def read_numbers(path: Path) -> ArrayColumn:
 
 
 def reorder_features(training_names: Sequence[str], column: Column) -> Column:
-    """Return a table with its features in the order of the training table's header.
+    """Return a table with its features in the order that the model was trained on.
 
     Columns that are only named differently, such as a, b and x, y, stay in place.
     """
@@ -96,7 +100,9 @@ def reorder_features(training_names: Sequence[str], column: Column) -> Column:
         )
     values = column.read_all()[:, [actual.index(name) for name in expected]]
     lines = column.lines if isinstance(column, ArrayColumn) else None
-    return ArrayColumn(np.ascontiguousarray(values), column.origin, lines)
+    reordered = ArrayColumn(np.ascontiguousarray(values), column.origin, lines)
+    reordered.names = training_names
+    return reordered
 
 
 def _make_column(values: Array, path: Path, lines: Sequence[int] | Array) -> ArrayColumn:
@@ -108,9 +114,9 @@ def _make_column(values: Array, path: Path, lines: Sequence[int] | Array) -> Arr
 class _NumericTable:
     """A table's width, header and first sample, as detected from its first rows."""
 
-    def __init__(self, path: Path, label_column: ColumnKey) -> None:
+    def __init__(self, path: Path, hints: FormatHints) -> None:
         self._path = path
-        self._label_column = label_column
+        self._label_column = hints.label_column
         self._reader = CsvReader(path, numeric=True)
         self._parser = NumberParser(path, self._reader.delimiter)
         rows = list(islice(self._reader.rows(), SNIFFED_ROWS))
@@ -126,7 +132,11 @@ class _NumericTable:
             )
         self._first_line = rows[start][0]
         self._first_samples = [cells for _, cells in rows[start:]]
-        self._header = self._find_header([cells for _, cells in rows[:start]])
+        header_line, self._header = self._find_header(rows[:start])
+        self._title_lines = [line for line, _ in rows[:start] if line != header_line]
+        self._ignored = {
+            find_column(path, self._header, self._width, key) for key in hints.ignored_columns
+        }
 
     def _is_sample(self, cells: Sequence[str]) -> bool:
         """Return whether a row is a sample, rather than a title or the header.
@@ -134,23 +144,49 @@ class _NumericTable:
         In a full-width row one number is enough, so that a damaged first sample is refused and not
         taken for a header.
         """
-        words = {cell.casefold() for cell in cells if not is_number(cell)}
-        if words & {*LABEL_COLUMN_NAMES, str(self._label_column).casefold()}:  # As in label,0,1,2.
-            return False
         num_numbers = sum(map(is_number, cells))
+        if num_numbers and self._names_label_column(cells):  # As in label,0,1,2.
+            return False
         if _measure_width(cells) < self._width:
             return 2 * num_numbers > sum(map(bool, cells))
         is_default_pandas_header = list(cells[:3]) == ["", "0", "1"]
         return num_numbers > 0 and not is_default_pandas_header
 
-    def _find_header(self, rows_above: Sequence[list[str]]) -> list[str]:
-        """Return the last full-width row above the samples, or [] if there is none."""
-        for cells in reversed(rows_above):
+    def _names_label_column(self, cells: Sequence[str]) -> bool:
+        """Return whether a cell is the label column's name, and not a class of that name.
+
+        A class recurs in its column. If it does not, the numbers of a header still rise or fall.
+        """
+        for position, cell in enumerate(cells):
+            word = cell.casefold()
+            is_chosen = word == str(self._label_column).casefold()
+            if is_number(cell) or not (is_chosen or word in LABEL_COLUMN_NAMES):
+                continue
+            column = (row[position].casefold() for _, row in self._reader.rows() if row[position:])
+            if len(list(islice(filter(word.__eq__, column), 2))) > 1:
+                continue
+            steps = np.diff([parse_number(cell) for cell in cells if is_number(cell)])
+            is_monotonic = abs(np.sign(steps).sum()) == len(steps)
+            return bool(is_chosen or word.startswith("label") or is_monotonic)
+        return False
+
+    def _find_header(self, rows_above: Sequence[Row]) -> Row:
+        """Return the full-width row above the samples that names the labels, or else the last."""
+        candidates = []
+        for line, cells in rows_above:
             if len(cells) > 1 and len(cells) == self._width - 1:
                 cells = ["", *cells]  # R's write.table leaves out the cell above its row numbers.
             if _measure_width(cells) == self._width:
-                return cells[: self._width]
-        return []
+                candidates.append((line, cells[: self._width]))
+        names = {*LABEL_COLUMN_NAMES, str(self._label_column).casefold()}
+        named = [row for row in candidates if names.intersection(map(str.casefold, row[1]))]
+        return (named or candidates or [(0, [])])[-1]
+
+    def _is_left_out(self, position: int) -> bool:
+        """Return whether a column is ignored by the user, or only identifies its rows."""
+        cells = [row[position] for row in self._first_samples if len(row) > position]
+        has_file_names = all(map(is_file_name, cells))
+        return position in self._ignored or has_file_names or self._is_index_column(position)
 
     def _is_index_column(self, position: int) -> bool:
         """Return whether a column holds row numbers or names: leading, unnamed, no fractions."""
@@ -164,22 +200,22 @@ class _NumericTable:
         if self._label_column is not None:
             return find_column(self._path, self._header, self._width, self._label_column)
         named = [i for i, name in enumerate(self._header) if name.casefold() in LABEL_COLUMN_NAMES]
+        named = [position for position in named if position not in self._ignored]
         if len(named) == 1:
             return named[0]
         has_words = any(
-            cell and not is_number(cell) and not self._is_index_column(position)
+            cell and not is_number(cell) and not self._is_left_out(position)
             for position, cell in enumerate(self._first_samples[0])
         )
         if named or has_words:
             raise DataError(describe_missing_label_column(self._path))
         return None
 
-    def read_columns(self) -> list[ArrayColumn]:
+    def read(self) -> Splits:
         """Read the whole file. Return the features and, if there are any, the labels."""
         label_position = self._find_label_position()
-        feature_positions = [
-            i for i in range(self._width) if i != label_position and not self._is_index_column(i)
-        ]
+        others = [position for position in range(self._width) if position != label_position]
+        feature_positions = [position for position in others if not self._is_left_out(position)]
         features, lines, labels = self._read_samples(feature_positions, label_position)
         if not self._header and _starts_with_numeric_header(features[:SNIFFED_ROWS], labels):
             beginning = ", ".join(self._first_samples[0][:3])
@@ -194,7 +230,16 @@ class _NumericTable:
         self._parser.require_unambiguous()
         if self._header:
             columns[0].names = [self._header[i] for i in feature_positions]
-        return columns
+        unused = [i for i in others if i not in feature_positions and i not in self._ignored]
+        names = [(self._header[i] if self._header else "") or str(i) for i in unused]
+        return Splits(
+            columns,
+            no_targets_message=describe_missing_label_column(self._path),
+            left_out=[
+                *leave_out_lines(self._path, self._title_lines),
+                *leave_out_columns(self._path, names),
+            ],
+        )
 
     def _read_samples(
         self, feature_positions: Sequence[int], label_position: int | None
@@ -213,7 +258,8 @@ class _NumericTable:
                     f"have {self._width}"
                 )
             label = "" if label_position is None else cells[label_position]
-            labels.append(require_decoded(label, self._path, line))
+            label = unicodedata.normalize("NFC", require_decoded(label, self._path, line))
+            labels.append(sys.intern(label))
             numbers.extend(self._parser.parse_row(line, [cells[i] for i in feature_positions]))
             lines.append(line)
         return np.frombuffer(numbers, np.float32).reshape(len(lines), -1), lines, labels
@@ -223,7 +269,7 @@ class _NumericTable:
         num_numbers = sum(map(is_number, labels))
         mostly_numbers = 2 * num_numbers > len(labels)
         for line, label in zip(lines, labels, strict=True):
-            if label.casefold() in MISSING_VALUES or (mostly_numbers and not is_number(label)):
+            if is_missing_label(label, mostly_numbers) or (mostly_numbers and not is_number(label)):
                 raise DataError(f"{self._path}, line {line} has '{label}' as its label")
         last = labels[-1]
         if last.casefold().rstrip(":") in _SUMMARY_LABELS and labels.count(last) == 1:

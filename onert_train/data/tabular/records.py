@@ -6,16 +6,20 @@ Numeric tables, labelled texts and language-model corpora all get their records 
 import csv
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...errors import DataError
+from ..base import LeftOut
 from ..columns import translate_read_errors
-from ..text_files import UNDECODABLE, open_text, read_lines, read_text
+from ..folders import MEDIA_SUFFIXES
+from ..text_files import UNDECODABLE, open_text, read_lines, read_text, require_decoded
 from .numbers import is_number
 
 CSV_SUFFIXES = (".csv", ".tsv")
@@ -23,12 +27,17 @@ TABLE_SUFFIXES = (*CSV_SUFFIXES, ".txt")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 LABEL_COLUMN_NAMES = ("label", "labels", "class", "target")
-MISSING_VALUES = ("", "na", "n/a", "#n/a", "nan", "null")
+_MISSING_VALUES = ("", "n/a", "#n/a", "nan", "null")  # Among words, "NA" may be North America.
 
 SNIFFED_ROWS = 200  # The number of rows from which the delimiter and the width are detected.
 MAX_TITLE_ROWS = 10
 MAX_CELL_LENGTH = 1 << 24
 MAX_JSON_KEYS = 100
+
+# To tell a header with unknown names from a first sample, by the cell above the texts.
+_MAX_NAME_WORDS = 3
+_MAX_NAME_LENGTH = 20
+_SHORT_TEXT_SHARE = 0.1
 
 # The first of equally good delimiters wins. Commas also occur inside numbers, so they come late.
 _NUMBER_DELIMITERS = "\t;|, "
@@ -57,25 +66,43 @@ class CsvReader:
             self.delimiter = best if self._measure_evenness(best) >= 0.5 else ","
 
     def rows(self) -> Iterator[Row]:
-        """Yield the rows that are not empty, with their cells stripped."""
+        """Yield the rows that are not empty. Spaces around a cell are removed, unless quoted."""
         return self._split(self.delimiter)
 
     def _split(self, delimiter: str) -> Iterator[Row]:
         with translate_read_errors(self._path), open_text(self._path) as file:
             quote = None if delimiter == "\t" and self._is_unquoted_tsv else '"'
-            reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, quotechar=quote)
+            record_lines: list[str] = []  # The lines that the current row was read from.
+
+            def iterate_lines() -> Iterator[str]:
+                for text in file:
+                    record_lines.append(text)
+                    yield text
+
+            split = partial(csv.reader, delimiter=delimiter, skipinitialspace=True, quotechar=quote)
             line = 1
             try:
-                for cells in reader:
-                    if self._numeric:
-                        cells = [cell.strip().replace("\N{MINUS SIGN}", "-") for cell in cells]
-                    else:
-                        cells = [cell.strip() for cell in cells]
-                    if any(cells):
+                for cells in split(iterate_lines()):
+                    if len(record_lines) > 1:
+                        # A quote that is left open would swallow the rows below it.
+                        next(split([f"{text.rstrip()}\n" for text in record_lines], strict=True))
+                    cells = self._strip(cells, "".join(record_lines))
+                    if any(cell.strip() for cell in cells):
                         yield line, cells
-                    line = reader.line_num + 1
+                    line += len(record_lines)
+                    record_lines.clear()
             except csv.Error as error:
-                raise DataError(f"{self._path}, line {line} is not CSV text ({error})") from None
+                reason = "a quote is not closed" if len(record_lines) > 1 else error
+                raise DataError(f"{self._path}, line {line} is not CSV text ({reason})") from None
+
+    def _strip(self, cells: Sequence[str], record: str) -> list[str]:
+        """Remove the spaces around each cell of a record, except inside the quotes of a text."""
+        if self._numeric:
+            return [cell.strip().replace("\N{MINUS SIGN}", "-") for cell in cells]
+        if '"' not in record:
+            return [cell.strip() for cell in cells]
+        unescaped = record.replace('""', '"')
+        return [cell if f'"{cell}"' in unescaped else cell.strip() for cell in cells]
 
     @cached_property
     def _is_unquoted_tsv(self) -> bool:
@@ -97,11 +124,12 @@ class CsvReader:
         return has_unpaired_quote
 
     def _sniff(self, delimiter: str) -> list[list[str]]:
-        """Return the cells of the first rows with this delimiter, or [] if they are not CSV."""
-        try:
-            return [cells for _, cells in islice(self._split(delimiter), SNIFFED_ROWS)]
-        except DataError:
-            return []
+        """Return the cells of the first rows with this delimiter, up to any that is not CSV."""
+        rows = []
+        with suppress(DataError):
+            for _, cells in islice(self._split(delimiter), SNIFFED_ROWS):
+                rows.append(cells)
+        return rows
 
     def _measure_number_fraction(self, delimiter: str) -> float:
         """Return the mean fraction of a row's cells that are numbers with this delimiter."""
@@ -122,6 +150,25 @@ class CsvReader:
         return max(widths.values(), default=0) / max(len(rows), 1)
 
 
+def sniff_rows(path: Path) -> list[list[str]]:
+    """Return the cells of a CSV file's first rows."""
+    return [cells for _, cells in islice(CsvReader(path).rows(), MAX_TITLE_ROWS)]
+
+
+def is_file_name(cell: str) -> bool:
+    """Return whether a cell names an image or audio file."""
+    stem, dot, suffix = cell.rpartition(".")
+    return bool(stem) and dot + suffix.lower() in MEDIA_SUFFIXES
+
+
+def leave_out_lines(path: Path, lines: Sequence[int]) -> list[LeftOut]:
+    """Return the entry for the lines above a table's header, or nothing if there are none."""
+    if not lines:
+        return []
+    numbers = f"Line {lines[0]}" if len(lines) == 1 else f"Lines {lines[0]} to {lines[-1]}"
+    return [LeftOut(f"{numbers} of {path} left out: a title or comment above the samples")]
+
+
 class RecordTable(NamedTuple):
     """Records as rows of text cells."""
 
@@ -129,6 +176,7 @@ class RecordTable(NamedTuple):
     header: list[str]  # Empty if the file has none.
     rows: list[Row]
     unit: str = "line"  # What the rows' numbers count: lines, or the items of a JSON list.
+    title_lines: Sequence[int] = ()  # Lines above the header, which are skipped.
 
     @property
     def width(self) -> int:
@@ -139,6 +187,18 @@ class RecordTable(NamedTuple):
     def locate(self, number: int) -> str:
         """Return where the row with this number is, for messages."""
         return f"{self.path}, {self.unit} {number}"
+
+    def without_columns(self, keys: Sequence[str | int]) -> tuple["RecordTable", set[int]]:
+        """Return the table with these columns emptied, and their positions. The others stay put."""
+        positions = {find_column(self.path, self.header, self.width, key) for key in keys}
+        if not positions:
+            return self, positions
+
+        def blank(cells: Sequence[str]) -> list[str]:
+            return ["" if position in positions else cell for position, cell in enumerate(cells)]
+
+        rows = [(number, blank(cells)) for number, cells in self.rows]
+        return self._replace(header=blank(self.header), rows=rows), positions
 
     def require_even_rows(self, *, allow_short: bool = False) -> None:
         """Refuse a row with values beyond the table's width or, by default, with too few cells."""
@@ -151,6 +211,27 @@ class RecordTable(NamedTuple):
                 )
 
 
+def is_missing_label(label: str, are_numbers: bool) -> bool:
+    """Return whether a cell stands for no label. `are_numbers` says that the other labels are."""
+    return label.casefold() in _MISSING_VALUES or (are_numbers and label.casefold() == "na")
+
+
+def read_label_cells(table: RecordTable, position: int) -> list[str]:
+    """Return a column of labels, in Unicode NFC. Refuse a row that has none."""
+    distinct = {cells[position] for _, cells in table.rows}
+    cleaned = {label: unicodedata.normalize("NFC", label.strip()) for label in distinct}
+    are_numbers = all(is_number(label) or label.casefold() == "na" for label in cleaned.values())
+    labels = []
+    for number, cells in table.rows:
+        label = require_decoded(cleaned[cells[position]], table.path, number, table.unit)
+        if is_missing_label(label, are_numbers and len(distinct) > 1):
+            raise DataError(
+                f"{table.locate(number)} has '{label}' as its label, but needs one class"
+            )
+        labels.append(label)
+    return labels
+
+
 def read_csv_table(
     path: Path, known_names: Collection[str], *, has_header: bool = False
 ) -> RecordTable:
@@ -159,19 +240,43 @@ def read_csv_table(
     `known_names` are lower-case column names that mark a header. With `has_header`, the header is
     the first row with one of them, and the table is empty if there is no such row.
     """
-    rows = list(CsvReader(path).rows())
+    reader = CsvReader(path)
+    rows = list(reader.rows())
+    _require_no_swallowed_rows(path, rows, reader.delimiter)
+    first_lines = [line for line, _ in rows[:SNIFFED_ROWS]]
+    row_count = len(rows)
     if has_header:
         rows = list(dropwhile(lambda row: not _find_known_names(row, known_names), rows))
     else:
         rows = _skip_titles(rows, known_names)
-        has_header = _starts_with_header(rows, known_names)
+        has_header = _starts_with_header(path, rows, known_names)
+    title_lines = first_lines[: row_count - len(rows)]
     if rows and has_header:
-        return RecordTable(path, rows[0][1], rows[1:])
-    return RecordTable(path, [], rows)
+        header = [name.strip() for name in rows[0][1]]
+        return RecordTable(path, header, rows[1:], title_lines=title_lines)
+    return RecordTable(path, [], rows, title_lines=title_lines)
+
+
+def _require_no_swallowed_rows(path: Path, rows: Sequence[Row], delimiter: str) -> None:
+    """Refuse a cell that holds whole rows, because a stray quote further down has closed it."""
+    recurring: set[str] | None = None
+    for line, cells in rows:
+        inner_lines = [text for cell in cells for text in cell.splitlines()[1:] if text.strip()]
+        if not inner_lines or len(cells) < 2:
+            continue
+        if recurring is None:
+            counts = Counter(cell for _, row in rows for cell in row if cell)
+            recurring = {cell for cell, count in counts.items() if count > 1}
+        inner_rows = [[cell.strip() for cell in text.split(delimiter)] for text in inner_lines]
+        if (
+            sum(len(row) > 1 and not recurring.isdisjoint(row) for row in inner_rows)
+            > len(inner_rows) / 2
+        ):
+            raise DataError(f"{path}, line {line} is not CSV text (a quote is not closed)")
 
 
 def _find_known_names(row: Row, known_names: Collection[str]) -> set[str]:
-    return {cell.casefold() for cell in row[1]}.intersection(known_names)
+    return {cell.strip().casefold() for cell in row[1]}.intersection(known_names)
 
 
 def _skip_titles(rows: list[Row], known_names: Collection[str]) -> list[Row]:
@@ -193,17 +298,40 @@ def _count_values(cells: Sequence[str]) -> int:
     return sum(map(bool, cells))
 
 
-def _starts_with_header(rows: Sequence[Row], known_names: Collection[str]) -> bool:
-    """Return whether the first row is a header. Labels recur in a column, and its name does not."""
+def _starts_with_header(path: Path, rows: Sequence[Row], known_names: Collection[str]) -> bool:
+    """Return whether the first row is a header. Refuse a table where that cannot be told."""
     if len(rows) < 2:
         return bool(rows and _find_known_names(rows[0], known_names))
-    for position, cell in enumerate(rows[0][1]):
-        name = cell.casefold()
-        values = Counter(cells[position].casefold() for _, cells in rows[1:] if cells[position:])
-        all_values_recur = min(values.values(), default=0) > 1
-        if name not in values and (name in known_names or all_values_recur):
+    line, first = rows[0]
+    columns = [
+        [cells[position] for _, cells in rows[1:] if cells[position:]]
+        for position in range(len(first))
+    ]
+    pairs = [(cell.strip(), column) for cell, column in zip(first, columns, strict=True) if column]
+    # A label recurs in its column, and the column's name does not.
+    recurs = [cell.casefold() in map(str.casefold, column) for cell, column in pairs]
+    for (cell, column), is_repeated in zip(pairs, recurs, strict=True):
+        if cell.casefold() in known_names and not is_repeated:
             return True
-    return False
+        for has_form in is_number, is_file_name:
+            if all(map(has_form, column)) and not has_form(cell):
+                return True
+    has_typed_cell = any(is_number(cell) or is_file_name(cell) for cell, _ in pairs)
+    if len(pairs) < 2 or any(recurs) or has_typed_cell:
+        return False
+
+    # The first row is a header, or the only sample of its class. Its text must tell.
+    cell, texts = max(pairs, key=lambda pair: sum(map(len, pair[1])))
+    words = len(cell.split())
+    is_short = sum(len(text) <= len(cell) for text in texts) < _SHORT_TEXT_SHARE * len(texts)
+    if words == 1 and is_short:
+        return True
+    if words > _MAX_NAME_WORDS or (not is_short and (words > 1 or len(cell) > _MAX_NAME_LENGTH)):
+        return False
+    raise DataError(
+        f"{path}, line {line} ({', '.join(first):.60}) may be a header or a sample. If it is a "
+        f"header, give --text-column '{cell}'; if not, put one such as text,label above it"
+    )
 
 
 def is_position(key: str | int) -> bool:
@@ -289,6 +417,8 @@ def normalize_keys(record: Mapping[Any, Any]) -> dict[str, Any]:
 def read_json_table(path: Path) -> RecordTable:
     """Read JSON objects as a table, with their keys as its header."""
     records, unit = read_json_records(path)
+    if records and all(isinstance(record, str) for record in records.values()):
+        return RecordTable(path, ["text"], [(n, [text]) for n, text in records.items()], unit)
     for number, record in records.items():
         if not isinstance(record, dict):
             raise DataError(f"{path}, {unit} {number} is not a JSON object")

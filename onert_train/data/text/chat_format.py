@@ -25,13 +25,16 @@ from .chat_templates import (
     make_jinja_template,
     make_plain_template,
 )
-from .chats import Message
+from .chats import Message, Tools, get_tools
 from .sequences import IGNORE_INDEX
 from .tokenizer import Tokenizer, drop_lone_surrogates, parse_tokenizer, read_tokenizer
 
 _END_OF_TURN_TOKENS = ("<|im_end|>", "<end_of_turn>", "<|eot_id|>", "<|end|>")
 _END_OF_TEXT_TOKENS = ("<|endoftext|>", "</s>", "<eos>", "<|end_of_text|>", "[SEP]")
 _BRACKETED = re.compile(r"[<\[].+[>\]]")
+
+_OPEN_THINKING = "<think>"
+_CLOSE_THINKING = "</think>"
 
 # The sizes of a tokenizer and of its model's vocabulary may differ. Gemma's tokenizer has one token
 # too many, and vocabularies are padded to round sizes.
@@ -51,8 +54,19 @@ class ChatFormat:
     end_ids: list[int]  # The token that ends a plain text, or none.
 
     def __init__(
-        self, origin: str, tokenizer: Tokenizer, conventions: ChatConfig, vocabulary_size: int
+        self,
+        origin: str,
+        tokenizer: Tokenizer,
+        conventions: ChatConfig,
+        vocabulary_size: int,
+        is_for_litert_lm: bool = False,
     ) -> None:
+        """`is_for_litert_lm` says to encode chats as that runtime does, and not as transformers.
+
+        LiteRT-LM leaves a template's `bos_token` and `eos_token` empty, and sends the start token
+        before every chat, even if the template spells it out too.
+        """
+        self._is_for_litert_lm = is_for_litert_lm
         assert tokenizer.codec is not None
         self.origin = origin
         self._codec = tokenizer.codec
@@ -89,7 +103,7 @@ class ChatFormat:
     def _find_start_tokens(self, tokenizer: Tokenizer) -> list[int]:
         """Return the declared start token, or else what the tokenizer puts before every text."""
         declared = self._resolve_token(self._conventions.start_token)
-        if self._conventions.start_token:
+        if self._conventions.start_token or self._is_for_litert_lm:
             return declared
         (empty_text,) = tokenizer.encode([""])
         return list(empty_text[: len(empty_text) - tokenizer.num_suffix_tokens])
@@ -146,8 +160,9 @@ class ChatFormat:
         start_text = "".join(names.get(token, "") for token in self.start_ids)
         end_text = "".join(names.get(token, "") for token in self.end_ids)
         if self._conventions.template:
+            variables = ("", "") if self._is_for_litert_lm else (start_text, end_text)
             try:
-                return make_jinja_template(self._conventions.template, start_text, end_text)
+                return make_jinja_template(self._conventions.template, *variables)
             except ModelError as error:
                 raise ModelError(f"{self.origin}: {error}") from None
         if self._conventions.role_affixes:
@@ -159,9 +174,23 @@ class ChatFormat:
         ids = self.encode(text)
         return ids if ids[: len(self.start_ids)] == self.start_ids else self.start_ids + ids
 
-    def encode_prompt(self, messages: Sequence[Message]) -> list[int]:
+    def _encode_rendered(self, text: str) -> list[int]:
+        """Return the ids that the runtime sends for the beginning of a rendered chat."""
+        if self._is_for_litert_lm and self.has_template:
+            return self.start_ids + self.encode(text)
+        return self.encode_with_start(text)
+
+    def encode_prompt(self, messages: Sequence[Message], tools: Tools = ()) -> list[int]:
         """Return the ids of a chat and of the opening of the assistant's next answer."""
-        return self.encode_with_start(self._template(messages, True))
+        self._require_tools_rendered(messages, tools)
+        return self._encode_rendered(self._template(messages, tools, True))
+
+    def _require_tools_rendered(self, messages: Sequence[Message], tools: Tools) -> None:
+        if tools and self._template(messages, tools, False) == self._template(messages, (), False):
+            raise DataError(
+                "it has tools, but the chat template does not use any. Describe them in a system "
+                "message instead, or give --ignore-column tools"
+            )
 
     def encode_chat(self, chat: Sequence[Message]) -> Iterator[tuple[Array, Array]]:
         """Yield a chat as input ids and next-token targets, in which only the answers count.
@@ -170,12 +199,14 @@ class ChatFormat:
         """
         if self.has_template:
             self._require_not_rendered(chat)
+        tools = get_tools(chat)
+        self._require_tools_rendered(chat, tools)
         ids: list[int] = []
         is_answer: list[bool] = []
         for turn in range(1, len(chat)):
             if chat[turn]["role"] != "assistant":
                 continue
-            prompt, answer = self._encode_last_turn(chat[: turn + 1])
+            prompt, answer = self._encode_last_turn(chat[: turn + 1], tools)
             if prompt[: len(ids)] != ids:
                 yield _make_training_pair(ids, is_answer)
                 is_answer = []
@@ -193,16 +224,16 @@ class ChatFormat:
                         f"it holds {stop}, as if it had been through the template already"
                     )
 
-    def _encode_last_turn(self, messages: Sequence[Message]) -> tuple[list[int], list[int]]:
+    def _encode_last_turn(
+        self, messages: Sequence[Message], tools: Tools
+    ) -> tuple[list[int], list[int]]:
         """Return the ids of the prompt for the last message, and of its answer and stop token."""
         content = messages[-1]["content"]
-        prompt_text = self._template(messages[:-1], True)  # True is `add_generation_prompt`.
-        full_text = self._template(messages, False)
-        answer_text = (
-            full_text[len(prompt_text) :] if full_text.startswith(prompt_text) else content
-        )
-        prompt = self.encode_with_start(prompt_text)
-        joined = self.encode_with_start(prompt_text + answer_text)
+        prompt_text = self._template(messages[:-1], tools, True)  # With the answer's opening.
+        full_text = self._template(messages, tools, False)
+        answer_text = _extract_answer(prompt_text, full_text, messages[-1])
+        prompt = self._encode_rendered(prompt_text)
+        joined = self._encode_rendered(prompt_text + answer_text)
         if joined[: len(prompt)] == prompt:
             answer = joined[len(prompt) :]
         else:  # A token spans the boundary, but at inference the prompt is tokenized alone.
@@ -216,6 +247,38 @@ class ChatFormat:
         if stop_text and content.partition(stop_text)[2].strip():
             raise DataError(f"its answer continues after {stop_text}, where the model would stop")
         return prompt, answer[: stop_position + 1]
+
+
+def _extract_answer(prompt_text: str, full_text: str, message: Message) -> str:
+    """Return the text that a model should generate after the prompt, with the turn's ending.
+
+    `full_text` is the chat with the answer. A template for a reasoning model may open the prompt's
+    answer with <think>, and leave that part out of finished turns.
+    """
+    content = str(message["content"])
+    opens_thinking = prompt_text.rstrip().endswith(_OPEN_THINKING)
+    if full_text.startswith(prompt_text):
+        answer = full_text[len(prompt_text) :]
+    else:
+        # What follows the last words of the answer is the template's end of a turn.
+        last_words = content.rpartition(_CLOSE_THINKING)[2].strip()
+        ending = (
+            full_text.rpartition(last_words)[2] if last_words and last_words in full_text else ""
+        )
+        answer = content.rstrip() + ending if ending else content
+        opening = prompt_text.rstrip().removesuffix(_OPEN_THINKING)
+        if not content.strip() and opens_thinking and full_text.startswith(opening):
+            answer = full_text[len(opening) :]  # The answer consists of tool calls.
+    if not opens_thinking:
+        return answer
+    if answer.lstrip().startswith(_OPEN_THINKING):
+        answer = answer.lstrip().removeprefix(_OPEN_THINKING)
+        if prompt_text.endswith("\n"):
+            answer = answer.removeprefix("\n")
+    if _CLOSE_THINKING not in answer:
+        reasoning = str(message.get("reasoning_content", "")).strip()
+        answer = f"{reasoning}\n{_CLOSE_THINKING}\n\n{answer.lstrip()}"
+    return answer
 
 
 def _make_training_pair(ids: Sequence[int], is_answer: Sequence[bool]) -> tuple[Array, Array]:
@@ -236,7 +299,7 @@ def read_chat_format(
     if embedded_tokenizer:
         origin = f"the tokenizer of {model_name}"
         tokenizer = parse_tokenizer(embedded_tokenizer, origin)
-        chat_format = ChatFormat(origin, tokenizer, conventions, vocabulary_size)
+        chat_format = ChatFormat(origin, tokenizer, conventions, vocabulary_size, True)
         if tokenizer_path:
             _require_same_tokenizer(chat_format, tokenizer_path, vocabulary_size)
         return chat_format
@@ -247,10 +310,15 @@ def read_chat_format(
         return read_chat_format(str(tokenizer_path), other_bundle, None, vocabulary_size)
     folder = tokenizer_path if tokenizer_path.is_dir() else tokenizer_path.parent
     saved_conventions = _read_tokenizer_config(folder)
-    if not any(conventions):
+    is_from_bundle = any(conventions)
+    if not is_from_bundle:
         conventions = saved_conventions
     return ChatFormat(
-        str(tokenizer_path), read_tokenizer(tokenizer_path), conventions, vocabulary_size
+        str(tokenizer_path),
+        read_tokenizer(tokenizer_path),
+        conventions,
+        vocabulary_size,
+        is_from_bundle,
     )
 
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from ...errors import DataError, ModelError, import_extra
-from .chats import Message
+from .chats import Message, Tools
 
-ChatTemplate = Callable[[Sequence[Message], bool], str]
-"""A function `(messages, add_generation_prompt)`, whose flag appends the opening of an answer."""
+ChatTemplate = Callable[[Sequence[Message], Tools, bool], str]
+"""A function `(messages, tools, add_generation_prompt)`. The flag appends an answer's opening."""
 
 _TEST_MESSAGE = "Hello there"
 _RENDER_FAILURE = "the chat template fails on it"
@@ -21,25 +21,29 @@ def make_jinja_template(source: str, start_token: str, end_token: str) -> ChatTe
     """Return a Hugging Face chat template, after checking that it can render a user's message."""
     template = _compile_jinja(source, start_token, end_token)
 
-    def render(messages: Sequence[Message], add_generation_prompt: bool) -> str:
+    def render(messages: Sequence[Message], tools: Tools, add_generation_prompt: bool) -> str:
         try:
-            text = template.render(messages=messages, add_generation_prompt=add_generation_prompt)
+            text = template.render(
+                messages=messages, tools=tools or None, add_generation_prompt=add_generation_prompt
+            )
         except Exception as error:  # A template is a program, and may raise anything.
             raise DataError(f"{_RENDER_FAILURE} ({error})") from None
         return str(text)
 
-    def render_as_parts(messages: Sequence[Message], add_generation_prompt: bool) -> str:
+    def render_as_parts(
+        messages: Sequence[Message], tools: Tools, add_generation_prompt: bool
+    ) -> str:
         """Render with each content as a list of parts, which multimodal templates may need."""
         messages = [
             {**message, "content": [{"type": "text", "text": message["content"]}]}
             for message in messages
         ]
-        return render(messages, add_generation_prompt)
+        return render(messages, tools, add_generation_prompt)
 
     problem = "it leaves the user's text out"
     for candidate in render, render_as_parts:
         try:
-            if _TEST_MESSAGE in candidate([{"role": "user", "content": _TEST_MESSAGE}], True):
+            if _TEST_MESSAGE in candidate([{"role": "user", "content": _TEST_MESSAGE}], (), True):
                 return candidate
         except DataError as error:
             problem = str(error).replace(_RENDER_FAILURE, "fails on a greeting")
@@ -88,7 +92,7 @@ def make_affix_template(affixes: Mapping[str, tuple[str, str]]) -> ChatTemplate:
     The assistant's affixes are under "model". A role without affixes gets the user's.
     """
 
-    def render(messages: Sequence[Message], add_generation_prompt: bool) -> str:
+    def render(messages: Sequence[Message], tools: Tools, add_generation_prompt: bool) -> str:
         text = ""
         for message in messages:
             role = "model" if message["role"] == "assistant" else message["role"]
@@ -105,7 +109,7 @@ def make_plain_template(end_token: str) -> ChatTemplate:
     """Return the template for a model that has none: an answer directly follows its prompt."""
     suffixes = {"assistant": end_token, "system": "\n\n"}
 
-    def render(messages: Sequence[Message], add_generation_prompt: bool) -> str:
+    def render(messages: Sequence[Message], tools: Tools, add_generation_prompt: bool) -> str:
         return "".join(
             message["content"] + suffixes.get(message["role"], "") for message in messages
         )

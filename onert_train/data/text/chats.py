@@ -4,7 +4,9 @@ The errors raised here lack a subject. The caller puts the record's location in 
 """
 
 import json
+import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from ...errors import DataError
@@ -13,7 +15,21 @@ from ..tabular.records import normalize_keys
 Message = Mapping[str, Any]
 """One turn of a chat, with at least a "role" and a "content"."""
 
-Document = str | Sequence[Message]
+Tools = Sequence[Mapping[str, Any]]
+"""The functions that a model may call, each described by a JSON schema."""
+
+
+class Chat(list[Message]):
+    """The turns of a chat, and the tools that its template describes to the model."""
+
+    __slots__ = ("tools",)
+
+    def __init__(self, messages: Sequence[Message], tools: Tools = ()) -> None:
+        super().__init__(messages)
+        self.tools = tools
+
+
+Document = str | Chat
 """One sample for a language model: a plain text or a chat."""
 
 PROMPT_KEYS = ("instruction", "prompt", "question", "input", "context")  # Several are joined.
@@ -24,6 +40,8 @@ _CHAT_KEYS = ("messages", "conversations", "conversation")
 _LABEL_KEYS = {"label", "category", "intent"}
 _ROLES = ("system", "user", "assistant", "tool")
 _ROLE_ALIASES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
+
+USED_KEYS = {*PROMPT_KEYS, *ANSWER_KEYS, *_CHAT_KEYS, "system", "tools", "text"}
 
 
 def get_fields(record: Mapping[Any, Any]) -> dict[str, Any]:
@@ -69,6 +87,18 @@ def parse_messages(chat: object) -> list[Message]:
     return [_parse_message(get_fields(message)) for message in chat]
 
 
+def make_prompt(prompt: object, tools: object) -> Chat:
+    """Return a text or a list of messages as a chat with these tools."""
+    try:
+        return Chat(parse_messages(prompt), parse_tools(tools))
+    except DataError as error:
+        raise DataError(f"the prompt {error}") from None
+
+
+def get_tools(chat: object) -> Tools:
+    return chat.tools if isinstance(chat, Chat) else ()
+
+
 def _parse_message(fields: dict[str, Any]) -> Message:
     """Return one message. ShareGPT calls its role "from" and its content "value"."""
     role = str(fields.get("role", fields.get("from", ""))).strip().casefold()
@@ -78,6 +108,7 @@ def _parse_message(fields: dict[str, Any]) -> Message:
     content = fields.get("content", fields.get("value"))
     if content is None and "tool_calls" not in fields:
         raise DataError(f"has a message of the {role} without a content")
+    role = sys.intern(role)
     return fields | {"role": role, "content": "" if content is None else _parse_text(content)}
 
 
@@ -92,8 +123,8 @@ def _join_prompts_and_answer(prompts: Sequence[object], answer: object) -> list[
     return messages + parse_messages(answer)
 
 
-def _complete_chat(messages: list[Message], fields: Mapping[str, Any]) -> list[Message]:
-    """Add the record's system prompt to its messages, and check that they can be trained on."""
+def _complete_chat(messages: list[Message], fields: Mapping[str, Any]) -> Chat:
+    """Add the record's system prompt and tools, and check that its messages can be trained on."""
     if fields.get("system") and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": _parse_text(fields["system"])})
     if fields.get("history") or any(message.get("weight", 1) != 1 for message in messages):
@@ -103,7 +134,19 @@ def _complete_chat(messages: list[Message], fields: Mapping[str, Any]) -> list[M
         raise DataError("has no answer to learn: no message of the assistant follows another")
     if not all(message["content"].strip() or message.get("tool_calls") for message in answers):
         raise DataError("has an empty answer")
-    return messages
+    return Chat(messages, parse_tools(fields.get("tools")))
+
+
+def parse_tools(tools: object) -> Tools:
+    """Return a list of tools. Datasets may hold it as a string of JSON."""
+    if isinstance(tools, str) and tools:
+        with suppress(ValueError, RecursionError):
+            tools = json.loads(tools)
+    if not tools:
+        return ()
+    if not (isinstance(tools, list | tuple) and all(isinstance(t, Mapping) for t in tools)):
+        raise DataError("needs its tools as a list of JSON objects")
+    return list(tools)
 
 
 def _parse_text(content: object) -> str:

@@ -1,16 +1,18 @@
 """A language model's training data before tokenization: plain texts and chats."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from ...errors import DataError
 from ..arrays.numpy_files import list_folder_arrays
-from ..base import DataFormat, DataPath, FormatHints, Splits
+from ..base import DataFormat, DataPath, FormatHints, LeftOut, Splits, leave_out, leave_out_columns
 from ..columns import Column
-from ..folders import filter_by_suffix, list_files
-from ..splits import get_validation_files, group_by_split
+from ..folders import filter_by_suffix, sort_paths
+from ..splits import SplitFiles, assign_splits, find_split, group_by_split
 from ..tabular.numeric_table import is_numeric_table
 from ..tabular.records import (
     CSV_SUFFIXES,
@@ -19,16 +21,29 @@ from ..tabular.records import (
     find_column,
     is_json_file,
     is_position,
+    leave_out_lines,
     read_csv_table,
     read_json_records,
 )
 from ..text_files import read_text, require_decoded, require_file_decoded
-from .chats import ANSWER_KEYS, FLAT_FORMS, PROMPT_KEYS, Document, get_fields, parse_document
+from .chats import (
+    ANSWER_KEYS,
+    FLAT_FORMS,
+    PROMPT_KEYS,
+    USED_KEYS,
+    Document,
+    get_fields,
+    parse_document,
+)
 
 PLAIN_TEXT_SUFFIXES = (".txt", ".md", ".text")
 
-Records = dict[str, object]
-"""Unparsed records by their location, such as "chats.jsonl, line 3"."""
+_RECORD_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES)
+_DOCUMENTATION = re.compile(r"(readme|licen[cs]e|copying|notice|changelog|citation)\b", re.I)
+_MAX_METADATA_BYTES = 1 << 20
+
+Records = Iterator[tuple[str, object]]
+"""Unparsed records, each after its location, such as "chats.jsonl, line 3"."""
 
 
 class Corpus(Column):
@@ -46,23 +61,30 @@ class Corpus(Column):
 
 
 class CorpusFormat(DataFormat):
-    """Texts or chats for a language model: a text, JSON or CSV file, or a folder of files.
-
-    Of a folder, the JSON files are read or, if it has none, the plain text files.
-    """
+    """Texts or chats for a language model: a text, JSON or CSV file, or a folder of files."""
 
     def matches(self, data: DataPath) -> bool:
         return data.hints.expected == "corpus" and not _may_hold_token_ids(data)
 
     def read(self, data: DataPath) -> Splits:
-        corpora = [_read_corpus(data.path, files, data.hints) for files in _list_split_files(data)]
-        return Splits(corpora[:1], corpora[1:])  # Training, and validation if there is any.
+        files = _list_split_files(data)
+        left_out = list(files.left_out)
+        corpora = [
+            _read_corpus(data.path, paths, data.hints, left_out)
+            for paths in (files.train, files.validation)
+            if paths or paths is files.train
+        ]
+        return Splits(corpora[:1], corpora[1:], left_out=left_out)
 
 
 def make_corpus(records: Iterable[object], origin: str) -> Corpus:
     """Return a corpus of Python objects: strings, records, or lists of messages."""
-    located = {f"{origin}, item {index}": record for index, record in enumerate(records)}
-    return _parse_corpus(located, origin, text_key=None)
+    documents = {}
+    for index, record in enumerate(records):
+        location = f"{origin}, item {index}"
+        if document := _parse_record(record, location, text_key=None):
+            documents[location] = document
+    return Corpus(documents, origin)
 
 
 def _may_hold_token_ids(data: DataPath) -> bool:
@@ -70,41 +92,84 @@ def _may_hold_token_ids(data: DataPath) -> bool:
     if data.suffix in (".npz", ".npy"):
         return True
     if data.is_folder:
-        return bool(list_folder_arrays(data.path))
+        return bool(list_folder_arrays(data.path, data.files))
     is_table = data.suffix in TABLE_SUFFIXES and data.hints.text_column is None
     return is_table and is_numeric_table(data)
 
 
-def _list_split_files(data: DataPath) -> list[list[Path]]:
+def _list_split_files(data: DataPath) -> SplitFiles:
     """Return the training files and, if there are any, the validation files."""
     if not data.is_folder:
-        return [[data.path]]
-    files = list_files(data.path)
-    files = filter_by_suffix(files, JSON_SUFFIXES) or filter_by_suffix(files, PLAIN_TEXT_SUFFIXES)
-    splits = group_by_split(
-        files, lambda file: [*file.relative_to(data.path).parts[:-1], file.stem]
-    )
-    if "train" not in splits:
-        return [files]
-    training = splits["train"] + splits.get(None, [])
-    validation = get_validation_files(splits)
-    return [training, validation] if validation else [training]
+        return SplitFiles([data.path])
+    candidates = filter_by_suffix(data.files, (*_RECORD_SUFFIXES, *PLAIN_TEXT_SUFFIXES))
+    documentation = [path for path in candidates if _DOCUMENTATION.match(path.name)]
+    files = [path for path in candidates if path not in documentation]
+    metadata = [path for path in files if _may_be_metadata(path)]
+    if len(metadata) == len(files):  # Each JSON file is one text.
+        metadata = []
+    files = sort_paths(set(files).difference(metadata))
+
+    records = filter_by_suffix(files, _RECORD_SUFFIXES)
+    texts = filter_by_suffix(files, PLAIN_TEXT_SUFFIXES)
+    if records and texts and not all(find_split(*data.get_names(path)) for path in files):
+        raise DataError(
+            f"{data.path} has both records, such as {records[0].name}, and plain text, such as "
+            f"{texts[0].name}. Leave one kind out, as with --exclude '*{texts[0].suffix}'"
+        )
+    by_split = group_by_split(files, data.get_names, whole_name=bool(texts))
+    if "train" in by_split:
+        by_split["train"] += by_split.pop(None, [])
+    splits = assign_splits(by_split)
+    left_out = leave_out([*documentation, *metadata], "documentation or metadata")
+    return splits._replace(left_out=[*splits.left_out, *left_out])
 
 
-def _read_corpus(origin: Path, files: Sequence[Path], hints: FormatHints) -> Corpus:
-    """Read these files as one corpus. With a label column, each label is its text's answer."""
+def _may_be_metadata(path: Path) -> bool:
+    """Return whether a file is a single JSON value that is neither a list nor a chat."""
+    if path.suffix.lower() != ".json" or path.stat().st_size > _MAX_METADATA_BYTES:
+        return False
+    records, unit = read_json_records(path)
+    if unit == "item" or len(records) > 1 or find_split(path.stem, whole_name=True):
+        return False
+    with suppress(DataError):
+        return all(isinstance(parse_document(record, None), str) for record in records.values())
+    return True
+
+
+def _read_corpus(
+    origin: Path, files: Sequence[Path], hints: FormatHints, left_out: list[LeftOut]
+) -> Corpus:
+    """Read these files as one corpus, and add what is not used of them to `left_out`.
+
+    With a label column, each label is its text's answer.
+    """
     text_key = None if hints.text_column is None else str(hints.text_column)
     label_key = None if hints.label_column is None else str(hints.label_column)
-    records: Records = {}
+    chosen_keys = {key.casefold() for key in (text_key, label_key) if key is not None}
+    used_keys = {*chosen_keys, text_key or "text"} if chosen_keys else USED_KEYS
+    ignored_keys = {str(key).casefold() for key in hints.ignored_columns}
+    documents: dict[str, Document] = {}
+    unused_keys: dict[str, None] = {}
+    empty_locations = []
     for path in files:
-        records |= _read_records(path, text_key, label_key)
-    if label_key is not None:
-        records = {
-            location: _convert_to_prompt_record(record, text_key or "text", label_key, location)
-            for location, record in records.items()
-        }
-        text_key = None
-    corpus = _parse_corpus(records, str(origin), text_key)
+        for location, record in _read_records(path, text_key, label_key, left_out):
+            if isinstance(record, Mapping):
+                fields = get_fields(record)
+                record = {key: value for key, value in fields.items() if key not in ignored_keys}
+                unused_keys |= dict.fromkeys(key for key in record if key and key not in used_keys)
+            if label_key is not None:
+                record = _convert_to_prompt_record(record, text_key or "text", label_key, location)
+            if document := _parse_record(record, location, None if label_key else text_key):
+                documents[location] = document
+            else:
+                empty_locations.append(location)
+    left_out += leave_out_columns(origin, list(unused_keys))
+    if empty_locations:
+        count = len(empty_locations)
+        left_out.append(
+            LeftOut(f"Empty texts are left out: {count:,}, first in {empty_locations[0]}")
+        )
+    corpus = Corpus(documents, str(origin))
     corpus.paths = files
     return corpus
 
@@ -120,28 +185,25 @@ def _convert_to_prompt_record(
     return {"prompt": fields[text_key.casefold()], "completion": fields[label_key.casefold()]}
 
 
-def _parse_corpus(records: Records, origin: str, text_key: str | None) -> Corpus:
-    """Parse each record as a text or a chat. Empty texts are left out."""
-    documents = {}
-    for location, record in records.items():
-        try:
-            document = parse_document(record, text_key)
-        except DataError as error:
-            raise DataError(f"{location} {error}") from None
-        if document:
-            documents[location] = document
-    return Corpus(documents, origin)
+def _parse_record(record: object, location: str, text_key: str | None) -> Document:
+    try:
+        return parse_document(record, text_key)
+    except DataError as error:
+        raise DataError(f"{location} {error}") from None
 
 
-def _read_records(path: Path, text_key: str | None, label_key: str | None) -> Records:
+def _read_records(
+    path: Path, text_key: str | None, label_key: str | None, left_out: list[LeftOut]
+) -> Records:
     """Read a CSV or JSON file's records. Any other file is one plain text."""
     if path.suffix.lower() in CSV_SUFFIXES:
-        return _read_csv_records(path, text_key, label_key)
-    if is_json_file(path):
-        return _read_json_records(path)
-    text = read_text(path).replace("\r\n", "\n")
-    require_file_decoded(text, path)
-    return {str(path): text if text.strip() else ""}
+        yield from _read_csv_records(path, text_key, label_key, left_out)
+    elif is_json_file(path):
+        yield from _read_json_records(path)
+    else:
+        text = read_text(path).replace("\r\n", "\n")
+        require_file_decoded(text, path)
+        yield str(path), text if text.strip() else ""
 
 
 def _read_json_records(path: Path) -> Records:
@@ -149,11 +211,15 @@ def _read_json_records(path: Path) -> Records:
     records, unit = read_json_records(path)
     first = next(iter(records.values()), None)
     if unit == "item" and isinstance(first, dict) and "role" in first:  # The list is one chat.
-        return {f"{path}, line 1": list(records.values())}
-    return {f"{path}, {unit} {number}": record for number, record in records.items()}
+        yield f"{path}, line 1", list(records.values())
+        return
+    for number in list(records):
+        yield f"{path}, {unit} {number}", records.pop(number)  # Its memory is needed for the chat.
 
 
-def _read_csv_records(path: Path, text_key: str | None, label_key: str | None) -> Records:
+def _read_csv_records(
+    path: Path, text_key: str | None, label_key: str | None, left_out: list[LeftOut]
+) -> Records:
     """Return each row as a dictionary. A column given by number is also under that number."""
     known_names = {*PROMPT_KEYS, *ANSWER_KEYS}
     has_header = text_key is None or not is_position(text_key)
@@ -162,15 +228,15 @@ def _read_csv_records(path: Path, text_key: str | None, label_key: str | None) -
     if has_header and not table.header:
         raise DataError(f"{path} needs a header with {FLAT_FORMS}")
     table.require_even_rows(allow_short=True)
+    left_out += leave_out_lines(path, table.title_lines)
     positions = {name: position for position, name in enumerate(table.header)}
     for key in text_key, label_key:
         if key is not None and is_position(key):
             positions[key] = find_column(path, table.header, table.width, key)
-    records: Records = {}
     for line, cells in table.rows:
-        records[table.locate(line)] = {
+        record = {
             name: require_decoded(cells[position], path, line)
             for name, position in positions.items()
             if position < len(cells)
         }
-    return records
+        yield table.locate(line), record

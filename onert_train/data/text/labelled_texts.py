@@ -8,20 +8,22 @@ from pathlib import Path
 import numpy as np
 
 from ...errors import DataError
-from ..base import ColumnKey, DataFormat, DataPath, Splits
+from ..base import ColumnKey, DataFormat, DataPath, Splits, leave_out_columns
 from ..columns import ArrayColumn, Column
 from ..tabular.numbers import is_number
 from ..tabular.records import (
     JSON_SUFFIXES,
     LABEL_COLUMN_NAMES,
-    MISSING_VALUES,
     TABLE_SUFFIXES,
     RecordTable,
     describe_missing_label_column,
     find_column,
+    is_file_name,
     is_json_file,
+    leave_out_lines,
     read_csv_table,
     read_json_table,
+    read_label_cells,
 )
 from ..text_files import read_lines, require_decoded
 
@@ -67,20 +69,29 @@ class TextRecordsFormat(DataFormat):
 
     def read(self, data: DataPath) -> Splits:
         text_key, label_key = data.hints.text_column, data.hints.label_column
-        table = _read_table(data.path, [key for key in (text_key, label_key) if key is not None])
+        chosen_keys = [key for key in (text_key, label_key) if key is not None]
+        table = _read_table(data.path, [*chosen_keys, *data.hints.ignored_columns])
         if not table.rows:
             raise DataError(f"{data.path} has no texts")
-        text_position, label_position = _find_columns(table, text_key, label_key)
+        table, ignored = table.without_columns(data.hints.ignored_columns)
+        text_position, label_position = _find_columns(table, text_key, label_key, ignored)
         texts = _read_texts(table, text_position)
-        if label_position is None:
-            return Splits([texts], no_targets_message=describe_missing_label_column(data.path))
-        for number, cells in table.rows:
-            if (label := cells[label_position]).casefold() in MISSING_VALUES:
-                # The texts alone are still good for prediction.
-                message = f"{table.locate(number)} has '{label}' as its label, but needs one class"
-                return Splits([texts], no_targets_message=message)
-        labels = np.array(_read_cells(table, label_position))
-        return Splits([texts, ArrayColumn(labels, str(data.path), texts.lines or None)])
+        used = {text_position, label_position, *ignored}
+        names = table.header or list(map(str, range(table.width)))
+        unused = [name for position, name in enumerate(names) if position not in used and name]
+        left_out = [
+            *leave_out_lines(data.path, table.title_lines),
+            *leave_out_columns(data.path, unused),
+        ]
+        message = describe_missing_label_column(data.path)
+        if label_position is not None:
+            try:
+                labels = np.array(read_label_cells(table, label_position))
+                targets = ArrayColumn(labels, str(data.path), texts.lines or None)
+                return Splits([texts, targets], left_out=left_out)
+            except DataError as error:  # The texts alone are still good for prediction.
+                message = str(error)
+        return Splits([texts], no_targets_message=message, left_out=left_out)
 
 
 def _read_table(path: Path, chosen_keys: Sequence[str | int]) -> RecordTable:
@@ -102,7 +113,7 @@ def _names_text_column(table: RecordTable) -> bool:
 
 
 def _find_columns(
-    table: RecordTable, text_key: ColumnKey, label_key: ColumnKey
+    table: RecordTable, text_key: ColumnKey, label_key: ColumnKey, ignored: set[int]
 ) -> tuple[int, int | None]:
     """Return the positions of the text column and of the label column, if there is one.
 
@@ -111,7 +122,12 @@ def _find_columns(
     text_position = _find_named_column(table, text_key, _TEXT_NAMES)
     label_position = _find_named_column(table, label_key, _LABEL_NAMES)
     id_positions = [i for i, name in enumerate(table.header) if name.casefold() in ("", "id")]
-    excluded = {text_position, label_position, *id_positions}
+    file_positions = [
+        position
+        for position in range(table.width)
+        if table.width > 1 and all(is_file_name(cells[position]) for _, cells in table.rows)
+    ]
+    excluded = {text_position, label_position, *id_positions, *file_positions, *ignored}
     remaining = [position for position in range(table.width) if position not in excluded]
     if text_position is None:
         if len(remaining) != 1:
@@ -146,8 +162,8 @@ def _read_texts(table: RecordTable, position: int) -> TextColumn:
     """Return the column at this position, refusing an empty text."""
     texts = _read_cells(table, position)
     numbers = [number for number, _ in table.rows]
-    if "" in texts:
-        message = f"{table.locate(numbers[texts.index('')])} has no text"
+    if empty := [number for number, text in zip(numbers, texts, strict=True) if not text.strip()]:
+        message = f"{table.locate(empty[0])} has no text"
         if "messages" in map(str.casefold, table.header):
             message += ". Chats are for a language model, and this model is not one"
         raise DataError(message)

@@ -2,12 +2,14 @@
 
 import json
 import re
+import string
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...circle.dataset_metadata import TokenizerFile
 from ...circle.metadata_reader import Vocabulary
 from ...errors import DataError, ModelError, import_extra
 from ...kernels.arrays import Array, blocks
@@ -17,6 +19,16 @@ _PAD_TOKENS = ("[PAD]", "<pad>", "<PAD>", "<|pad|>", "<|endoftext|>")
 _CAPITALIZED_WORD = re.compile("[A-Z][a-z]")
 _SPECIAL_PIECE = re.compile(r"<(?!0x).{1,40}>")  # Pieces such as <0x0A> are plain bytes.
 _TEXTS_PER_CALL = 256
+
+
+# MediaPipe and the Task Library lower-case only these letters, and split BERT's input at these
+# characters: ASCII's spaces and symbols, all punctuation, and Chinese characters.
+_ASCII_LOWER_CASE = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
+_MEDIAPIPE_SPACES = r"[\t\n\f\r ]+"
+_MEDIAPIPE_SINGLES = (
+    r"[!-/:-@\[-`{-~\p{P}\x{3400}-\x{4DBF}\x{4E00}-\x{9FFF}\x{F900}-\x{FAFF}"
+    r"\x{20000}-\x{2A6DF}\x{2A700}-\x{2CEAF}\x{2F800}-\x{2FA1F}]"
+)
 
 
 class TokenCodec(NamedTuple):
@@ -35,6 +47,7 @@ class Tokenizer(NamedTuple):
     padding: int  # The id of its padding token.
     num_suffix_tokens: int = 0  # The special tokens after a text, which truncation keeps.
     codec: TokenCodec | None = None  # Language models need it.
+    unknown: int | None = None  # The id of words that it does not know, if it has one.
 
     def encode_padded(self, texts: Sequence[str], length: int) -> tuple[Array, Array]:
         """Return the texts' ids, padded or truncated to `length`, and their original lengths."""
@@ -56,12 +69,16 @@ def drop_lone_surrogates(text: str) -> str:
     return text.encode(errors="ignore").decode()
 
 
-def read_tokenizer(path: Path) -> Tokenizer:
-    """Read a tokenizer file, or the tokenizer.json in a folder."""
+def read_tokenizer_file(path: Path) -> TokenizerFile:
+    """Read the bytes of a tokenizer file, or of the tokenizer.json in a folder."""
     if path.is_dir():
         path = path / "tokenizer.json"
     with translate_read_errors(path):
-        return parse_tokenizer(path.read_bytes(), str(path))
+        return TokenizerFile(path.name, path.read_bytes())
+
+
+def read_tokenizer(path: Path) -> Tokenizer:
+    return parse_tokenizer(read_tokenizer_file(path).content, str(path))
 
 
 def parse_tokenizer(content: bytes, origin: str) -> Tokenizer:
@@ -70,7 +87,14 @@ def parse_tokenizer(content: bytes, origin: str) -> Tokenizer:
         if origin.lower().endswith(".txt"):
             tokens = _split_lines(content)
             is_cased = any(map(_CAPITALIZED_WORD.match, tokens))
-            return _make_wordpiece(tokens, lowercase=not is_cased, strip_accents=not is_cased)
+            normalizer = {
+                "type": "BertNormalizer",
+                "lowercase": not is_cased,
+                "strip_accents": not is_cased,
+                "clean_text": True,
+                "handle_chinese_chars": True,
+            }
+            return _make_wordpiece(tokens, normalizer, {"type": "BertPreTokenizer"})
         if content.lstrip().startswith(b"{"):
             return _make_hugging_face(json.loads(content))
         return _make_sentencepiece(content)
@@ -84,16 +108,32 @@ def load_metadata_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
     """Return the tokenizer in a model's metadata, as MediaPipe and the Task Library run it."""
     try:
         if vocabulary.kind == "sentencepiece":
-            cased = _make_sentencepiece(vocabulary.content)
-            return cased._replace(encode=lambda texts: cased.encode([t.lower() for t in texts]))
+            return _lower_ascii(_make_sentencepiece(vocabulary.content))
         lines = _split_lines(vocabulary.content)
         if vocabulary.kind == "bert":
-            return _make_wordpiece(lines, lowercase=True, strip_accents=False)
+            splits = [
+                {"type": "Split", "pattern": {"Regex": regex}, "behavior": action, "invert": False}
+                for regex, action in (
+                    (_MEDIAPIPE_SPACES, "Removed"),
+                    (_MEDIAPIPE_SINGLES, "Isolated"),
+                )
+            ]
+            pre_tokenizer = {"type": "Sequence", "pretokenizers": splits}
+            return _lower_ascii(_make_wordpiece(lines, None, pre_tokenizer))
         entries = (line.split() for line in lines if line.strip())
         ids = {entry[0]: int(entry[-1]) for entry in entries}
         return _make_regex_tokenizer(ids, vocabulary.pattern)
     except (ValueError, RuntimeError, KeyError, re.error) as error:
         raise ModelError(f"the tokenizer in the model's metadata is damaged ({error})") from None
+
+
+def _lower_ascii(cased: Tokenizer) -> Tokenizer:
+    """Return a tokenizer that first turns the letters A to Z into lower case."""
+
+    def encode(texts: Sequence[str]) -> Sequence[Sequence[int]]:
+        return cased.encode([text.translate(_ASCII_LOWER_CASE) for text in texts])
+
+    return cased._replace(encode=encode)
 
 
 def _split_lines(content: bytes) -> list[str]:
@@ -130,6 +170,7 @@ def _make_hugging_face(definition: Mapping[str, Any]) -> Tokenizer:
             decode=lambda ids: str(tokenizer.decode(list(ids), skip_special_tokens=False)),
             special_tokens=special_tokens,
         ),
+        unknown=ids.get(definition["model"].get("unk_token"), definition["model"].get("unk_id")),
     )
 
 
@@ -142,21 +183,17 @@ def _count_common_suffix(first: Sequence[int], second: Sequence[int]) -> int:
     return count
 
 
-def _make_wordpiece(tokens: Sequence[str], *, lowercase: bool, strip_accents: bool) -> Tokenizer:
-    """Return BERT's WordPiece tokenizer for a vocabulary."""
+def _make_wordpiece(
+    tokens: Sequence[str], normalizer: Mapping[str, Any] | None, pre_tokenizer: Mapping[str, Any]
+) -> Tokenizer:
+    """Return BERT's WordPiece tokenizer. The last two arguments are as in a tokenizer.json."""
     ids = {token: index for index, token in enumerate(tokens)}
     if "[UNK]" not in ids:
         raise KeyError("[UNK]")
     definition = {
         "version": "1.0",
-        "normalizer": {
-            "type": "BertNormalizer",
-            "lowercase": lowercase,
-            "strip_accents": strip_accents,
-            "clean_text": True,
-            "handle_chinese_chars": True,
-        },
-        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "normalizer": normalizer,
+        "pre_tokenizer": pre_tokenizer,
         "post_processor": {
             "type": "BertProcessing",
             "cls": ["[CLS]", ids["[CLS]"]],
@@ -185,6 +222,7 @@ def _make_sentencepiece(content: bytes) -> Tokenizer:
         padding=max(model.pad_id(), 0),
         num_suffix_tokens=len(suffix),
         codec=_make_sentencepiece_codec(model),
+        unknown=model.unk_id(),
     )
 
 
@@ -222,4 +260,5 @@ def _make_regex_tokenizer(ids: Mapping[str, int], delimiter_pattern: str) -> Tok
         encode=lambda texts: list(map(encode, texts)),
         size=max(ids.values()) + 1,
         padding=ids.get("<PAD>", 0),
+        unknown=unknown_id,
     )

@@ -16,7 +16,7 @@ from ...kernels.epilogue import NO_EPILOGUE, Epilogue
 from ...kernels.window import POINTWISE, Window
 from ..ir import OMITTED, Operation, Tensor, format_shape
 from .base import Call, OpVersion, ParameterRole, ScaleConstraint, custom, define, op
-from .linear import Dense, WeightedLayer, hybrid_since
+from .linear import Dense, WeightedLayer
 from .site import Site
 from .windows import as_nhwc, sliding_window
 
@@ -201,7 +201,6 @@ define(
     _build_conv_2d,
     roles=_CONV_ROLES,
     scale=ScaleConstraint.CLAMPING,
-    version=hybrid_since(2),
 )
 
 

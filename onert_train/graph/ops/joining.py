@@ -31,14 +31,17 @@ class Placement(Op):
     """A base class that copies input `i` to `y[places[i]]`. A subclass sets `places`."""
 
     places: Sequence[tuple[int | slice, ...]]
-    recordable = True
+    # One backward call serves all inputs. A call for each would be quadratic in their number.
+    joint_backward = recordable = True
 
     def forward(self, call: Call) -> None:
         for place, x in zip(self.places, call.inputs, strict=False):
             call.backend.copy(x, call.y[place])
 
     def backward(self, call: Call) -> None:
-        call.backend.copy(call.dy[self.places[call.slot]], call.dx)
+        for place, dx in zip(self.places, call.dxs, strict=False):
+            if dx is not None:
+                call.backend.copy(call.dy[place], dx)
 
 
 @op("CONCATENATION", "Concat", scale=ScaleConstraint.SAME, fusing=ActivationFusion.NEVER)
@@ -101,7 +104,7 @@ def _fill_value_gradient(call: Call, interior: tuple[int | slice, ...]) -> None:
 class Pad(Placement):
     """Pads with zeros, or with the scalar at input 2."""
 
-    recordable = False
+    joint_backward = recordable = False
 
     def __init__(self, site: Site) -> None:
         x = site.value(0)

@@ -23,11 +23,9 @@ from .base import (
     ActivationFusion,
     Call,
     Op,
-    OpVersion,
     ParameterRole,
     ScaleConstraint,
     TensorSpec,
-    Versioning,
     define,
     flatten,
     op,
@@ -205,19 +203,6 @@ def integer_bias_type(
     return np.dtype(_BIAS_TYPES.get(operation.options.get("quantized_bias_type", 0), default))
 
 
-def hybrid_since(number: int) -> Versioning:
-    """Return the version rule of a layer that needs version `number` for hybrid quantization.
-
-    A hybrid layer has int8 weights and float data.
-    """
-
-    def version(operation: Operation, tensors: Sequence[Tensor]) -> OpVersion:
-        types = [tensors[index].dtype for index in operation.inputs[:2]]
-        return OpVersion(number, "1.14.0") if types == [np.float32, np.int8] else OpVersion()
-
-    return version
-
-
 _DENSE_ROLES = {0: ParameterRole.MATRIX, 1: ParameterRole.FILTER, 2: ParameterRole.BIAS}
 
 
@@ -227,7 +212,6 @@ _DENSE_ROLES = {0: ParameterRole.MATRIX, 1: ParameterRole.FILTER, 2: ParameterRo
     roles=_DENSE_ROLES,
     scale=ScaleConstraint.CLAMPING,
     fusing=ActivationFusion.ALWAYS,
-    version=hybrid_since(3),
 )
 class FullyConnected(Dense):
     """`x @ w.T + bias`. The input is flattened to rows, unless `keep_num_dims` is set."""

@@ -22,7 +22,8 @@ from ...kernels.arrays import Array, Shape
 from ...messages import Notifier
 from ...state import ModelState
 from ..base import TaskContext
-from ..inputs.normalization import SCALING_FLAGS, sample_values
+from ..inputs.normalization import SCALING_FLAGS
+from ..inputs.range_checks import sample_values
 from ..metrics.base import ErrorAnalyzer
 from ..metrics.regression import make_regression_metrics
 from ..objective import FedObjective, Feeds, target_field

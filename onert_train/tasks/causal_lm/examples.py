@@ -6,6 +6,7 @@ from ...analysis.model_info import ModelInfo
 from ...data.dataset import Dataset
 from ...data.sampler import Sampler
 from ...data.text.chat_format import read_chat_format
+from ...data.text.chats import Chat, get_tools
 from ...runtime.memory import release_unused_memory
 from ...settings import Settings
 from ...state import ModelState
@@ -79,4 +80,5 @@ def _make_question(document: Prompt) -> _Question:
         beginning = " ".join(document[:_MAX_PROMPT_CHARACTERS].split(" ")[:_MAX_PROMPT_WORDS])
         return _Question(beginning, beginning, "")
     reply = next(i for i in range(1, len(document)) if document[i]["role"] == "assistant")
-    return _Question(document[:reply], document[reply - 1]["content"], document[reply]["content"])
+    prompt = Chat(document[:reply], get_tools(document))
+    return _Question(prompt, document[reply - 1]["content"], document[reply]["content"])

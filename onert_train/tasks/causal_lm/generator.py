@@ -7,7 +7,7 @@ import numpy as np
 
 from ...analysis.model_info import ModelInfo
 from ...data.text.chat_format import ChatFormat, read_chat_format
-from ...data.text.chats import parse_messages
+from ...data.text.chats import get_tools, parse_messages
 from ...errors import DataError
 from ...messages import Notifier
 from ...settings import Settings
@@ -55,7 +55,7 @@ class Generator:
             if raw:
                 ids = self._chat_format.encode_with_start(str(prompt))
             else:
-                ids = self._chat_format.encode_prompt(parse_messages(prompt))
+                ids = self._chat_format.encode_prompt(parse_messages(prompt), get_tools(prompt))
         except DataError as error:
             raise DataError(f"the prompt: {error}") from None
         if not ids or len(ids) > self._context_length:

@@ -1,21 +1,20 @@
 """The language modelling task, which `--task language` selects."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
 
 from ...analysis.model_info import ModelInfo
 from ...data.base import DataKind
 from ...data.sampler import Sampler
 from ...errors import SettingsError
 from ...graph.decoder import has_kv_cache
-from ...kernels.arrays import Array
 from ...settings import Settings
 from ..base import HeadChange, Task, TaskContext
 from ..bound_task import BoundTask
 from ..distillation.teacher import Teacher, strip_teacher_weights
 from ..generation import TextGenerator
+from ..prediction import PredictionBatch, Predictions
 from .binding import bind_language_model
 from .generator import Generator
 from .lm_head import NextTokenLoss
@@ -97,12 +96,15 @@ class CausalLMTask(Task):
     def matches_prediction(self, context: TaskContext) -> bool:
         return self.matches(context)
 
-    def predict_arrays(self, context: TaskContext) -> list[Array] | None:
-        """Return the logits at each position of each row of token ids."""
+    def predict_batches(self, context: TaskContext) -> Iterator[PredictionBatch] | None:
+        """Yield the logits at each position, for one row of token ids at a time."""
         signature = find_language_signature(context.model)
         runner = LogitsRunner(context.state, signature, context.settings)
         rows = read_token_ids(context.dataset, signature)
-        return [np.array([runner.compute_all_logits(ids) for ids in rows])]
+        return (
+            PredictionBatch(Predictions([runner.compute_all_logits(ids)[None]]), row, len(rows))
+            for row, ids in enumerate(rows)
+        )
 
     def make_generator(
         self, model: ModelInfo, tokenizer: Path | None, settings: Settings

@@ -15,7 +15,7 @@ import numpy as np
 from ...data.arrays.feed import ArrayFeed
 from ...data.columns import Column
 from ...data.feed import BatchIndex, Feed
-from ...data.labels import encode_labels
+from ...data.labels import encode_labels, name_numeric_labels
 from ...data.sampler import Sampler
 from ...data.targets import LabelFeed, make_target_feed, require_probabilities
 from ...errors import DataError, SettingsError
@@ -27,7 +27,7 @@ from ..losses.builtin import BuiltInLoss, choose_activation
 from ..losses.labels import LabelEncoding
 from ..metrics.base import ErrorAnalyzer, HighestLossAnalyzer, Metric
 from ..metrics.classification import Accuracy, MisclassificationAnalyzer, make_class_metrics
-from ..objective import FedObjective, Objective, average_groups, target_field
+from ..objective import FedObjective, Feeds, Objective, average_groups, target_field
 from ..outputs.activations import OutputActivation, to_probabilities
 from ..outputs.description import OutputInfo
 from .targets import TargetInfo, describe_targets, get_known_class_names
@@ -55,7 +55,10 @@ class ClassificationObjective(Objective):
     def _output_size(self) -> int:
         return math.prod(self.ports[0].sample_shape)
 
-    def make_feed(self, column: Column) -> Feed:
+    def make_feed(self, column: Column, inputs: Feeds) -> Feed:
+        if self.class_names:
+            ignore_label = self.encoding.ignore_label
+            column = name_numeric_labels(column, self.class_count, self.class_names, ignore_label)
         labels = encode_labels(column, self.class_names)
         feed = make_target_feed(
             labels, self.ports[0], self.encoding.classes, self.encoding.ignore_label
@@ -99,6 +102,13 @@ class ClassificationObjective(Objective):
         if not self.accuracy or self._output_size != self.encoding.classes.size:
             return None
         return np.concatenate([labels.ravel() for labels, _ in self._iterate_labels(sampler)])
+
+    def find_absent_classes(self, sampler: Sampler) -> list[int]:
+        classes = self.read_sample_classes(sampler)
+        is_multi_label = self.encoding.classes.size > 1 and not self.encoding.is_exclusive
+        if classes is None or is_multi_label or self.loss.ignores_targets:
+            return []
+        return sorted(set(range(self.class_count)).difference(classes.tolist()))
 
     def for_training(
         self, sampler: Sampler, label_smoothing: float, class_weights: ClassWeights
@@ -157,7 +167,6 @@ def make_classification(output: OutputInfo, context: TaskContext) -> FedObjectiv
     if output.discrete and output.discrete.kind == "number":
         return None
     targets = describe_targets(output, context)
-    _warn_of_unreachable_targets(output, targets, context)
     loss_name, activation = _choose_loss(output, targets)
 
     if output.discrete:
@@ -217,20 +226,6 @@ def _infer_activation(output: OutputInfo, targets: TargetInfo) -> OutputActivati
     # Floats that happen to be 0 or 1 are no evidence of classes.
     has_binary_labels = statistics.is_binary and targets.feed.column.dtype.kind != "f"
     return "logistic" if has_binary_labels or targets.class_names else None
-
-
-def _warn_of_unreachable_targets(
-    output: OutputInfo, targets: TargetInfo, context: TaskContext
-) -> None:
-    """Warn if a model that outputs probabilities gets other targets, unless a loss was named."""
-    if isinstance(output.loss, str) or output.discrete:
-        return
-    if output.head.activation and not targets.statistics.in_unit_range:
-        context.notifier.warn(
-            f"'{output.port.name}' ends in a {output.head.activation}, but {targets.origin} has "
-            "values outside 0 to 1, which it can never give. Scale them, or give --ignore-label "
-            "for a void label."
-        )
 
 
 def _check_classes(

@@ -34,6 +34,7 @@ class ClassOutput(NamedTuple):
     holds_indices: bool  # Whether the model has already applied an ArgMax or TopK.
     # Whether it surely holds classes. A final sigmoid alone may also end an autoencoder.
     is_certain: bool
+    has_given_names: bool  # Whether the names are from `--labels`.
 
     @property
     def is_vector(self) -> bool:
@@ -57,7 +58,7 @@ def describe_class_output(context: TaskContext, io: PredictionIO) -> ClassOutput
     is_certain = bool(names or task or holds_indices or head.activation == "softmax")
     if not (is_certain or head.activation):
         return None
-    return ClassOutput(port, head, names, holds_indices, is_certain)
+    return ClassOutput(port, head, names, holds_indices, is_certain, bool(context.class_names))
 
 
 def rank_classes(values: Array, output: ClassOutput) -> list[Prediction]:

@@ -4,10 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from ...analysis.heads import ends_in_features
 from ...data import synthetic
 from ...data.arrays.feed import ArrayFeed
 from ...data.columns import Column
-from ...data.labels import encode_labels, find_class_names
+from ...data.labels import encode_labels, find_class_names, name_numeric_labels
 from ...data.targets import (
     ClassAxis,
     LabelFeed,
@@ -17,6 +20,7 @@ from ...data.targets import (
     get_default_class_axis,
     make_target_feed,
 )
+from ...errors import DataError
 from ..base import TaskContext
 from ..losses.builtin import choose_activation
 from ..outputs.activations import OutputActivation
@@ -25,6 +29,12 @@ from ..outputs.description import OutputInfo
 
 # Class indices stand for one-hot vectors.
 _ONE_HOT_STATISTICS = TargetStatistics(in_unit_range=True, is_binary=True, sums_to_one=True)
+
+
+# An output of this many plain numbers or more, of which the labels use no more than this share, is
+# as likely an embedding or a reconstruction as it is class scores.
+_MIN_EMBEDDING_SIZE = 32
+_MAX_USED_SHARE = 0.25
 
 
 class TargetInfo(NamedTuple):
@@ -46,6 +56,11 @@ def describe_targets(output: OutputInfo, context: TaskContext) -> TargetInfo:
     if column is None:
         class_axis = class_axis or get_default_class_axis(port.step_shape)
         column = _make_random_targets(output, class_axis, context)
+    score_count = math.prod(port.step_shape)
+    if score_count > 1 or output.head.activation:
+        known_names = context.class_names or output.class_names
+        column = name_numeric_labels(column, max(score_count, 2), known_names, ignore_label)
+    _require_classifier(column, output, context)
     names = _resolve_class_names(column, output, class_axis, context)
     feed = make_target_feed(encode_labels(column, names), port, class_axis, ignore_label)
     if isinstance(feed, LabelFeed):
@@ -56,6 +71,26 @@ def describe_targets(output: OutputInfo, context: TaskContext) -> TargetInfo:
     if statistics is None:
         statistics = compute_target_statistics(feed.column, class_axis, ignore_label)
     return TargetInfo(column.origin, feed, class_axis, statistics, names)
+
+
+def _require_classifier(column: Column, output: OutputInfo, context: TaskContext) -> None:
+    """Refuse one label per sample for an output that nothing shows to be class scores."""
+    size = math.prod(output.port.sample_shape)
+    has_evidence = output.head.activation or output.class_names or context.state.new_head
+    is_declared = context.settings.task or output.loss or context.class_names
+    has_one_label = column.has_values and math.prod(column.shape[1:]) == 1
+    if has_evidence or is_declared or size == 1 or not has_one_label or context.synthetic_samples:
+        return
+    used_count = len(np.unique(column.read_all()))
+    uses_few = size >= _MIN_EMBEDDING_SIZE and used_count <= _MAX_USED_SHARE * size
+    if (uses_few and len(column) >= 2 * used_count) or (
+        find_class_names(column) and ends_in_features(context.state, output.port.index)
+    ):
+        raise DataError(
+            f"{column.origin} has {used_count:,} classes, but nothing shows that the {size:,} "
+            f"numbers of '{output.port.name}' are class scores; they may be an embedding or a "
+            "reconstruction. Give --num-classes auto for a new head, or else the --task"
+        )
 
 
 def get_known_class_names(output: OutputInfo, count: int, context: TaskContext) -> Sequence[str]:

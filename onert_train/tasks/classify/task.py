@@ -3,8 +3,11 @@
 import math
 from collections.abc import Sequence
 
+from ...data.columns import Column
+from ...data.targets import ClassAxis, compute_target_statistics
 from ...errors import DataError
-from ..base import TaskContext
+from ...transforms.head.append import ensure_head
+from ..base import HeadChange, TaskContext
 from ..objective import FedObjective, Feeds
 from ..outputs.description import OutputInfo
 from ..prediction import Postprocessor, PredictionIO, require_name_count
@@ -22,6 +25,17 @@ class ClassifyTask(StandardTask):
     def matches(self, context: TaskContext) -> bool:
         """Match unless another task is named. `make_objectives` then looks at the targets."""
         return context.settings.task in (None, self.name)
+
+    def adapt_head(self, context: TaskContext) -> HeadChange:
+        """Apply `--num-classes` or `--add-classes`. A model without a head first gets one."""
+        settings = context.settings
+        targets = context.dataset.first_target
+        if settings.num_classes and not settings.loss_at and _may_be_sample_classes(targets):
+            state = ensure_head(context.state, may_pool=targets is not None)
+            if state is not context.state:
+                context.notifier.info("The model ends in features, so a head is added after them.")
+            context = context.with_state(state)
+        return super().adapt_head(context)
 
     def make_objectives(
         self, context: TaskContext, outputs: Sequence[OutputInfo], inputs: Feeds
@@ -51,6 +65,18 @@ class ClassifyTask(StandardTask):
         return Postprocessor(
             ClassPredictionFormat(), lambda outputs, row: rank_classes(outputs[0].ravel(), output)
         )
+
+
+def _may_be_sample_classes(targets: Column | None) -> bool:
+    """Return whether the targets, if there are any, are one label or one-hot row per sample."""
+    if targets is None:
+        return True
+    if not targets.has_values or len(targets.shape) > 2:
+        return False
+    size = math.prod(targets.shape[1:])
+    if size == 1 or targets.dtype.kind in "US":
+        return size == 1
+    return compute_target_statistics(targets, ClassAxis(size)).is_one_hot
 
 
 TASK = ClassifyTask()

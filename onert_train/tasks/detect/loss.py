@@ -69,7 +69,9 @@ class DetectionLoss(Loss):
     name = "focal+giou"
     title = "DetectionLoss"
 
-    def __init__(self, decoder: BoxDecoder) -> None:
+    def __init__(self, decoder: BoxDecoder, absent_classes: Sequence[int] = ()) -> None:
+        """`absent_classes` have no box in the data. Their objects may just be unlabelled there."""
+        self._absent_classes = np.array(absent_classes, np.intp)
         self._decoder = decoder
 
     def get_activation(self, position: int) -> OutputActivation | None:
@@ -112,10 +114,14 @@ class DetectionLoss(Loss):
         class_losses, grad_classes = sigmoid_focal_loss(class_logits, is_positive)
         class_losses[positive_cells] *= weights
         grad_classes[positive_cells] *= weights
-        for crowd in crowds:  # Its objects have no boxes, so detecting its class is no mistake.
-            ignored_cells = self._find_anchors_in(crowd) & (assignment < 0), int(crowd[CLASS])
+        if self._absent_classes.size:
+            ignored_cells = np.ix_(np.flatnonzero(assignment < 0), self._absent_classes)
             class_losses[ignored_cells] = 0
             grad_classes[ignored_cells] = 0
+        for crowd in crowds:  # Its objects have no boxes, so detecting its class is no mistake.
+            crowd_cells = self._find_anchors_in(crowd) & (assignment < 0), int(crowd[CLASS])
+            class_losses[crowd_cells] = 0
+            grad_classes[crowd_cells] = 0
         self._write_logit_gradient(grad_logits, grad_classes, normalizer)
 
         boxes, derivatives = decoder.decode_boxes(raw_boxes, positives)

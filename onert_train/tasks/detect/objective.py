@@ -3,18 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from ...analysis.detectors import Detector, find_head_and_decode_operators
 from ...circle.metadata_reader import default_class_names, has_class_names
 from ...data.columns import Column
 from ...data.feed import Feed
 from ...data.image.boxes import BoxColumn, BoxFeed
+from ...data.image.feed import get_framing
 from ...data.labels import encode_labels, find_class_names
+from ...data.sampler import Sampler
 from ...errors import DataError
-from ...kernels.arrays import Shape
 from ...state import ModelState
 from ..base import TaskContext
 from ..metrics.base import ErrorAnalyzer
-from ..objective import FedObjective, Objective, target_field
+from ..objective import FedObjective, Feeds, Objective, target_field
 from ..outputs.class_names import (
     assign_class_names,
     format_list,
@@ -32,13 +35,22 @@ class DetectionObjective(Objective):
     """The detection loss and average precision, with annotated boxes as targets."""
 
     average_precision: AveragePrecision
-    class_output: int  # The output under which the file stores the class names.
+    class_output: int
+    absent_classes: Sequence[int]  # Those without a box in the first dataset.
 
-    def make_feed(self, column: Column) -> Feed:
+    @property
+    def label_output(self) -> int:
+        return self.class_output
+
+    def find_absent_classes(self, sampler: Sampler) -> list[int]:
+        return list(self.absent_classes)
+
+    def make_feed(self, column: Column, inputs: Feeds) -> Feed:
         """Return the reader of the true boxes, with their class names turned into indices."""
         if not isinstance(column, BoxColumn):
             raise DataError(f"{column.origin} has no boxes")
-        return BoxFeed(column, encode_labels(column.labels, self.class_names).read_all())
+        classes = encode_labels(column.labels, self.class_names).read_all()
+        return BoxFeed(column, classes, get_framing(inputs.values()))
 
     def annotate(self, state: ModelState) -> ModelState:
         """Return the model with the class names to save in its file."""
@@ -53,10 +65,11 @@ def make_detection_objective(
     detector: Detector,
     outputs: Sequence[OutputInfo],
     boxes: BoxColumn,
-    image_shape: Shape,
+    inputs: Feeds,
 ) -> FedObjective:
     """Return the objective for `outputs`, which are the detector's boxes and its scores."""
     box_output, score_output = outputs
+    image_shape = next(iter(inputs.values())).shape
     context.notifier.info(
         f"The model is {detector.kind}, and the labels have the {boxes.format_name} format."
     )
@@ -64,19 +77,25 @@ def make_detection_objective(
     average_precision = AveragePrecision(decoder)
     head_operators, frozen_operators = find_head_and_decode_operators(context.state.graph, detector)
     field = target_field(box_output.port)
+    names = _match_class_names(context, detector, boxes)
+    absent_classes: list[int] = []
+    if not context.state.new_head:
+        present = encode_labels(boxes.labels, names).read_all()
+        absent_classes = np.setdiff1d(np.arange(len(names)), present).tolist()
     objective = DetectionObjective(
         name="detections",
         ports=[box_output.port, score_output.port],
         fields=[field],
-        loss=DetectionLoss(decoder),
+        loss=DetectionLoss(decoder, absent_classes),
         evaluation_metrics=[average_precision],
-        class_names=tuple(_match_class_names(context, detector, boxes)),
+        class_names=tuple(names),
+        absent_classes=absent_classes,
         head_operators=head_operators,
         frozen_operators=frozen_operators,
         average_precision=average_precision,
         class_output=detector.class_output,
     )
-    return objective, {field: objective.make_feed(boxes)}
+    return objective, {field: objective.make_feed(boxes, inputs)}
 
 
 def _match_class_names(context: TaskContext, detector: Detector, boxes: BoxColumn) -> list[str]:

@@ -8,6 +8,7 @@ import numpy as np
 from ...analysis.detectors import Detector
 from ...data.image.boxes import BoxColumn
 from ...data.image.decoding import ImageGeometry
+from ...data.image.feed import ImageFeed
 from ...kernels.arrays import Array, Shape
 from ..base import TaskContext
 from ..outputs.activations import find_output_head
@@ -44,11 +45,14 @@ def make_box_postprocessor(
         if not activation:
             scores = decoder.compute_scores(scores)
         detections = decoder.detect(raw_boxes, scores)
-        if io.feed.is_augmented:  # The input is an image file, which has a size of its own.
-            image_size: Shape = ImageGeometry.read(io.feed.column.paths[row]).upright_size
-        else:
-            image_size = decoder.input_size[::-1]
-        boxes = _to_pixels(detections.boxes, image_size)
+        corners = detections.boxes
+        image_size: Shape = decoder.input_size[::-1]
+        if isinstance(io.feed, ImageFeed):
+            image_size = io.feed.framing.get_image_size(row)
+            if window := io.feed.framing.find_window(row):
+                start, stop = np.tile(window[:2], 2), np.tile(window[2:], 2)
+                corners = (start + corners * (stop - start)).clip(0, 1)
+        boxes = _to_pixels(corners, image_size)
         rows = zip(detections.classes.tolist(), detections.scores.tolist(), boxes, strict=True)
         return [
             Prediction(get_class_name(names, index), score, box)

@@ -6,12 +6,13 @@ from functools import partial
 
 from ...analysis.detectors import Detector
 from ...analysis.model_info import ModelInfo
+from ...circle import ultralytics
 from ...data.base import DataKind
 from ...data.dataset import Dataset
 from ...data.image.boxes import BoxColumn
 from ...data.image.column import ImageColumn
 from ...data.labels import find_class_names
-from ...errors import DataError
+from ...errors import DataError, ModelError
 from ...settings import Settings
 from ...state import ModelState
 from ...transforms import changes
@@ -58,7 +59,8 @@ class DetectTask(StandardTask):
         if isinstance(context.dataset.first_target, BoxColumn):
             return True
         has_images = any(isinstance(column, ImageColumn) for _, column in context.dataset.inputs)
-        return has_images and _find_detector(context) is not None
+        is_detector = _find_detector(context) is not None or _is_other_yolo(context)
+        return has_images and is_detector
 
     def check(self, context: TaskContext) -> None:
         _require_boxes_and_detector(context)
@@ -88,8 +90,7 @@ class DetectTask(StandardTask):
     ) -> Sequence[FedObjective]:
         """Return the one objective (loss and metrics), paired with the reader of its boxes."""
         boxes, detector = _require_boxes_and_detector(context)
-        image_shape = next(iter(inputs.values())).shape
-        return [make_detection_objective(context, detector, outputs, boxes, image_shape)]
+        return [make_detection_objective(context, detector, outputs, boxes, inputs)]
 
     def matches_prediction(self, context: TaskContext) -> bool:
         return _find_detector(context) is not None
@@ -115,10 +116,24 @@ def _find_detector(context: TaskContext) -> Detector | None:
     return None if context.settings.loss_at else context.model.detector
 
 
+def _is_other_yolo(context: TaskContext) -> bool:
+    """Return whether the model is a YOLO whose outputs are not decoded, such as one for poses."""
+    task = context.state.description.ultralytics_task
+    is_yolo = task not in (None, ultralytics.CLASSES_TASK)
+    return is_yolo and context.model.detector is None and not context.settings.loss_at
+
+
 def _require_boxes_and_detector(context: TaskContext) -> tuple[BoxColumn, Detector]:
     """Return the dataset's boxes and the model's detector. Raise an error if one is missing."""
     boxes = context.dataset.first_target
     detector = context.model.detector
+    if _is_other_yolo(context):
+        task = context.state.description.ultralytics_task
+        form = "an end-to-end YOLO" if task == ultralytics.BOXES_TASK else f"a YOLO for '{task}'"
+        raise ModelError(
+            f"{context.state.name} is {form}, whose outputs cannot be trained or measured. Use a "
+            "YOLOv8 or YOLO11 detector that was exported with nms=False"
+        )
     if not isinstance(boxes, BoxColumn):
         raise DataError(
             "a detector needs --data with boxes: a folder of images with Pascal VOC's XML "
@@ -145,7 +160,7 @@ def _increase_detection_limit(context: TaskContext) -> ModelState:
         return state
     problem = f"has {boxes.max_boxes_per_image} objects, but the model gives at most {limit}"
     if not state.has_untrained_head:
-        context.notifier.warn(f"an image {problem}; a new head would raise that.")
+        context.notifier.warn(f"an image {problem}; --num-classes auto raises that limit.")
         return state
     rounded_up = 10 * math.ceil(_DETECTION_HEADROOM * boxes.max_boxes_per_image / 10)
     new_limit = min(_MAX_DETECTIONS, rounded_up)

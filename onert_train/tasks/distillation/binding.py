@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ...analysis.layers import iter_layers
 from ...circle.metadata_reader import has_class_names
 from ...data.dataset import Dataset
+from ...data.image.feed import ImageFeed
 from ...data.ports import Port, Ports
 from ...data.sampler import Sampler
 from ...errors import DataError, SettingsError
@@ -31,7 +32,13 @@ from ..objective import Feeds, Objective
 from ..outputs.description import OutputInfo, describe_outputs
 from ..scoring.scoring import LossInputsTail, Scoring
 from .bound_task import DistilledTask, MakeFeeds
-from .compatibility import has_same_input_scaling, is_same_network, share_input_feeds
+from .class_order import find_teacher_order
+from .compatibility import (
+    adapt_options_to_teacher,
+    has_same_input_scaling,
+    is_same_network,
+    share_input_feeds,
+)
 from .objectives import apply_teacher_weights, make_distillation_objectives, normalize_weight
 from .output_cache import TeacherOutputCache, TeacherTarget
 from .pairing import OutputPair, find_distillation_tensors, find_feature_tensor, pair_outputs
@@ -177,11 +184,21 @@ def _bind_teacher(
     shares_inputs: bool,
 ) -> _BoundModel:
     """Bind the teacher so that it computes `tensors`, at every time step if the student does."""
-    # With shared inputs, messages about the teacher's own preprocessing would not apply.
-    notifier = SILENT if shares_inputs else context.notifier
+    dataset = adapt_options_to_teacher(context.dataset, teacher)
+    notifier = context.notifier.about("the teacher")
+    if shares_inputs:
+        # The teacher gets the student's feeds, so its own only have to give the shapes.
+        dataset = replace(dataset, options=replace(dataset.options, mean=0, std=1))
+        notifier = SILENT
+    for feed in student.feeds.values():
+        if isinstance(feed, ImageFeed) and any(
+            len(o.port.sample_shape) > 1 for o in student.outputs
+        ):
+            # Boxes and masks are positions in the input, so both models must see the same window.
+            dataset = replace(dataset, options=replace(dataset.options, resize=feed.framing.mode))
     try:
         pipeline, ports, _, feeds = bind_inputs(
-            teacher.model, tensors, context.dataset, notifier.about("the teacher")
+            teacher.model, tensors, dataset, notifier, is_strict=not shares_inputs
         )
     except DataError as error:
         raise DataError(f"for the teacher, {error}") from None
@@ -207,7 +224,8 @@ def _compile_teacher(
     teacher_objectives = []
     for objective, pair in zip(objectives, pairs, strict=True):
         output_shape = pair.teacher.port.sample_shape
-        targets.append(TeacherTarget(objective.fields[0], output_shape, pair.target_shape))
+        order = find_teacher_order(pair, context.model, teacher.model)
+        targets.append(TeacherTarget(objective.fields[0], output_shape, pair.target_shape, order))
         teacher_objectives.append(_move_to_teacher(objective, pair.teacher))
     # This tail makes the compiled teacher return what the losses read, such as the logits before
     # a softmax, in place of its outputs.

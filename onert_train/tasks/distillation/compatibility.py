@@ -1,15 +1,15 @@
 """Compares a student with its teacher, to share inputs and metadata where the two agree."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from ...analysis.layers import match_layers
-from ...circle.dataset_metadata import InputScaling
+from ...circle.dataset_metadata import InputScaling, Preprocessing
 from ...circle.metadata_reader import has_class_names
 from ...data.dataset import Dataset
 from ...data.feed import Feed
-from ...data.image.column import ImageColumn
 from ...data.sampler import Field
 from ...graph.ir import Graph
 from ...state import ModelState
@@ -43,6 +43,23 @@ def has_same_input_scaling(student: ModelState, teacher: Teacher) -> bool:
     return True
 
 
+def adapt_options_to_teacher(dataset: Dataset, teacher: Teacher) -> Dataset:
+    """Return the dataset without the options that are the student's, if the teacher has its own.
+
+    A pixel range or a sample rate describes one model, and another network may take another.
+    """
+    state = teacher.state
+    index = state.graph.inputs[0]
+    options = dataset.options
+    scaling = _read_input_scaling(state, index)
+    has_pixels = any(column.dtype == np.uint8 for _, column in dataset.inputs[:1])
+    if scaling and scaling.is_for_pixels and (has_pixels or options.has_pixel_range):
+        options = replace(options, mean=None, std=None, has_pixel_range=None)
+    if state.input_preprocessing(index).sample_rate or state.description.sample_rates.get(index):
+        options = replace(options, sample_rate=None)
+    return replace(dataset, options=options)
+
+
 def share_input_feeds(
     student: ModelState, teacher: Teacher, feeds: Mapping[Field, Feed]
 ) -> dict[Field, Feed]:
@@ -58,15 +75,15 @@ def share_input_feeds(
 
 
 def inherit_teacher_metadata(student: ModelState, teacher: Teacher, dataset: Dataset) -> ModelState:
-    """Return the student with the teacher's class names and input scaling, where it has none.
+    """Return the student with the teacher's class names and preprocessing, where it has none.
 
-    Converters often lose this metadata. The scaling is inherited only from the same network.
+    Converters often lose this metadata. Preprocessing is inherited only from the same network.
     """
     class_names = _find_missing_class_names(student, teacher)
-    scalings = _find_missing_scalings(student, teacher, dataset)
-    if scalings and not is_same_network(student, teacher):
-        scalings = {}
-    return student.with_metadata(class_names, scalings, {})
+    preprocessing = _find_missing_preprocessing(student, teacher, dataset)
+    if preprocessing and not is_same_network(student, teacher):
+        preprocessing = {}
+    return student.with_metadata(class_names, preprocessing, {})
 
 
 def _find_missing_class_names(student: ModelState, teacher: Teacher) -> dict[int, Sequence[str]]:
@@ -86,35 +103,33 @@ def _find_missing_class_names(student: ModelState, teacher: Teacher) -> dict[int
     return class_names
 
 
-def _find_missing_scalings(
+def _find_missing_preprocessing(
     student: ModelState, teacher: Teacher, dataset: Dataset
-) -> dict[int, InputScaling]:
-    """Return the teacher's scaling for each of the student's inputs whose range is unknown."""
-    if dataset.options.has_scaling:
-        return {}
-    has_images = any(isinstance(column, ImageColumn) for _, column in dataset.inputs)
-    scalings = {}
+) -> dict[int, Preprocessing]:
+    """Return the teacher's preprocessing of each input, as far as the student states none."""
+    missing = {}
     for student_input, teacher_input in _match_inputs(student, teacher).items():
         is_quantized = student.graph.tensors[student_input].quantization
-        if is_quantized or _read_input_scaling(student, student_input):
-            continue
-        if has_images:
+        has_range = is_quantized or _read_input_scaling(student, student_input)
+        scaling = None
+        if not (has_range or dataset.options.has_scaling):
             scaling = _read_input_scaling(teacher.state, teacher_input)
-        else:  # The normalization in TFLite metadata applies only to images.
-            scaling = teacher.state.input_scaling(teacher_input)
-        if scaling:
-            scalings[student_input] = scaling
-    return scalings
+        inherited = teacher.state.input_preprocessing(teacher_input)._replace(scaling=scaling)
+        if any(inherited):
+            missing[student_input] = inherited.updated_with(
+                student.input_preprocessing(student_input)
+            )
+    return missing
 
 
 def _read_input_scaling(state: ModelState, index: int) -> InputScaling | None:
     """Return the scaling that training recorded for an input, or else that of TFLite metadata."""
-    if scaling := state.input_scaling(index):
+    if scaling := state.input_preprocessing(index).scaling:
         return scaling
     if index not in state.description.normalizations:
         return None
     mean, std = (tuple(np.ravel(part).tolist()) for part in state.description.normalizations[index])
-    return InputScaling(mean, std, data_mean=0, data_std=0, is_image=True)
+    return InputScaling(mean, std, data_mean=0, data_std=0, is_for_pixels=True)
 
 
 def _match_inputs(student: ModelState, teacher: Teacher) -> dict[int, int]:

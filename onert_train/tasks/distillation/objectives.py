@@ -10,13 +10,11 @@ from dataclasses import replace
 import numpy as np
 
 from ...analysis.detectors import find_head_and_decode_operators
-from ...circle.metadata_reader import has_class_names
 from ...data.feed import BatchIndex
 from ...data.ports import Port, match_columns_to_tensors
 from ...data.sampler import Field, Sampler
 from ...data.targets import ClassAxis, get_default_class_axis
 from ...errors import DataError, SettingsError
-from ...messages import Notifier
 from ...settings import OTHER_OUTPUTS, Settings, split_by_output
 from ..base import TaskContext
 from ..bound_task import BoundTask
@@ -25,9 +23,8 @@ from ..losses.labels import LabelEncoding
 from ..metrics.regression import make_regression_metrics
 from ..objective import Objective
 from ..outputs.activations import OutputActivation
-from ..outputs.class_names import match_class_names
 from .loss import Agreement, DistillationLoss
-from .pairing import OutputPair, format_first_classes
+from .pairing import OutputPair
 from .teacher import LABELS, TEACHER, get_loss_weight, strip_teacher_weights
 
 _SOFTMAX_TEMPERATURE = 2
@@ -47,7 +44,6 @@ def make_distillation_objectives(
 
     objectives = []
     for pair in pairs:
-        _warn_of_different_class_names(pair, context.notifier)
         loss = _choose_loss(context, pair, supervised)
         port = pair.student.port
         discrete = pair.student.discrete
@@ -66,18 +62,6 @@ def make_distillation_objectives(
         )
         objectives.append(objective)
     return objectives
-
-
-def _warn_of_different_class_names(pair: OutputPair, notifier: Notifier) -> None:
-    """Warn if both outputs name their classes, but have no name in common."""
-    student_names = pair.student.class_names
-    teacher_names = pair.teacher.class_names
-    both_are_named = has_class_names(student_names) and has_class_names(teacher_names)
-    if both_are_named and not match_class_names(teacher_names, student_names):
-        notifier.warn(
-            f"the teacher has other names for its classes {format_first_classes(pair.teacher)}. "
-            "They are taken in their order."
-        )
 
 
 def _choose_loss(

@@ -37,6 +37,12 @@ class TeacherTarget(NamedTuple):
     field: Field
     output_shape: Shape  # As the teacher computes it.
     target_shape: Shape  # As the loss takes it.
+    order: Array | None = None  # The flat indices that give it the student's order of classes.
+
+    def convert(self, rows: Array) -> Array:
+        """Return the teacher's flattened outputs as the loss takes them."""
+        rows = self.resize(rows)
+        return rows if self.order is None else rows[:, self.order]
 
     def resize(self, rows: Array) -> Array:
         """Resize flattened feature maps to the target's shape, by nearest-neighbour sampling."""
@@ -146,7 +152,7 @@ class TeacherOutputCache:
                 sample = self.sampler.locate(batch.rows[np.isfinite(output).all(1).argmin()])
                 raise DivergedError(f"the teacher's result for {sample} is not finite")
         return [
-            target.resize(output) for target, output in zip(self._targets, outputs, strict=True)
+            target.convert(output) for target, output in zip(self._targets, outputs, strict=True)
         ]
 
 

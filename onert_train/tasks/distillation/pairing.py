@@ -117,8 +117,7 @@ def _map_classes(student: OutputInfo, teacher: OutputInfo) -> list[int] | None:
         indices = match_class_names(teacher_names, student_names)
         if len(indices) == len(set(teacher_names)):
             return [indices[name] for name in teacher_names]
-        is_renamed = not indices and len(teacher_names) == len(student_names)
-        return [] if is_renamed else None
+        return None
 
     # After `--add-classes`, the student has the teacher's classes followed by new ones.
     extends_teacher = (

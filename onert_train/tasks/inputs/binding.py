@@ -17,7 +17,7 @@ from ...analysis.signatures import list_signatures
 from ...compiler.bindings import Bindings, TimeUnrolling
 from ...compiler.program import Program
 from ...data.columns import Column
-from ...data.dataset import Dataset
+from ...data.dataset import DataOptions, Dataset
 from ...data.feed import Feed
 from ...data.inputs import resolve_dynamic_shape
 from ...data.ports import Ports, infer_file_batch_size, make_port
@@ -31,7 +31,7 @@ from ...runtime.programs import lower_model
 from ...state import ModelState
 from ..objective import target_field
 from .lookup_tables import find_table_sizes
-from .normalization import find_expected_scaling, warn_of_damaged_metadata
+from .normalization import warn_of_damaged_metadata
 from .pipeline import InputPipeline
 from .text import TextEncoder
 from .time_axis import find_time_axis, has_target_per_step, is_stateful
@@ -57,18 +57,20 @@ def bind_inputs(
     synthetic_samples: int = 0,
     seed: int = 0,
     targets: Callable[[], Mapping[Field, Column]] = dict,
+    is_strict: bool = True,
 ) -> BoundInputs:
     """Decide how a dataset feeds the inputs that the tensors in `outputs` depend on.
 
     If `synthetic_samples` is above 0, each input without data gets that many random samples.
     `targets` returns the target columns. It is called only for sequences, to decide whether an
-    output is read at every time step or at the last.
+    output is read at every time step or at the last. Data that does not fit its preprocessing is
+    refused if `is_strict`. Prediction only warns, since a few unusual samples can look like that.
     """
     state = model.state
     graph = state.graph
     state.require_runnable(outputs)
     used_tensors = upstream_of(graph, outputs)
-    pipeline = _make_unbound_pipeline(state, used_tensors, dataset)
+    pipeline = replace(_make_unbound_pipeline(model, used_tensors, dataset), is_strict=is_strict)
     columns = pipeline.match_columns(dataset, notifier)
 
     # The model is first lowered for a single time step.
@@ -101,18 +103,13 @@ def bind_inputs(
         _report_time_steps(ports, notifier)
     warn_of_damaged_metadata(state, notifier)
 
-    pipeline = replace(
-        pipeline,
-        ports=ports.inputs,
-        expected={port.index: find_expected_scaling(model, port) for port in ports.inputs},
-        table_sizes=find_table_sizes(program),
-    )
+    pipeline = pipeline.with_ports(ports.inputs, find_table_sizes(program), columns)
     if synthetic_samples:
         for port in ports.inputs:
             table_size = pipeline.table_sizes.get(port.index)
             random_column = make_random_input(port, synthetic_samples, seed, table_size)
             columns.setdefault(port.index, random_column)
-    feeds = pipeline.make_feeds_from_columns(columns, dataset.options, notifier)
+    feeds = pipeline.make_feeds_from_columns(columns, DataOptions())
     return BoundInputs(pipeline.adapt_to(feeds, notifier), ports, program, feeds)
 
 
@@ -139,15 +136,16 @@ def count_time_steps(state: ModelState, output: int, dataset: Dataset) -> int:
     if not all(entry.column.has_values for entry in dataset.inputs):
         return 0
     used_tensors = upstream_of(state.graph, [output])
-    pipeline = _make_unbound_pipeline(state, used_tensors, dataset)
+    pipeline = _make_unbound_pipeline(ModelInfo(state), used_tensors, dataset)
     ports = [replace(port, is_batched=True) for port in pipeline.model_inputs.values()]
     return find_time_axis(state.graph, used_tensors, ports, pipeline.match_columns(dataset)).steps
 
 
 def _make_unbound_pipeline(
-    state: ModelState, used_tensors: Collection[int], dataset: Dataset
+    model: ModelInfo, used_tensors: Collection[int], dataset: Dataset
 ) -> InputPipeline:
     """Return a pipeline that can match columns to inputs, but has no concrete shapes yet."""
+    state = model.state
     # Ports take the file's tensors, whose quantization explains integer data after --dequantize.
     file_graph = state.file.graph
     model_inputs = {
@@ -157,12 +155,11 @@ def _make_unbound_pipeline(
     used_inputs = {index: port for index, port in model_inputs.items() if index in used_tensors}
     options = dataset.options
     return InputPipeline(
-        state=state,
+        model=model,
         model_inputs=model_inputs,
         shape_inputs=[index for index in state.report.shape_inputs if index in used_tensors],
-        mean=options.mean,
-        std=options.std,
-        sample_rate=options.sample_rate,
+        options=options,
+        feature_names={index: state.input_preprocessing(index).columns for index in used_inputs},
         text_encoder=TextEncoder(state, used_inputs, options),
     )
 

@@ -1,41 +1,36 @@
-"""Choosing an input's normalization, `(x - mean) / std`, when the user has not given one.
+"""Choosing an input's normalization, `(x - mean) / std`.
 
-The first choice is the scaling that an earlier training run stored in the model file. For images,
-the next are the input's quantization, the TFLite metadata and the convention of the architecture.
+It comes from the user's options, or else from the model file: what an earlier run stored, the
+TFLite metadata, a rescaling in the graph, the exporter's convention, or the input's quantization.
+The kind of data matters (image files, or the type of an array), but its values never do.
 
-A `Port` is an input of the model. A column holds its data for all samples, and a feed reads that
-column in batches, scaled as the model gets them.
+A `Port` is an input of the model, and a `Column` holds its data for all samples.
 """
 
-import math
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from ...analysis.model_info import ModelInfo
-from ...circle.dataset_metadata import InputScaling
-from ...data.arrays.feed import ArrayFeed
+from ...analysis.preprocessing import find_pixel_convention, suggest_input_range
 from ...data.columns import Column
-from ...data.feed import BatchIndex
-from ...data.image.column import ImageColumn
-from ...data.ports import Port, squeeze_shape
+from ...data.dataset import DataOptions
+from ...data.image.column import ImageColumn, find_image_layout
+from ...data.ports import Port
 from ...data.scaling import Scaling, make_dequantizing_scaling, make_scaling
 from ...errors import DataError, ModelError
 from ...graph.activation_ranges import quantized_bounds
-from ...graph.ops import get_op_def
-from ...graph.ops.arithmetic import Broadcasting
 from ...kernels.arrays import Array
 from ...messages import Notifier
+from ...settings import INPUT_RANGES
 from ...state import ModelState
 
 SCALING_FLAGS = "--input-range, or --input-mean and --input-std"
 
-# How much of a column `sample_values` reads.
-MAX_SAMPLED_VALUES = 1 << 18
-MIN_SAMPLED_ROWS = 4
-MAX_SAMPLED_ROWS = 256
-MAX_SAMPLED_IMAGES = 16
+MIN_IMAGE_SIDE = 8  # An input with a shorter side is not taken for an image.
+# Normalized pixels stay below this. A mean or std above it is therefore meant for 0..255.
+MAX_NORMALIZED_VALUE = 3
 
 # The metadata's normalization is used for an 8-bit input only if the normalized pixel range and
 # the quantized range overlap by more than these shares of each.
@@ -45,80 +40,62 @@ MIN_OVERLAP_OF_QUANTIZED_RANGE = 0.4
 MAX_LISTED_CHANNELS = 4
 
 
-class ExpectedScaling(NamedTuple):
-    """What a model file says about the scaling of one input. At most one scaling is set."""
+class Normalization(NamedTuple):
+    """An input's scaling, the values that it is for, and where it comes from."""
 
-    stored: InputScaling | None = None  # Recorded by an earlier training run.
-    for_pixels: Scaling | None = None  # From the TFLite metadata or the architecture's convention.
-    architecture: str | None = None  # The architecture's name, if `for_pixels` is its convention.
-
-    @property
-    def is_known(self) -> bool:
-        """Whether the model says anything about this input's scaling."""
-        return self.stored is not None or self.for_pixels is not None
+    scaling: Scaling
+    is_for_pixels: bool  # Whether it takes pixels from 0 to 255, and so applies to image files.
+    reason: str = ""  # It follows "scaled as" in a message. It is empty for the user's options.
 
 
-def find_expected_scaling(model: ModelInfo, port: Port) -> ExpectedScaling:
-    """Return what the model's stored scaling, metadata or architecture says about an input."""
+def is_image_input(port: Port) -> bool:
+    """Return whether an input has the shape of an image."""
+    layout = find_image_layout(port.sample_shape)
+    return layout is not None and min(layout[0][:2]) >= MIN_IMAGE_SIDE
+
+
+def holds_pixels(column: Column, port: Port) -> bool:
+    """Return whether a column is pixels by its type: image files, or uint8 arrays for an image."""
+    return isinstance(column, ImageColumn) or (column.dtype == np.uint8 and is_image_input(port))
+
+
+def find_stated_normalization(model: ModelInfo, port: Port) -> Normalization | None:
+    """Return the normalization that the model file states for an input, if any."""
     state = model.state
-    if stored := state.input_scaling(port.index):
-        return ExpectedScaling(stored=stored)
+    if not port.tensor.is_real:
+        return None
+    if stored := state.input_preprocessing(port.index).scaling:
+        scaling = make_scaling(port, stored.mean, stored.std)
+        return Normalization(scaling, stored.is_for_pixels, "the model was trained")
+
+    stated = _read_metadata_normalization(state, port)
+    convention = find_pixel_convention(model, port.index) if is_image_input(port) else None
+    if convention and not stated:
+        scaling = make_scaling(port, *INPUT_RANGES[convention.input_range])
+        stated = Normalization(scaling, True, convention.reason)
+    full_range = _find_quantized_pixel_range(port)
+    if not (stated and stated.is_for_pixels and full_range):
+        return stated
+    is_needed = _applies_before_quantization(stated.scaling, full_range.scaling, port)
+    return stated if is_needed else full_range
+
+
+def _read_metadata_normalization(state: ModelState, port: Port) -> Normalization | None:
     with suppress(ModelError, DataError):  # Metadata that cannot be used is ignored.
-        if normalization := state.description.normalizations.get(port.index):
-            return ExpectedScaling(for_pixels=make_scaling(port, *normalization))
-    if _is_yolo_without_preprocessing(model, port):
-        return ExpectedScaling(for_pixels=make_scaling(port, mean=0, std=255), architecture="YOLO")
-    return ExpectedScaling()
+        if mean_and_std := state.description.normalizations.get(port.index):
+            is_image = find_image_layout(port.sample_shape) is not None
+            scaling = make_scaling(port, *mean_and_std)
+            return Normalization(scaling, is_image, "the model's metadata says")
+    return None
 
 
-def _is_yolo_without_preprocessing(model: ModelInfo, port: Port) -> bool:
-    """Return whether this is the float input of a YOLO detector that does not scale it itself.
-
-    Such a model takes pixels from 0 to 1, and its file does not say so.
-    """
-    detector = model.detector
-    if detector is None or detector.box_encoding or port.tensor.quantization:
-        return False
-    # An arithmetic operator such as Mul or Sub on the input is taken to be its scaling.
-    consumers = model.state.graph.consumers[port.index]
-    return not any(get_op_def(operation).is_a(Broadcasting) for operation, _ in consumers)
-
-
-def warn_of_damaged_metadata(state: ModelState, notifier: Notifier) -> None:
-    with suppress(ModelError):
-        if parse_error := state.description.parse_error:
-            notifier.warn(f"{parse_error}. The scaling and labels that it states are not used.")
-
-
-def choose_image_scaling(
-    port: Port, expected: ExpectedScaling, notifier: Notifier
-) -> Scaling | None:
-    """Choose and report the scaling of pixels. None means that they go in as 0 to 255."""
-    if expected.stored:
-        scaling = make_scaling(port, expected.stored.mean, expected.stored.std)
-        notifier.info(f"Pixels are scaled as the model was trained: {_format_scaling(scaling)}.")
-        return scaling
-
+def _find_quantized_pixel_range(port: Port) -> Normalization | None:
+    """Return the scaling that maps pixels onto the 256 values of an 8-bit input."""
     tensor = port.tensor
-    normalization = expected.for_pixels
-    if tensor.quantization and tensor.dtype.itemsize == 1:
-        full_range = make_dequantizing_scaling(port, np.iinfo(tensor.dtype).min)
-        if not (normalization and _applies_before_quantization(normalization, full_range, port)):
-            notifier.info(
-                f"Pixels 0..255 span the {tensor.dtype} range of the input '{port.name}'."
-            )
-            return full_range
-
-    if normalization:
-        reason = "the model's metadata says"
-        if expected.architecture:
-            reason = f"{expected.architecture} expects"
-        notifier.info(f"Pixels are normalised as {reason}: {_format_scaling(normalization)}.")
-    elif tensor.is_real:
-        notifier.info(
-            f"Pixels go in as 0..255. If the model expects another range, give {SCALING_FLAGS}."
-        )
-    return normalization
+    if not tensor.quantization or tensor.dtype.itemsize != 1:
+        return None
+    scaling = make_dequantizing_scaling(port, np.iinfo(tensor.dtype).min)
+    return Normalization(scaling, True, f"the range of the {tensor.dtype} input implies")
 
 
 def _applies_before_quantization(normalization: Scaling, full_range: Scaling, port: Port) -> bool:
@@ -149,87 +126,84 @@ def _scale_pixel(pixel: int, scaling: Scaling) -> Array:
     return np.asarray((pixel - scaling.mean) / scaling.std)
 
 
-def choose_array_scaling(
-    column: Column, port: Port, stored: InputScaling | None, notifier: Notifier
-) -> Scaling | None:
-    """Return the model's stored scaling for a column of arrays, unless it looks scaled already."""
-    is_text = column.dtype.kind in "US"
-    if not stored or is_text:
+def make_user_normalization(
+    options: DataOptions, column: Column, port: Port
+) -> Normalization | None:
+    """Return the normalization in the user's options, which they gave for this column.
+
+    With float arrays, options such as a mean and std of 0.5 are not in pixel units. They then say
+    how to scale those arrays, and nothing about images.
+    """
+    if not (options.has_scaling and port.tensor.is_real):
         return None
-    scaling = make_scaling(port, stored.mean, stored.std)
-    if _looks_scaled(column, port, stored, scaling):
-        notifier.info(f"{column.origin} looks scaled already, and goes in as it is.")
-        return None
-    is_identity = not scaling.mean.any() and (scaling.std == 1).all()
-    if not is_identity:
-        notifier.info(
-            f"{column.origin} is scaled as the model was trained: {_format_scaling(scaling)}."
-        )
-    return scaling
+    scaling = make_scaling(port, options.mean, options.std)
+    has_pixel_units = max(scaling.mean.max(), scaling.std.max()) > MAX_NORMALIZED_VALUE
+    describes_pixels = options.has_pixel_range or (has_pixel_units and scaling.mean.min() >= 0)
+    is_for_pixels = holds_pixels(column, port) or (describes_pixels and is_image_input(port))
+    return Normalization(scaling, bool(is_for_pixels))
 
 
-def _looks_scaled(column: Column, port: Port, stored: InputScaling, scaling: Scaling) -> bool:
-    """Return whether a column resembles the scaled training data more without `scaling`."""
+def choose_normalization(
+    state: ModelState,
+    column: Column,
+    port: Port,
+    user: Normalization | None,
+    stated: Normalization | None,
+) -> Normalization | None:
+    """Return the normalization for a column, or None if it holds what the input takes already."""
+    if not port.tensor.is_real or column.dtype.kind in "US":
+        return None
+    if holds_pixels(column, port):
+        for candidate in user, stated, _find_quantized_pixel_range(port):
+            if candidate and candidate.is_for_pixels:
+                return candidate
+        raise _make_unknown_range_error(state, column, port)
     is_quantized = port.tensor.quantization and column.dtype == port.tensor.dtype
-    if column.dtype.kind != "f" and not is_quantized:
-        return False
-    if not column.shape or len(column) == 0:
-        return False
-    if squeeze_shape(column.shape[1:]) != squeeze_shape(port.sample_shape):
-        return False
-    # Blank samples, such as a camera's first frame, say nothing about their range.
-    if np.ptp(sample_values(ArrayFeed(column, port.sample_shape))) == 0:
-        return False
-
-    def compute_negative_log_likelihood(candidate: Scaling | None) -> float:
-        """Score the values scaled by `candidate` under a Gaussian fitted to the training data."""
-        values = sample_values(ArrayFeed(column, port.sample_shape, np.float32, candidate))
-        z_scores = (values.astype(np.float64) - stored.data_mean) / (stored.data_std or 1)
-        # Dividing by `std` changes the density by that factor.
-        log_std = np.log(np.abs(candidate.std)).mean() if candidate else 0
-        return float(np.mean(z_scores**2) / 2 + log_std)
-
-    unscaled = make_dequantizing_scaling(port) if is_quantized else None
-    return compute_negative_log_likelihood(unscaled) < compute_negative_log_likelihood(scaling)
+    if is_quantized and not user and stated and stated.is_for_pixels:
+        return None
+    return user or stated
 
 
-def sample_values(feed: ArrayFeed) -> Array:
-    """Return a few evenly spaced samples of a feed, as the model gets them."""
-    sample_size = max(1, math.prod(feed.shape))
-    max_rows = MAX_SAMPLED_IMAGES if feed.is_augmented else MAX_SAMPLED_ROWS
-    row_budget = max(MIN_SAMPLED_ROWS, MAX_SAMPLED_VALUES // sample_size)
-    row_count = min(len(feed.column), max_rows, row_budget)
-    rows = np.linspace(0, len(feed.column) - 1, row_count).astype(np.intp)
-    return feed.read(BatchIndex(rows))
-
-
-def make_scaling_record(feed: ArrayFeed, values: Array) -> InputScaling:
-    """Return what a model file stores about a feed: its scaling, and statistics of its `values`."""
-    mean, std = feed.scaling or (0.0, 1.0)
-    return InputScaling(
-        mean=tuple(np.ravel(mean).tolist()),
-        std=tuple(np.ravel(std).tolist()),
-        data_mean=float(f"{values.mean():.4g}"),
-        data_std=float(f"{values.std():.4g}"),
-        is_image=isinstance(feed.column, ImageColumn),
+def _make_unknown_range_error(state: ModelState, column: Column, port: Port) -> DataError:
+    layout = find_image_layout(port.sample_shape)
+    likeliest = suggest_input_range(state.graph, is_channels_first=bool(layout and layout[1]))
+    others = ", ".join(name for name in INPUT_RANGES if name != likeliest)
+    return DataError(
+        f"{column.origin} holds pixels, but {state.name} does not say which range it takes. Give "
+        f"the one that your app uses. The likeliest is --input-range {likeliest}; the others are "
+        f"{others}"
     )
 
 
-def report_scaling_change(
-    port: Port, old: InputScaling, new: InputScaling, notifier: Notifier
+def report_normalization(
+    column: Column, chosen: Normalization, stated: Normalization | None, notifier: Notifier
 ) -> None:
-    """Tell the user if this run replaces the model's stored scaling with a different one."""
-    if old.mean == new.mean and old.std == new.std:
-        return
-    old_text = _format_scaling(make_scaling(port, old.mean, old.std))
-    new_text = _format_scaling(make_scaling(port, new.mean, new.std))
-    notifier.info(
-        f"The model remembers {old_text}. This run uses {new_text}, and so will a file that it "
-        "writes."
-    )
+    """Tell the user of a scaling that comes from the file, or that overrides the file's."""
+    text = format_scaling(chosen.scaling)
+    if chosen.reason:
+        if chosen.is_for_pixels:
+            notifier.info(f"Pixels are scaled as {chosen.reason}: {text}.")
+        elif chosen.scaling.mean.any() or (chosen.scaling.std != 1).any():
+            notifier.info(f"{column.origin} is scaled as {chosen.reason}: {text}.")
+    elif stated and stated.is_for_pixels and not chosen.is_for_pixels:
+        notifier.info(
+            f"The options scale these arrays only. For pixels, the model keeps "
+            f"{format_scaling(stated.scaling)}."
+        )
+    elif stated and format_scaling(stated.scaling) != text:
+        notifier.info(
+            f"The model states {format_scaling(stated.scaling)}. This run uses {text}, and so will "
+            "a file that it writes."
+        )
 
 
-def _format_scaling(scaling: Scaling) -> str:
+def warn_of_damaged_metadata(state: ModelState, notifier: Notifier) -> None:
+    with suppress(ModelError):
+        if parse_error := state.description.parse_error:
+            notifier.warn(f"{parse_error}. The scaling and labels that it states are not used.")
+
+
+def format_scaling(scaling: Scaling) -> str:
     return f"mean {_format_channels(scaling.mean)}, std {_format_channels(scaling.std)}"
 
 

@@ -5,37 +5,39 @@ that the model takes. A `Port` describes an input, and a `Field` is the key of a
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ...circle.dataset_metadata import InputScaling
+import numpy as np
+
+from ...analysis.model_info import ModelInfo
+from ...analysis.preprocessing import find_resize_convention
+from ...circle.dataset_metadata import InputScaling, Preprocessing
 from ...data.arrays.feed import ArrayFeed
 from ...data.audio.waveforms import AudioColumn, AudioFeed
 from ...data.columns import Column
 from ...data.dataset import DataOptions, Dataset
 from ...data.feed import Feed
 from ...data.image.column import ImageColumn
-from ...data.image.feed import ImageFeed
+from ...data.image.feed import ImageFeed, require_image_input
 from ...data.inputs import make_input_feed
 from ...data.ports import Port, match_columns_to_tensors
 from ...data.sampler import Field
-from ...data.scaling import ChannelValues, Scaling, make_scaling
 from ...data.synthetic import RandomColumn
 from ...data.tabular.numeric_table import reorder_features
 from ...data.text.labelled_texts import TextColumn
 from ...errors import DataError
 from ...graph.ir import format_shape
 from ...messages import SILENT, Notifier
-from ...state import ModelState
+from ...settings import ResizeMode
 from .normalization import (
-    ExpectedScaling,
-    choose_array_scaling,
-    choose_image_scaling,
-    make_scaling_record,
-    report_scaling_change,
-    sample_values,
+    Normalization,
+    choose_normalization,
+    find_stated_normalization,
+    make_user_normalization,
+    report_normalization,
 )
-from .range_checks import describe_range_mismatch
+from .range_checks import find_mismatch, sample_values
 from .text import TextEncoder
 
 
@@ -47,39 +49,51 @@ class InputPipeline:
     such as the validation data, in the same way. All mappings are keyed by an input's tensor index.
     """
 
-    state: ModelState
+    model: ModelInfo
     model_inputs: Mapping[int, Port]  # All of the model's inputs, with the shapes in its file.
     shape_inputs: Sequence[int]  # The inputs whose values decide the shapes of other tensors.
     text_encoder: TextEncoder
-    # The user's options for the first dataset.
-    mean: ChannelValues
-    std: ChannelValues
-    sample_rate: int | None
+    options: DataOptions  # The user's, for the first dataset.
+    # The order of a table's features: the one that the model was trained on, or the first table's.
+    feature_names: Mapping[int, Sequence[str]]
+    is_strict: bool = True  # Whether data that does not fit its preprocessing is refused.
 
-    # These are set once the inputs have concrete shapes.
+    # These are set by `with_ports`.
     ports: Sequence[Port] = ()  # The inputs that take samples.
     table_sizes: Mapping[int, int] = field(default_factory=dict)  # For inputs that index a table.
-    expected: Mapping[int, ExpectedScaling] = field(default_factory=dict)
+    stated: Mapping[int, Normalization | None] = field(default_factory=dict)  # The model's own.
+    given: Mapping[int, Normalization | None] = field(default_factory=dict)  # From `options`.
 
     # These are set by `adapt_to`.
-    # The scaling of arrays if the user gives no mean or standard deviation.
-    array_scalings: Mapping[int, Scaling | None] = field(default_factory=dict)
-    # The scalings to record in the trained model's file.
-    scalings_to_store: Mapping[int, InputScaling] = field(default_factory=dict)
-    # The order of the features, for inputs that come from a table with a header.
-    feature_names: Mapping[int, Sequence[str]] = field(default_factory=dict)
+    preprocessing_to_store: Mapping[int, Preprocessing] = field(default_factory=dict)
     # The inputs that have one value for all samples. Later datasets may leave them out.
     constant_feeds: Mapping[int, Feed] = field(default_factory=dict)
 
-    def make_feeds(self, dataset: Dataset, notifier: Notifier = SILENT) -> dict[Field, Feed]:
-        """Return the feeds of the model's inputs for a dataset."""
-        return self.make_feeds_from_columns(self.match_columns(dataset), dataset.options, notifier)
+    def with_ports(
+        self, ports: Sequence[Port], table_sizes: Mapping[int, int], columns: Mapping[int, Column]
+    ) -> "InputPipeline":
+        """Return the pipeline for inputs with concrete shapes, and the first dataset's columns."""
+        return replace(
+            self,
+            ports=ports,
+            table_sizes=table_sizes,
+            stated={port.index: find_stated_normalization(self.model, port) for port in ports},
+            given={
+                port.index: make_user_normalization(self.options, columns[port.index], port)
+                for port in ports
+                if port.index in columns
+            },
+        )
+
+    def make_feeds(self, dataset: Dataset) -> dict[Field, Feed]:
+        """Return the feeds of the model's inputs for a further dataset."""
+        return self.make_feeds_from_columns(self.match_columns(dataset), dataset.options)
 
     def match_columns(self, dataset: Dataset, notifier: Notifier = SILENT) -> dict[int, Column]:
         """Return the dataset's column for each input that it has data for. Texts are tokenized."""
         entries = dataset.inputs
         if len(entries) == 1 and isinstance(entries[0].column, TextColumn):
-            return self.text_encoder.encode(entries[0].column, self.ports, notifier)
+            return self.text_encoder.encode(entries[0].column, self.ports, notifier, self.is_strict)
 
         column_names = [name for name, _ in entries]
         input_names = {index: port.names for index, port in self.model_inputs.items()}
@@ -94,17 +108,12 @@ class InputPipeline:
         }
 
     def make_feeds_from_columns(
-        self, columns: Mapping[int, Column], options: DataOptions, notifier: Notifier
+        self, columns: Mapping[int, Column], options: DataOptions
     ) -> dict[Field, Feed]:
         """Return the feeds for matched columns. A mean or std in `options` takes precedence."""
-        mean = self.mean if options.mean is None else options.mean
-        std = self.std if options.std is None else options.std
         has_texts = any(column.texts for column in columns.values())
         feeds: dict[Field, Feed] = {}
         for port in self.ports:
-            user_scaling = None
-            if port.tensor.is_real and (mean is not None or std is not None):
-                user_scaling = make_scaling(port, mean, std)
             # One input must give the number of samples, even if there is only one sample.
             must_count_samples = (
                 port is self.ports[-1]
@@ -114,7 +123,7 @@ class InputPipeline:
             # If so, a column with the input's own shape is taken as one value for all samples.
             may_be_constant = not (must_count_samples or has_texts)
             feeds[Field("input", port.index)] = self._make_feed(
-                port, columns.get(port.index), user_scaling, may_be_constant, notifier
+                port, columns.get(port.index), options, may_be_constant
             )
         return feeds | self.make_shape_feeds(columns)
 
@@ -134,55 +143,37 @@ class InputPipeline:
         return feeds
 
     def adapt_to(self, feeds: Mapping[Field, Feed], notifier: Notifier) -> "InputPipeline":
-        """Return a pipeline that repeats the choices made for the first dataset's feeds.
-
-        It also warns if that dataset's values are not in the range that the model expects.
-        """
-        array_scalings: dict[int, Scaling | None] = {}
-        scalings_to_store = {}
-        for port, feed in self._iterate_real_inputs(feeds):
-            if not isinstance(feed, ImageFeed):
-                has_stored_scaling = self.expected[port.index].stored is not None
-                array_scalings[port.index] = feed.scaling if has_stored_scaling else None
-            if record := self._check_scaling(port, feed, notifier):
-                scalings_to_store[port.index] = record
+        """Check and report the first dataset's feeds, and return a pipeline that repeats them."""
+        to_store = {}
+        for port in self.ports:
+            feed = feeds[Field("input", port.index)]
+            if isinstance(feed, ArrayFeed) and not isinstance(feed.column, RandomColumn):
+                to_store[port.index] = self._describe_preprocessing(port, feed, notifier)
+        names = {index: steps.columns for index, steps in to_store.items() if steps.columns}
         return replace(
             self,
-            array_scalings=array_scalings,
-            scalings_to_store=scalings_to_store,
-            feature_names={key.tensor: feed.column.names for key, feed in feeds.items()},
+            preprocessing_to_store=to_store,
+            feature_names={**self.feature_names, **names},
             constant_feeds={key.tensor: feed for key, feed in feeds.items() if feed.is_constant},
         )
 
     def _make_feed(
-        self,
-        port: Port,
-        column: Column | None,
-        user_scaling: Scaling | None,
-        may_be_constant: bool,
-        notifier: Notifier,
+        self, port: Port, column: Column | None, options: DataOptions, may_be_constant: bool
     ) -> Feed:
         """Return the feed of one input, which depends on the kind of its column."""
-        expected = self.expected[port.index]
         if column is None:
             return self._get_constant_feed(port)
         if isinstance(column, RandomColumn):
             return ArrayFeed(column, port.sample_shape, port.dtype)
         if isinstance(column, ImageColumn):
-            scaling = user_scaling or choose_image_scaling(port, expected, notifier)
-            return ImageFeed(column, port, scaling)
-        if isinstance(column, AudioColumn):
-            stored = expected.stored
-            stored_scaling = make_scaling(port, stored.mean, stored.std) if stored else None
-            sample_rate = self._choose_sample_rate(port, notifier)
-            return AudioFeed(column, port, sample_rate, user_scaling or stored_scaling)
+            require_image_input(column, port)  # Before the user is asked for a pixel range.
 
-        if user_scaling:
-            scaling = user_scaling
-        elif port.index in self.array_scalings:
-            scaling = self.array_scalings[port.index]
-        else:
-            scaling = choose_array_scaling(column, port, expected.stored, notifier)
+        normalization = self._choose_normalization(port, column, options)
+        scaling = normalization.scaling if normalization else None
+        if isinstance(column, ImageColumn):
+            return ImageFeed(column, port, scaling, self._choose_resize(port))
+        if isinstance(column, AudioColumn):
+            return AudioFeed(column, port, self._choose_sample_rate(port), scaling)
         table_size = self.table_sizes.get(port.index)
         return make_input_feed(column, port, scaling, may_be_constant, table_size)
 
@@ -195,47 +186,83 @@ class InputPipeline:
             )
         return self.constant_feeds[port.index]
 
-    def _choose_sample_rate(self, port: Port, notifier: Notifier) -> int | None:
-        """Return the sample rate of an audio input: the user's, or else that in the metadata."""
-        metadata_rate = self.state.description.sample_rates.get(port.index)
-        if self.sample_rate and metadata_rate and self.sample_rate != metadata_rate:
-            notifier.warn(
-                f"the model states a sample rate of {metadata_rate} Hz, but --sample-rate is "
-                f"{self.sample_rate}. That option is for the model's input; audio files are "
-                "resampled to it."
+    def _choose_normalization(
+        self, port: Port, column: Column, options: DataOptions
+    ) -> Normalization | None:
+        """Return a column's normalization. `options` are those of its own dataset."""
+        given = self.given.get(port.index)
+        if options.has_scaling:
+            merged = replace(
+                options,
+                mean=self.options.mean if options.mean is None else options.mean,
+                std=self.options.std if options.std is None else options.std,
             )
-        return self.sample_rate or metadata_rate
+            given = make_user_normalization(merged, column, port)
+        return choose_normalization(self.model.state, column, port, given, self.stated[port.index])
 
-    def _iterate_real_inputs(self, feeds: Mapping[Field, Feed]) -> Iterator[tuple[Port, ArrayFeed]]:
-        """Yield the float and quantized inputs that get the user's arrays or images."""
-        for port in self.ports:
-            feed = feeds[Field("input", port.index)]
-            if not (port.tensor.is_real and isinstance(feed, ArrayFeed)):
-                continue
-            is_empty = len(feed.column) == 0 or math.prod(feed.shape) == 0
-            if not is_empty and not isinstance(feed.column, RandomColumn):
-                yield port, feed
+    def _choose_resize(self, port: Port) -> ResizeMode:
+        stored = self.model.state.input_preprocessing(port.index).resize
+        return self.options.resize or stored or find_resize_convention(self.model)
+
+    def _choose_sample_rate(self, port: Port) -> int | None:
+        """Return the sample rate of an audio input: the one in the file, or else the user's."""
+        state = self.model.state
+        stated = state.input_preprocessing(port.index).sample_rate
+        stated = stated or state.description.sample_rates.get(port.index)
+        given = self.options.sample_rate
+        if given and stated and given != stated:
+            raise DataError(
+                f"{state.name} takes audio at {stated} Hz, but --sample-rate is {given}. Leave "
+                "that option out: audio files of any rate are resampled to the model's"
+            )
+        return stated or given
+
+    def _describe_preprocessing(
+        self, port: Port, feed: ArrayFeed, notifier: Notifier
+    ) -> Preprocessing:
+        """Check and report an input's feed. Return what the model's file does not yet say of it."""
+        state = self.model.state
+        steps = self.text_encoder.describe_preprocessing() if feed.column.texts else Preprocessing()
+        if port.tensor.is_real and len(feed.column) and math.prod(feed.shape):
+            steps = steps._replace(scaling=self._check_scaling(port, feed, notifier))
+        if isinstance(feed, ImageFeed):
+            if feed.framing.mode != "stretch":
+                notifier.info(f"Images keep their aspect ratio: --resize {feed.framing.mode}.")
+            steps = steps._replace(resize=self.options.resize)
+        if isinstance(feed, AudioFeed) and not state.description.sample_rates.get(port.index):
+            steps = steps._replace(sample_rate=self.options.sample_rate)
+        return steps._replace(columns=tuple(feed.column.names))
 
     def _check_scaling(
         self, port: Port, feed: ArrayFeed, notifier: Notifier
     ) -> InputScaling | None:
-        """Warn if an input's values look wrongly scaled, and return the scaling to store, if any.
-
-        A scaling is stored if the user chose it, if images go in unscaled, or if the data does not
-        fit the scaling that the file has stored so far.
-        """
-        expected = self.expected[port.index]
-        is_unscaled_image = isinstance(feed, ImageFeed) and not feed.scaling
-        is_new_scaling = self.mean is not None or self.std is not None or is_unscaled_image
-        if not (is_new_scaling or expected.is_known or port.tensor.quantization):
+        """Check that an input's values fit its scaling. Return the scaling if it must be stored."""
+        state = self.model.state
+        stated = self.stated[port.index]
+        chosen = self._choose_normalization(port, feed.column, DataOptions())
+        if not (chosen or port.tensor.quantization):
             return None
         values = sample_values(feed)
-        mismatch = describe_range_mismatch(feed, values, port, expected)
-        if mismatch:
-            notifier.warn(mismatch)
-        if not (is_new_scaling or (mismatch and expected.stored)):
+        stored = state.input_preprocessing(port.index).scaling
+        if mismatch := find_mismatch(feed, values, port, chosen, stated, stored):
+            if mismatch.is_certain and self.is_strict:
+                raise DataError(mismatch.message)
+            notifier.warn(f"{mismatch.message}.")
+        if chosen is None:
             return None
-        record = make_scaling_record(feed, values)
-        if expected.stored:
-            report_scaling_change(port, expected.stored, record, notifier)
-        return record
+        report_normalization(feed.column, chosen, stated, notifier)
+
+        if chosen is self.given.get(port.index):
+            # Options for arrays in other units must not replace what apps apply to pixels.
+            is_new = chosen.is_for_pixels or not (stated and stated.is_for_pixels)
+        else:  # A dequantized input no longer shows its range.
+            is_new = not stored and "dequantize" in state.edits and bool(port.tensor.quantization)
+        if not is_new:
+            return None
+        return InputScaling(
+            mean=tuple(np.ravel(chosen.scaling.mean).tolist()),
+            std=tuple(np.ravel(chosen.scaling.std).tolist()),
+            data_mean=float(f"{values.mean():.4g}"),
+            data_std=float(f"{values.std():.4g}"),
+            is_for_pixels=chosen.is_for_pixels,
+        )

@@ -7,13 +7,19 @@ from functools import cached_property
 
 import numpy as np
 
+from ...circle.dataset_metadata import Preprocessing, TokenizerFile
 from ...compiler.bindings import Bindings
 from ...data.columns import ArrayColumn, Column
 from ...data.dataset import DataOptions
 from ...data.ports import Port, squeeze_shape
 from ...data.text.labelled_texts import TextColumn
 from ...data.text.sequences import TokenRole
-from ...data.text.tokenizer import Tokenizer, load_metadata_tokenizer, read_tokenizer
+from ...data.text.tokenizer import (
+    Tokenizer,
+    load_metadata_tokenizer,
+    parse_tokenizer,
+    read_tokenizer_file,
+)
 from ...errors import DataError
 from ...graph.ir import format_shape
 from ...kernels.arrays import Array
@@ -30,13 +36,16 @@ _ROLE_PATTERNS: dict[TokenRole, re.Pattern[str]] = {
     "ids": re.compile("ids|token|word"),
 }
 
-# The length of a dynamic sequence axis is that of the longest text, within these limits.
+# The length of a dynamic sequence axis is that of the longest text, within these limits. Without
+# an attention mask the padding changes the result, so the length is then always the maximum.
 MIN_DYNAMIC_LENGTH = 2
 MAX_DYNAMIC_LENGTH = 256
 
 MAX_SEGMENT_TYPES = 16  # An embedding table with more rows is taken for the vocabulary's.
 MAX_UNUSED_VOCABULARY_SHARE = 0.1  # More unused embedding rows suggest the wrong tokenizer.
 MAX_TRUNCATED_SHARE = 0.25  # Truncating more of the texts gives a warning.
+
+MAX_UNKNOWN_SHARE = 0.8  # More unknown tokens show that the tokenizer is for other texts.
 
 
 def assign_token_roles(
@@ -93,6 +102,8 @@ class _TokenIdColumn(ArrayColumn):
 
     def inspect(self, notifier: Notifier) -> None:
         truncated = np.count_nonzero(self._lengths > self._max_tokens)
+        if not truncated:
+            return
         report = notifier.warn if truncated > MAX_TRUNCATED_SHARE * len(self) else notifier.info
         report(
             f"{truncated:,} of {len(self):,} texts in {self.origin} are cut to "
@@ -110,10 +121,14 @@ class TextEncoder:
         self._state = state
         self._ports = ports
         self._tokenizer_path = options.tokenizer
-        self._requested_length = options.sequence_length
+        self._given_length = options.sequence_length
+
+    def describe_preprocessing(self) -> Preprocessing:
+        """Return the user's tokenizer and length, for the trained model's file to store."""
+        return Preprocessing(tokenizer=self._given_tokenizer, sequence_length=self._given_length)
 
     def encode(
-        self, texts: TextColumn, bound_ports: Sequence[Port], notifier: Notifier
+        self, texts: TextColumn, bound_ports: Sequence[Port], notifier: Notifier, is_strict: bool
     ) -> dict[int, Column]:
         """Tokenize, truncate and pad texts, and return each input's column by tensor index.
 
@@ -135,6 +150,10 @@ class TextEncoder:
                 f"--sequence-length is {max_tokens}, but '{port.name}' takes {input_length} tokens"
             )
         ids, lengths = tokenizer.encode_padded(texts.texts, max_tokens)
+        if problem := _describe_unknown_tokens(ids, lengths, tokenizer, texts.origin):
+            if is_strict:
+                raise DataError(problem)
+            notifier.warn(f"{problem}.")
         if input_length is None:
             max_tokens = max(MIN_DYNAMIC_LENGTH, min(max_tokens, int(lengths.max())))
             input_length = max_tokens
@@ -154,6 +173,19 @@ class TextEncoder:
             else:
                 columns[index] = ArrayColumn(auxiliary_arrays[role], texts.origin)
         return columns
+
+    @cached_property
+    def _given_tokenizer(self) -> TokenizerFile | None:
+        return read_tokenizer_file(self._tokenizer_path) if self._tokenizer_path else None
+
+    @property
+    def _stored(self) -> Preprocessing:
+        """What an earlier run recorded for the input that takes the token ids."""
+        return self._state.input_preprocessing(self._ids_port.index)
+
+    @property
+    def _requested_length(self) -> int | None:
+        return self._given_length or self._stored.sequence_length
 
     @cached_property
     def _table_sizes(self) -> dict[int, int]:
@@ -180,12 +212,14 @@ class TextEncoder:
         for bound_port in bound_ports:
             if bound_port.index == port.index:
                 return math.prod(bound_port.sample_shape)
-        return self._requested_length or None
+        if "mask" in self._roles.values():
+            return self._requested_length
+        return self._requested_length or MAX_DYNAMIC_LENGTH
 
     def _load_tokenizer(self, origin: str) -> Tokenizer:
-        """Return the tokenizer from `--tokenizer`, or else the one in the model's metadata."""
-        if self._tokenizer_path:
-            return read_tokenizer(self._tokenizer_path)
+        """Return the tokenizer from `--tokenizer`, or else the one in the model's file."""
+        if file := self._given_tokenizer or self._stored.tokenizer:
+            return parse_tokenizer(file.content, str(self._tokenizer_path or file.name))
         if vocabulary := self._state.description.vocabulary:
             return load_metadata_tokenizer(vocabulary)
         raise DataError(f"{origin} holds texts, and the model has no vocabulary; give --tokenizer")
@@ -205,3 +239,24 @@ class TextEncoder:
             raise DataError(f"{mismatch}; give the tokenizer that it was trained with")
         if tokenizer.size < (1 - MAX_UNUSED_VOCABULARY_SHARE) * row_count:
             notifier.warn(f"{mismatch}. Check that it was trained with this tokenizer.")
+
+
+def _describe_unknown_tokens(
+    ids: Array, lengths: Array, tokenizer: Tokenizer, origin: str
+) -> str | None:
+    """Return a message if the tokenizer knows hardly any of the texts' words."""
+    if tokenizer.unknown is None:
+        return None
+    special_count = len(tokenizer.encode([""])[0])  # Such as [CLS] and [SEP].
+    kept_lengths = np.minimum(lengths, ids.shape[1])
+    unknown_count = np.count_nonzero(ids == tokenizer.unknown)
+    if tokenizer.unknown == tokenizer.padding:
+        unknown_count -= ids.size - kept_lengths.sum()
+    token_count = kept_lengths.sum() - special_count * len(ids)
+    if token_count and unknown_count <= MAX_UNKNOWN_SHARE * token_count:
+        return None
+    share = unknown_count / token_count if token_count else 1
+    return (
+        f"{share:.0%} of the words in {origin} are unknown to the tokenizer. Check that the model "
+        "is for this language and letter case, and that --text-column names the texts"
+    )

@@ -84,8 +84,8 @@ def assign_class_names(
 ) -> list[str]:
     """Return the names of `count` classes in index order, including every name in the column.
 
-    `labels` are the names so far. Names in the column that match none of them take over the
-    unmatched classes in order. That is an error if the labels are from the user.
+    `labels` are the names so far. Names in the column that match none of them take the classes
+    without a name, in order.
     """
     data_names = find_class_names(column)
     old_names = [*labels, *default_class_names(count)[len(labels) :]]
@@ -110,8 +110,9 @@ def assign_class_names(
             indices[name] = next(free_indices)
             names[indices[name]] = name
 
+    _require_no_renaming(column, old_names, names)
     is_order_guessed = not labels and any(names[indices[name]] == name for name in new_names)
-    _report_classes(sorted(set(indices.values())), old_names, names, is_order_guessed, notifier)
+    _report_classes(sorted(set(indices.values())), names, is_order_guessed, notifier)
     return names
 
 
@@ -142,21 +143,25 @@ def _require_unambiguous_classes(
         )
 
 
+def _require_no_renaming(column: Column, old_names: Sequence[str], names: Sequence[str]) -> None:
+    """Refuse names in the data that would take over classes which have other names."""
+    renamed = [i for i, old in enumerate(old_names) if old not in (names[i], str(i))]
+    if renamed:
+        raise DataError(
+            f"{column.origin} has classes that the model lacks "
+            f"({format_list(names[i] for i in renamed)}); its own are {format_list(old_names)}. "
+            "Give --num-classes auto for a new head, --add-classes to keep the old ones too, or "
+            "--labels FILE to rename them"
+        )
+
+
 def _report_classes(
-    used_indices: Sequence[int],
-    old_names: Sequence[str],
-    names: Sequence[str],
-    is_order_guessed: bool,
-    notifier: Notifier,
+    used_indices: Sequence[int], names: Sequence[str], is_order_guessed: bool, notifier: Notifier
 ) -> None:
-    """List the classes that the data uses, and warn of those whose names have changed."""
+    """List the classes that the data uses."""
     entries = (str(i) if names[i] == str(i) else f"{i} {names[i]}" for i in used_indices)
     notifier.info(f"Classes: {format_list(entries)}.")
     if is_order_guessed:
         notifier.info(
-            "The model has no class names, so that order is a guess; --labels sets the order."
+            "The model has no class names, so they are in sorted order; --labels sets another."
         )
-    renamed = [i for i in used_indices if old_names[i] not in (names[i], str(i))]
-    if renamed:
-        pairs = format_list(f"'{old_names[i]}' as '{names[i]}'" for i in renamed)
-        notifier.warn(f"the model has other names for its classes; the run takes {pairs}.")

@@ -15,7 +15,13 @@ from ...analysis.heads import find_head, find_output_and_num_classes
 from ...circle.metadata_reader import default_class_names, has_class_names
 from ...data.columns import Column, make_integer_constraint, require_numeric
 from ...data.dataset import Dataset
-from ...data.labels import ClassIndex, encode_labels, find_class_names, parse_class_numbers
+from ...data.labels import (
+    ClassIndex,
+    encode_labels,
+    find_class_names,
+    name_numeric_labels,
+    parse_class_numbers,
+)
 from ...data.ports import squeeze_shape
 from ...data.sampler import Field
 from ...errors import DataError
@@ -52,6 +58,11 @@ def resize_head(
     field = Field("target", output)
     targets = assign_targets({field: state.graph.names(output)}, dataset).get(field)
     user_labels = dataset.read_class_names()
+    if targets is not None:
+        known_names = user_labels or (state.labels(output) if settings.add_classes else ())
+        # With `--add-classes`, a number beyond the model's classes is the index of a new one.
+        first_name = MAX_UNUSED_CLASSES + old_count if settings.add_classes else None
+        targets = name_numeric_labels(targets, first_name, known_names, settings.ignore_label)
     if targets is None:
         if settings.add_classes or not user_labels:
             raise DataError(

@@ -4,29 +4,39 @@ An objective is a loss with its targets and metrics. A feed converts a column (o
 of all samples) to batches.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from ...analysis.output_bounds import find_output_bounds
 from ...data import synthetic
+from ...data.arrays.feed import ArrayFeed
 from ...data.columns import Column
 from ...data.feed import BatchIndex, Feed
 from ...data.labels import encode_labels
 from ...data.sampler import Sampler
-from ...data.targets import ClassAxis, get_default_class_axis, make_target_feed
-from ...errors import SettingsError
+from ...data.targets import ClassAxis, LabelFeed, get_default_class_axis, make_target_feed
+from ...errors import DataError, SettingsError
 from ...kernels.arrays import Array
 from ..base import TaskContext
+from ..inputs.range_checks import sample_values
 from ..losses.builtin import LOSSES, BuiltInLoss, choose_activation
 from ..losses.labels import LabelEncoding
 from ..metrics.base import ErrorAnalyzer, ErrorDescription
 from ..metrics.regression import make_regression_metrics
-from ..objective import FedObjective, Objective, target_field
+from ..objective import FedObjective, Feeds, Objective, target_field
 from ..outputs.activations import to_probabilities
 from ..outputs.description import OutputInfo
 
 _DEFAULT_LOSS = "mse"
+
+
+# The squared error that even a perfect model would have, as a share of the targets' variance.
+_MAX_UNREACHABLE_SHARE = 0.05
+_MAX_UNREACHABLE_SHARE_WITH_LOSS = 0.9
+_MIN_CHECKED_VALUES = 16
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -36,7 +46,7 @@ class RegressionObjective(Objective):
     loss: BuiltInLoss
     vector_axis: ClassAxis  # The axis along which the cosine distance compares vectors.
 
-    def make_feed(self, column: Column) -> Feed:
+    def make_feed(self, column: Column, inputs: Feeds) -> Feed:
         return make_target_feed(encode_labels(column, ()), self.ports[0], self.vector_axis)
 
     def make_error_analyzers(self) -> Sequence[ErrorAnalyzer]:
@@ -114,4 +124,32 @@ def make_regression(output: OutputInfo, context: TaskContext) -> FedObjective:
         evaluation_metrics=make_regression_metrics(loss),
         vector_axis=vector_axis,
     )
-    return objective, {field: objective.make_feed(column)}
+    feed = objective.make_feed(column, {})
+    if output.targets is not None and not (loss.definition.compares_vectors or output.discrete):
+        _require_reachable_targets(feed, output, context)
+    return objective, {field: feed}
+
+
+def _require_reachable_targets(feed: Feed, output: OutputInfo, context: TaskContext) -> None:
+    """Refuse targets that lie beyond the output's last activation or clip.
+
+    A user who names the loss is stopped only if most of the targets' variance is out of reach.
+    """
+    low, high = find_output_bounds(context.state.graph, output.port.index)
+    is_unbounded = math.isinf(low) and math.isinf(high)
+    if is_unbounded or context.settings.allow_worse or not isinstance(feed, ArrayFeed):
+        return
+    if not len(feed.column) or isinstance(feed, LabelFeed):
+        return
+    targets = sample_values(feed).astype(np.float64)
+    targets = targets[targets != context.settings.ignore_label]
+    if targets.size < _MIN_CHECKED_VALUES:
+        return
+    unreachable_error = np.mean((targets - targets.clip(low, high)) ** 2)
+    max_share = _MAX_UNREACHABLE_SHARE_WITH_LOSS if output.loss else _MAX_UNREACHABLE_SHARE
+    if unreachable_error > max_share * targets.var():
+        raise DataError(
+            f"{feed.column.origin} has targets from {targets.min():.4g} to {targets.max():.4g}, "
+            f"but the output '{output.port.name}' can only give {low:.4g} to {high:.4g}. Scale the "
+            "targets to that range, or give --ignore-label for a void label"
+        )

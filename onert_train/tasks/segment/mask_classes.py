@@ -4,11 +4,12 @@ Masks hold either class indices, or a colour or grey level for each class. `Mask
 each of these as an integer, its *value*.
 """
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from ...circle.metadata_reader import has_class_names
-from ...data.image.mask_values import encode_grey, format_mask_value
+from ...data.image.mask_values import VOID_INDEX, encode_grey, format_mask_value
 from ...data.image.masks import MaskColumn
 from ...data.labels import ClassIndex
 from ...errors import DataError
@@ -17,6 +18,8 @@ from ..outputs.class_names import format_list, make_label_count_error
 from ..outputs.description import OutputInfo
 
 NO_COLOUR = -1
+
+_PLACEHOLDER_NAME = re.compile(r"(class|grey) \d+|#[0-9a-f]{6}")  # As `_name_values` makes them.
 
 
 class MaskClasses(NamedTuple):
@@ -34,7 +37,10 @@ def resolve_mask_classes(
     ignored_values: Collection[int],
     context: TaskContext,
 ) -> MaskClasses:
-    """Match the masks to the classes: by the colours that the model remembers, or else afresh."""
+    """Match the masks to the classes: by name, by the colours that the model has, or afresh."""
+    _require_one_foreground_value(masks, ignored_values)
+    if by_name := _match_by_name(masks, output, class_count, ignored_values, context):
+        return by_name
     stored_colours = list(context.state.mask_colours(output.port.index))
     class_by_value = match_by_colour(masks, stored_colours, ignored_values)
     if class_by_value and len(output.class_names) == class_count:
@@ -46,6 +52,60 @@ def resolve_mask_classes(
     for value, index in class_by_value.items():
         colour = masks.get_colour(value)
         colours[index] = NO_COLOUR if colour is None else colour
+    return MaskClasses(names, colours, class_by_value)
+
+
+def _require_one_foreground_value(masks: MaskColumn, ignored_values: Collection[int]) -> None:
+    rows = masks.statistics.find_mixed_foregrounds()
+    if rows and encode_grey(VOID_INDEX) not in ignored_values:
+        raise DataError(
+            f"{masks.paths[rows[0]]} has class indices, but {masks.paths[rows[1]]} has only 0 and "
+            "255. Save all masks in one way or, if 255 is the void label, give --ignore-label 255"
+        )
+
+
+def _match_by_name(
+    masks: MaskColumn,
+    output: OutputInfo,
+    class_count: int,
+    ignored_values: Collection[int],
+    context: TaskContext,
+) -> MaskClasses | None:
+    """Match the names in the dataset's legend to the model's own, if both have names."""
+    names = output.class_names
+    is_named = len(names) == class_count and has_class_names(names)
+    if context.class_names or not is_named or all(map(_PLACEHOLDER_NAME.fullmatch, names)):
+        return None
+    statistics = masks.statistics
+    present = list(map(encode_grey, statistics.class_indices)) or statistics.region_values
+    present = [value for value in present if value not in ignored_values]
+    if not any(map(masks.get_class_name, present)):
+        return None
+
+    lookup = ClassIndex(names)
+    class_by_value = {}
+    # The validation data may have further class indices.
+    for value in {*present, *(_encode_indices(VOID_INDEX) if statistics.class_indices else ())}:
+        name = masks.get_class_name(value)
+        index = lookup.find(name) if name else None
+        if index is not None:
+            class_by_value[value] = index
+    if 0 in present and masks.get_class_name(0) is None:  # Legends often omit the background.
+        class_by_value[0] = 0
+    if unknown := [value for value in present if value not in class_by_value]:
+        listing = format_list(masks.get_class_name(v) or format_mask_value(v) for v in unknown)
+        raise DataError(
+            f"the masks of {masks.origin} have classes that the model lacks ({listing}); its own "
+            f"are {format_list(names)}. Give --num-classes auto for a new head"
+        )
+    colours = list(context.state.mask_colours(output.port.index)) or [NO_COLOUR] * class_count
+    for value in present:
+        colour = masks.get_colour(value)
+        if colour is not None:
+            colours = [NO_COLOUR if old == colour else old for old in colours]
+            colours[class_by_value[value]] = colour
+    listing = format_list(f"{class_by_value[v]} {names[class_by_value[v]]}" for v in present)
+    context.notifier.info(f"Classes in the masks: {listing}.")
     return MaskClasses(names, colours, class_by_value)
 
 

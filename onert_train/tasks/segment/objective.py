@@ -12,8 +12,10 @@ import numpy as np
 
 from ...data.columns import Column
 from ...data.feed import Feed
+from ...data.image.feed import get_framing
 from ...data.image.mask_values import VOID, encode_grey
 from ...data.image.masks import MaskColumn, MaskFeed
+from ...data.sampler import Sampler
 from ...errors import DataError, SettingsError
 from ...graph.ir import format_shape
 from ...kernels.arrays import Shape
@@ -25,7 +27,7 @@ from ..classify.task import ClassifyTask
 from ..losses.builtin import BuiltInLoss, choose_activation
 from ..losses.labels import LabelEncoding
 from ..metrics.base import ErrorAnalyzer, Metric
-from ..objective import FedObjective, target_field
+from ..objective import FedObjective, Feeds, target_field
 from ..outputs.description import OutputInfo
 from .layout import MaskLayout, find_mask_layout
 from .mask_classes import NO_COLOUR, match_by_colour, resolve_mask_classes
@@ -45,19 +47,25 @@ class SegmentationObjective(ClassificationObjective):
     class_by_value: Mapping[int, int] = field(default_factory=dict)
     ignored_values: Sequence[int] = ()  # The mask value of `--ignore-label`.
 
-    def make_feed(self, column: Column) -> Feed:
+    def make_feed(self, column: Column, inputs: Feeds) -> Feed:
         if isinstance(column, MaskColumn) != bool(self.mask_size):
             expected = "masks" if self.mask_size else "arrays"
             raise DataError(f"{column.origin} must have {expected} too")
         if not isinstance(column, MaskColumn):
-            return super().make_feed(column)
+            return super().make_feed(column, inputs)
         # Another dataset's palette may have the same colours in another order.
         matched = match_by_colour(column, self.colours, self.ignored_values) or self.class_by_value
         class_by_value = {**matched, **dict.fromkeys(self.ignored_values, VOID)}
         has_indices = bool(column.statistics.class_indices)
         lookup = column.make_class_lookup(class_by_value, exact=has_indices)
         dtype = np.int64 if self.encoding.classes.size > 1 else np.float32
-        return MaskFeed(column, lookup, self.mask_size, dtype)
+        return MaskFeed(column, lookup, self.mask_size, dtype, get_framing(inputs.values()))
+
+    def find_absent_classes(self, sampler: Sampler) -> list[int]:
+        feed = sampler.feeds[self.fields[0]]
+        if not isinstance(feed, MaskFeed):
+            return []
+        return sorted(set(range(self.class_count)).difference(feed.classes.tolist()))
 
     def annotate(self, state: ModelState) -> ModelState:
         """Return the model with the class names and mask colours to save in its file."""
@@ -75,10 +83,11 @@ class SegmentationObjective(ClassificationObjective):
 
 
 def make_mask_objective(
-    context: TaskContext, output: OutputInfo, masks: MaskColumn, input_shape: Shape
+    context: TaskContext, output: OutputInfo, masks: MaskColumn, inputs: Feeds
 ) -> FedObjective:
     """Return the objective for an output whose targets are mask images."""
     port = output.port
+    input_shape = next(iter(inputs.values())).shape
     layout = find_mask_layout(port.sample_shape, output.head.class_axis, input_shape)
     if layout is None:
         raise DataError(
@@ -108,7 +117,7 @@ def make_mask_objective(
         class_by_value=classes.class_by_value,
         ignored_values=ignored_values,
     )
-    return objective, {target_field(port): objective.make_feed(masks)}
+    return objective, {target_field(port): objective.make_feed(masks, inputs)}
 
 
 def _choose_mask_loss(output: OutputInfo, layout: MaskLayout) -> BuiltInLoss:

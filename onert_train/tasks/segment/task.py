@@ -95,8 +95,7 @@ class SegmentTask(StandardTask):
         (output,) = outputs
         if not isinstance(output.targets, MaskColumn):
             return [make_array_objective(output, context)]
-        image_shape = next(iter(inputs.values())).shape
-        return [make_mask_objective(context, output, output.targets, image_shape)]
+        return [make_mask_objective(context, output, output.targets, inputs)]
 
     def matches_prediction(self, context: TaskContext) -> bool:
         """Let the output's shape decide between classes and masks, unless another task is named."""

@@ -40,7 +40,14 @@ class Checkpoints(Callback):
     only rank 0 touches the files, and it sends what it loads to the other ranks.
     """
 
-    def __init__(self, setup: TrainingSetup, config: RunConfig, notifier: Notifier) -> None:
+    def __init__(
+        self, setup: TrainingSetup, config: RunConfig, notifier: Notifier, is_second_stage: bool
+    ) -> None:
+        """`is_second_stage` says that the model comes from an earlier stage of the same command.
+
+        If that stage has trained on since, this one's checkpoints are stale, and it starts afresh.
+        """
+        self._is_second_stage = is_second_stage
         self._setup = setup
         self._config = config
         self._notifier = notifier
@@ -65,9 +72,9 @@ class Checkpoints(Callback):
                     )
             if self._config.checkpoint_dir:
                 self._identity = identify_run(self._setup, self._config.settings)
-            if latest := self._cluster.broadcast_object(
-                self._find_latest() if self._is_writer else None
-            ):
+            latest = self._find_latest() if self._is_writer else None
+            latest = self._cluster.broadcast_object(latest)
+            if latest and not self._is_stale(latest):
                 self._loaded = latest, self._check_header(latest)
                 self._last_path = latest.path
             self._lock = lock.pop_all()
@@ -102,6 +109,10 @@ class Checkpoints(Callback):
                 f"every checkpoint is damaged: {'; '.join(errors)}. Remove them to start again"
             )
         return None
+
+    def _is_stale(self, checkpoint: CheckpointFile) -> bool:
+        saved_model = _get_identity(checkpoint).get("model")
+        return self._is_second_stage and saved_model != self._identity["model"]
 
     def _check_header(self, checkpoint: CheckpointFile) -> SavedRun:
         """Parse a checkpoint's header, and refuse it if it belongs to another run."""
@@ -233,3 +244,19 @@ class Checkpoints(Callback):
 def _name_optimizer_state(trainer: Trainer) -> dict[str, Array]:
     """Return the optimizer's arrays by their names in a checkpoint."""
     return {f"state{index}": array for index, array in enumerate(trainer.optimizer.state)}
+
+
+def has_run_without_kept_classes(folder: Path) -> bool:
+    """Return whether a folder has the checkpoint of a run that does not keep absent classes.
+
+    Such a run must resume with the same loss. Those of release 0.1.0 never kept them.
+    """
+    for path in sorted(folder.glob("checkpoint-*.otc"), reverse=True):
+        with suppress(CheckpointError, DamagedCheckpointError):
+            return not _get_identity(read_checkpoint(path)).get("keeps classes")
+    return False
+
+
+def _get_identity(checkpoint: CheckpointFile) -> dict[str, Any]:
+    identity = checkpoint.header.get("identity")
+    return identity if isinstance(identity, dict) else {}

@@ -25,6 +25,7 @@ _CHANGEABLE_SETTINGS = (
     "checkpoint_every",
     "log",
     "profile",
+    "allow_worse",
     "teacher",
     "threads",
     "backend",
@@ -53,7 +54,8 @@ def identify_run(setup: TrainingSetup, settings: Settings) -> dict[str, Any]:
         "model": (setup.float_source or setup.state).digest(),
         "data": digest_samples(setup.training),
         "validation data": digest_samples(setup.validation),
-        "settings": {**fixed, **setup.state.edits, **setup.task.scaling_options},
+        "keeps classes": setup.keeps_absent_classes,
+        "settings": {**fixed, **setup.state.edits, **setup.task.preprocessing_options},
     }
 
 
@@ -64,6 +66,9 @@ def list_differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> li
     defaults = settings_to_dict(Settings())
     old = defaults | saved["settings"]
     new = defaults | current["settings"]
+    if "input_mean" not in old and (new.get("input_mean"), new.get("input_std")) == ([0], [1]):
+        # Pixels once went in unscaled by default, and that now takes `--input-range 0..255`.
+        old |= {"input_mean": [0], "input_std": [1]}
     for name in old | new:
         if old.get(name) != new.get(name):
             differences.append(f"{flag_for(name)} was {old.get(name)} and is {new.get(name)}")

@@ -8,12 +8,11 @@ modules `stochastic_rounding` and `error_compensation` describe the two techniqu
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from tempfile import gettempdir
 from typing import BinaryIO
 
 import numpy as np
 
-from ...files import map_temporary_file, wrap_write_errors
+from ...files import map_temporary_file
 from ...graph.bit_packing import stored_bits
 from ...graph.ir import Graph, Quantization, Tensor
 from ...graph.ops.lora import LoRAFactors
@@ -66,8 +65,7 @@ def merge_adapters(
             merged[index] = MergedWeights(replace(tensor, data=None), total_adapter)
             state.release_mapped_pages()
 
-    with wrap_write_errors(f"to {gettempdir()}"):
-        buffer = map_temporary_file(write_tensors)
+    buffer = map_temporary_file(write_tensors)
     for index, (shape, dtype, offset) in array_layouts.items():
         tensor = replace(merged[index].tensor, data=np.ndarray(shape, dtype, buffer, offset))
         merged[index] = MergedWeights(tensor, merged[index].factors)

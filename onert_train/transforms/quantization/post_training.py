@@ -19,9 +19,8 @@ from ...analysis.activation_ranges import find_equivalent_tensors
 from ...analysis.layers import iter_layers
 from ...analysis.parameters import classify_constants
 from ...circle import schema
-from ...circle.bundles import replace_bundle_model
 from ...circle.quantizer_fixups import prepare_for_quantizer, restore_after_quantizer
-from ...circle.writer import write_model
+from ...circle.writer import write_model, write_with_required_versions
 from ...errors import ModelError, SettingsError, import_extra
 from ...graph.ir import OMITTED, Graph, Operation, Quantization, Tensor
 from ...graph.ops import get_op_def
@@ -32,7 +31,7 @@ from ...graph.traversal import downstream_of, execution_order, upstream_of
 from ...settings import QuantizeMode
 from ...state import ModelState
 from ..changes import dequantize_model
-from ..export import serialize_model
+from ..export import reload_model, serialize_model
 
 ActivationRanges = Mapping[int, tuple[float, float]]
 """The (minimum, maximum) of each activation, by tensor index."""
@@ -59,8 +58,8 @@ def require_float_tflite(state: ModelState) -> None:
 def reload_as_float32(state: ModelState) -> ModelState:
     """Write the model in float32 and read it back, to get the tensor indices the quantizer sees."""
     if any(tensor.is_real and tensor.type_name != "float32" for tensor in state.graph.tensors):
-        return _reload(state, serialize_model(dequantize_model(state)))
-    return _reload(state, serialize_model(state))
+        return reload_model(state, serialize_model(dequantize_model(state)))
+    return reload_model(state, serialize_model(state))
 
 
 def quantize_model(
@@ -79,23 +78,15 @@ def quantize_model(
     except (ValueError, RuntimeError, LookupError, TypeError) as error:
         advice = "; int8-weights needs no ranges" if mode == "int8" else ""
         raise ModelError(f"the quantizer cannot convert {state.name} ({error}){advice}") from None
-    quantized = _reload(state, [restore_after_quantizer(memoryview(result), state.file.data)])
+    quantized = reload_model(state, [restore_after_quantizer(memoryview(result), state.file.data)])
     quantized = _quantize_embeddings(quantized, mode)
     if all(tensor.type_name == "float32" for tensor in quantized.graph.tensors if tensor.is_real):
         raise ModelError(f"the quantizer knows none of the layers of {state.name}")
-    return quantized
+    return reload_model(quantized, write_with_required_versions(quantized.file))
 
 
 def _import_quantizer(module: str) -> Any:
     return import_extra(f"litert_quantizer.{module}", "quantize", "--quantize")
-
-
-def _reload(state: ModelState, chunks: list[Any]) -> ModelState:
-    """Read serialized model bytes as a model with the name, bundle and package of `state`."""
-    data = b"".join(replace_bundle_model(state.bundle, chunks) if state.bundle else chunks)
-    # The new file is the result of dequantizing, so that edit must not be applied again on writing.
-    edits = {option: value for option, value in state.edits.items() if option != "dequantize"}
-    return replace(ModelState.read(state.name, memoryview(data), state.package), edits=edits)
 
 
 def _quantizer_names(state: ModelState, names: Sequence[Sequence[str]], index: int) -> list[str]:
@@ -267,7 +258,7 @@ def _quantize_embeddings(state: ModelState, mode: QuantizeMode) -> ModelState:
             operations[reader.index] = operations[reader.index].with_input(slot, float_table)
     all_operations = (*dequantize_operations, *operations)
     edited = replace(graph, tensors=tuple(tensors), operations=all_operations)
-    return _reload(state, write_model(state.file, [edited]))
+    return reload_model(state, write_model(state.file, [edited]))
 
 
 def _quantize_table(table: Tensor, mode: QuantizeMode) -> Tensor:

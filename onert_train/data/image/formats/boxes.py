@@ -2,49 +2,79 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 
-from ...base import DataFormat, DataPath, Splits
+from ....errors import DataError
+from ...base import DataFormat, DataPath, Splits, leave_out
 from ...columns import Column
+from ...folders import IMAGES
 from ..boxes import BoxAnnotations, BoxColumn
 from ..column import ImageColumn
 from ..folder import ImageFolder
-from .base import get_image_folder, make_splits, may_be_annotated
+from .base import get_image_folder, may_be_annotated
 from .masks import has_masks
 
-
-def may_have_boxes(data: DataPath) -> bool:
-    """Return whether to search a path for boxes."""
-    if not may_be_annotated(data):
-        return False
-    # Pascal VOC has both boxes and masks, and a segmentation model wants the masks.
-    return not (data.hints.expected == "masks" and has_masks(data))
+_NO_ANNOTATION = (
+    "without an annotation. To mark an image as having no objects, give it an empty one"
+)
 
 
-def pair_with_boxes(images: ImageColumn, annotations: BoxAnnotations) -> Sequence[Column]:
-    return images, BoxColumn(images.origin, images.paths, annotations)
-
-
-class PerImageBoxFormat(DataFormat):
-    """A box format with one annotation file per image. A subclass implements `read_annotations`."""
+class BoxFormat(DataFormat):
+    """A folder of images with boxes. A subclass implements `read_annotations`."""
 
     @abstractmethod
     def read_annotations(self, folder: ImageFolder) -> BoxAnnotations | None:
         """Read all annotation files in a folder, or return None if it has none in this format."""
 
     def matches(self, data: DataPath) -> bool:
-        return may_have_boxes(data) and data.cached(self._read_path) is not None
+        if not may_be_annotated(data):
+            return False
+        # Pascal VOC has both boxes and masks, and a segmentation model wants the masks.
+        if data.hints.expected == "masks" and has_masks(data):
+            return False
+        return data.cached(self._read_path) is not None
+
+    def count_annotated_images(self, data: DataPath) -> int | None:
+        annotations = data.cached(self._read_path)
+        return len(annotations.by_image) if annotations else 0
 
     def read(self, data: DataPath) -> Splits:
-        folder = get_image_folder(data)
         annotations = data.cached(self._read_path)
         assert annotations is not None
-        # "main" is for Pascal VOC, which lists its detection splits in `ImageSets/Main/`.
-        training, *held_out = folder.split_images(folder.input_images, "main", annotations.splits)
-        pairs = [pair_with_boxes(training, annotations)]
-        # A test split is often published without its annotations.
-        if held_out and any(path in annotations.by_image for path in held_out[0].paths):
-            pairs.append(pair_with_boxes(held_out[0], annotations))
-        return make_splits(folder, pairs)
+        return make_box_splits(get_image_folder(data), annotations)
 
     def _read_path(self, data: DataPath) -> BoxAnnotations | None:
         return self.read_annotations(get_image_folder(data))
+
+
+def make_box_splits(folder: ImageFolder, annotations: BoxAnnotations) -> Splits:
+    """Pair the annotated images of each split with their boxes, and leave the others out."""
+    IMAGES.require_supported(folder.files)
+    # "main" is for Pascal VOC, which lists its detection splits in `ImageSets/Main/`.
+    files = folder.split_images(folder.input_images, "main", annotations.splits)
+    masks = sorted(set(folder.images).difference(folder.input_images))
+    left_out = [*annotations.left_out, *files.left_out, *leave_out(masks, "masks, not boxes")]
+
+    def pair_with_boxes(images: Sequence[Path], split: str) -> Sequence[Column]:
+        annotated = [path for path in images if path in annotations.by_image]
+        if images and not annotated:
+            raise DataError(
+                f"none of the {len(images):,} {split} images, such as {images[0]}, has an "
+                "annotation. Add those, or leave the images out with --exclude"
+            )
+        others = [path for path in images if path not in annotations.by_image]
+        left_out.extend(leave_out(others, _NO_ANNOTATION, is_warning=True))
+        if not annotated:
+            return ()
+        origin = str(folder.root)
+        return ImageColumn(origin, annotated), BoxColumn(origin, annotated, annotations)
+
+    training = pair_with_boxes(files.train, "training")
+    validation: Sequence[Column] = ()
+    # A test split is often published without its annotations.
+    if files.validates_on_test and annotations.by_image.keys().isdisjoint(files.validation):
+        left_out += leave_out(files.validation, "a test split without annotations")
+    else:
+        validation = pair_with_boxes(files.validation, "validation")
+    other_files = [*annotations.other_files, *files.list_files]
+    return Splits(training, validation, left_out=left_out, other_files=other_files)

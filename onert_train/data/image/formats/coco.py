@@ -1,45 +1,66 @@
-"""COCO: a JSON file for each split, with boxes as left, top, width and height in pixels."""
+"""COCO: a JSON file for each split, with boxes as left, top, width and height in pixels.
+
+Such a file can be large, so it is parsed as a stream, and its boxes are kept in arrays.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ....errors import DataError
-from ...base import DataFormat, DataPath, Splits
-from ...columns import Column
-from ...folders import filter_by_suffix
-from ...splits import FilesBySplit, find_split, get_validation_files
-from ...tabular.records import parse_json
-from ...text_files import read_text
+from ....kernels.arrays import Array
+from ...base import DataPath, Splits, leave_out
+from ...folders import filter_by_suffix, list_files
+from ...splits import FilesBySplit, find_split
+from ...tabular.json_stream import iterate_json_list
+from ...text_files import read_beginning
+from ...unsupported import require_no_unsupported_annotations
 from ..boxes import Box, BoxAnnotations, ImageBoxes
-from ..column import ImageColumn
 from ..folder import ImageFolder, ImageMatcher
-from .base import get_image_folder, make_splits
-from .boxes import may_have_boxes, pair_with_boxes
+from .boxes import BoxFormat, make_box_splits
 
-_REQUIRED_KEYS = ('"annotations"', '"images"', '"categories"')
+_COCO_KEYS = ('"annotations"', '"images"', '"categories"')
+_VALUES_PER_BOX = 7  # Its image's position, its class's position, `iscrowd`, and four corners.
 
 
-class CocoFormat(DataFormat):
+class CocoFormat(BoxFormat):
     """A folder with images and COCO JSON files at any depth, or one such JSON file."""
 
     def matches(self, data: DataPath) -> bool:
-        if not data.is_folder:
-            return data.suffix == ".json"
-        return may_have_boxes(data) and bool(data.cached(_find_coco_files))
+        return super().matches(data) if data.is_folder else data.suffix == ".json"
+
+    def count_annotated_images(self, data: DataPath) -> int | None:
+        return super().count_annotated_images(data) if data.is_folder else None
 
     def read(self, data: DataPath) -> Splits:
-        if not data.is_folder:
-            pairs = _read_splits(ImageFolder(_find_dataset_root(data.path)), [data.path], [])
-            return Splits(pairs[0])
-        folder = get_image_folder(data)
-        files = data.cached(_find_coco_files)
-        if training_files := files.get("train") or files.get(None):
-            pairs = _read_splits(folder, training_files, get_validation_files(files))
-        else:
-            pairs = _read_splits(folder, [path for paths in files.values() for path in paths], [])
-        return make_splits(folder, pairs)
+        if data.is_folder:
+            return super().read(data)
+        require_no_unsupported_annotations([data.path])
+        root = _find_dataset_root(data.path)
+        folder = ImageFolder(root, list_files(root))
+        annotations = _read_files(folder, {None: [data.path]})
+        splits: FilesBySplit = {"train": list(annotations.by_image)}
+        folder = ImageFolder(root, splits["train"])
+        return make_box_splits(folder, annotations._replace(splits=splits))
+
+    def read_annotations(self, folder: ImageFolder) -> BoxAnnotations | None:
+        all_json = filter_by_suffix(folder.files, [".json"])
+        # The COCO dataset itself also has files of captions and keypoints.
+        candidates = [path for path in all_json if path.name.startswith("instances")] or all_json
+        files: FilesBySplit = {}
+        for path in candidates:
+            split = find_split(*folder.get_folder_names(path), path.stem)
+            if _is_coco(path):
+                files.setdefault(split, []).append(path)
+        if not files:
+            return None
+        annotations = _read_files(folder, files)
+        others = sorted(set(all_json).difference(annotations.files))
+        return annotations._replace(left_out=leave_out(others, "not COCO's boxes"))
 
 
 def _find_dataset_root(json_file: Path) -> Path:
@@ -48,103 +69,96 @@ def _find_dataset_root(json_file: Path) -> Path:
     return parent.parent if parent.name.casefold() == "annotations" else json_file.parent
 
 
-def _find_coco_files(data: DataPath) -> FilesBySplit:
-    """Return a folder's COCO files by split."""
-    folder = get_image_folder(data)
-    candidates = filter_by_suffix(folder.files, [".json"])
-    # The COCO dataset itself also has files of captions and keypoints.
-    instance_files = [path for path in candidates if path.name.startswith("instances")]
-    files: FilesBySplit = {}
-    for path in instance_files or candidates:
-        text = read_text(path)
-        if all(key in text for key in _REQUIRED_KEYS):
-            files.setdefault(_get_split(folder, path), []).append(path)
-    return files
+def _is_coco(path: Path) -> bool:
+    """Return whether a file has COCO's categories. Refuse one that begins like it but is cut."""
+    try:
+        return next(iterate_json_list(path, "categories"), None) is not None
+    except DataError:
+        beginning = read_beginning(path)
+        if find_split(path.stem) or any(key in beginning for key in _COCO_KEYS):
+            raise
+        return False
 
 
-def _get_split(folder: ImageFolder, json_file: Path) -> str | None:
-    return find_split(*folder.get_folder_names(json_file), json_file.stem)
-
-
-def _read_splits(
-    folder: ImageFolder, training_files: Sequence[Path], validation_files: Sequence[Path]
-) -> list[Sequence[Column]]:
-    """Return the images and boxes for training and, if it has any boxes, for validation."""
-    splits = [_read_files(folder, training_files)]
-    if validation_files:
-        validation = _read_files(folder, validation_files)
-        if _list_used_classes(validation):
-            splits.append(validation)
-    # Tools add categories without boxes, such as "background". Those are not classes.
-    used_classes = set[str]().union(*map(_list_used_classes, splits))
-    pairs = []
-    for annotations in splits:
-        classes = [name for name in annotations.classes if name in used_classes]
-        images = ImageColumn(folder.root, list(annotations.by_image))
-        pairs.append(pair_with_boxes(images, annotations._replace(classes=classes)))
-    return pairs
-
-
-def _list_used_classes(annotations: BoxAnnotations) -> set[str]:
-    return {box.class_name for image in annotations.by_image.values() for box in image.boxes}
-
-
-def _read_files(folder: ImageFolder, files: Sequence[Path]) -> BoxAnnotations:
-    """Read and merge the JSON files of one split."""
+def _read_files(folder: ImageFolder, files: FilesBySplit) -> BoxAnnotations:
+    """Read and merge the JSON files of all splits."""
     matcher = ImageMatcher(folder, folder.input_images)
     by_image: dict[Path, ImageBoxes] = {}
-    classes: list[str] = []
-    for path in files:
-        file_images, file_classes = _read_file(path, matcher, _get_split(folder, path))
-        if duplicates := file_images.keys() & by_image.keys():
-            raise DataError(
-                f"{path} is the second annotation of {min(duplicates)}; give one as --data"
-            )
-        by_image |= file_images
-        classes += file_classes
-    return BoxAnnotations("COCO", by_image, files, list(dict.fromkeys(classes)))
+    splits: FilesBySplit = {}
+    has_boxes: dict[str, bool] = {}  # By class name, in the order of the categories' ids.
+    for split, paths in files.items():
+        images = splits.setdefault(split, [])
+        for path in paths:
+            name = split or find_split(*folder.get_folder_names(path), path.stem)
+            file_images, file_classes = _read_file(path, matcher, name)
+            if duplicates := file_images.keys() & set(images):
+                raise DataError(
+                    f"{path} is the second annotation of {min(duplicates)}. Give one file as "
+                    "--data, or leave one out with --exclude"
+                )
+            images += file_images
+            if split != "test" or any(image.boxes for image in file_images.values()):
+                by_image |= file_images
+            for class_name, is_used in file_classes.items():
+                has_boxes[class_name] = is_used or has_boxes.get(class_name, False)
+    # Tools add categories without boxes, such as "background". Those are not classes.
+    classes = [name for name, is_used in has_boxes.items() if is_used]
+    all_files = [path for paths in files.values() for path in paths]
+    declared = None if list(splits) == [None] else splits
+    return BoxAnnotations("COCO", by_image, all_files, classes, declared)
 
 
 def _read_file(
     path: Path, matcher: ImageMatcher, split: str | None
-) -> tuple[dict[Path, ImageBoxes], list[str]]:
-    """Return one file's boxes by image, and its category names in the order of their ids."""
-    content = parse_json(read_text(path), path)
+) -> tuple[dict[Path, ImageBoxes], dict[str, bool]]:
+    """Return one file's boxes by image, and for each class in order whether it has any box."""
     try:
-        names = {str(entry["id"]): str(entry["name"]).strip() for entry in content["categories"]}
-        boxes_by_id = _parse_boxes(path, content, names)
-        by_image: dict[Path, ImageBoxes] = {}
-        for position, entry in enumerate(content["images"]):
-            image = matcher.find_by_name(entry["file_name"], f"{path}, images[{position}]", split)
-            size = float(entry.get("width") or 0), float(entry.get("height") or 0)
-            earlier_boxes = by_image.get(image, ImageBoxes()).boxes
-            by_image[image] = ImageBoxes([*earlier_boxes, *boxes_by_id[str(entry["id"])]], size)
+        names = {
+            str(entry["id"]): str(entry["name"]).strip()
+            for entry in iterate_json_list(path, "categories")
+        }
+        sizes: dict[Path, tuple[float, float]] = {}
+        positions: dict[Path, int] = {}
+        position_by_id: dict[str, int] = {}
+        for number, entry in enumerate(iterate_json_list(path, "images")):
+            image = matcher.find_by_name(entry["file_name"], f"{path}, images[{number}]", split)
+            if str(entry["id"]) in position_by_id:
+                raise DataError(f"{path} has two images with one id")
+            sizes[image] = float(entry.get("width") or 0), float(entry.get("height") or 0)
+            position_by_id[str(entry["id"])] = positions.setdefault(image, len(positions))
+        if not (names and sizes):
+            raise KeyError("images" if names else "categories")
+        # Ids may be numbers or strings. Sorting by length first puts numbers in numeric order.
+        category_ids = sorted(names, key=lambda category_id: (len(category_id), category_id))
+        table = _read_boxes(path, position_by_id, {id_: i for i, id_ in enumerate(category_ids)})
     except KeyError as error:
         raise DataError(f"{path} is not COCO's JSON: it lacks {error}") from None
-    except (TypeError, ValueError, AttributeError, RecursionError):
+    except (TypeError, ValueError, AttributeError):
         raise DataError(f"{path} is not COCO's JSON: its entries have another form") from None
-    # Ids may be numbers or strings. Sorting by length first puts numbers in numeric order.
-    category_ids = sorted(names, key=lambda category_id: (len(category_id), category_id))
-    return by_image, [names[category_id] for category_id in category_ids]
+
+    class_names = [names[category_id] for category_id in category_ids]
+    order = np.argsort(table[:, 0], kind="stable")
+    rows_by_image = np.split(order, np.searchsorted(table[order, 0], np.arange(1, len(sizes))))
+    by_image = {
+        image: ImageBoxes(_StoredBoxes(path, table, rows, class_names), size)
+        for (image, size), rows in zip(sizes.items(), rows_by_image, strict=True)
+    }
+    used_names = {class_names[int(position)] for position in np.unique(table[:, 1])}
+    return by_image, {name: name in used_names for name in class_names}
 
 
-def _parse_boxes(
-    path: Path, content: Mapping[str, Any], category_names: Mapping[str, str]
-) -> dict[str, list[Box]]:
-    """Return a file's boxes by image id."""
-    boxes: dict[str, list[Box]] = {str(image["id"]): [] for image in content["images"]}
-    if len(boxes) < len(content["images"]):
-        raise DataError(f"{path} has two images with one id")
-    for position, entry in enumerate(content["annotations"]):
-        location = f"{path}, annotations[{position}]"
-        for key, valid_ids in ("image_id", boxes), ("category_id", category_names):
-            if str(entry.get(key)) not in valid_ids:
+def _read_boxes(path: Path, images: Mapping[str, int], classes: Mapping[str, int]) -> Array:
+    """Return a row for each annotation. The mappings give the position of each id."""
+    values = array("d")
+    for number, entry in enumerate(iterate_json_list(path, "annotations")):
+        location = f"{path}, annotations[{number}]"
+        for key, positions in ("image_id", images), ("category_id", classes):
+            if str(entry.get(key)) not in positions:
                 raise DataError(f"{location} has the {key} {entry.get(key)}, which the file lacks")
-        name = category_names[str(entry["category_id"])]
-        corners = _parse_bbox(entry.get("bbox"), location)
-        box = Box(name, corners, location, is_crowd=entry.get("iscrowd") == 1)
-        boxes[str(entry["image_id"])].append(box)
-    return boxes
+            values.append(positions[str(entry[key])])
+        values.append(entry.get("iscrowd") == 1)
+        values.extend(_parse_bbox(entry.get("bbox"), location))
+    return np.frombuffer(values).reshape(-1, _VALUES_PER_BOX)
 
 
 def _parse_bbox(bbox: Any, location: str) -> list[float]:
@@ -156,3 +170,22 @@ def _parse_bbox(bbox: Any, location: str) -> list[float]:
     except (TypeError, ValueError):
         pass
     raise DataError(f"{location} has the bbox {bbox!s:.60}, but needs left, top, width and height")
+
+
+class _StoredBoxes:
+    """One image's rows in the table that `_read_boxes` returns. They become `Box`es when read."""
+
+    def __init__(self, path: Path, table: Array, rows: Array, class_names: Sequence[str]) -> None:
+        self._path = path
+        self._table = table
+        self._rows = rows
+        self._class_names = class_names
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __iter__(self) -> Iterator[Box]:
+        for row in self._rows.tolist():
+            _, class_position, is_crowd, *corners = self._table[row].tolist()
+            location = f"{self._path}, annotations[{row}]"
+            yield Box(self._class_names[int(class_position)], corners, location, bool(is_crowd))

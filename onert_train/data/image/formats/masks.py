@@ -1,17 +1,19 @@
 """Segmentation datasets: a mask image for each input image, paired by file name."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ....errors import DataError
-from ...base import DataFormat, DataPath, Splits
-from ...folders import sort_paths
+from ...base import DataFormat, DataPath, Splits, leave_out
+from ...columns import Column
+from ...folders import IMAGES, sort_paths
 from ...text_files import read_lines
-from ..folder import ANNOTATION_FOLDER, NON_INPUT_FOLDER, ImageFolder, ImageMatcher
+from ..column import ImageColumn
+from ..folder import ANNOTATION_FOLDER, NON_INPUT_FOLDER, ImageMatcher
 from ..masks import MaskColumn
-from .base import get_image_folder, make_splits, may_be_annotated
+from .base import get_image_folder, may_be_annotated
 
 _MASK_STEM_ENDING = re.compile(r"[_. -](masks?|seg|segmentation|labels?|gt|l|m)$", re.I)
 _LEGEND_FILES = ("labelmap.txt", "_classes.csv", "class_dict.csv", "classes.csv")
@@ -30,17 +32,37 @@ class MaskFormat(DataFormat):
         assert files is not None
         mask_by_image = _index_masks_by_image(files.image_by_mask, folder.root)
         # Pascal VOC lists its segmentation splits in `ImageSets/Segmentation/`.
-        image_columns = folder.split_images(files.images, "segmentation")
-        legend = _read_legend(folder)
-        for images in image_columns:
-            for image in images.paths:
+        splits = folder.split_images(files.images, "segmentation")
+        IMAGES.require_supported(folder.files)
+        legend_files = folder.find_metadata_files(_LEGEND_FILES)[:1]
+        legend = _read_legend(legend_files[0]) if legend_files else {}
+
+        def pair_with_masks(images: Sequence[Path]) -> Sequence[Column]:
+            for image in images:
                 if image not in mask_by_image:
-                    raise DataError(f"{image} has no mask of that name in {folder.root}")
-        pairs = [
-            (images, MaskColumn(folder.root, mask_by_image, images.paths, legend))
-            for images in image_columns
-        ]
-        return make_splits(folder, pairs)
+                    raise DataError(
+                        f"{image} has no mask of that name in {folder.root}. Add one, or leave the "
+                        "image out with --exclude"
+                    )
+            if not images:
+                return ()
+            masks = MaskColumn(folder.root, mask_by_image, images, legend)
+            return ImageColumn(folder.root, images), masks
+
+        left_out = list(splits.left_out)
+        validation = splits.validation
+        if splits.validates_on_test and mask_by_image.keys().isdisjoint(validation):
+            left_out += leave_out(validation, "a test split without masks")
+            validation = ()
+        others = sorted(set(folder.images).difference(files.images, files.image_by_mask))
+        left_out += leave_out(others, "instance masks")
+        return Splits(
+            pair_with_masks(splits.train),
+            pair_with_masks(validation),
+            left_out=left_out,
+            # The masks of images that are left out need no mention of their own.
+            other_files=[*legend_files, *splits.list_files, *files.image_by_mask],
+        )
 
 
 class _MaskFiles(NamedTuple):
@@ -87,16 +109,13 @@ def _index_masks_by_image(
     return mask_by_image
 
 
-def _read_legend(folder: ImageFolder) -> dict[int, str]:
+def _read_legend(path: Path) -> dict[int, str]:
     """Return class names by mask value, from lines with a name and either an index or a colour.
 
     A value is a colour packed as 0xRRGGBB. The index n counts as the grey (n, n, n).
     """
-    files = folder.find_metadata_files(_LEGEND_FILES)
-    if not files:
-        return {}
     legend = {}
-    for line in read_lines(files[0]).values():
+    for line in read_lines(path).values():
         # One line may mix separators, as in "car:128,0,0::", so this is not CSV.
         cells = [cell.strip(' "') for cell in re.split(r"[,;:\t]", line) if cell.strip()]
         numbers = [int(cell) for cell in cells if cell.isdecimal()]

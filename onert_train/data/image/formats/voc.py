@@ -14,10 +14,10 @@ from ...tabular.numbers import is_number, parse_number
 from ...text_files import UNDECODABLE, read_text
 from ..boxes import Box, BoxAnnotations, ImageBoxes
 from ..folder import ImageFolder, ImageMatcher
-from .boxes import PerImageBoxFormat
+from .boxes import BoxFormat
 
 
-class VocFormat(PerImageBoxFormat):
+class VocFormat(BoxFormat):
     """A folder with images and Pascal VOC XML files, at any depth."""
 
     def read_annotations(self, folder: ImageFolder) -> BoxAnnotations | None:

@@ -3,69 +3,145 @@
 Coordinates are fractions of the image. A YAML file may name the classes and declare the splits.
 """
 
-import re
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from ....errors import DataError, import_extra
-from ...base import DataFormat, DataPath, Splits
-from ...folders import filter_by_suffix, normalize_name
+from ....errors import DataError
+from ...base import DataFormat, DataPath, Splits, leave_out
+from ...folders import filter_by_suffix, list_files, sort_paths
 from ...labels import read_labels
-from ...splits import STANDARD_SPLITS, FilesBySplit
+from ...splits import FilesBySplit
 from ...tabular.numbers import is_number, parse_number
-from ...text_files import read_lines, read_text
+from ...text_files import read_lines
 from ..boxes import Box, BoxAnnotations, ImageBoxes
 from ..folder import ANNOTATION_FOLDER, ImageFolder, ImageMatcher
-from .boxes import PerImageBoxFormat
+from .boxes import BoxFormat, make_box_splits
+from .yolo_config import (
+    MAX_CLASSES,
+    YAML_SUFFIXES,
+    YoloConfig,
+    find_dataset_root,
+    list_declared_files,
+    read_yolo_config,
+    resolve_entry,
+)
 
-_YAML_SUFFIXES = (".yaml", ".yml")
 _USUAL_CONFIG_FILES = ("data.yaml", "dataset.yaml")
 _CLASS_LIST_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels", "labels.txt")
-MAX_CLASSES = 100_000  # For a dataset that does not name its classes.
+_BOX_CELLS = 5  # A class, x, y, width and height.
 
 
 class YoloConfigFormat(DataFormat):
-    """A YAML file such as `data.yaml`, which stands for the detection dataset in its folder."""
+    """A YAML file such as `data.yaml`, which says where a dataset's images are."""
 
     def matches(self, data: DataPath) -> bool:
-        return not data.is_folder and data.suffix in _YAML_SUFFIXES
+        return not data.is_folder and data.suffix in YAML_SUFFIXES
 
     def read(self, data: DataPath) -> Splits:
-        return data.read_folder(data.path.parent, "boxes", config_file=data.path)
+        config = read_yolo_config(data.path)
+        if config is None:
+            raise DataError(f"{data.path} has neither `names` nor `train`, as a YOLO dataset's has")
+        root = find_dataset_root(config)
+        files = list_declared_files(config, root) if config.entries["train"] else list_files(root)
+        excluded = [path for path in files if data.is_excluded(path, root)]
+        files = sort_paths(set(files).difference(excluded))
+        if not all(path.is_relative_to(root) for path in files):
+            root = root.resolve()
+            files = [path.resolve() for path in files]
+        common_root = Path(os.path.commonpath([root, *(path.parent for path in files)]))
+        folder = ImageFolder(common_root, files)
+        annotations = _read_labels(folder, config, root)
+        if annotations is None:
+            raise DataError(f"the images that {data.path} names in {root} have no YOLO label files")
+        splits = make_box_splits(folder, annotations)
+        left_out = [*splits.left_out, *leave_out(excluded, "excluded by --exclude")]
+        return splits._replace(left_out=left_out)
 
 
-class YoloFormat(PerImageBoxFormat):
+class YoloFormat(BoxFormat):
     """A folder with images and YOLO label files, at any depth."""
 
     def read_annotations(self, folder: ImageFolder) -> BoxAnnotations | None:
-        matcher = ImageMatcher(folder, folder.input_images)
-        images = {
-            path: matcher.find_for_file(path)
-            for path in filter_by_suffix(folder.files, [".txt"])
-            if path.name not in _CLASS_LIST_FILES
-        }
-        lines_by_file = {path: read_lines(path) for path, image in images.items() if image}
-        all_lines = (line for lines in lines_by_file.values() for line in lines.values())
-        if not any(is_number(line.split()[-1]) for line in all_lines):
-            return None  # The text files are something else, such as captions.
-        _require_no_orphans(folder, images)
-        config = _read_config(folder)
-        names = config.get("names") or _read_class_list(folder)
-        has_keypoints = "kpt_shape" in config
-        by_image: dict[Path, ImageBoxes] = {}
-        for path, image in images.items():
-            if not image:
-                continue
-            if image in by_image:
-                raise DataError(f"{path} is the second annotation of {image}")
-            boxes = [
-                _parse_box(line, f"{path}, line {number}", names, has_keypoints)
-                for number, line in lines_by_file[path].items()
-            ]
-            by_image[image] = ImageBoxes(boxes)
-        splits = _find_declared_splits(folder, config, matcher)
-        return BoxAnnotations("YOLO", by_image, list(lines_by_file), names, splits)
+        if not filter_by_suffix(folder.files, [".txt"]):
+            return None
+        config = next(filter(None, map(read_yolo_config, _list_config_files(folder))), None)
+        if config is None:
+            return _read_labels(folder, None, folder.root)
+        if config.file not in folder.files:  # The folder is one split of a larger dataset.
+            config = config._replace(entries={})
+        return _read_labels(folder, config, config.file.parent)
+
+
+def _read_labels(
+    folder: ImageFolder, config: YoloConfig | None, root: Path
+) -> BoxAnnotations | None:
+    """Read the label files, if there are any. `root` is what the YAML file's paths start from."""
+    matcher = ImageMatcher(folder, folder.input_images)
+    images = {
+        path: matcher.find_for_file(path)
+        for path in filter_by_suffix(folder.files, [".txt"])
+        if path.name not in _CLASS_LIST_FILES
+    }
+    cells_by_file = {
+        path: {number: _split_cells(line) for number, line in read_lines(path).items()}
+        for path, image in images.items()
+        if image
+    }
+    all_rows = {
+        f"{path}, line {number}": cells
+        for path, rows in cells_by_file.items()
+        for number, cells in rows.items()
+        if len(cells) > _BOX_CELLS or number == min(rows)
+    }
+    if not any(is_number(cells[-1]) for cells in all_rows.values()):
+        return None  # The text files are something else, such as captions.
+    _require_no_orphans(folder, images)
+    if config is None:
+        _require_no_keypoints(all_rows)
+
+    class_lists = [] if config and config.names else folder.find_metadata_files(_CLASS_LIST_FILES)
+    names = read_labels(class_lists[0]) if class_lists else list(config.names if config else ())
+    if not names and config and config.class_count:
+        names = [str(index) for index in range(config.class_count)]
+    has_keypoints = config is not None and config.has_keypoints
+    by_image: dict[Path, ImageBoxes] = {}
+    for path, image in images.items():
+        if not image:
+            continue
+        if image in by_image:
+            raise DataError(f"{path} is the second annotation of {image}")
+        boxes = [
+            _parse_box(cells[:_BOX_CELLS] if has_keypoints else cells, f"{path}, line {n}", names)
+            for n, cells in cells_by_file.pop(path).items()
+        ]
+        by_image[image] = ImageBoxes(boxes)
+    label_files = [path for path, image in images.items() if image]
+    other_files = [*class_lists[:1], *([config.file] if config else [])]
+    splits = _find_declared_splits(folder, config, root, matcher) if config else None
+    return BoxAnnotations("YOLO", by_image, label_files, names, splits, other_files=other_files)
+
+
+def _split_cells(line: str) -> list[str]:
+    cells = line.split()
+    if len(cells) == 1:
+        cells = line.replace(";", ",").split(",")
+    return [cell.rstrip(",") for cell in cells]
+
+
+def _require_no_keypoints(rows: Mapping[str, Sequence[str]]) -> None:
+    """Refuse lines that may be polygons as well as boxes with keypoints. Keys are locations.
+
+    Polygons differ in their number of points, while every object has the same number of keypoints.
+    """
+    long_rows = {location: cells for location, cells in rows.items() if len(cells) > _BOX_CELLS + 1}
+    if len(long_rows) < len(rows) or len({len(cells) for cells in long_rows.values()}) != 1:
+        return
+    location, cells = next(iter(long_rows.items()))
+    raise DataError(
+        f"{location} has {len(cells)} numbers, which may be a polygon or a box with keypoints. Add "
+        "a data.yaml with `names`, and with `kpt_shape` if they are keypoints"
+    )
 
 
 def _require_no_orphans(folder: ImageFolder, images: Mapping[Path, Path | None]) -> None:
@@ -76,83 +152,40 @@ def _require_no_orphans(folder: ImageFolder, images: Mapping[Path, Path | None])
             raise DataError(f"{path} has no image of that name in {folder.root}")
 
 
-def _read_class_list(folder: ImageFolder) -> list[str]:
-    files = folder.find_metadata_files(_CLASS_LIST_FILES)
-    return read_labels(files[0]) if files else []
-
-
-def _read_config(folder: ImageFolder) -> dict[str, Any]:
-    """Return the contents of the first YAML file that has `names`, with those as a list, or {}."""
-    for path in _list_config_files(folder):
-        yaml = import_extra("yaml", "images", "Reading YOLO's YAML file")
-        try:
-            config = yaml.load(read_text(path), yaml.BaseLoader)  # A class `no` stays a string.
-        except yaml.YAMLError as error:
-            raise DataError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-        if isinstance(config, dict) and (names := config.get("names")):
-            if isinstance(names, dict):
-                names = [names.get(str(index)) for index in range(len(names))]
-            if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
-                raise DataError(f"{path}: `names` must have a name for each class from 0")
-            return config | {"names": names}
-    return {}
-
-
 def _list_config_files(folder: ImageFolder) -> list[Path]:
     """Return the YAML files to try: those inside the root first, and among them the usual names."""
-    if folder.config_file:
-        return [folder.config_file]
-    other_names = {path.name.casefold() for path in filter_by_suffix(folder.files, _YAML_SUFFIXES)}
+    other_names = {path.name.casefold() for path in filter_by_suffix(folder.files, YAML_SUFFIXES)}
     files = folder.find_metadata_files(_USUAL_CONFIG_FILES)
     files += folder.find_metadata_files(other_names)
     return sorted(files, key=lambda path: folder.root not in path.parents)
 
 
 def _find_declared_splits(
-    folder: ImageFolder, config: Mapping[str, Any], matcher: ImageMatcher
+    folder: ImageFolder, config: YoloConfig, root: Path, matcher: ImageMatcher
 ) -> FilesBySplit | None:
-    """Return the YAML file's splits, or None without separate training and validation sets."""
+    """Return the images of each split that the YAML file declares, or None if it declares none."""
+    if not config.entries.get("train"):
+        return None
     splits: FilesBySplit = {}
-    for split in STANDARD_SPLITS:
-        entries = config.get(split, [])
-        splits[split] = []
-        for entry in entries if isinstance(entries, list) else [entries]:
-            splits[split] += _find_images(folder, str(entry), matcher)
-    training, validation = splits["train"], splits["val"]
-    return splits if training and validation and set(training).isdisjoint(validation) else None
+    for split, entries in config.entries.items():
+        images: list[Path] = []
+        for entry in entries:
+            path = resolve_entry(config, root, split, entry)
+            if path and path.is_dir():
+                images += [image for image in folder.input_images if image.is_relative_to(path)]
+            elif path:
+                images += matcher.read_image_list(path)
+        splits[split] = sort_paths(set(images))
+    if not splits["train"]:
+        raise DataError(f"{config.file} has `train: {config.entries['train'][0]}`, without images")
+    if splits["val"] == splits["train"]:  # Ultralytics needs a `val`, so small sets repeat `train`.
+        splits["val"] = []
+    return splits
 
 
-def _find_images(folder: ImageFolder, declared_path: str, matcher: ImageMatcher) -> list[Path]:
-    """Return the images in the folder, or in the list file, that a path in the YAML file names.
-
-    Such a path often begins on another machine, so the longest ending of it that exists is used.
-    """
-    names = [normalize_name(name) for name in re.split(r"[/\\]", declared_path) if name.strip(".")]
-    if not names:
-        return []
-    for path in folder.files:
-        if normalize_name(path.name) == names[-1]:
-            return matcher.read_image_list(path)
-    for start in range(len(names)):
-        ending = names[start:]
-        images = [
-            path
-            for path in folder.input_images
-            if folder.get_folder_names(path)[: len(ending)] == ending
-        ]
-        if images:
-            return images
-    return []
-
-
-def _parse_box(line: str, location: str, names: Sequence[str], has_keypoints: bool) -> Box:
-    """Parse a class and a box, which a score or keypoints may follow, or a class and a polygon."""
-    cells = line.split()
-    if len(cells) == 1:
-        cells = line.replace(";", ",").split(",")
-    cells = [cell.rstrip(",") for cell in cells]
-    if has_keypoints:
-        cells = cells[:5]
+def _parse_box(cells: Sequence[str], location: str, names: Sequence[str]) -> Box:
+    """Parse a class and a box, which a score may follow, or a class and a polygon."""
+    line = " ".join(cells)
     is_polygon = len(cells) > 6 and len(cells) % 2 == 1
     if not (len(cells) in (5, 6) or is_polygon) or not all(map(is_number, cells)):
         raise DataError(f"{location} has '{line:.60}', but needs a class, x, y, width and height")

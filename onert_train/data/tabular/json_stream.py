@@ -1,0 +1,22 @@
+"""Reading one list of a large JSON file item by item, so that memory does not grow with it."""
+
+import codecs
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ...errors import DataError, import_extra
+from ..columns import translate_read_errors
+from ..text_files import open_text
+
+
+def iterate_json_list(path: Path, key: str) -> Iterator[Any]:
+    """Yield the items of the list under a top-level key, or nothing if there is no such list."""
+    ijson = import_extra("ijson", "images", "Reading COCO's JSON")
+    with translate_read_errors(path), open_text(path) as text:
+        file = codecs.EncodedFile(text.buffer, "utf-8", text.encoding, errors="replace")
+        try:
+            yield from ijson.items(file, f"{key}.item", use_float=True)
+        except ijson.JSONError as error:
+            reason = str(error).splitlines()[0].strip(" .")
+            raise DataError(f"{path} is not JSON, or is cut short ({reason})") from None
