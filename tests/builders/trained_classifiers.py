@@ -5,8 +5,8 @@ from functools import cache
 import numpy as np
 
 from onert_train import Data, Settings, load
-from onert_train.circle.dataset_metadata import InputScaling
-from onert_train.circle.metadata_writer import build_tflite_metadata
+from onert_train.circle.dataset_metadata import InputScaling, Preprocessing
+from onert_train.circle.metadata_writer import MetadataChanges, build_tflite_metadata
 from onert_train.transforms.export import serialize_model
 from tests.support import blobs, cnn, mlp, require, state_of
 
@@ -84,8 +84,9 @@ def model_with_labels(names):
 def with_normalization(model, mean, std):
     """Return the model with this normalization only in TFLite metadata, as other tools write it."""
     state = state_of(model)
-    scalings = {state.graph.inputs[0]: InputScaling(mean, std, 0, 1, True)}
-    return load(b"".join(serialize_model(state, build_tflite_metadata(state.file, scalings, {}))))
+    steps = {state.graph.inputs[0]: Preprocessing(InputScaling(mean, std, 0, 1, True))}
+    metadata = build_tflite_metadata(state.file, MetadataChanges(steps, {}))
+    return load(b"".join(serialize_model(state, metadata)))
 
 
 def predict_classes(model, x):
