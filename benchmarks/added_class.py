@@ -17,29 +17,19 @@ from examples.mobilenetv2.prepare_data import (
     read_split,
     standardize,
 )
-from onert_train import Data, Observer, Settings, load
+from onert_train import Data, DataError, Settings, load
 
 from .common import add_shared_option
 
 NUM_OLD_CLASSES = 5
 
 
-class WarningWatcher(Observer):
-    """Notices the warning that the new class looks like the old ones."""
-
-    has_warned = False
-
-    def on_note(self, text: str) -> None:
-        if "do not stand out" in text:
-            self.has_warned = True
-
-
 def load_samples(split: str, classes: Iterable[int], count: int) -> Data:
-    """Return images of these classes, scaled to -1..1. Any new class gets the next free index."""
+    """Return images of these classes as pixels. Any new class gets the next free index."""
     images, labels = read_split(DATASET_FOLDER, split, 5000)
     rows = np.flatnonzero(np.isin(labels, list(classes)))[:count]
     pixels = standardize(images[rows], 224) * STD + MEAN
-    return Data(pixels / 127.5 - 1, np.minimum(labels[rows], NUM_OLD_CLASSES))
+    return Data(pixels, np.minimum(labels[rows], NUM_OLD_CLASSES))
 
 
 def main() -> None:
@@ -51,15 +41,17 @@ def main() -> None:
     base.fit(load_samples("train", old_classes, 500), settings)
     old_test = load_samples("t10k", old_classes, 500)
     print(f"Before: {base.evaluate(old_test).accuracy:.1%}\n")
-    print("| Added | Old classes | New class | Warned |\n|---|--:|--:|---|")
+    print("| Added | Old classes | New class |\n|---|--:|--:|")
     for new_class in range(NUM_OLD_CLASSES, len(CLASSES)):
         model = base.copy()
-        watcher = WarningWatcher()
-        model.fit(load_samples("train", [new_class], 40), Settings(add_classes=True), watcher)
+        try:
+            model.fit(load_samples("train", [new_class], 40), Settings(add_classes=True))
+        except DataError:
+            print(f"| {CLASSES[new_class]} | refused | |")
+            continue
         old_accuracy = model.evaluate(old_test).accuracy
         new_accuracy = model.evaluate(load_samples("t10k", [new_class], 200)).accuracy
-        warned = "yes" if watcher.has_warned else "no"
-        print(f"| {CLASSES[new_class]} | {old_accuracy:.1%} | {new_accuracy:.1%} | {warned} |")
+        print(f"| {CLASSES[new_class]} | {old_accuracy:.1%} | {new_accuracy:.1%} |")
 
 
 if __name__ == "__main__":

@@ -119,7 +119,7 @@ def test_aliases_work_and_a_typo_gets_a_suggestion(cli, project):
 
 
 def test_the_model_is_written_even_if_stdout_is_a_closed_pipe(project):
-    command = [*COMMAND, "m.tflite", "-o", "out.tflite"]
+    command = [*COMMAND, "m.tflite", "--data", "d.npz", "-o", "out.tflite"]
     with subprocess.Popen(command, cwd=project, stdout=subprocess.PIPE) as process:
         process.stdout.close()
     assert process.returncode == 0

@@ -20,6 +20,7 @@ class LinearClassifier(NamedTuple):
     weights: int
     bias: int
     offsets: list[int]  # Further biases, which separate operators add after the layer.
+    ends_in_softmax: bool
 
 
 def find_classifier(graph: Graph, output: int) -> LinearClassifier:
@@ -40,4 +41,6 @@ def find_classifier(graph: Graph, output: int) -> LinearClassifier:
                 if get_op_def(operation).roles.get(slot) is not ParameterRole.OFFSET:
                     raise SettingsError(f"--add-classes cannot extend {op_label(operation)}")
                 offsets.append(constant)
-    return LinearClassifier(features, weights, find_stored_tensor(graph, bias_input), offsets)
+    ends_in_softmax = any(operation.kind in ("SOFTMAX", "LOG_SOFTMAX") for operation in tail)
+    bias = find_stored_tensor(graph, bias_input)
+    return LinearClassifier(features, weights, bias, offsets, ends_in_softmax)

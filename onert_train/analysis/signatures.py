@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from ..errors import SettingsError
 from ..graph.ir import EntryPoint, Graph, RecurrentState, format_shape, match_name
 from ..state import ModelState
+from .parameters import WEIGHT_ROLES, classify_constants
 
 
 def list_signatures(graph: Graph) -> list[str]:
@@ -61,3 +62,31 @@ def _find_tensor(graph: Graph, indices: Sequence[int], name: str, kind: str) -> 
             f"its {kind}s are {known}"
         )
     return matches[0]
+
+
+def find_coupled_layers(graph: Graph) -> dict[str, set[int]]:
+    """Return the operators that cannot train without harming another signature, by its name.
+
+    That signature shares their weights, but also has weights of its own, which would no longer fit:
+    another head, or a copy into which the converter folded a factor or a transpose.
+    """
+    if len(graph.entries) < 2:
+        return {}
+    all_parameters = classify_constants(graph).parameters
+    coupled = {}
+    for entry in graph.entries:
+        if entry is graph.entry or not entry.names:
+            continue
+        shared_layers: set[int] = set()
+        has_own_weights = False
+        for parameter in all_parameters:
+            layers = [use.operation for use in parameter.uses]
+            if not any(layer.index in entry.operations for layer in layers):
+                continue
+            selected = {layer.index for layer in layers if graph.entry_contains(layer)}
+            shared_layers |= selected
+            if parameter.role in WEIGHT_ROLES and not selected:
+                has_own_weights = True
+        if shared_layers and has_own_weights:
+            coupled[entry.names[0]] = shared_layers
+    return coupled

@@ -3,7 +3,7 @@
 The field names are also the keys in reports, logs and checkpoints.
 """
 
-import sys
+import inspect
 import traceback
 import warnings
 from collections.abc import Mapping, Sequence
@@ -115,7 +115,7 @@ class StopRequested(KeyboardInterrupt):
 def _count_frames_in_package() -> int:
     """Return the `stacklevel` at which a warning from the caller points to the user's own code."""
     package = __name__.partition(".")[0]
-    for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1)), start=1):
+    for level, (frame, _) in enumerate(traceback.walk_stack(inspect.currentframe())):
         if frame.f_globals.get("__name__", "").partition(".")[0] != package:
             return level
     return 1

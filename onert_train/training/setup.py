@@ -13,6 +13,7 @@ import numpy as np
 
 from ..analysis.gradient_flow import explain_blocked_gradient, find_tensors_with_gradient
 from ..analysis.model_info import ModelInfo
+from ..analysis.signatures import find_coupled_layers
 from ..data.dataset import Dataset
 from ..data.leaks import drop_leaked_files
 from ..data.sampler import Sampler
@@ -100,8 +101,9 @@ def prepare_run(context: TaskContext, teacher: Teacher | None = None) -> Trainin
     task_settings = choose_task_settings(context, bound, sampler)
 
     selection = make_layer_selection(replace(settings, **task_settings))
+    frozen = {*bound.frozen_operators, *_protect_other_signatures(context)}
     selection = selection._replace(
-        head_operators=bound.head_operators, non_trainable_operators=bound.frozen_operators
+        head_operators=bound.head_operators, non_trainable_operators=frozen
     )
     reached = find_tensors_with_gradient(
         state.graph, bound.gradient_tensors, through_time=bound.time_steps > 1
@@ -126,6 +128,22 @@ def prepare_run(context: TaskContext, teacher: Teacher | None = None) -> Trainin
         task_settings=task_settings,
         teacher=teacher,
     )
+
+
+def _protect_other_signatures(context: TaskContext) -> set[int]:
+    """Return the operators to freeze for other signatures' sake, unless the user chose layers."""
+    settings = context.settings
+    frozen: set[int] = set()
+    for name, layers in find_coupled_layers(context.state.graph).items():
+        problem = f"the signature {name} shares layers with this one, but has weights of its own"
+        if settings.train or settings.train_last:
+            context.notifier.warn(f"{problem}. If the shared ones train, those may no longer fit.")
+        else:
+            context.notifier.info(
+                f"Some layers are frozen, since {problem}; --train overrides that."
+            )
+            frozen |= layers
+    return frozen
 
 
 def split_samples(setup: TrainingSetup, config: RunConfig, notifier: Notifier) -> TrainingSetup:

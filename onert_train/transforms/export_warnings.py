@@ -2,11 +2,9 @@
 
 from collections.abc import Collection
 
-from ..analysis.parameters import WEIGHT_ROLES, classify_constants
 from ..circle.positional_metadata import update_positional_metadata
 from ..errors import ModelError
 from ..graph.activation_ranges import ambiguous_activations
-from ..graph.ir import Graph
 from ..graph.ops import op_label
 from ..messages import Notifier
 from ..state import ModelState
@@ -27,7 +25,6 @@ def report_export_problems(state: ModelState, trained: Collection[int], notifier
         notifier.warn("only this signature gets the new head; the others keep theirs.")
     if state.new_head and state.new_head.isdisjoint(trained):
         notifier.warn("the new head is not among the trained operators.")
-    _stale_signature_warnings(state.graph, trained, notifier)
     _stale_metadata_warnings(state, notifier)
 
 
@@ -47,36 +44,6 @@ def _compatibility_warnings(state: ModelState, notifier: Notifier) -> None:
     for name, content in update_positional_metadata(file, build_subgraphs(state), {}).items():
         if content is None:
             notifier.warn(f"the metadata {name} no longer fits the graph, and is left out.")
-
-
-def _stale_signature_warnings(graph: Graph, trained: Collection[int], notifier: Notifier) -> None:
-    """Warn of each other signature that shares trained layers but also has weights of its own.
-
-    Those may be copies of trained weights into which the converter folded a factor or a transpose.
-    """
-    if len(graph.entries) < 2:
-        return
-    all_parameters = classify_constants(graph).parameters
-    for entry in graph.entries:
-        if entry is graph.entry or not entry.names:
-            continue
-        parameters = [
-            parameter
-            for parameter in all_parameters
-            if any(use.operation.index in entry.operations for use in parameter.uses)
-        ]
-        unshared_layers = [
-            parameter.uses[0].operation
-            for parameter in parameters
-            if parameter.role in WEIGHT_ROLES
-            and not any(graph.entry_contains(use.operation) for use in parameter.uses)
-        ]
-        if unshared_layers and any(parameter.tensor in trained for parameter in parameters):
-            notifier.warn(
-                f"the signature {entry.names[0]} shares layers that train, but also has "
-                f"weights of its own, as in {op_label(unshared_layers[0])}. Those stay, and may "
-                f"then no longer fit; check it with `eval --signature {entry.names[0]}`."
-            )
 
 
 def _stale_metadata_warnings(state: ModelState, notifier: Notifier) -> None:

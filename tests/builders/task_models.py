@@ -249,3 +249,12 @@ def make_text_classifier(
         mask = b.op("RESHAPE", b.op("CAST", inputs[1], dtype=np.float32), [1, length, 1])
         x = b.op("MUL", x, mask)
     return b.build(b.op("SOFTMAX", dense(b, b.op("MEAN", x, [1]), 2)), format="tflite")
+
+
+def make_recurrent_model():
+    """Return one step of an RNN, whose state goes in as "h" and comes out as "next"."""
+    b = GraphBuilder()
+    x = b.input((1, 4), name="x")
+    state = b.input((1, 8), name="h")
+    new_state = b.op("TANH", b.op("ADD", dense(b, x, 8), dense(b, state, 8, seed=1)), name="next")
+    return b.build(dense(b, new_state, 2, name="y"), new_state, format="tflite")

@@ -1,6 +1,7 @@
 """No command overwrites its inputs, and a failed run still saves what it has learned."""
 
 import errno
+import json
 import os
 import re
 from pathlib import Path
@@ -31,8 +32,8 @@ def read_all_files(folder):
         [*TRAIN, "--sample-weights", "w.txt", "--report", "w.txt"],
         [*TRAIN, "--labels", "names.txt", "--log", "names.txt"],
         [*ARRAYS, "--validation-data", "d.npz", "-o", "d.npz"],
-        ["m.tflite", "--data", ".", "-o", "y.npy"],
-        ["c.tflite", "--data", "photos", "--plot", "photos/daisy/0.png"],
+        ["m.tflite", "--data", ".", "--exclude", "*.npz", "--exclude", "photos", "-o", "y.npy"],
+        ["c.tflite", "--data", "photos", "--input-range", "0..1", "--plot", "photos/daisy/0.png"],
         [*RAW_FILES, "--export_circle", "x.bin"],
         ["eval", *ARRAYS, "--report", "y.npy"],
         ["eval", *ARRAYS, "--report", "m.tflite"],
@@ -64,7 +65,7 @@ def test_a_report_may_not_overwrite_the_teacher(cli, project, command):
 
 def test_an_earlier_output_in_the_data_folder_may_be_overwritten(cli, project):
     for _ in range(2):
-        cli("predict", "m.tflite", "--data", ".", "-o", "p.npy")
+        cli("predict", "m.tflite", "--data", ".", "--exclude", "[dp].np?", "-o", "p.npy")
     assert np.load("p.npy").shape == (60, 3)
 
 
@@ -91,21 +92,54 @@ def test_a_full_disk_leaves_the_old_file_intact(cli, project, monkeypatch):
     assert set(project.iterdir()) == files_before
 
 
-def test_a_worse_model_gets_a_warning_and_the_overwritten_source_a_backup(cli, project):
+DIVERGING = ["good.tflite", "--data", "d.npz", "--learning-rate", 3, "--epochs", 2]
+
+
+def test_a_worse_model_exits_3_and_is_saved_under_another_name(cli, project):
+    blob_model().save("good.tflite")
+    Path("out.tflite").write_text("the last good result")
+    result = cli(*DIVERGING, "-o", "out.tflite", "--report", "r.json", status=3)
+    assert Path("out.tflite").read_text() == "the last good result"
+    assert "out.rejected.tflite" in result.err
+    assert changed(constants(blob_model()), load("out.rejected.tflite"))
+    assert json.loads(Path("r.json").read_text())["is_worse"]
+
+
+def test_a_worse_model_exits_3_without_an_output_too(cli, project):
+    blob_model().save("good.tflite")
+    cli(*DIVERGING, status=3)
+
+
+def test_allow_worse_writes_the_model_and_backs_up_an_overwritten_source(cli, project):
     blob_model().save("good.tflite")
     source = Path("good.tflite").read_bytes()
-    diverging = ["--learning-rate", 3, "--epochs", 2]
-    out = cli("good.tflite", "--data", "d.npz", *diverging, "-o", "good.tflite").out
+    out = cli(*DIVERGING, "--allow-worse", "-o", "good.tflite").out
     assert "Warning: the trained model is worse" in out
     assert Path("good.before.tflite").read_bytes() == source != Path("good.tflite").read_bytes()
+
+
+def test_a_model_is_not_written_if_the_data_was_forgotten(cli, project):
+    assert "--data" in cli("m.tflite", "-o", "out.tflite", status=1).err
+    assert not Path("out.tflite").exists()
+    assert "smoke run" in cli("m.tflite").out
 
 
 def test_a_smoke_run_that_overwrites_its_source_makes_a_backup(cli, project):
     path = project / "good.tflite"
     blob_model().save(path)
     source = path.read_bytes()
-    cli(path, "-o", path)
+    cli(path, "--allow-worse", "-o", path)
     assert path.with_name("good.before.tflite").read_bytes() == source
+
+
+def test_warnings_stand_again_at_the_end_and_the_closing_figures_once(cli, project):
+    x, y = blobs()
+    np.savez("sorted.npz", x=x[np.argsort(y)], y=np.sort(y))
+    split = ["--validation-split", 0.2, "--no-shuffle", "--allow-worse", "--report", "r.json"]
+    out = cli("m.tflite", "--data", "sorted.npz", *split).out
+    assert out.count("misses the classes") == 2
+    assert "misses the classes" in out.partition("Wrote r.json")[2]
+    assert "Final model" not in out  # The table of before and after has those figures.
 
 
 @pytest.mark.parametrize("error", [MemoryError(), OSError("gone")])

@@ -74,7 +74,7 @@ def test_classifier_mistakes_are_its_wrong_predictions_sorted_by_loss(cli, tmp_p
     # A spreadsheet would run this name as a formula, so CSV files put an apostrophe before it.
     (tmp_path / "d/rose").rename(tmp_path / "d/=rose")
     cnn().save("m.tflite")
-    cli("m.tflite", "--data", "d", *TRAIN_FLAGS, "--epochs", 0)
+    cli("m.tflite", "--data", "d", *TRAIN_FLAGS, "--epochs", 0, "--input-range", "0..255")
     cli("predict", "new.tflite", "d", "-o", "p.csv")
     predictions = read_csv(tmp_path / "p.csv")
     wrong = {row["sample"] for row in predictions if row["label"].lstrip("'") not in row["sample"]}

@@ -96,13 +96,13 @@ def test_weights_in_variables_train_through_the_signature_that_only_reads_them()
 
 def test_a_new_head_changes_only_one_signature_with_a_message(cli):
     two_signatures().save("m.tflite")
-    out = cli("m.tflite", "--signature", "four", "--num-classes", 5, "-o", "out.tflite").out
+    np.savez("d.npz", x=X, y=np.arange(32) % 5)
+    options = ["--signature", "four", "--data", "d.npz", "--num-classes", 5]
+    out = cli("m.tflite", *options, "-o", "out.tflite").out
     assert "only this signature gets the new head" in out
     model = load("out.tflite")
-    assert (run_signature(model, "one").shape, run_signature(model, "four", 4).shape) == (
-        (32, 2),
-        (32, 5),
-    )
+    assert run_signature(model, "four", 4).shape == (32, 5)
+    assert np.array_equal(run_signature(model, "one"), run_signature(two_signatures(), "one"))
 
 
 def test_an_unknown_signature_is_refused_with_the_known_ones():
@@ -110,7 +110,8 @@ def test_an_unknown_signature_is_refused_with_the_known_ones():
         two_signatures().predict(X, Settings(signature="two"))
 
 
-def test_unshared_weights_in_another_signature_give_a_warning():
+@pytest.mark.parametrize("train", [(), ("0-",)])
+def test_another_signature_with_its_own_weights_is_left_intact_by_default(train):
     def network(b, factor):
         hidden = dense(b, b.input((1, 3), name="x"), 8, activation="RELU")
         return b.op("FULLY_CONNECTED", hidden, factor * normal(2, 8), None, name="y")
@@ -118,9 +119,12 @@ def test_unshared_weights_in_another_signature_give_a_warning():
     b = SubgraphBuilder()
     other = SubgraphBuilder(b.others)
     b.others.append(other.graph(network(other, 0.5)))
-    for model, warns in (b.model(network(b, 1), one=0, half=1), True), (two_signatures(), False):
-        model.fit(None, Settings(epochs=1), recorder := Recorder())
-        assert recorder.said("weights of its own") == warns
+    model = b.model(network(b, 1), one=0, half=1)
+    before = run_signature(model, "half")
+    history = model.fit(Data(X, Y), replace(SETTINGS, train=train), recorder := Recorder())
+    assert history.after.loss < history.before.loss / 2
+    assert np.array_equal(run_signature(model, "half"), before) == (not train)
+    assert recorder.said("may no longer fit") == bool(train)
 
 
 def test_a_constant_output_is_not_trained_with_an_equal_bias():

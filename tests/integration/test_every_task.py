@@ -108,6 +108,7 @@ def test_two_ranks_give_the_metrics_of_one_process(case, tmp_path):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in case.data_options.items()]
     flags += ["--num-classes=auto", "--epochs=2", "--batch-size=4", "--learning-rate=0.01"]
     flags += ["--validation-split=0.25", f"--data={case.data_path}", "--report=r.json"]
+    flags.append("--allow-worse")  # A few validation samples may favour the untrained head.
     command = [require("mpiexec", program=True), "-n", "2", *COMMAND, "m.tflite", "--distributed"]
     subprocess.run([*command, *flags], cwd=tmp_path, check=True, capture_output=True)
 

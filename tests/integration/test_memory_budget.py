@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from onert_train import GraphBuilder
+from tests.builders.task_models import make_recurrent_model, make_segmenter
 from tests.support import COMMAND, ROOT, assert_close, cnn, dense, mlp, needs_linux, normal, require
 
 pytestmark = needs_linux  # The peak memory is read from /proc.
@@ -42,6 +43,13 @@ def train_within_budget(folder, budget_mb, *arguments):
     return budget_mb
 
 
+def measure_peak_mb(folder, *arguments):
+    """Run a command that must succeed, and return its peak memory."""
+    polled = ["sh", "-c", POLL_PEAK_MEMORY, "sh", *COMMAND, *arguments]
+    process = subprocess.run(polled, cwd=folder, capture_output=True, text=True, check=True)
+    return max(map(int, re.findall(r"VmHWM:\s+(\d+)", process.stdout))) / 1024
+
+
 @pytest.mark.parametrize(("suffix", "max_budget_mb"), [("png", 300), ("jpg", 200)])
 def test_the_budget_covers_decoding_a_large_image(tmp_path, suffix, max_budget_mb):
     image = require("PIL.Image")
@@ -51,7 +59,8 @@ def test_the_budget_covers_decoding_a_large_image(tmp_path, suffix, max_budget_m
         folder.mkdir(parents=True)
         image.new("RGB", (8, 8)).save(folder / "1.png")
     image.new("RGB", (8000, 6000)).save(tmp_path / f"photos/val/a/2.{suffix}")
-    assert train_within_budget(tmp_path, 200, "--data", "photos") <= max_budget_mb
+    options = ["--data", "photos", "--input-range", "0..1", "--allow-worse"]
+    assert train_within_budget(tmp_path, 200, *options) <= max_budget_mb
 
 
 def test_the_budget_covers_millions_of_samples(tmp_path):
@@ -68,6 +77,21 @@ def test_the_budget_covers_many_classes(tmp_path):
     assert train_within_budget(tmp_path, 150, "--data", "d.npz") == 150
 
 
+def test_the_budget_covers_a_long_sequence(tmp_path):
+    make_recurrent_model().save(tmp_path / "m.tflite")
+    np.savez(tmp_path / "d.npz", x=normal(8, 1000, 4), y=normal(8, 1000, 2))
+    options = ["--data", "d.npz", "--state", "h=next", "--validation-split", "0.25"]
+    assert train_within_budget(tmp_path, 100, *options, "--allow-worse") < 150
+
+
+@pytest.mark.parametrize("suffix", ["npy", "npz"])
+def test_the_budget_covers_writing_predictions(tmp_path, suffix):
+    make_segmenter().save(tmp_path / "m.tflite")
+    np.save(tmp_path / "x.npy", np.zeros((3000, 48, 48, 3), np.uint8))  # The masks take 138 MB.
+    arguments = ["predict", "m.tflite", "x.npy", "-o", f"y.{suffix}", "--memory-budget", "100MB"]
+    assert measure_peak_mb(tmp_path, *arguments) <= 100
+
+
 def measure_smoke_run(model_path, *options):
     """Train for one epoch in a new process. Return its report and its peak memory in MB."""
     script = (
@@ -76,7 +100,7 @@ def measure_smoke_run(model_path, *options):
     )
     report = model_path.with_name("report.json")
     arguments = [model_path, "--epochs", 1, "--batch-size", 4, "--threads", 2, "--report", report]
-    arguments += ["-o", model_path.with_name("out.circle"), *options]
+    arguments += ["--allow-worse", "-o", model_path.with_name("out.circle"), *options]
     command = [sys.executable, "-c", script, *map(str, arguments)]
     process = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True)
     peak_kb = int(re.search(r"VmHWM:\s*(\d+)", process.stdout)[1])

@@ -7,7 +7,7 @@ import pytest
 
 from onert_train import Data, Settings, load
 from tests.graph.subgraph_models import SubgraphBuilder, increment, run_litert_frame_by_frame
-from tests.integration.test_real_models import TESTED_ELSEWHERE, make_synthetic_inputs
+from tests.integration.test_real_models import TESTED_ELSEWHERE, as_unscaled, make_synthetic_inputs
 from tests.support import assert_close, needs_shared, normal, require, run_litert, shared_model
 
 pytestmark = needs_shared
@@ -16,7 +16,8 @@ pytestmark = needs_shared
 @pytest.mark.parametrize("name", TESTED_ELSEWHERE)
 def test_smoke_run_and_gradient_check_pass(cli, name):
     train_last = "--train-last", 12
-    cli(shared_model(name), "--epochs", 1, "--batch-size", 1, "-o", "out.tflite", *train_last)
+    write_anyway = "--allow-worse", "-o", "out.tflite"
+    cli(shared_model(name), "--epochs", 1, "--batch-size", 1, *write_anyway, *train_last)
     assert "Passed" in cli("check", "out.tflite", *train_last).out
 
 
@@ -57,7 +58,8 @@ def test_yamnet_learns_tones_with_its_spectrogram_frozen():
     before = run_litert(model.to_bytes(), [x])[0][:, 0]
     np.testing.assert_allclose(model.predict(x)[0], before, atol=0.1)
     assert "mel_spectrogram" not in model.weights()
-    model.fit(Data(x, y), Settings(epochs=40, learning_rate=1e-3, train_last=2))
+    settings = Settings(epochs=40, learning_rate=1e-3, train_last=2, loss_weight="teacher=0")
+    model.fit(Data(x, y), settings)
     after = run_litert(model.to_bytes(), [x])[0][:, 0]
     assert before.argmax(1).tolist() != [0, 1, 2, 3]
     assert after.argmax(1).tolist() == [0, 1, 2, 3]
@@ -91,7 +93,8 @@ def test_ssd_learns_a_detection():
         return run_litert(model.to_bytes(), x)[1].ravel()[0]
 
     assert predict_top_class() != target_class
-    model.fit(Data(x, [boxes, scores]), Settings(epochs=25, learning_rate=1e-3, train_last=12))
+    settings = Settings(epochs=25, learning_rate=1e-3, train_last=12)
+    model.fit(as_unscaled(x, [boxes, scores]), settings)
     assert predict_top_class() == target_class
 
 

@@ -90,6 +90,11 @@ def make_synthetic_inputs(model, count):
     return [feed.column.read(np.arange(count)) for feed in sampler.inputs]
 
 
+def as_unscaled(inputs, targets=()):
+    """Return data that goes into the model as it is, whatever normalization its file states."""
+    return Data(inputs, targets, input_mean=0, input_std=1)
+
+
 def run_reference_runtime(name, path, inputs):
     """Return the outputs of the file at `path`: from onert for circle, from LiteRT for TFLite."""
     if name == NO_REFERENCE_RUNTIME:
@@ -118,7 +123,7 @@ def assert_learns(name, num_samples, output_path):
 
     targets = [make_target(output) for output in before]
     settings = Settings(epochs=goal.steps, batch_size=num_samples, learning_rate=goal.learning_rate)
-    model.fit(Data(inputs, targets), settings)
+    model.fit(as_unscaled(inputs, targets), settings)
     model.save(output_path)
     after = run_reference_runtime(name, output_path, inputs)
     for old, new, target in zip(before, after, targets, strict=True):
@@ -135,12 +140,13 @@ def test_float32_models_pass_the_gradient_check_train_and_match_their_runtime(cl
     is_large = sum(state_of(load(path)).report.flops.values()) > 1e8
     batch_sizes = (1, 3) if is_large else (1, 3, 32)
     for batch_size in batch_sizes:
-        cli(path, "--epochs", 1, "--batch-size", batch_size, "-o", output_path)
+        cli(path, "--epochs", 1, "--batch-size", batch_size, "--allow-worse", "-o", output_path)
     assert output_path.read_bytes() != path.read_bytes()
     if name != NO_REFERENCE_RUNTIME:
         model = load(output_path)
         inputs = make_synthetic_inputs(model, 2)
-        assert_close(model.predict(inputs), run_reference_runtime(name, output_path, inputs), 1e-4)
+        expected = run_reference_runtime(name, output_path, inputs)
+        assert_close(model.predict(as_unscaled(inputs)), expected, 1e-4)
 
 
 @pytest.mark.parametrize("name", FLOAT32)

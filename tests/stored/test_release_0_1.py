@@ -54,7 +54,9 @@ def test_a_checkpoint_resumes_to_the_results_of_the_release(name, backend, tmp_p
     expected = EXPECTED[name]
     shutil.copyfile(f"{name}.otc", tmp_path / "checkpoint-000001.otc")
     recorder = StepRecorder()
-    settings = Settings(**run.settings, checkpoint_dir=str(tmp_path), backend=backend)
+    # That release ended with its last weights, even if they were worse than the first.
+    options = {"checkpoint_dir": str(tmp_path), "backend": backend, "allow_worse": True}
+    settings = Settings(**run.settings, **options)
 
     history = load(run.model).fit(run.data, settings, recorder)
 

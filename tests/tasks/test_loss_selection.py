@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from onert_train import Data, Settings, SettingsError
-from tests.support import Recorder, blobs, mlp, normal
+from onert_train import Data, DataError, GraphBuilder, Settings, SettingsError
+from tests.support import blobs, mlp, normal
 from tests.training.formulas import softmax
 
 
@@ -17,8 +17,7 @@ from tests.training.formulas import softmax
         (None, normal(6, 3), "mse"),
         (None, normal(6, 3) > 0, "bce"),
         ("LOGISTIC", softmax(normal(6, 3)), "bce"),
-        ("LOGISTIC", normal(6, 3), "mse"),
-        ("TANH", normal(6, 3), "mse"),
+        ("TANH", np.tanh(normal(6, 3)), "mse"),
     ],
 )
 def test_the_default_loss_follows_from_the_activation_and_the_targets(activation, targets, loss):
@@ -26,11 +25,21 @@ def test_the_default_loss_follows_from_the_activation_and_the_targets(activation
     assert evaluation.outputs[0].loss_name == loss
 
 
-def test_targets_outside_the_range_of_a_sigmoid_get_a_warning():
+@pytest.mark.parametrize("activation", ["LOGISTIC", "TANH", "RELU6"])
+def test_targets_that_the_output_cannot_reach_are_refused(activation):
     x, y = blobs()
-    recorder = Recorder()
-    mlp(activation="LOGISTIC").fit(Data(x, 255 * np.eye(3)[y]), Settings(epochs=0), recorder)
-    assert recorder.said("values outside 0 to 1")
+    with pytest.raises(DataError, match="targets from 0 to 255, but the output 'y' can only give"):
+        mlp(activation=activation).fit(Data(x, 255 * np.eye(3)[y]))
+
+
+def test_pixel_targets_for_an_output_that_is_clipped_to_1_are_refused():
+    b = GraphBuilder()
+    y = b.op("CONV_2D", b.input((1, 8, 8, 3)), np.eye(3).reshape(3, 1, 1, 3), np.zeros(3))
+    model = b.build(b.op("MINIMUM", b.op("RELU", y), np.float32([1])), format="tflite")
+    pixels = np.random.default_rng(0).integers(0, 256, (8, 8, 8, 3), np.uint8)
+    with pytest.raises(DataError, match="can only give 0 to 1"):
+        model.fit(Data(pixels, pixels, input_range="0..1"))
+    assert model.evaluate(Data(pixels, pixels / 255, input_range="0..1")).loss < 1e-9
 
 
 def test_a_custom_loss_that_mixes_samples_is_refused():

@@ -2,12 +2,7 @@
 
 import pytest
 
-from onert_train import Data, GraphBuilder, Settings
-from tests.builders.flatbuffer_edits import (
-    read_metadata_entries,
-    read_operator_version,
-    with_metadata,
-)
+from onert_train import Data, GraphBuilder, Settings, SettingsError
 from tests.builders.reference_runtimes import (
     open_onert_session,
     predict_with_litert,
@@ -59,16 +54,16 @@ def train_added_bias(model, path):
     return x, model.predict(x)[0], recorder
 
 
-@pytest.mark.parametrize("kind", ["float32", "int8"])
-def test_a_bias_on_a_transposed_convolution_raises_its_version(kind, tmp_path):
-    model = with_metadata(upsampler("tflite", kind), min_runtime_version=b"1.9.0".ljust(16, b"\0"))
-    assert read_operator_version(model, "TRANSPOSE_CONV") < 3
-    x, y, recorder = train_added_bias(model, path := tmp_path / "m.tflite")
-    assert read_operator_version(model, "TRANSPOSE_CONV") == 3
-    assert read_metadata_entries(model)["min_runtime_version"].rstrip(b"\0") == b"2.3.0"
-    assert recorder.said("but onert does not")
+def test_every_runtime_loads_a_tflite_file_with_an_added_bias(tmp_path):
+    x, y, _ = train_added_bias(upsampler("tflite"), path := tmp_path / "m.tflite")
+    assert open_onert_session(path).output_size() == 1
     for runtime in predict_with_litert, predict_with_micro:
-        assert_close(runtime(path, x), y, 0.01 if kind == "int8" else 1e-5)
+        assert_close(runtime(path, x), y)
+
+
+def test_an_integer_transposed_convolution_gets_no_bias_that_onert_would_refuse(tmp_path):
+    with pytest.raises(SettingsError, match="nothing would train"):
+        train_added_bias(upsampler("tflite", "int8"), tmp_path / "m.tflite")
 
 
 @pytest.mark.parametrize("activation", ["NONE", "RELU"])

@@ -51,10 +51,11 @@ def test_the_file_stores_class_names_and_normalization(cli, format, tmp_path):
         (expected,) = run_onert(path, [scaled])
     assert (expected.argmax(axis=-1).ravel() == y).all()
     for candidate in model, pickle.loads(pickle.dumps(model)):
-        # Raw pixels are normalized, and inputs that are normalized already are left as they are.
-        for inputs in x, x.astype(np.float32), scaled, x[:1].astype(np.float64), scaled[:1]:
+        for inputs in x, x.astype(np.float32), x[:1].astype(np.float64):
             (output,) = candidate.predict(inputs)
             assert output == pytest.approx(expected[: len(inputs), 0], abs=1e-4)
+        (output,) = candidate.predict(Data(scaled, input_mean=0, input_std=1))
+        assert output == pytest.approx(expected[:, 0], abs=1e-4)
 
 
 def test_a_tflite_file_stores_them_in_standard_tflite_metadata(tmp_path):
@@ -105,7 +106,7 @@ def test_a_file_without_names_or_normalization_keeps_its_size():
     assert len(model.to_bytes()) == size
 
 
-@pytest.mark.parametrize(("entry", "message"), [(b"[1", "damaged"), (b'{"format": 2}', "upgrade")])
+@pytest.mark.parametrize(("entry", "message"), [(b"[1", "damaged"), (b'{"format": 3}', "upgrade")])
 def test_a_damaged_or_newer_metadata_entry_is_an_error(entry, message):
     model = load(b"".join(serialize_model(state_of(mlp()), {"onert_train": entry})))
     with pytest.raises(ModelError, match=message):

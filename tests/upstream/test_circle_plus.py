@@ -17,7 +17,7 @@ def test_stored_settings_apply_to_every_run_and_flags_override_them(cli, raw_dat
     cli("m.circle", *RAW_FILES, *TRAINING_FLAGS, *flags, "--export_circleplus", "plus.circle")
     assert "trainable_ops = (1, 2)" in cli("dump", "plus.circle").out
 
-    cli("plus.circle", "--batch-size", 4, "--report", "r.json", "-o", "o.circle")
+    cli("plus.circle", "--batch-size", 4, "--report", "r.json", "--allow-worse", "-o", "o.circle")
     settings = json.loads(Path("r.json").read_text())["settings"]
     expected = {"learning_rate": 0.01, "loss": "mse", "batch_size": 4, "epsilon": 1e-7}
     assert {name: settings[name] for name in expected} == expected
@@ -28,7 +28,8 @@ def test_stored_settings_apply_to_every_run_and_flags_override_them(cli, raw_dat
 
 
 def test_an_optimizer_that_circle_plus_lacks_is_refused(cli, raw_dataset):
-    result = cli("m.circle", "--optimizer", "adamw", "--export_circleplus", "p.circle", status=1)
+    flags = ["--optimizer", "adamw", "--epochs", 0]
+    result = cli("m.circle", *flags, "--export_circleplus", "p.circle", status=1)
     assert "holds sgd or adam" in result.err
 
 

@@ -29,8 +29,8 @@ class ClassifyTask(StandardTask):
     def adapt_head(self, context: TaskContext) -> HeadChange:
         """Apply `--num-classes` or `--add-classes`. A model without a head first gets one."""
         settings = context.settings
-        targets = context.dataset.first_target
-        if settings.num_classes and not settings.loss_at and _may_be_sample_classes(targets):
+        wants_head = settings.num_classes and not settings.loss_at
+        if wants_head and _may_be_sample_classes(targets := context.dataset.first_target):
             state = ensure_head(context.state, may_pool=targets is not None)
             if state is not context.state:
                 context.notifier.info("The model ends in features, so a head is added after them.")

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...analysis.classifier import find_classifier
 from ...data.sampler import Sampler
-from ...errors import SettingsError
+from ...errors import DataError, SettingsError
 from ...graph.ir import Tensor
 from ...graph.storage import real_values, round_to_quantization
 from ...kernels.arrays import Array
@@ -21,6 +21,7 @@ from ...tasks.outputs.class_names import format_list
 from ..run import Run
 from ..setup import TrainingSetup
 from ..trainer import Trainer
+from .resemblance import Resemblance
 from .synthetic_negatives import make_synthetic_negatives, push_into_old_classes
 
 # Ordinary training needs this many samples of each old class, and at least this share of the
@@ -37,12 +38,6 @@ _FIRST_MOMENT_WEIGHT = 0.1  # Adam's 1 - beta1.
 _SECOND_MOMENT_STEPS = 100  # The second moment is a mean over about this many steps.
 _EPSILON = 1e-8
 
-# A new class's bias is set so that it wins on a share of its samples, the recall. That follows the
-# separability, linearly between these points: a model that hardly tells the new samples from their
-# distorted copies hardly tells them from the old classes, so recall costs accuracy on those.
-_LOW_SEPARABILITY = 0.9
-_HIGH_SEPARABILITY = 0.97
-_RECALL_RANGE = (0.7, 0.92)
 _LOGIT_MARGIN = 0.1  # Rounding must not undo a win.
 
 
@@ -91,14 +86,18 @@ def imprint(run: Run) -> None:
     negatives, separability = make_synthetic_negatives(
         samples.subset(is_new), features[is_new], extract_features, seed
     )
-    recall = np.interp(separability, (_LOW_SEPARABILITY, _HIGH_SEPARABILITY), _RECALL_RANGE)
+    is_unmeasured = not _validates_old_classes(setup)
 
     with trainer.executable.limit_threads():
         negatives = push_into_old_classes(negatives, old_weights, old_bias, seed)
         features = np.concatenate([features, negatives])
         # The negatives get label 0.
         labels = np.pad(labels, (0, len(negatives)))
-        best_old_logits = (features @ old_weights.T + old_bias).max(axis=1)
+        old_logits = features @ old_weights.T + old_bias
+        best_old_logits = old_logits.max(axis=1)
+        if not head.ends_in_softmax:
+            # An app may put each logit through a sigmoid, and then gives only classes above 0.
+            best_old_logits = np.maximum(best_old_logits, 0)
         new_labels = np.unique(labels[labels > 0])  # A class without samples still never wins.
         new_rows = num_old + new_labels - 1
         consecutive_labels = np.searchsorted(np.r_[0, new_labels], labels)
@@ -106,11 +105,30 @@ def imprint(run: Run) -> None:
         _round_to_shared_scale(weights, graph.tensors[head.weights])
         for label, row in zip(new_labels, new_rows, strict=True):
             in_class = labels == label
+            resemblance = Resemblance.from_logits(old_logits[in_class], separability)
+            if is_unmeasured and resemblance.endangers_old_classes() and not run.config.allow_worse:
+                raise _make_resemblance_error(setup, row, resemblance.nearest_class)
+            recall = resemblance.choose_recall()
             margins = features[in_class] @ weights[row] + offsets[row] - best_old_logits[in_class]
             bias[row] = -np.quantile(margins, 1 - recall, method="lower") + _LOGIT_MARGIN
     trainer.assign_weights({index: parameters[index] for index in (head.weights, head.bias)})
     run.use_trained_weights()
-    _report_imprinting(run, _find_scarce_classes(classes, num_old), separability)
+    _report_imprinting(run, _find_scarce_classes(classes, num_old), is_unmeasured)
+
+
+def _validates_old_classes(setup: TrainingSetup) -> bool:
+    """Return whether the validation data shows what the old classes lose."""
+    classes = setup.task.read_sample_classes(setup.validation) if setup.validation else None
+    return classes is not None and bool((classes < setup.kept_classes).any())
+
+
+def _make_resemblance_error(setup: TrainingSetup, new_class: int, old_class: int) -> DataError:
+    names = setup.task.objectives[0].class_names
+    return DataError(
+        f"to this model, '{names[new_class]}' looks like old classes such as '{names[old_class]}', "
+        f"and would take over their samples. Add {_MIN_OLD_CLASS_SAMPLES} or more samples of each "
+        "old class to the data, or give --allow-worse"
+    )
 
 
 def _choose_samples(classes: Array, num_old: int, seed: int) -> Array:
@@ -170,7 +188,7 @@ def _round_to_shared_scale(weights: Array, tensor: Tensor) -> None:
         weights[...] = round_to_quantization(tensor, weights, tensor.quantization)
 
 
-def _report_imprinting(run: Run, scarce_classes: Array, separability: float) -> None:
+def _report_imprinting(run: Run, scarce_classes: Array, is_unmeasured: bool) -> None:
     class_names = run.setup.task.objectives[0].class_names
     scarce = format_list(class_names[index] for index in scarce_classes.tolist())
     run.notifier.info(
@@ -178,8 +196,7 @@ def _report_imprinting(run: Run, scarce_classes: Array, separability: float) -> 
         f"weights were fitted. Some old samples would do better: with {_MIN_OLD_CLASS_SAMPLES} of "
         "each class, and a quarter as many as of a new one, the whole model trains."
     )
-    if separability < _HIGH_SEPARABILITY:
-        run.notifier.warn(
-            "the new samples do not stand out clearly for this model, so they may take "
-            "over old classes that look alike. Check those with --validation-data or `eval`."
+    if is_unmeasured:
+        run.notifier.info(
+            "Nothing here measures the old classes; --validation-data with samples of them does."
         )

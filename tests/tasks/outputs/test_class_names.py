@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onert_train import Data, DataError, Settings, load
+from onert_train import Data, DataError, GraphBuilder, Settings, load
 from tests.builders.trained_classifiers import (
     FLOWER_CLASSES,
     flower_images,
@@ -40,7 +40,7 @@ def test_numbers_in_folder_names_are_class_indices(tmp_path, folders):
     assert model.fit(data, Settings(epochs=1), recorder).before.accuracy == 1
     x, y = flower_images(FLOWER_CLASSES[3:], seed=1)
     assert (predict_classes(model, x) == y + 3).all()
-    assert recorder.said("no sample of 3 of the 5 classes")
+    assert recorder.said("no sample of 3 of the model's classes")
     assert model.labels[3:] == ([] if folders[0] == "3" else FLOWER_CLASSES[3:])
     assert load(model.to_bytes()).evaluate(data).accuracy == 1
 
@@ -50,7 +50,8 @@ def test_numbered_folders_are_sorted_as_numbers(tmp_path):
         tmp_path / "photos", {str(number): "rose" for number in range(12)}, 1
     )
     write_flower_folders(photos, {"10": "rose"}, 3)
-    history = cnn(classes=3).fit(Data.open(photos), Settings(num_classes="auto", epochs=0))
+    data = Data.open(photos, input_range="0..1")
+    history = cnn(classes=3).fit(data, Settings(num_classes="auto", epochs=0))
     assert history.before.outputs[0].confusion.sum(axis=1).tolist() == [1] * 10 + [4, 1]
     assert history.info.settings.num_classes == 12
 
@@ -62,7 +63,6 @@ def test_numbered_folders_are_sorted_as_numbers(tmp_path):
         (["Sea Lion", "cat", "bird"], ["sea_lion", "BIRD"], [0, 2]),
         (["0 dog", "1 cat", "2 bird"], ["cat", "bird"], [1, 2]),
         (["dog", "cat", "bird"], ["1 dog", "2 cat", "3 bird"], [0, 1, 2]),
-        (["dog", "cat", "bird"], ["ant", "cat", "dog"], [2, 1, 0]),
         (["0", "1", "2"], ["9 b", "10 a", "2 c"], [1, 2, 0]),
         (["0", "1", "2"], ["2 cm", "1 cm", "0 cm"], [2, 1, 0]),
     ],
@@ -71,12 +71,27 @@ def test_names_in_the_data_are_matched_with_names_in_the_model(model_names, data
     assert find_class_indices(model_with_labels(model_names), data_names) == expected
 
 
-def test_names_that_differ_from_the_models_get_a_warning():
-    recorder = Recorder()
-    data = Data(normal(2, 6), ["cats", "dogs"])
-    model_with_labels(["dog", "cat"]).evaluate(data, observer=recorder)
-    assert recorder.said("Warning")
-    assert recorder.said("'dog' as 'cats'")
+@pytest.mark.parametrize("data_names", [["cats", "dogs", "birds"], ["ant", "cat", "dog"]])
+def test_unknown_names_do_not_take_over_named_classes(data_names):
+    with pytest.raises(DataError, match=f"classes that the model lacks .*{data_names[0]}"):
+        find_class_indices(model_with_labels(["dog", "cat", "bird"]), data_names)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_order_of_the_classes_changes_no_metric(seed):
+    x, y = blobs()
+    names = np.array(["ant", "bee", "cat"])
+    order = np.random.default_rng(seed).permutation(3)
+    weights = normal(3, 6)
+
+    def evaluate(order):
+        b = GraphBuilder()
+        logits = b.op("FULLY_CONNECTED", b.input((1, 6)), weights[order], None)
+        return b.build(b.op("SOFTMAX", logits)).evaluate(Data(x, names[y], labels=names[order]))
+
+    original, permuted = evaluate(np.arange(3)), evaluate(order)
+    assert permuted.accuracy == original.accuracy
+    assert permuted.loss == pytest.approx(original.loss)
 
 
 @pytest.mark.parametrize("names", [["tulip"], ["rose", "tulip"]])
@@ -86,7 +101,7 @@ def test_names_that_differ_from_the_models_get_a_warning():
 def test_fewer_names_than_outputs_are_refused(cli, tmp_path, names, options, advice):
     save_flower_model(tmp_path)
     write_flower_folders(tmp_path / "photos", names)
-    error = cli("m.tflite", "--data", "photos", *options, status=1).err
+    error = cli("m.tflite", "--data", "photos", "--input-range", "-1..1", *options, status=1).err
     assert advice in error
     assert "--num-classes 1" not in error
 

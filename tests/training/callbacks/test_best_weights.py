@@ -13,4 +13,4 @@ def test_the_starting_weights_are_kept_if_no_epoch_is_better(cli, project, split
     diverging = ["--learning-rate", 3, "--epochs", 2]
     out = cli(path, "--data", "d.npz", *diverging, "--keep-best", "-o", path, *split).out
     assert path.read_bytes() == before
-    assert "Warning: no epoch has a lower loss than the starting weights" in out
+    assert "Warning: no epoch is better than the starting weights" in out

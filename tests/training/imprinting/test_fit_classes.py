@@ -62,6 +62,31 @@ def test_data_of_old_and_new_classes_trains_the_whole_model(tmp_path):
     assert len(history.epochs) == 5
 
 
+def test_a_class_that_looks_like_an_old_one_stops_and_asks_for_old_samples(tmp_path):
+    photos = write_flower_folders(tmp_path / "photos", {"poppy": "rose"})
+    data = Data.open(photos, input_range="-1..1", labels=FLOWER_CLASSES)
+    with pytest.raises(DataError, match=r"'poppy' looks like .* 'rose'.* samples of each old"):
+        flower_model().fit(data, Settings(add_classes=True))
+
+
+def test_old_classes_that_lose_on_the_validation_data_make_the_model_worse(tmp_path):
+    write_flower_folders(tmp_path / "train", {"poppy": "rose"})
+    write_flower_folders(tmp_path / "val", FLOWER_CLASSES, seed=1)
+    data = Data.open(tmp_path, input_range="-1..1", labels=FLOWER_CLASSES)
+    assert flower_model().fit(data, Settings(add_classes=True), Recorder()).is_worse
+
+
+def test_a_class_added_to_logits_is_given_by_an_app_that_applies_a_sigmoid():
+    b = GraphBuilder()
+    hidden = dense(b, b.input((1, 24)), 48, activation="RELU")
+    model = b.build(b.op("FULLY_CONNECTED", hidden, normal(30, 48) / 9, np.full(30, -6.0)))
+    x, y = blobs(400, (24,), 4)
+    model.fit(Data(x[y == 0][:50], np.full(50, 30)), Settings(add_classes=True))
+    is_given = model.predict(x)[0][:, 30] > 0
+    assert is_given[y == 0][50:].mean() > 0.6
+    assert is_given[y > 0].mean() < 0.05
+
+
 def test_old_classes_in_the_data_are_refused_if_the_model_has_no_names(cli, tmp_path):
     save_flower_model(tmp_path)
     write_flower_folders(tmp_path / "photos", [*FLOWER_CLASSES, "tulip"])
@@ -96,8 +121,9 @@ def test_a_quantized_head_keeps_its_old_values_when_a_class_is_added(name, monke
     model = load(shared_model(name))
     old_weights = model.weights()
     new_class = model.outputs[0].shape[-1]
-    x = np.abs(normal(6, *model.inputs[0].shape[1:])) / 3
-    model.fit(Data(x, np.full(6, new_class)), Settings(add_classes=True))
+    x = np.abs(normal(6, *model.inputs[0].shape[1:])) * (10 if "kws" in name else 1 / 3)
+    data = Data(x, np.full(6, new_class), input_mean=0, input_std=1)
+    model.fit(data, Settings(add_classes=True))
     assert_old_weights_unchanged(old_weights, load(model.to_bytes()).weights())
     (scores,) = run_litert(model.to_bytes(), [x], accelerated=True)
     assert (scores.argmax(axis=-1) == new_class).mean() >= 0.5
