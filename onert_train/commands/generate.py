@@ -35,7 +35,7 @@ def run_generate(options: Options) -> None:
     tokenizer = Path(options["tokenizer"]) if "tokenizer" in options else None
     generator = make_generator(model.state, tokenizer, make_settings(model, options))
     generator.warn_of_tokenizer(Notifier(screen.note))
-    prompt = options["prompt"] if "prompt" in options else sys.stdin.read().removesuffix("\n")
+    prompt = options["prompt"] if "prompt" in options else _read_prompt()
     if not (prompt or options.get("raw")):
         raise click.UsageError("The prompt is empty.")
     if "system" in options:
@@ -49,6 +49,13 @@ def run_generate(options: Options) -> None:
     print_stream(generator.generate(prompt, sampling, bool(options.get("raw"))))
     if generator.cutoff_reason:
         screen.line(f"The answer is cut off: {generator.cutoff_reason}.")
+
+
+def _read_prompt() -> str:
+    try:
+        return sys.stdin.read().removesuffix("\n")
+    except (OSError, UnicodeDecodeError) as error:
+        raise click.UsageError(f"Cannot read the prompt from standard input ({error}).") from None
 
 
 def _make_sampling(options: Options) -> Sampling:

@@ -5,7 +5,7 @@ import math
 import mmap
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,6 +48,7 @@ class Column:
     is_generated = False  # Whether rows are made on request, and so may differ each time.
     paths: Sequence[Path] = ()  # The files that it is read from.
     names: Sequence[str] = ()  # The names of the features, if it is from a table with a header.
+    lines: Sequence[int] | Array | None = None  # Each row's line, if it is from a text file.
     texts: Sequence[str] = ()  # The text of each sample, if the samples are or were texts.
 
     def __len__(self) -> int:
@@ -71,7 +72,9 @@ class Column:
 
     def locate(self, row: int) -> str:
         """Return where a sample is in the user's files, for messages."""
-        return f"{self.origin}, row {row}"
+        if self.lines is None:
+            return f"{self.origin}, row {row}"
+        return f"{self.origin}, line {self.lines[row]}"
 
     def inspect(self, notifier: Notifier) -> None:
         """Report notes and warnings, and run the costly checks, such as decoding images."""
@@ -132,10 +135,7 @@ class FilesColumn(Column):
 
 
 class ArrayColumn(Column):
-    """A column that wraps an array, in memory or memory-mapped by the user.
-
-    `lines` has each row's line number, if the array was read from a text file.
-    """
+    """A column that wraps an array, in memory or memory-mapped by the user."""
 
     def __init__(
         self, array: Array, origin: str, lines: Sequence[int] | Array | None = None
@@ -182,11 +182,6 @@ class ArrayColumn(Column):
         for piece in pieces.tolist():
             release_pages(self._mapping, piece * _PAGE_FAULT_BYTES, length)
 
-    def locate(self, row: int) -> str:
-        if self.lines is None:
-            return super().locate(row)
-        return f"{self.origin}, line {self.lines[row]}"
-
 
 def _find_releasable_mapping(array: Array) -> mmap.mmap | None:
     """Return the memory mapping that backs a large read-only array, or None."""
@@ -201,6 +196,27 @@ def _find_releasable_mapping(array: Array) -> mmap.mmap | None:
 
 class ClassNameColumn(ArrayColumn):
     """Labels that are class names even if they look like numbers, such as the names of folders."""
+
+
+class CategoricalColumn(Column):
+    """A table's text labels, stored as each distinct label once and each row's index among them."""
+
+    def __init__(
+        self, labels: Iterable[str], origin: str, lines: Sequence[int] | Array | None = None
+    ) -> None:
+        indices: dict[str, int] = {}
+        codes = (indices.setdefault(label, len(indices)) for label in labels)
+        self.codes = np.fromiter(codes, np.int32)
+        self.categories = np.array(list(indices), str)
+        self.origin = origin
+        self.lines = lines
+        self.shape = self.codes.shape
+        self.dtype = self.categories.dtype
+        self.resident_bytes = self.codes.nbytes + self.categories.nbytes
+
+    def read(self, rows: Array) -> Array:
+        labels: Array = self.categories[self.codes[rows]]
+        return labels
 
 
 class NamedColumn(NamedTuple):

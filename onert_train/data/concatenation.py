@@ -8,6 +8,7 @@ from ..errors import DataError
 from .base import Splits
 from .columns import ArrayColumn, Column
 from .media import open_media_files
+from .packed_list import PackedList
 from .tabular.numeric_table import reorder_features
 from .text.labelled_texts import TextColumn
 
@@ -25,7 +26,7 @@ def concatenate_tables(tables: Sequence[Splits]) -> Splits:
     if len(columns) == 1:
         joined = first
     elif isinstance(first, TextColumn):
-        joined = TextColumn([text for column in columns for text in column.texts], origin)
+        joined = TextColumn(PackedList(text for column in columns for text in column.texts), origin)
     elif first.has_values:
         arrays = [reorder_features(first.names, column).read_all() for column in columns]
         joined = ArrayColumn(np.concatenate(arrays), origin)

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import DataError
 from ..kernels.arrays import Array
-from .columns import ArrayColumn, ClassNameColumn, Column, find_first_row
+from .columns import ArrayColumn, CategoricalColumn, ClassNameColumn, Column, find_first_row
 from .text_files import read_lines, require_decoded
 
 _NUMBERED_NAME = re.compile(r"([0-9]{1,9})(?:[\s_.,:;)-]+(.*))?", re.S)
@@ -106,7 +106,7 @@ def find_class_names(column: Column) -> list[str]:
     """
     if column.dtype.kind not in "US":
         return []
-    names: list[str] = np.unique(_read_text_labels(column)).tolist()
+    names: list[str] = _factorize(column)[0].tolist()
     if not isinstance(column, ClassNameColumn):
         if _are_numbers(names):
             return []
@@ -126,14 +126,15 @@ def name_numeric_labels(
     They are names too if the model's classes are named by such numbers. `class_count` is the
     model's, or None for a head that is yet to be made. Other columns are returned as they are.
     """
-    if not isinstance(column, ArrayColumn) or isinstance(column, ClassNameColumn):
+    is_in_memory = isinstance(column, ArrayColumn | CategoricalColumn)
+    if not is_in_memory or isinstance(column, ClassNameColumn):
         return column
     is_text = column.dtype.kind in "US"
     if len(column.shape) != 1 or not (is_text or column.lines is not None):
         return column
     if is_text and find_class_names(column):
         return column
-    numbers = (_read_text_labels(column) if is_text else column.array).astype(np.float64)
+    numbers = _parse_numbers(column) if is_text else column.read_all().astype(np.float64)
     is_whole = (abs(numbers) < 1e15).all() and (numbers == np.rint(numbers)).all()
     if not is_whole or not len(numbers) or ignore_label in numbers:
         return column
@@ -150,33 +151,44 @@ def encode_labels(column: Column, names: Sequence[str]) -> Column:
     """Convert text labels to their indices among `names`, or to the numbers that they spell."""
     if column.dtype.kind not in "US":
         return column
-    labels = _read_text_labels(column)
-    lines = column.lines if isinstance(column, ArrayColumn) else None
-    if not find_class_names(column) and not set(np.unique(labels).tolist()) <= set(names):
-        return ArrayColumn(labels.astype(np.float64), column.origin, lines)
-    distinct_labels, inverse = np.unique(labels, return_inverse=True)
-    matches = map(ClassIndex(names).find, distinct_labels.tolist())
-    distinct_indices = np.array([-1 if index is None else index for index in matches], np.int64)
-    indices = distinct_indices[inverse].reshape(labels.shape)
+    labels, codes = _factorize(column)
+    if not find_class_names(column) and not set(labels.tolist()) <= set(names):
+        return ArrayColumn(_parse_numbers(column), column.origin, column.lines)
+    matches = map(ClassIndex(names).find, labels.tolist())
+    indices = np.array([-1 if index is None else index for index in matches], np.int64)[codes]
     is_unknown = indices < 0
     if is_unknown.any():
         raise DataError(
             f"{column.locate(find_first_row(is_unknown))} has the class "
-            f"'{labels[is_unknown][0]}', which the training data does not have"
+            f"'{labels[codes[is_unknown][0]]}', which the training data does not have"
         )
-    return ArrayColumn(indices, column.origin, lines)
+    return ArrayColumn(indices, column.origin, column.lines)
 
 
-def _read_text_labels(column: Column) -> Array:
-    """Return a column's labels as Unicode strings, stripped unless they are exact class names."""
-    labels = column.read_all()
+def _factorize(column: Column) -> tuple[Array, Array]:
+    """Return a column's sorted distinct labels, and each of its labels as an index among them.
+
+    They are stripped and in Unicode NFC, unless they are exact class names.
+    """
+    codes: Array
+    if isinstance(column, CategoricalColumn):
+        labels, codes = column.categories, column.codes
+    else:
+        values = column.read_all()
+        labels, codes = np.unique(values, return_inverse=True)
+        codes = codes.reshape(values.shape)
     if labels.dtype.kind == "S":
         labels = np.char.decode(labels, "utf-8", "replace")
-    if isinstance(column, ClassNameColumn):
-        return labels
-    distinct, inverse = np.unique(np.char.strip(labels), return_inverse=True)
-    composed = np.array([unicodedata.normalize("NFC", label) for label in distinct.tolist()], str)
-    return np.asarray(composed[inverse].reshape(labels.shape))
+    if not isinstance(column, ClassNameColumn):
+        cleaned = [unicodedata.normalize("NFC", label.strip()) for label in labels.tolist()]
+        labels = np.array(cleaned, str)
+    labels, merged = np.unique(labels, return_inverse=True)
+    return labels, merged[codes]
+
+
+def _parse_numbers(column: Column) -> Array:
+    labels, codes = _factorize(column)
+    return np.asarray(labels.astype(np.float64)[codes])
 
 
 def _are_numbers(names: Sequence[str]) -> bool:
@@ -196,7 +208,7 @@ def _require_consistent_spelling(column: Column, names: Sequence[str]) -> None:
         normalized = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
         other = spellings.setdefault(normalized, name)
         if other != name:
-            row = find_first_row(_read_text_labels(column) == other)
+            row = find_first_row(_factorize(column)[1] == list(names).index(other))
             raise DataError(
                 f"{column.locate(row)} has the class '{other}', and others have '{name}'; spell "
                 "each class one way"

@@ -1,6 +1,7 @@
 """Reading text files in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
@@ -31,10 +32,17 @@ def read_beginning(path: Path) -> str:
         return file.read(1 << 14)
 
 
+def iterate_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield the stripped non-blank lines, each after its line number."""
+    with translate_read_errors(path), open_text(path) as file:
+        for number, line in enumerate(file, start=1):
+            if not line.isspace():
+                yield number, line.strip()
+
+
 def read_lines(path: Path) -> dict[int, str]:
     """Return the stripped non-blank lines by their line numbers."""
-    with translate_read_errors(path), open_text(path) as file:
-        return {number: line.strip() for number, line in enumerate(file, start=1) if line.strip()}
+    return dict(iterate_lines(path))
 
 
 def require_decoded(text: str, path: Path, number: int, unit: str = "line") -> str:
@@ -46,10 +54,11 @@ def require_decoded(text: str, path: Path, number: int, unit: str = "line") -> s
     return text
 
 
-def require_file_decoded(text: str, path: Path) -> None:
-    """Refuse the whole text of a file if it had invalid bytes, quoting the first such place."""
-    if UNDECODABLE not in text:
-        return
-    for number, line in enumerate(text.split("\n"), start=1):
-        start = max(0, line.find(UNDECODABLE) - 30)
-        require_decoded(line[start : start + 60], path, number)
+def require_file_decoded(path: Path) -> None:
+    """Refuse a file that has invalid bytes, quoting the first such place."""
+    number = 1
+    with translate_read_errors(path), open_text(path) as file:
+        while piece := file.readline(1 << 16):
+            start = max(0, piece.find(UNDECODABLE) - 30)
+            require_decoded(piece[start : start + 60].rstrip(), path, number)
+            number += piece.endswith(("\n", "\r"))

@@ -33,6 +33,10 @@ _ANNOTATION_MARKS = {
 _ANNOTATION_SUFFIXES = (".json", ".xml", ".labels", ".csv")
 
 
+def has_unsupported_suffix(path: Path) -> bool:
+    return any(path.suffix.lower() in suffixes for suffixes in _FORMATS_BY_SUFFIXES)
+
+
 def describe_unsupported(path: Path) -> str | None:
     """Return a message that names a file's format and the next step, if the format is known."""
     suffix = path.suffix.lower()

@@ -48,10 +48,10 @@ def test_a_folder_trains_with_sorted_classes_and_repeatable_augmentation(photos)
 def test_a_damaged_image_or_an_empty_class_is_reported(photos):
     (photos / "red" / "3.jpg").write_bytes(b"not an image")
     with pytest.raises(DataError, match=r"3\.jpg cannot be read"):
-        cnn().fit(Data.open(photos))
+        cnn().fit(Data.open(photos, input_range="0..1"))
     (photos / "empty").mkdir()
     with pytest.raises(DataError, match="empty has no images"):
-        cnn().fit(Data.open(photos))
+        cnn().fit(Data.open(photos, input_range="0..1"))
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_train_and_test_folders_are_not_classes(photos, tmp_path_factory, split_
     recorder = Recorder()
     for split in split_names.split():
         shutil.copytree(photos, folder / split)
-    info = cnn().fit(Data.open(folder), Settings(epochs=0), recorder).info
+    info = cnn().fit(Data.open(folder, input_range="0..1"), Settings(epochs=0), recorder).info
     assert (info.samples, info.validation_samples) == (24, 24)
     assert recorder.said("0 blue, 1 green, 2 red")
 
@@ -82,5 +82,6 @@ def test_a_class_folder_whose_name_is_not_utf_8(cli, tmp_path):
         tmp_path / "photos", {os.fsdecode(b"caf\xe9"): "rose", os.fsdecode(b"caf\xe8"): "iris"}
     )
     options = ["--num-classes", "auto", "--validation-split", 0.2, "--report", "r.json"]
+    options += ["--input-range", "0..255"]
     cli("m.tflite", "--data", "photos", *options, "-o", "out.tflite")
     assert "accuracy 100.00%" in cli("eval", "out.tflite", "--data", "photos").out

@@ -48,7 +48,7 @@ def test_an_unknown_data_kind_is_treated_like_none(tmp_path):
     [
         (FormatHints(), "has neither x.npy and y.npy nor a subfolder"),
         (FormatHints(label_column="y"), "--label-column goes with a CSV file"),
-        (FormatHints(expected="text"), "texts must be in one CSV or JSONL file"),
+        (FormatHints(expected="text"), "texts must be in a CSV or JSONL file"),
     ],
 )
 def test_a_folder_in_no_format_is_explained(tmp_path, hints, message):
@@ -61,10 +61,31 @@ def test_a_folder_in_no_format_is_explained(tmp_path, hints, message):
     [
         ("drawing.svg", b"<svg/>", "a single image"),
         ("x.pdf", b"%PDF", "a .pdf file"),
-        ("t.xlsx", b"PK\5\6" + bytes(18), "as CSV"),
     ],
 )
 def test_a_file_in_no_format_is_described(cli, project, name, content, description):
     (project / name).write_bytes(content)
     error = cli("m.tflite", "--data", name, status=1).err
     assert description in error and "--data takes" in error and "damaged" not in error
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.xlsx", b"PK\5\6" + bytes(18), "is a spreadsheet.* Save it as CSV"),
+        ("t.parquet", b"PAR1", "is an Apache Arrow table.* Save it as CSV"),
+        ("t.h5", b"\x89HDF", "is an HDF5 file.* numpy.savez"),
+        ("t.pkl", b"\x80\4", "is a pickle.* numpy.savez"),
+        ("t.csv.gz", b"\x1f\x8b", "is an archive.* Unpack it"),
+    ],
+)
+@pytest.mark.parametrize(
+    "hints",
+    [FormatHints(), FormatHints("y"), FormatHints(expected="text"), FormatHints(expected="corpus")],
+    ids=["any", "column", "text", "corpus"],
+)
+def test_an_unsupported_format_is_named_with_the_next_step(tmp_path, name, content, message, hints):
+    (tmp_path / name).write_bytes(content)
+    for path in tmp_path / name, tmp_path:
+        with pytest.raises(DataError, match=f"{name} {message}"):
+            open_path(path, hints)

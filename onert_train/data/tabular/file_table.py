@@ -19,7 +19,7 @@ from .records import (
     find_column,
     is_file_name,
     read_csv_table,
-    read_label_cells,
+    read_label_column,
     sniff_rows,
 )
 
@@ -62,15 +62,15 @@ class FileTableFormat(DataFormat):
         target_positions = _find_target_positions(table, file_position, label_key)
         used = {file_position, *target_positions}
         unused = [name for i, name in enumerate(table.header) if i not in used and i not in ignored]
-        splits = Splits([inputs], left_out=leave_out_columns(data.path, unused))
+        splits = Splits(
+            [inputs], left_out=[*table.list_skipped_lines(), *leave_out_columns(data.path, unused)]
+        )
         if not target_positions:
             return splits._replace(no_targets_message=describe_missing_label_column(data.path))
-        lines = [line for line, _ in table.rows]
         if len(target_positions) == 1:
-            values = np.array(read_label_cells(table, target_positions[0]))
-        else:
-            values = _read_numbers(table, target_positions)
-        targets = ArrayColumn(values, str(data.path), lines)
+            return splits._replace(train=[inputs, read_label_column(table, target_positions[0])])
+        values = _read_numbers(table, target_positions)
+        targets = ArrayColumn(values, str(data.path), table.list_lines())
         targets.paths = [data.path]
         return splits._replace(train=[inputs, targets])
 

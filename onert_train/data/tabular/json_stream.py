@@ -2,12 +2,15 @@
 
 import codecs
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ...errors import DataError, import_extra
 from ..columns import translate_read_errors
 from ..text_files import open_text
+
+_MAX_PART_LENGTH = 1 << 16  # A whole file may be one line.
 
 
 def iterate_json_list(path: Path, key: str) -> Iterator[Any]:
@@ -19,4 +22,19 @@ def iterate_json_list(path: Path, key: str) -> Iterator[Any]:
             yield from ijson.items(file, f"{key}.item", use_float=True)
         except ijson.JSONError as error:
             reason = str(error).splitlines()[0].strip(" .")
-            raise DataError(f"{path} is not JSON, or is cut short ({reason})") from None
+            location = f"{path}, line {_find_error_line(ijson, path)}"
+            raise DataError(f"{location} is not JSON, or is cut short ({reason})") from None
+
+
+def _find_error_line(ijson: Any, path: Path) -> int:
+    """Parse a damaged file again, line by line, and return the line at which that fails."""
+    events = ijson.sendable_list()
+    parser = ijson.basic_parse_coro(events, use_float=True)
+    number = 1
+    with open_text(path) as text, suppress(ijson.JSONError):
+        while part := text.readline(_MAX_PART_LENGTH):
+            parser.send(part.encode())
+            events.clear()
+            number += part.endswith("\n")
+        parser.close()
+    return number

@@ -19,6 +19,7 @@ from ...kernels.arrays import Array
 from ..base import DataFormat, DataPath, FormatHints, Splits, leave_out_columns
 from ..columns import ArrayColumn, Column
 from ..text_files import read_lines, require_decoded
+from ..unsupported import has_unsupported_suffix
 from .numbers import NumberParser, is_number, may_be_thousands, parse_number
 from .records import (
     JSON_SUFFIXES,
@@ -44,7 +45,8 @@ class NumericTableFormat(DataFormat):
     def matches(self, data: DataPath) -> bool:
         if data.is_folder or data.suffix in JSON_SUFFIXES or data.hints.text_column is not None:
             return False
-        if data.suffix not in TABLE_SUFFIXES and not data.hints.selects_columns:
+        may_be_table = data.hints.selects_columns and not has_unsupported_suffix(data.path)
+        if data.suffix not in TABLE_SUFFIXES and not may_be_table:
             return False
         # A text model takes a table of token ids too, but its table may just as well hold texts.
         return data.hints.expected != "text" or is_numeric_table(data)
@@ -99,8 +101,7 @@ def reorder_features(training_names: Sequence[str], column: Column) -> Column:
             f"with the training data's {', '.join(training_names)}"
         )
     values = column.read_all()[:, [actual.index(name) for name in expected]]
-    lines = column.lines if isinstance(column, ArrayColumn) else None
-    reordered = ArrayColumn(np.ascontiguousarray(values), column.origin, lines)
+    reordered = ArrayColumn(np.ascontiguousarray(values), column.origin, column.lines)
     reordered.names = training_names
     return reordered
 

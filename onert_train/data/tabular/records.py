@@ -7,19 +7,29 @@ import csv
 import json
 import re
 import unicodedata
+from array import array
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from itertools import dropwhile, islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...errors import DataError
+from ...kernels.arrays import blocks
 from ..base import LeftOut
-from ..columns import translate_read_errors
+from ..columns import CategoricalColumn, translate_read_errors
 from ..folders import MEDIA_SUFFIXES
-from ..text_files import UNDECODABLE, open_text, read_lines, read_text, require_decoded
+from ..packed_list import PackedList
+from ..text_files import (
+    UNDECODABLE,
+    iterate_lines,
+    open_text,
+    read_beginning,
+    read_text,
+    require_decoded,
+)
 from .numbers import is_number
 
 CSV_SUFFIXES = (".csv", ".tsv")
@@ -33,6 +43,9 @@ SNIFFED_ROWS = 200  # The number of rows from which the delimiter and the width 
 MAX_TITLE_ROWS = 10
 MAX_CELL_LENGTH = 1 << 24
 MAX_JSON_KEYS = 100
+_MAX_FIRST_RECORD_LENGTH = 1 << 22
+_COMPARED_ROWS = 2000  # The rows among which a cell must recur to count as a label.
+_JSON_CHUNK_CHARACTERS = 1 << 13
 
 # To tell a header with unknown names from a first sample, by the cell above the texts.
 _MAX_NAME_WORDS = 3
@@ -43,6 +56,7 @@ _SHORT_TEXT_SHARE = 0.1
 _NUMBER_DELIMITERS = "\t;|, "
 _TEXT_DELIMITERS = "\t,;|"
 _INDENTED_JSON = re.compile(r"\s*[\[{][ \t\r]*\n")
+_JSON_ITEM_END = re.compile(r"\s*([,\]])")
 
 Row = tuple[int, list[str]]
 """The number of the line on which a record begins, and its cells."""
@@ -74,7 +88,7 @@ class CsvReader:
             quote = None if delimiter == "\t" and self._is_unquoted_tsv else '"'
             record_lines: list[str] = []  # The lines that the current row was read from.
 
-            def iterate_lines() -> Iterator[str]:
+            def track_lines() -> Iterator[str]:
                 for text in file:
                     record_lines.append(text)
                     yield text
@@ -82,7 +96,7 @@ class CsvReader:
             split = partial(csv.reader, delimiter=delimiter, skipinitialspace=True, quotechar=quote)
             line = 1
             try:
-                for cells in split(iterate_lines()):
+                for cells in split(track_lines()):
                     if len(record_lines) > 1:
                         # A quote that is left open would swallow the rows below it.
                         next(split([f"{text.rstrip()}\n" for text in record_lines], strict=True))
@@ -174,9 +188,10 @@ class RecordTable(NamedTuple):
 
     path: Path
     header: list[str]  # Empty if the file has none.
-    rows: list[Row]
+    rows: PackedList[Row]
     unit: str = "line"  # What the rows' numbers count: lines, or the items of a JSON list.
     title_lines: Sequence[int] = ()  # Lines above the header, which are skipped.
+    inferred_header_line: int | None = None  # Set if no name in the header is a known one.
 
     @property
     def width(self) -> int:
@@ -188,17 +203,26 @@ class RecordTable(NamedTuple):
         """Return where the row with this number is, for messages."""
         return f"{self.path}, {self.unit} {number}"
 
+    def list_lines(self) -> Sequence[int] | None:
+        """Return the line of each row, unless the rows are the items of a list."""
+        return array("q", (number for number, _ in self.rows)) if self.unit == "line" else None
+
+    def list_skipped_lines(self) -> list[LeftOut]:
+        """Return the entries for the lines that are not taken as samples."""
+        entries = leave_out_lines(self.path, self.title_lines)
+        if line := self.inferred_header_line:
+            entries.append(LeftOut(f"Line {line} of {self.path} is taken as the header"))
+        return entries
+
     def without_columns(self, keys: Sequence[str | int]) -> tuple["RecordTable", set[int]]:
         """Return the table with these columns emptied, and their positions. The others stay put."""
         positions = {find_column(self.path, self.header, self.width, key) for key in keys}
         if not positions:
             return self, positions
 
-        def blank(cells: Sequence[str]) -> list[str]:
-            return ["" if position in positions else cell for position, cell in enumerate(cells)]
-
-        rows = [(number, blank(cells)) for number, cells in self.rows]
-        return self._replace(header=blank(self.header), rows=rows), positions
+        rows = self.rows.map(partial(_blank_cells, positions))
+        _, header = _blank_cells(positions, (0, self.header))
+        return self._replace(header=header, rows=rows), positions
 
     def require_even_rows(self, *, allow_short: bool = False) -> None:
         """Refuse a row with values beyond the table's width or, by default, with too few cells."""
@@ -211,25 +235,31 @@ class RecordTable(NamedTuple):
                 )
 
 
+def _blank_cells(positions: Collection[int], row: Row) -> Row:
+    number, cells = row
+    return number, ["" if position in positions else cell for position, cell in enumerate(cells)]
+
+
 def is_missing_label(label: str, are_numbers: bool) -> bool:
     """Return whether a cell stands for no label. `are_numbers` says that the other labels are."""
     return label.casefold() in _MISSING_VALUES or (are_numbers and label.casefold() == "na")
 
 
-def read_label_cells(table: RecordTable, position: int) -> list[str]:
+def read_label_column(table: RecordTable, position: int) -> CategoricalColumn:
     """Return a column of labels, in Unicode NFC. Refuse a row that has none."""
-    distinct = {cells[position] for _, cells in table.rows}
-    cleaned = {label: unicodedata.normalize("NFC", label.strip()) for label in distinct}
-    are_numbers = all(is_number(label) or label.casefold() == "na" for label in cleaned.values())
-    labels = []
-    for number, cells in table.rows:
-        label = require_decoded(cleaned[cells[position]], table.path, number, table.unit)
-        if is_missing_label(label, are_numbers and len(distinct) > 1):
+    labels = (unicodedata.normalize("NFC", cells[position].strip()) for _, cells in table.rows)
+    column = CategoricalColumn(labels, str(table.path), table.list_lines())
+    column.paths = [table.path]
+    distinct = column.categories.tolist()
+    are_numbers = all(is_number(label) or label.casefold() == "na" for label in distinct)
+    for code, label in enumerate(distinct):
+        if UNDECODABLE in label or is_missing_label(label, are_numbers and len(distinct) > 1):
+            number, _ = table.rows[int((column.codes == code).argmax())]
+            require_decoded(label, table.path, number, table.unit)
             raise DataError(
                 f"{table.locate(number)} has '{label}' as its label, but needs one class"
             )
-        labels.append(label)
-    return labels
+    return column
 
 
 def read_csv_table(
@@ -241,20 +271,29 @@ def read_csv_table(
     the first row with one of them, and the table is empty if there is no such row.
     """
     reader = CsvReader(path)
-    rows = list(reader.rows())
-    _require_no_swallowed_rows(path, rows, reader.delimiter)
-    first_lines = [line for line, _ in rows[:SNIFFED_ROWS]]
-    row_count = len(rows)
+    rows = PackedList(reader.rows())
+    for block in blocks(len(rows), _COMPARED_ROWS):
+        _require_no_swallowed_rows(path, list(rows[block]), reader.delimiter)
     if has_header:
-        rows = list(dropwhile(lambda row: not _find_known_names(row, known_names), rows))
+        start = _count_leading(not _find_known_names(row, known_names) for row in rows)
     else:
-        rows = _skip_titles(rows, known_names)
-        has_header = _starts_with_header(path, rows, known_names)
-    title_lines = first_lines[: row_count - len(rows)]
-    if rows and has_header:
-        header = [name.strip() for name in rows[0][1]]
-        return RecordTable(path, header, rows[1:], title_lines=title_lines)
-    return RecordTable(path, [], rows, title_lines=title_lines)
+        start = _count_titles(rows, known_names)
+    title_lines = [line for line, _ in rows[:start]]
+    rows = rows[start:]
+    if not rows or not (has_header or _starts_with_header(path, rows, known_names)):
+        return RecordTable(path, [], rows, title_lines=title_lines)
+    line, names = rows[0]
+    return RecordTable(
+        path,
+        [name.strip() for name in names],
+        rows[1:],
+        title_lines=title_lines,
+        inferred_header_line=None if _find_known_names(rows[0], known_names) else line,
+    )
+
+
+def _count_leading(conditions: Iterable[bool]) -> int:
+    return sum(takewhile(bool, conditions))
 
 
 def _require_no_swallowed_rows(path: Path, rows: Sequence[Row], delimiter: str) -> None:
@@ -279,19 +318,22 @@ def _find_known_names(row: Row, known_names: Collection[str]) -> set[str]:
     return {cell.strip().casefold() for cell in row[1]}.intersection(known_names)
 
 
-def _skip_titles(rows: list[Row], known_names: Collection[str]) -> list[Row]:
-    """Return the rows from the header or the first sample on."""
+def _count_titles(rows: Sequence[Row], known_names: Collection[str]) -> int:
+    """Return the number of rows above the header or the first sample."""
     if not rows:
-        return rows
+        return 0
     widths = Counter(_count_values(cells) for _, cells in reversed(rows[:SNIFFED_ROWS]))
     usual_width = widths.most_common(1)[0][0]
     # Titles fill fewer cells. The first cell does not count, as pandas leaves it empty in a header.
-    rows = list(dropwhile(lambda row: _count_values(row[1][1:]) < usual_width - 1, rows))
+    count = _count_leading(_count_values(cells[1:]) < usual_width - 1 for _, cells in rows)
     # A title as wide as the table is skipped only if a row below it has two or more known names.
-    for position, row in enumerate(rows[:MAX_TITLE_ROWS]):
+    for position, row in enumerate(rows[: count + MAX_TITLE_ROWS]):
         if names := _find_known_names(row, known_names):
-            return rows[position:] if len(names) > 1 else rows
-    return rows
+            if len(names) > 1:
+                return position
+            if position >= count:
+                break
+    return count
 
 
 def _count_values(cells: Sequence[str]) -> int:
@@ -303,21 +345,25 @@ def _starts_with_header(path: Path, rows: Sequence[Row], known_names: Collection
     if len(rows) < 2:
         return bool(rows and _find_known_names(rows[0], known_names))
     line, first = rows[0]
-    columns = [
-        [cells[position] for _, cells in rows[1:] if cells[position:]]
-        for position in range(len(first))
-    ]
-    pairs = [(cell.strip(), column) for cell, column in zip(first, columns, strict=True) if column]
+    samples = [cells for _, cells in rows[1:_COMPARED_ROWS]]
+    columns = [[cells[i] for cells in samples if cells[i:]] for i in range(len(first))]
     # A label recurs in its column, and the column's name does not.
-    recurs = [cell.casefold() in map(str.casefold, column) for cell, column in pairs]
-    for (cell, column), is_repeated in zip(pairs, recurs, strict=True):
-        if cell.casefold() in known_names and not is_repeated:
+    names = [cell.strip().casefold() for cell in first]
+    recurring = {
+        name
+        for _, cells in rows[1:]
+        for name, cell in zip(names, cells, strict=False)
+        if name == cell.casefold()
+    }
+    pairs = [(cell.strip(), column) for cell, column in zip(first, columns, strict=True) if column]
+    for cell, column in pairs:
+        if cell.casefold() in known_names and cell.casefold() not in recurring:
             return True
         for has_form in is_number, is_file_name:
             if all(map(has_form, column)) and not has_form(cell):
                 return True
     has_typed_cell = any(is_number(cell) or is_file_name(cell) for cell, _ in pairs)
-    if len(pairs) < 2 or any(recurs) or has_typed_cell:
+    if len(pairs) < 2 or recurring or has_typed_cell:
         return False
 
     # The first row is a header, or the only sample of its class. Its text must tell.
@@ -359,11 +405,12 @@ def describe_missing_label_column(path: Path) -> str:
     return f"{path}: say which column holds the labels, with --label-column"
 
 
-class JsonRecords(NamedTuple):
-    """The records of a JSON file, by their line number or their position in a list."""
+class JsonRecord(NamedTuple):
+    """One record of a JSON file, with its line number or its position in a list."""
 
-    values: dict[int, Any]
-    unit: str  # What the keys count: "line" or "item".
+    number: int
+    value: Any
+    unit: str  # What `number` counts: "line" or "item".
 
 
 def is_json_file(path: Path) -> bool:
@@ -376,26 +423,62 @@ def is_json_file(path: Path) -> bool:
     return first_line.lstrip().startswith('{"')
 
 
-def read_json_records(path: Path) -> JsonRecords:
-    """Read JSON lines, a JSON list of records, or a single JSON record."""
-    if document := _read_json_document(path):
-        return document
-    lines = read_lines(path)
-    return JsonRecords({n: parse_json(line, path, n) for n, line in lines.items()}, "line")
+def iterate_json_records(path: Path) -> Iterator[JsonRecord]:
+    """Yield JSON lines, the items of a JSON list, or a single JSON record, one at a time."""
+    beginning = read_beginning(path)
+    if beginning.lstrip().startswith("[") and not _has_json_lines(path):
+        for number, value in enumerate(_iterate_json_items(path), start=1):
+            yield JsonRecord(number, value, "item")
+    elif _INDENTED_JSON.match(beginning) or _is_single_record(path):
+        yield JsonRecord(1, parse_json(read_text(path), path), "line")
+    else:
+        for number, line in iterate_lines(path):
+            yield JsonRecord(number, parse_json(line, path, number), "line")
 
 
-def _read_json_document(path: Path) -> JsonRecords | None:
-    """Read a file as one JSON value. Return None if it is not, and so may be JSON lines."""
-    text = read_text(path)
+def _has_json_lines(path: Path) -> bool:
+    """Return whether a file's first line is a whole JSON value, and more follows it."""
+    with translate_read_errors(path), open_text(path) as file:
+        # The length is limited, since a list of any size may stand on one line.
+        lines = filter(str.strip, iter(partial(file.readline, _MAX_FIRST_RECORD_LENGTH), ""))
+        first = next(lines, "")
+        return next(lines, None) is not None and _is_json(first)
+
+
+def _is_single_record(path: Path) -> bool:
+    return not _has_json_lines(path) and _is_json(read_text(path))
+
+
+def _is_json(text: str) -> bool:
     try:
-        document = parse_json(text, path)
-    except DataError:
-        if _INDENTED_JSON.match(text):
-            raise
-        return None
-    if isinstance(document, list):
-        return JsonRecords(dict(enumerate(document, start=1)), "item")
-    return JsonRecords({1: document}, "line")
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _iterate_json_items(path: Path) -> Iterator[Any]:
+    """Yield the items of the list that a file holds, reading the file a piece at a time."""
+    decoder = json.JSONDecoder()
+    with translate_read_errors(path), open_text(path) as file:
+        text = file.read(_JSON_CHUNK_CHARACTERS).lstrip().removeprefix("[")
+        while True:
+            end = None
+            with suppress(ValueError, RecursionError):
+                item, stop = decoder.raw_decode(text := text.lstrip())
+                end = _JSON_ITEM_END.match(text, stop)
+            if end:
+                yield item
+                text = text[end.end() :]
+                if end[1] == "]":
+                    break
+            elif more := file.read(max(len(text), _JSON_CHUNK_CHARACTERS)):
+                text += more
+            else:
+                break
+        is_complete = end and not (text + file.read()).strip()
+    if not is_complete:
+        parse_json(read_text(path), path)  # This names the line, unless the list is just empty.
 
 
 def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
@@ -416,20 +499,23 @@ def normalize_keys(record: Mapping[Any, Any]) -> dict[str, Any]:
 
 def read_json_table(path: Path) -> RecordTable:
     """Read JSON objects as a table, with their keys as its header."""
-    records, unit = read_json_records(path)
-    if records and all(isinstance(record, str) for record in records.values()):
-        return RecordTable(path, ["text"], [(n, [text]) for n, text in records.items()], unit)
-    for number, record in records.items():
-        if not isinstance(record, dict):
+    positions: dict[str, int] = {}
+    rows = PackedList[Row]()
+    unit = "line"
+    for number, record, unit in iterate_json_records(path):
+        if not isinstance(record, dict | str):
             raise DataError(f"{path}, {unit} {number} is not a JSON object")
-        records[number] = normalize_keys(record)
-    keys = dict.fromkeys(key for record in records.values() for key in record)
-    header = list(keys)[:MAX_JSON_KEYS]
-    rows = [
-        (number, [_format_cell(record.get(key)) for key in header])
-        for number, record in records.items()
-    ]
-    return RecordTable(path, header, rows, unit)
+        fields = {"text": record} if isinstance(record, str) else normalize_keys(record)
+        for key in fields:
+            if len(positions) < MAX_JSON_KEYS:
+                positions.setdefault(key, len(positions))
+        rows.append((number, [_format_cell(fields.get(key)) for key in positions]))
+    return RecordTable(path, list(positions), rows.map(partial(_pad_row, len(positions))), unit)
+
+
+def _pad_row(width: int, row: Row) -> Row:
+    number, cells = row
+    return number, cells + [""] * (width - len(cells))
 
 
 def _format_cell(value: object) -> str:

@@ -41,8 +41,6 @@ _LABEL_KEYS = {"label", "category", "intent"}
 _ROLES = ("system", "user", "assistant", "tool")
 _ROLE_ALIASES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
 
-USED_KEYS = {*PROMPT_KEYS, *ANSWER_KEYS, *_CHAT_KEYS, "system", "tools", "text"}
-
 
 def get_fields(record: Mapping[Any, Any]) -> dict[str, Any]:
     """Return a record's fields that are not null, by their normalised keys."""
@@ -76,6 +74,17 @@ def parse_document(record: object, text_key: str | None) -> Document:
     if prompts:
         raise DataError("has a prompt, but no completion or output")
     raise DataError(f"has {_list_filled_keys(fields)}, but needs messages; {FLAT_FORMS}")
+
+
+def find_used_keys(fields: Mapping[str, Any]) -> set[str]:
+    """Return the keys of a record that `parse_document` reads, if it is given no `text_key`."""
+    chat_keys = [key for key in _CHAT_KEYS if key in fields]
+    answer_keys = [key for key in ANSWER_KEYS if key in fields]
+    if chat_keys:
+        return {chat_keys[0], "system", "tools"}
+    if answer_keys and any(fields.get(key, "") != "" for key in PROMPT_KEYS):
+        return {*PROMPT_KEYS, answer_keys[0], "system", "tools"}
+    return {"text"}
 
 
 def parse_messages(chat: object) -> list[Message]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from ..arrays.numpy_files import list_folder_arrays
 from ..base import DataFormat, DataPath, FormatHints, LeftOut, Splits, leave_out, leave_out_columns
 from ..columns import Column
 from ..folders import filter_by_suffix, sort_paths
+from ..packed_list import PackedList
 from ..splits import SplitFiles, assign_splits, find_split, group_by_split
 from ..tabular.numeric_table import is_numeric_table
 from ..tabular.records import (
@@ -21,17 +23,17 @@ from ..tabular.records import (
     find_column,
     is_json_file,
     is_position,
-    leave_out_lines,
+    iterate_json_records,
     read_csv_table,
-    read_json_records,
 )
 from ..text_files import read_text, require_decoded, require_file_decoded
+from ..unsupported import describe_unsupported, has_unsupported_suffix
 from .chats import (
     ANSWER_KEYS,
     FLAT_FORMS,
     PROMPT_KEYS,
-    USED_KEYS,
     Document,
+    find_used_keys,
     get_fields,
     parse_document,
 )
@@ -47,24 +49,35 @@ Records = Iterator[tuple[str, object]]
 
 
 class Corpus(Column):
-    """A column of texts and chats. The keys of `documents` are their locations, for messages."""
+    """A column of texts and chats. `locations` says where each is, for messages."""
 
     dtype = np.dtype(np.str_)
     has_values = False  # `read` cannot return arrays: the texts must be tokenized first.
 
-    def __init__(self, items: Mapping[str, Document], origin: str) -> None:
-        if not items:
+    def __init__(
+        self, documents: Sequence[Document], locations: PackedList[str], origin: str
+    ) -> None:
+        if not documents:
             raise DataError(f"{origin} has no texts")
-        self.documents = items
+        self.documents = documents
+        self.locations = locations
         self.origin = origin
-        self.shape = (len(items),)
+        self.shape = (len(documents),)
+        self.resident_bytes = locations.resident_bytes
+        if isinstance(documents, PackedList):
+            self.resident_bytes += documents.resident_bytes
+
+    def locate(self, row: int) -> str:
+        return self.locations[row]
 
 
 class CorpusFormat(DataFormat):
     """Texts or chats for a language model: a text, JSON or CSV file, or a folder of files."""
 
     def matches(self, data: DataPath) -> bool:
-        return data.hints.expected == "corpus" and not _may_hold_token_ids(data)
+        if data.hints.expected != "corpus" or _may_hold_token_ids(data):
+            return False
+        return data.is_folder or not has_unsupported_suffix(data.path)
 
     def read(self, data: DataPath) -> Splits:
         files = _list_split_files(data)
@@ -79,12 +92,14 @@ class CorpusFormat(DataFormat):
 
 def make_corpus(records: Iterable[object], origin: str) -> Corpus:
     """Return a corpus of Python objects: strings, records, or lists of messages."""
-    documents = {}
+    documents = []
+    locations = PackedList[str]()
     for index, record in enumerate(records):
         location = f"{origin}, item {index}"
         if document := _parse_record(record, location, text_key=None):
-            documents[location] = document
-    return Corpus(documents, origin)
+            documents.append(document)
+            locations.append(location)
+    return Corpus(documents, locations, origin)
 
 
 def _may_hold_token_ids(data: DataPath) -> bool:
@@ -102,8 +117,14 @@ def _list_split_files(data: DataPath) -> SplitFiles:
     if not data.is_folder:
         return SplitFiles([data.path])
     candidates = filter_by_suffix(data.files, (*_RECORD_SUFFIXES, *PLAIN_TEXT_SUFFIXES))
-    documentation = [path for path in candidates if _DOCUMENTATION.match(path.name)]
-    files = [path for path in candidates if path not in documentation]
+    documentation = [
+        path
+        for path in filter_by_suffix(candidates, PLAIN_TEXT_SUFFIXES)
+        if _DOCUMENTATION.match(path.name)
+    ]
+    files = sort_paths(set(candidates).difference(documentation))
+    if not files and (unsupported := list(filter(has_unsupported_suffix, data.files))):
+        raise DataError(describe_unsupported(unsupported[0]))
     metadata = [path for path in files if _may_be_metadata(path)]
     if len(metadata) == len(files):  # Each JSON file is one text.
         metadata = []
@@ -128,11 +149,12 @@ def _may_be_metadata(path: Path) -> bool:
     """Return whether a file is a single JSON value that is neither a list nor a chat."""
     if path.suffix.lower() != ".json" or path.stat().st_size > _MAX_METADATA_BYTES:
         return False
-    records, unit = read_json_records(path)
-    if unit == "item" or len(records) > 1 or find_split(path.stem, whole_name=True):
+    records = list(islice(iterate_json_records(path), 2))
+    is_list = len(records) > 1 or any(record.unit == "item" for record in records)
+    if is_list or find_split(path.stem, whole_name=True):
         return False
     with suppress(DataError):
-        return all(isinstance(parse_document(record, None), str) for record in records.values())
+        return all(isinstance(parse_document(record.value, None), str) for record in records)
     return True
 
 
@@ -145,22 +167,25 @@ def _read_corpus(
     """
     text_key = None if hints.text_column is None else str(hints.text_column)
     label_key = None if hints.label_column is None else str(hints.label_column)
-    chosen_keys = {key.casefold() for key in (text_key, label_key) if key is not None}
-    used_keys = {*chosen_keys, text_key or "text"} if chosen_keys else USED_KEYS
+    chosen_keys = {(text_key or "text").casefold(), (label_key or "").casefold()}
     ignored_keys = {str(key).casefold() for key in hints.ignored_columns}
-    documents: dict[str, Document] = {}
+    documents = PackedList[Document]()
+    locations = PackedList[str]()
     unused_keys: dict[str, None] = {}
-    empty_locations = []
+    empty_locations = PackedList[str]()
     for path in files:
-        for location, record in _read_records(path, text_key, label_key, left_out):
+        for location, record in _read_records(path, hints, left_out):
             if isinstance(record, Mapping):
                 fields = get_fields(record)
                 record = {key: value for key, value in fields.items() if key not in ignored_keys}
-                unused_keys |= dict.fromkeys(key for key in record if key and key not in used_keys)
+                used_keys = chosen_keys if hints.selects_columns else find_used_keys(record)
+                filled_keys = (key for key, value in record.items() if key and value != "")
+                unused_keys |= dict.fromkeys(key for key in filled_keys if key not in used_keys)
             if label_key is not None:
                 record = _convert_to_prompt_record(record, text_key or "text", label_key, location)
             if document := _parse_record(record, location, None if label_key else text_key):
-                documents[location] = document
+                documents.append(document)
+                locations.append(location)
             else:
                 empty_locations.append(location)
     left_out += leave_out_columns(origin, list(unused_keys))
@@ -169,7 +194,7 @@ def _read_corpus(
         left_out.append(
             LeftOut(f"Empty texts are left out: {count:,}, first in {empty_locations[0]}")
         )
-    corpus = Corpus(documents, str(origin))
+    corpus = Corpus(documents, locations, str(origin))
     corpus.paths = files
     return corpus
 
@@ -192,51 +217,51 @@ def _parse_record(record: object, location: str, text_key: str | None) -> Docume
         raise DataError(f"{location} {error}") from None
 
 
-def _read_records(
-    path: Path, text_key: str | None, label_key: str | None, left_out: list[LeftOut]
-) -> Records:
+def _read_records(path: Path, hints: FormatHints, left_out: list[LeftOut]) -> Records:
     """Read a CSV or JSON file's records. Any other file is one plain text."""
     if path.suffix.lower() in CSV_SUFFIXES:
-        yield from _read_csv_records(path, text_key, label_key, left_out)
-    elif is_json_file(path):
+        yield from _read_csv_records(path, hints, left_out)
+        return
+    require_file_decoded(path)
+    if is_json_file(path):
         yield from _read_json_records(path)
     else:
         text = read_text(path).replace("\r\n", "\n")
-        require_file_decoded(text, path)
-        yield str(path), text if text.strip() else ""
+        yield str(path), "" if text.isspace() else text
 
 
 def _read_json_records(path: Path) -> Records:
-    require_file_decoded(read_text(path), path)
-    records, unit = read_json_records(path)
-    first = next(iter(records.values()), None)
-    if unit == "item" and isinstance(first, dict) and "role" in first:  # The list is one chat.
-        yield f"{path}, line 1", list(records.values())
+    records = iterate_json_records(path)
+    first = next(records, None)
+    if first is None:
         return
-    for number in list(records):
-        yield f"{path}, {unit} {number}", records.pop(number)  # Its memory is needed for the chat.
+    if first.unit == "item" and isinstance(first.value, dict) and "role" in first.value:
+        yield f"{path}, line 1", [first.value, *(record.value for record in records)]  # One chat.
+        return
+    for number, value, unit in chain([first], records):
+        yield f"{path}, {unit} {number}", value
 
 
-def _read_csv_records(
-    path: Path, text_key: str | None, label_key: str | None, left_out: list[LeftOut]
-) -> Records:
-    """Return each row as a dictionary. A column given by number is also under that number."""
-    known_names = {*PROMPT_KEYS, *ANSWER_KEYS}
+def _read_csv_records(path: Path, hints: FormatHints, left_out: list[LeftOut]) -> Records:
+    """Return each row as a dictionary. A column given by number is under that number."""
+    text_key = hints.text_column
     has_header = text_key is None or not is_position(text_key)
-    known_names.add(text_key.casefold() if text_key and has_header else "text")
-    table = read_csv_table(path, known_names, has_header=has_header)
+    text_name = str(text_key).casefold() if text_key and has_header else "text"
+    table = read_csv_table(path, {*PROMPT_KEYS, *ANSWER_KEYS, text_name}, has_header=has_header)
     if has_header and not table.header:
         raise DataError(f"{path} needs a header with {FLAT_FORMS}")
     table.require_even_rows(allow_short=True)
-    left_out += leave_out_lines(path, table.title_lines)
-    positions = {name: position for position, name in enumerate(table.header)}
-    for key in text_key, label_key:
+    left_out += table.list_skipped_lines()
+    table, _ = table.without_columns(hints.ignored_columns)
+    names = table.header or list(map(str, range(table.width)))
+    keys = dict(enumerate(names))
+    for key in text_key, hints.label_column:
         if key is not None and is_position(key):
-            positions[key] = find_column(path, table.header, table.width, key)
+            keys[find_column(path, table.header, table.width, key)] = str(key)
     for line, cells in table.rows:
         record = {
             name: require_decoded(cells[position], path, line)
-            for name, position in positions.items()
+            for position, name in keys.items()
             if position < len(cells)
         }
         yield table.locate(line), record

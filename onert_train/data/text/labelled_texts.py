@@ -3,29 +3,32 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ...errors import DataError
 from ..base import ColumnKey, DataFormat, DataPath, Splits, leave_out_columns
-from ..columns import ArrayColumn, Column
+from ..columns import Column
+from ..packed_list import PackedList
 from ..tabular.numbers import is_number
 from ..tabular.records import (
     JSON_SUFFIXES,
     LABEL_COLUMN_NAMES,
     TABLE_SUFFIXES,
     RecordTable,
+    Row,
     describe_missing_label_column,
     find_column,
     is_file_name,
     is_json_file,
-    leave_out_lines,
     read_csv_table,
     read_json_table,
-    read_label_cells,
+    read_label_column,
 )
-from ..text_files import read_lines, require_decoded
+from ..text_files import iterate_lines, require_decoded
+from ..unsupported import has_unsupported_suffix
 
 # The column names that are recognised without a flag, in order of preference.
 _TEXT_NAMES = ("text", "sentence", "review", "message", "utterance", "query", "comment", "tweet")
@@ -35,30 +38,35 @@ _BYTES_PER_STRING = 100  # An estimate of a Python string's overhead.
 
 
 class TextColumn(Column):
-    """A column of texts that are not tokenized yet. `lines` has each text's line in its file."""
+    """A column of texts that are not tokenized yet."""
 
     dtype = np.dtype(np.str_)
     has_values = False  # `read` cannot return arrays: the texts must be tokenized first.
 
-    def __init__(self, texts: Sequence[str], origin: str, lines: Sequence[int] = ()) -> None:
+    def __init__(
+        self, texts: Sequence[str], origin: str, lines: Sequence[int] | None = None
+    ) -> None:
         self.texts = texts
         self.origin = origin
         self.lines = lines
         self.shape = (len(texts),)
-        self.resident_bytes = sum(map(len, texts)) + _BYTES_PER_STRING * len(texts)
-
-    def locate(self, row: int) -> str:
-        return f"{self.origin}, line {self.lines[row]}" if self.lines else super().locate(row)
+        if isinstance(texts, PackedList):
+            self.resident_bytes = texts.resident_bytes
+        else:
+            self.resident_bytes = sum(map(len, texts)) + _BYTES_PER_STRING * len(texts)
 
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps(self.texts).encode()).hexdigest()
+        digest = hashlib.sha256()
+        for text in self.texts:
+            digest.update(json.dumps(text).encode())
+        return digest.hexdigest()
 
 
 class TextRecordsFormat(DataFormat):
     """A CSV or JSON file with a text and perhaps a label per record, or a .txt file of texts."""
 
     def matches(self, data: DataPath) -> bool:
-        if data.is_folder:
+        if data.is_folder or has_unsupported_suffix(data.path):
             return False
         if data.hints.selects_columns:
             return True
@@ -80,15 +88,13 @@ class TextRecordsFormat(DataFormat):
         names = table.header or list(map(str, range(table.width)))
         unused = [name for position, name in enumerate(names) if position not in used and name]
         left_out = [
-            *leave_out_lines(data.path, table.title_lines),
+            *table.list_skipped_lines(),
             *leave_out_columns(data.path, unused),
         ]
         message = describe_missing_label_column(data.path)
         if label_position is not None:
             try:
-                labels = np.array(read_label_cells(table, label_position))
-                targets = ArrayColumn(labels, str(data.path), texts.lines or None)
-                return Splits([texts, targets], left_out=left_out)
+                return Splits([texts, read_label_column(table, label_position)], left_out=left_out)
             except DataError as error:  # The texts alone are still good for prediction.
                 message = str(error)
         return Splits([texts], no_targets_message=message, left_out=left_out)
@@ -101,7 +107,7 @@ def _read_table(path: Path, chosen_keys: Sequence[str | int]) -> RecordTable:
     chosen_names = [str(key).casefold() for key in chosen_keys if not is_number(str(key))]
     table = read_csv_table(path, {*_TEXT_NAMES, *_LABEL_NAMES, *chosen_names})
     if path.suffix.lower() == ".txt" and not chosen_keys and not _names_text_column(table):
-        return RecordTable(path, [], [(n, [line]) for n, line in read_lines(path).items()])
+        return RecordTable(path, [], PackedList((n, [line]) for n, line in iterate_lines(path)))
     table.require_even_rows()
     return table
 
@@ -151,22 +157,20 @@ def _find_named_column(
     return next((names.index(name) for name in usual_names if name in names), None)
 
 
-def _read_cells(table: RecordTable, position: int) -> list[str]:
-    return [
-        require_decoded(cells[position], table.path, number, table.unit)
-        for number, cells in table.rows
-    ]
+def _get_cell(position: int, row: Row) -> str:
+    return row[1][position]
 
 
 def _read_texts(table: RecordTable, position: int) -> TextColumn:
     """Return the column at this position, refusing an empty text."""
-    texts = _read_cells(table, position)
-    numbers = [number for number, _ in table.rows]
-    if empty := [number for number, text in zip(numbers, texts, strict=True) if not text.strip()]:
-        message = f"{table.locate(empty[0])} has no text"
+    for number, cells in table.rows:
+        if require_decoded(cells[position], table.path, number, table.unit).strip():
+            continue
+        message = f"{table.locate(number)} has no text"
         if "messages" in map(str.casefold, table.header):
             message += ". Chats are for a language model, and this model is not one"
         raise DataError(message)
-    column = TextColumn(texts, str(table.path), numbers if table.unit == "line" else ())
+    texts = table.rows.map(partial(_get_cell, position))
+    column = TextColumn(texts, str(table.path), table.list_lines())
     column.paths = [table.path]
     return column

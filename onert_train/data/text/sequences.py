@@ -6,13 +6,14 @@ array for one of the model's inputs or for its targets.
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
-from itertools import accumulate
+from array import array
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import numpy as np
 
-from ...kernels.arrays import Array, Shape
+from ...errors import DataError
+from ...kernels.arrays import Array, Shape, blocks
 from ...messages import Notifier
 from ..columns import Column
 from ..feed import BatchIndex, Feed
@@ -36,26 +37,36 @@ class SequenceColumn(Column):
     has_answers = False  # Whether the user chose the targets, as in chats and unlike in plain text.
 
     def __init__(
-        self, pairs: Sequence[tuple[Array, Array]], origin: str, locate: Callable[[int], str]
+        self, pairs: Iterable[tuple[Array, Array]], origin: str, locate: Callable[[int], str]
     ) -> None:
         """`pairs` has each sequence's ids and targets. `locate` says where a row came from."""
+        # Typed arrays grow in place, so the pairs need not all be in memory at once.
+        all_ids = array("i")
+        all_targets = array("i")
+        starts = array("q", [0])
+        target_counts = array("q")
+        for ids, targets in pairs:
+            all_ids.frombytes(ids.astype(np.int32).tobytes())
+            all_targets.frombytes(targets.astype(np.int32).tobytes())
+            starts.append(len(all_ids))
+            target_counts.append(int(np.count_nonzero(targets != IGNORE_INDEX)))
+        if not target_counts:
+            raise DataError(f"{origin} is too short to learn from")
         self.origin = origin
-        self.shape = (len(pairs),)
+        self.shape = (len(target_counts),)
         self._locate = locate
-        self.ids = np.concatenate([ids for ids, _ in pairs], dtype=np.int32)
-        self.targets = np.concatenate([targets for _, targets in pairs], dtype=np.int32)
-        self.starts = np.array([0, *accumulate(len(ids) for ids, _ in pairs)])
+        self.ids = np.frombuffer(all_ids, np.int32)
+        self.targets = np.frombuffer(all_targets, np.int32)
+        self.starts = np.frombuffer(starts, np.int64)
         self.lengths = np.diff(self.starts)
         self.max_length = int(self.lengths.max())
-        self.mean_length = math.ceil(len(self.ids) / len(pairs))
+        self.mean_length = math.ceil(len(self.ids) / len(self))
         # For each sequence, the number of targets that count in the loss.
-        self.target_counts = np.add.reduceat(
-            self.targets != IGNORE_INDEX, self.starts[:-1], dtype=np.int64
-        )
+        self.target_counts = np.frombuffer(target_counts, np.int64)
         # For each sequence, the index of the user's sample. None if sequences mix several samples.
-        self.sample_rows: Array | None = np.arange(len(pairs))
+        self.sample_rows: Array | None = np.arange(len(self))
         self.notes: list[str] = []  # Messages that `inspect` reports.
-        self.resident_bytes = 2 * self.ids.nbytes + 3 * self.starts.nbytes
+        self.resident_bytes = 2 * self.ids.nbytes + 5 * self.starts.nbytes
 
     def get_sequence(self, row: int) -> tuple[Array, Array]:
         """Return one sequence's ids and targets."""
@@ -82,8 +93,11 @@ class SequenceColumn(Column):
         self.notes = []  # Several feeds share this column, and each note is reported once.
 
     def digest(self) -> str:
-        content = np.concatenate([self.starts, self.ids, self.targets])
-        return hashlib.sha256(content.data).hexdigest()
+        digest = hashlib.sha256()
+        for values in self.starts, self.ids, self.targets:
+            for block in blocks(len(values), 1 << 16):
+                digest.update(values[block].astype(np.int64).data)
+        return digest.hexdigest()
 
 
 def find_sequence_column(sampler: Sampler) -> SequenceColumn | None:

@@ -3,6 +3,7 @@
 import json
 import re
 import string
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ _PAD_TOKENS = ("[PAD]", "<pad>", "<PAD>", "<|pad|>", "<|endoftext|>")
 _CAPITALIZED_WORD = re.compile("[A-Z][a-z]")
 _SPECIAL_PIECE = re.compile(r"<(?!0x).{1,40}>")  # Pieces such as <0x0A> are plain bytes.
 _TEXTS_PER_CALL = 256
+LIBRARY_BYTES = 24 << 20  # The memory that a tokenizer's library and Jinja never give back.
+_BYTES_PER_WORD = 200  # Of a vocabulary that is a Python dictionary.
 
 
 # MediaPipe and the Task Library lower-case only these letters, and split BERT's input at these
@@ -49,19 +52,23 @@ class Tokenizer(NamedTuple):
     codec: TokenCodec | None = None  # Language models need it.
     unknown: int | None = None  # The id of words that it does not know, if it has one.
 
-    def encode_padded(self, texts: Sequence[str], length: int) -> tuple[Array, Array]:
-        """Return the texts' ids, padded or truncated to `length`, and their original lengths."""
-        padded = np.full((len(texts), length), self.padding, np.int32)
-        lengths = []
+    @property
+    def resident_bytes(self) -> int:
+        """The memory that stays in use after the texts are encoded."""
+        return LIBRARY_BYTES if self.codec else _BYTES_PER_WORD * self.size
+
+    def encode_truncated(self, texts: Sequence[str], max_tokens: int) -> tuple[Array, Array]:
+        """Return the texts' ids end to end, each cut to `max_tokens`, and their uncut lengths."""
+        all_ids = array("i")
+        lengths = array("i")
         for block in blocks(len(texts), _TEXTS_PER_CALL):
-            encoded = self.encode(list(map(drop_lone_surrogates, texts[block])))
-            for row, ids in zip(padded[block], encoded, strict=True):
+            for ids in self.encode(list(map(drop_lone_surrogates, texts[block]))):
                 lengths.append(len(ids))
-                if len(ids) > length:
+                if len(ids) > max_tokens:
                     suffix = ids[len(ids) - self.num_suffix_tokens :]
-                    ids = [*ids[: max(0, length - self.num_suffix_tokens)], *suffix]
-                row[: len(ids)] = ids[:length]
-        return padded, np.array(lengths)
+                    ids = [*ids[: max(0, max_tokens - self.num_suffix_tokens)], *suffix]
+                all_ids.extend(ids[:max_tokens])
+        return np.asarray(all_ids), np.asarray(lengths)
 
 
 def drop_lone_surrogates(text: str) -> str:

@@ -67,10 +67,10 @@ def _choose_questions(dataset: Dataset, sampler: Sampler) -> list[_Question]:
     if corpus is None:
         return []
     rows = sampler.rows[spread_positions(len(sampler), _EXAMPLE_COUNT)]
-    locations = dict.fromkeys(map(sampler.locate, rows))
-    documents = [corpus.documents[key] for key in locations if key in corpus.documents]
+    locations = set(map(sampler.locate, rows))
+    documents = [corpus.documents[i] for i, key in enumerate(corpus.locations) if key in locations]
     if not documents:  # Packed plain text cannot be traced back to its documents.
-        documents = list(corpus.documents.values())[:_EXAMPLE_COUNT]
+        documents = list(corpus.documents[:_EXAMPLE_COUNT])
     return [_make_question(document) for document in documents]
 
 

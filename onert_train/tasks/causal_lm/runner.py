@@ -69,8 +69,14 @@ class LogitsRunner:
         chunks = self.iterate_logits(ids, np.ones(len(ids), bool))
         return np.concatenate([logits for _, logits in chunks])
 
-    def iterate_logits(self, ids: Array, mask: Array) -> Iterator[tuple[Array, Array]]:
-        """Yield the positions where `mask` is true with their logits, a chunk at a time."""
+    def iterate_logits(
+        self, ids: Array, mask: Array, is_reproducible: bool = False
+    ) -> Iterator[tuple[Array, Array]]:
+        """Yield the positions where `mask` is true with their logits, a chunk at a time.
+
+        Rounding depends on where the chunks begin. With `is_reproducible`, only whole chunks of
+        the cache are reused, so that the logits do not depend on the previous sequence.
+        """
         sampler = self._make_sampler(ids, mask)
         selected = np.flatnonzero(mask)
         if not self._has_kv_cache:
@@ -81,6 +87,8 @@ class LogitsRunner:
         ids = ids[: selected[-1] + 1]
         # Reuse the cache at most up to the first position whose logits are needed.
         start = count_common_prefix(ids, self._cached_ids, selected[0])
+        if is_reproducible:
+            start -= start % max(_PREFILL_CHUNK_SIZES)
         self._cached_ids = ids[:start]  # Only these stay valid if the loop is interrupted.
         for chunk_size in _PREFILL_CHUNK_SIZES:
             while len(ids) - start >= chunk_size:

@@ -1,7 +1,9 @@
 """Turns texts, chats or arrays of token ids into sequences with next-token targets."""
 
 import re
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from ...data.text.chat_format import ChatFormat
 from ...data.text.corpus import Corpus, make_corpus
 from ...data.text.labelled_texts import TextColumn
 from ...data.text.sequences import IGNORE_INDEX, SequenceColumn
+from ...data.text.tokenizer import LIBRARY_BYTES
 from ...errors import DataError
 from ...graph.ir import format_shape
 from ...kernels.arrays import Array, blocks
@@ -23,7 +26,6 @@ _MIN_TARGET_ID = -100  # PyTorch's `ignore_index`. No negative target counts in 
 # Text is tokenized in chunks, because a tokenizer needs a hundred times the text's size in memory.
 _CHUNK_CHARACTERS = 1 << 16
 _CHUNK_BOUNDARY = re.compile(r"(?<=\w) (?=\w)|(?<=\S\n)(?=\w)")  # No token spans such a place.
-_TOKENIZER_RESIDENT_BYTES = 24 << 20  # The memory that a tokenizer and Jinja never give back.
 
 _TokenSequence = tuple[Array, Array]
 """The input ids of one sequence, and the target at each position."""
@@ -81,39 +83,40 @@ def _tokenize_corpus(
     corpus: Corpus, chat_format: ChatFormat, context_length: int, sequence_length: int | None
 ) -> SequenceColumn:
     """Return the sequences of the chats, followed by the plain texts packed to one length."""
-    sequences: list[_TokenSequence] = []
-    locations: list[str] = []
-    sample_rows: list[int] = []
-    text_ids: list[Array] = []
-    for row, (location, document) in enumerate(corpus.documents.items()):
-        try:
-            if isinstance(document, str):
-                text_ids.append(_tokenize_text(document, chat_format))
-                continue
-            for ids, targets in chat_format.encode_chat(document):
-                _require_chat_fits(len(ids), context_length, sequence_length)
-                sequences.append((ids, targets))
-                locations.append(location)
-                sample_rows.append(row)
-        except DataError as error:
-            raise DataError(f"{location}: {error}") from None
-
-    has_chats = bool(sequences)
+    chat_rows = array("q")  # For each sequence that is from a chat, that chat's row.
+    text_ids = array("i")
     packed_length = sequence_length or min(_DEFAULT_SEQUENCE_LENGTH, context_length)
-    if text_ids:
-        packed = _pack_sequences(np.concatenate(text_ids), chat_format.start_ids, packed_length)
-        sequences += packed
-        locations += [f"{corpus.origin}, sequence {n + 1}" for n in range(len(packed))]
-    if not sequences:
-        raise DataError(f"{corpus.origin} is too short to learn from")
 
-    column = SequenceColumn(sequences, corpus.origin, locations.__getitem__)
-    column.sample_rows = None if text_ids else np.array(sample_rows)
-    column.has_answers = has_chats
-    column.resident_bytes += _TOKENIZER_RESIDENT_BYTES
+    def iterate_sequences() -> Iterator[_TokenSequence]:
+        for row, document in enumerate(corpus.documents):
+            try:
+                if isinstance(document, str):
+                    text_ids.frombytes(_tokenize_text(document, chat_format).tobytes())
+                    continue
+                for ids, targets in chat_format.encode_chat(document):
+                    _require_chat_fits(len(ids), context_length, sequence_length)
+                    chat_rows.append(row)
+                    yield ids, targets
+            except DataError as error:
+                raise DataError(f"{corpus.locate(row)}: {error}") from None
+        yield from _pack_sequences(np.asarray(text_ids), chat_format.start_ids, packed_length)
+
+    locate = partial(_locate_sequence, corpus, chat_rows)
+    column = SequenceColumn(iterate_sequences(), corpus.origin, locate)
+    column.sample_rows = None if text_ids else np.asarray(chat_rows)
+    column.has_answers = bool(chat_rows)
+    # Plain text is tokenized into one stream first, which is then cut into sequences.
+    stream_bytes = text_ids.itemsize * len(text_ids)
+    column.resident_bytes += LIBRARY_BYTES + corpus.resident_bytes + stream_bytes
     column.paths = corpus.paths
     column.notes = _describe_tokenization(column, chat_format, packed_length)
     return column
+
+
+def _locate_sequence(corpus: Corpus, chat_rows: Sequence[int], row: int) -> str:
+    if row < len(chat_rows):
+        return corpus.locate(chat_rows[row])
+    return f"{corpus.origin}, sequence {row - len(chat_rows) + 1}"
 
 
 def _require_chat_fits(num_inputs: int, context_length: int, sequence_length: int | None) -> None:
@@ -164,19 +167,17 @@ def _tokenize_text(text: str, chat_format: ChatFormat) -> Array:
     return np.append(ids, np.array(chat_format.end_ids, np.int32))
 
 
-def _pack_sequences(ids: Array, start_ids: Sequence[int], length: int) -> list[_TokenSequence]:
+def _pack_sequences(ids: Array, start_ids: Sequence[int], length: int) -> Iterator[_TokenSequence]:
     """Cut a stream of tokens into sequences of `length` inputs. The last one may be shorter.
 
     Each begins with the start token, as every prompt does at inference time. What follows that
     token is arbitrary, so it is no target.
     """
     prefix = np.array(start_ids[: length - 1], np.int32)
-    sequences = []
-    for block in blocks(len(ids) - 1, length - len(prefix)):
+    for block in blocks(max(0, len(ids) - 1), length - len(prefix)):
         tokens = np.concatenate([prefix, ids[block.start : block.stop + 1]])
         is_prefix = np.arange(len(tokens) - 1) < len(prefix)
-        sequences.append((tokens[:-1], np.where(is_prefix, IGNORE_INDEX, tokens[1:])))
-    return sequences
+        yield tokens[:-1], np.where(is_prefix, IGNORE_INDEX, tokens[1:])
 
 
 def _read_id_sequences(
@@ -214,7 +215,7 @@ def _read_id_sequences(
             f"but the model takes {signature.context_length:,}"
         )
     ids = ids.clip(0, signature.vocab_size - 1).astype(np.int32)  # `ignore_label` may be outside.
-    sequences = [(ids[row, :length], next_ids[row, :length]) for row, length in enumerate(lengths)]
+    sequences = ((ids[row, :length], next_ids[row, :length]) for row, length in enumerate(lengths))
     column = SequenceColumn(sequences, inputs.origin, inputs.locate)
     column.has_answers = targets is not None
     return column

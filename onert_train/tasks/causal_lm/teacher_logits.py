@@ -91,7 +91,9 @@ class _TopKCache:
 
     def _compute_sequence(self, index: int) -> None:
         ids, targets = self.sequences.get_sequence(index)
-        for positions, logits in self._runner.iterate_logits(ids, targets != IGNORE_INDEX):
+        # A resumed run meets the sequences in another order, and must get the same targets.
+        chunks = self._runner.iterate_logits(ids, targets != IGNORE_INDEX, is_reproducible=True)
+        for positions, logits in chunks:
             offsets = self.sequences.starts[index] + positions
             exps = np.exp(logits - logits.max(1)[:, None])
             top_k = np.argpartition(-logits, self._k - 1)[:, : self._k]

@@ -45,6 +45,8 @@ MAX_SEGMENT_TYPES = 16  # An embedding table with more rows is taken for the voc
 MAX_UNUSED_VOCABULARY_SHARE = 0.1  # More unused embedding rows suggest the wrong tokenizer.
 MAX_TRUNCATED_SHARE = 0.25  # Truncating more of the texts gives a warning.
 
+_BYTES_PER_TEXT = 48  # Its line, its offset, its lengths, and its label as read.
+
 MAX_UNKNOWN_SHARE = 0.8  # More unknown tokens show that the tokenizer is for other texts.
 
 
@@ -90,15 +92,59 @@ def _guess_role_by_table_size(row_count: int) -> TokenRole:
     return "segments" if row_count else "mask"
 
 
-class _TokenIdColumn(ArrayColumn):
-    """The padded token ids of a column of texts. It reports how many texts were truncated."""
+class _MaskColumn(Column):
+    """The attention masks of texts that have these numbers of tokens, made on request."""
 
-    def __init__(self, ids: Array, texts: TextColumn, lengths: Array, max_tokens: int) -> None:
-        super().__init__(ids, texts.origin, texts.lines or None)
+    dtype = np.dtype(np.bool_)
+
+    def __init__(self, token_counts: Array, length: int, origin: str) -> None:
+        self.origin = origin
+        self.shape = (len(token_counts), length)
+        self._token_counts = token_counts
+
+    def read(self, rows: Array) -> Array:
+        mask: Array = np.arange(self.shape[1]) < self._token_counts[rows, None]
+        return mask
+
+
+class _TokenIdColumn(Column):
+    """The token ids of a column of texts, stored end to end and padded when they are read.
+
+    `lengths` has each text's number of tokens before it was cut to `max_tokens`.
+    """
+
+    dtype = np.dtype(np.int32)
+
+    def __init__(
+        self,
+        texts: TextColumn,
+        ids: Array,
+        lengths: Array,
+        max_tokens: int,
+        input_length: int,
+        tokenizer: Tokenizer,
+    ) -> None:
+        token_counts = np.minimum(lengths, max_tokens)
+        self.origin = texts.origin
+        self.shape = (len(texts), input_length)
         self.texts = texts.texts
         self.paths = texts.paths
-        self._lengths = lengths  # Each text's number of tokens before truncation.
+        self.lines = texts.lines
+        self.mask = _MaskColumn(token_counts, input_length, texts.origin)
+        self.resident_bytes = texts.resident_bytes + ids.nbytes + _BYTES_PER_TEXT * len(texts)
+        self.resident_bytes += tokenizer.resident_bytes
+        self._ids = ids
+        self._starts = np.cumsum(token_counts, dtype=np.int64) - token_counts
+        self._lengths = lengths
         self._max_tokens = max_tokens
+        self._pad_id = tokenizer.padding
+
+    def read(self, rows: Array) -> Array:
+        is_token = self.mask.read(rows)
+        offsets = self._starts[rows, None] + np.arange(self.shape[1])
+        padded = np.full(is_token.shape, self._pad_id, np.int32)
+        padded[is_token] = self._ids[offsets[is_token]]
+        return padded
 
     def inspect(self, notifier: Notifier) -> None:
         truncated = np.count_nonzero(self._lengths > self._max_tokens)
@@ -149,30 +195,28 @@ class TextEncoder:
             raise DataError(
                 f"--sequence-length is {max_tokens}, but '{port.name}' takes {input_length} tokens"
             )
-        ids, lengths = tokenizer.encode_padded(texts.texts, max_tokens)
-        if problem := _describe_unknown_tokens(ids, lengths, tokenizer, texts.origin):
+        ids, lengths = tokenizer.encode_truncated(texts.texts, max_tokens)
+        if problem := _describe_unknown_tokens(ids, len(texts), tokenizer, texts.origin):
             if is_strict:
                 raise DataError(problem)
             notifier.warn(f"{problem}.")
         if input_length is None:
             max_tokens = max(MIN_DYNAMIC_LENGTH, min(max_tokens, int(lengths.max())))
             input_length = max_tokens
-        padding = [(0, 0), (0, input_length - max_tokens)]
-        ids = np.pad(ids[:, :max_tokens], padding, constant_values=tokenizer.padding)
+        id_column = _TokenIdColumn(texts, ids, lengths, max_tokens, input_length, tokenizer)
 
-        positions = np.arange(input_length, dtype=np.int32)
-        auxiliary_arrays = {
-            "mask": positions < np.minimum(lengths, max_tokens)[:, None],
-            "segments": np.broadcast_to(np.int8(0), ids.shape),
-            "positions": np.broadcast_to(positions, ids.shape),
+        def repeat(row: Array) -> Column:
+            column = ArrayColumn(np.broadcast_to(row, id_column.shape), texts.origin)
+            column.resident_bytes = row.nbytes
+            return column
+
+        columns = {
+            "ids": id_column,
+            "mask": id_column.mask,
+            "segments": repeat(np.zeros(input_length, np.int8)),
+            "positions": repeat(np.arange(input_length, dtype=np.int32)),
         }
-        columns: dict[int, Column] = {}
-        for index, role in self._roles.items():
-            if role == "ids":
-                columns[index] = _TokenIdColumn(ids, texts, lengths, max_tokens)
-            else:
-                columns[index] = ArrayColumn(auxiliary_arrays[role], texts.origin)
-        return columns
+        return {index: columns[role] for index, role in self._roles.items()}
 
     @cached_property
     def _given_tokenizer(self) -> TokenizerFile | None:
@@ -242,17 +286,14 @@ class TextEncoder:
 
 
 def _describe_unknown_tokens(
-    ids: Array, lengths: Array, tokenizer: Tokenizer, origin: str
+    ids: Array, text_count: int, tokenizer: Tokenizer, origin: str
 ) -> str | None:
     """Return a message if the tokenizer knows hardly any of the texts' words."""
     if tokenizer.unknown is None:
         return None
     special_count = len(tokenizer.encode([""])[0])  # Such as [CLS] and [SEP].
-    kept_lengths = np.minimum(lengths, ids.shape[1])
     unknown_count = np.count_nonzero(ids == tokenizer.unknown)
-    if tokenizer.unknown == tokenizer.padding:
-        unknown_count -= ids.size - kept_lengths.sum()
-    token_count = kept_lengths.sum() - special_count * len(ids)
+    token_count = len(ids) - special_count * text_count
     if token_count and unknown_count <= MAX_UNKNOWN_SHARE * token_count:
         return None
     share = unknown_count / token_count if token_count else 1

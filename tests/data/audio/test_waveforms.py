@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from onert_train import Data, DataError, Settings, load
+from onert_train.data.audio.waveforms import AudioColumn
 from onert_train.data.augmentation import Augmentation
 from onert_train.data.feed import BatchIndex
 from onert_train.tasks.selection import make_context
 from onert_train.training.setup import prepare_run
 from tests.builders.task_datasets import make_tone, write_audio_dataset
 from tests.builders.task_models import make_audio_classifier
-from tests.support import cnn, require, run_litert, state_of
+from tests.support import cnn, normal, require, run_litert, state_of
 
 soundfile = require("soundfile")
 # Sample rate, channels and suffix.
@@ -101,3 +102,19 @@ def test_an_unreadable_file_is_reported(tmp_path, name, message):
     (write_audio_dataset(tmp_path) / "low" / name).write_bytes(b"not audio")
     with pytest.raises(DataError, match=message):
         make_sampler(tmp_path)
+
+
+@pytest.mark.parametrize("suffix", ["wav", "ogg", "flac", "mp3", "aiff"])
+def test_a_file_that_is_cut_short_is_named(tmp_path, suffix):
+    path = write_audio_dataset(tmp_path) / "low" / f"x.{suffix}"
+    soundfile.write(path, normal(48000) / 5, 16000)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 4])
+    with pytest.raises(DataError, match=rf"x\.{suffix} (is cut short|cannot be read)"):
+        make_sampler(tmp_path)
+
+
+def test_an_mp3_file_of_variable_bit_rate_is_decoded_without_dropouts(tmp_path):
+    path = tmp_path / "x.mp3"
+    soundfile.write(path, make_tone(440, 3, 48000), 48000, bitrate_mode="VARIABLE")
+    decoded = np.concatenate(list(AudioColumn("x", [path]).decode(0, 48000, 1)))
+    np.testing.assert_allclose(decoded[:, 0], soundfile.read(path)[0], atol=1e-6)

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from onert_train import Data, DataError
+from onert_train import Data, DataError, Settings, load
+from onert_train.data.base import FormatHints
 from onert_train.data.tabular.numeric_table import read_table
 from tests.builders.trained_classifiers import blob_model
 from tests.support import blobs
@@ -16,14 +17,17 @@ ROWS = [[0.5, 2.25, -1.0, 1], [1.5, 0.75, 3.0, 0], [2.5, 0.25, 1.0, 1], [0.25, 4
 def read_columns(tmp_path, text, column=0, encoding="utf-8"):
     """Save the text as a file, and return its features and its labels."""
     (tmp_path / "t.csv").write_bytes(text.encode(encoding))
-    return [result.array.tolist() for result in read_table(tmp_path / "t.csv", column)]
+    return [
+        result.array.tolist()
+        for result in read_table(tmp_path / "t.csv", FormatHints(column)).train
+    ]
 
 
 def read_rows(tmp_path, text, column=None, encoding="utf-8"):
     """Save the text as a file, and return each sample's features followed by its label."""
     (tmp_path / "t.csv").write_text(text, encoding)
     return np.column_stack(
-        [result.array for result in read_table(tmp_path / "t.csv", column)]
+        [result.array for result in read_table(tmp_path / "t.csv", FormatHints(column)).train]
     ).tolist()
 
 
@@ -167,3 +171,43 @@ def test_excels_code_page_is_accepted_in_a_header_and_refused_in_a_label(tmp_pat
     assert read_rows(tmp_path, format_csv(header, ROWS), encoding="cp1252") == ROWS
     with pytest.raises(DataError, match=r"line 2 .* not UTF-8"):
         read_rows(tmp_path, format_csv(header, [[1, 2, 3, "café"]]), encoding="cp1252")
+
+
+@pytest.mark.parametrize("name", ["target", "label", "class"])
+def test_a_first_class_that_is_named_like_a_label_column_is_no_header(tmp_path, name):
+    x, _ = blobs()
+    labels = [name] * 15 + ["other"] * 45
+    rows = [[*features, label] for features, label in zip(x.tolist(), labels, strict=True)]
+    assert read_columns(tmp_path, format_csv(None, rows), -1)[1] == labels
+
+
+def test_a_saved_model_remembers_its_columns(tmp_path):
+    x, y = blobs()
+    tables = {"a,b,c,d,e,f,label": np.c_[x, y], "label,f,e,d,c,b,a": np.c_[y, x[:, ::-1]]}
+    for name, (titles, values) in zip("tv", tables.items(), strict=True):
+        np.savetxt(tmp_path / f"{name}.csv", values, delimiter=",", header=titles, comments="")
+    model = blob_model()
+    model.fit(tmp_path / "t.csv", Settings(epochs=1, learning_rate=1e-4))
+    model = load(model.to_bytes())
+    assert model.evaluate(tmp_path / "v.csv").accuracy == 1
+    expected = model.predict(x)[0]
+    np.testing.assert_array_equal(model.predict(tmp_path / "v.csv")[0], expected)
+    both = model.predict(Data.open([tmp_path / "v.csv", tmp_path / "t.csv"]))[0]
+    np.testing.assert_allclose(both, np.r_[expected, expected], atol=1e-6)
+
+
+@pytest.mark.parametrize("column", ["ID", 0, -5])
+def test_an_ignored_column_is_not_a_feature(tmp_path, column):
+    rows = [[f"no. {number}", *row] for number, row in enumerate(ROWS)]
+    (tmp_path / "t.csv").write_text(format_csv(["id", "a", "b", "c", "label"], rows))
+    with pytest.raises(DataError, match=r"line 2 has 'no. 0'.*--ignore-column"):
+        read_table(tmp_path / "t.csv", FormatHints())
+    features, _ = read_table(tmp_path / "t.csv", FormatHints(ignored_columns=[column])).train
+    assert features.names == ["a", "b", "c"]
+
+
+def test_a_column_of_file_names_beside_features_is_named_and_left_out(cli, project):
+    x, y = blobs()
+    rows = [[f"clip{i}.wav", *x[i].tolist(), y[i]] for i in range(len(x))]
+    (project / "t.csv").write_text(format_csv(["file", *"abcdef", "label"], rows))
+    assert "not used in t.csv: 'file'" in cli("eval", "m.tflite", "--data", "t.csv").out

@@ -11,6 +11,7 @@ from onert_train.data.text.chat_format import ChatFormat
 from onert_train.data.text.tokenizer import read_tokenizer
 from tests.builders import language_models
 from tests.builders.language_models import (
+    CHAT_TEMPLATE,
     TOKENS,
     make_kv_cache_model,
     write_bundle,
@@ -26,12 +27,69 @@ def bundle_path(tmp_path_factory):
     return write_bundle(tmp_path_factory.mktemp("language") / "m.litertlm")
 
 
-def test_a_template_that_writes_the_start_token_does_not_double_it(tmp_path):
-    model = write_bundle(tmp_path / "m.litertlm", template="<s> " + language_models.CHAT_TEMPLATE)
-    assert (
-        show_targets(model, write_chats(tmp_path / "a.jsonl", [{"messages": CHAT}]))
-        == EXPECTED_TARGETS
-    )
+def write_saved_tokenizer(folder, template):
+    """Write a tokenizer's folder as `transformers` saves it, and return the folder."""
+    write_tokenizer(folder / "tokenizer.json")
+    config = {"bos_token": "<s>", "eos_token": "<end>", "add_bos_token": True}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": template}))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("template", "in_bundle"),
+    [
+        ("<s> " + CHAT_TEMPLATE, "<s> " + EXPECTED_TARGETS[0]),
+        ("{{ bos_token }} " + CHAT_TEMPLATE, EXPECTED_TARGETS[0]),
+        (
+            CHAT_TEMPLATE.replace("<end>", "{{ eos_token }}"),
+            f"<s> <user> {QUESTION} <model> [blue] [<end>]",
+        ),
+    ],
+)
+def test_start_and_end_tokens_are_those_that_the_runtime_sends(tmp_path, template, in_bundle):
+    data = write_chats(tmp_path / "a.jsonl", [{"messages": CHAT}])
+    bundle = write_bundle(tmp_path / "m.litertlm", template=template)
+    assert show_targets(bundle, data) == [in_bundle]
+    tokenizer = write_saved_tokenizer(tmp_path / "t", template)
+    assert show_targets(make_kv_cache_model(), data, tokenizer=tokenizer) == EXPECTED_TARGETS
+
+
+def test_a_chats_tools_reach_the_template(bundle_path, tmp_path):
+    template = "{% for tool in tools or [] %}{{ tool.name }} {% endfor %}" + CHAT_TEMPLATE
+    model = write_bundle(tmp_path / "m.litertlm", template=template)
+    tools = [{"name": "freeze"}, {"name": "card"}]
+    records = [{"messages": CHAT, "tools": form} for form in (tools, json.dumps(tools))]
+    data = write_chats(tmp_path / "a.jsonl", records)
+    assert show_targets(model, data) == [EXPECTED_TARGETS[0].replace("<s>", "<s> freeze card")] * 2
+    with pytest.raises(DataError, match="line 1: it has tools, but the chat template does not"):
+        show_targets(bundle_path, data)
+    assert show_targets(bundle_path, data, ignore_column="tools") == EXPECTED_TARGETS * 2
+
+
+@pytest.mark.parametrize(
+    "content", ["m.content", "m.content.split('</think>')[-1]"], ids=["kept", "stripped"]
+)
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        ({"content": "<think> a </think> blue"}, "[a] [</think>] [blue]"),
+        ({"content": "a </think> blue"}, "[a] [</think>] [blue]"),
+        ({"content": "blue", "reasoning_content": "a"}, "[a] [</think>] [blue]"),
+        ({"content": "blue"}, "[</think>] [blue]"),
+    ],
+)
+def test_thinking_that_the_prompt_opens_is_closed_once(
+    tmp_path, monkeypatch, content, answer, expected
+):
+    tokens = [*TOKENS[:-2], "<think>", "</think>"]
+    monkeypatch.setattr("tests.data.text.test_corpus.TOKENS", tokens)
+    template = CHAT_TEMPLATE.replace("m.content", content).replace("<model> ", "<model> <think>\n")
+    tokenizer = write_tokenizer(tmp_path / "t.json", tokens)
+    model = write_bundle(tmp_path / "m.litertlm", None, tokenizer, template)
+    data = write_chats(tmp_path / "a.jsonl", [{"messages": [CHAT[0], CHAT[1] | answer]}])
+    assert show_targets(model, data) == [
+        f"<s> <user> {QUESTION} <end> <model> <think> {expected} [<end>]"
+    ]
 
 
 def test_a_model_without_a_bundle_reads_the_files_beside_its_tokenizer(bundle_path, tmp_path):
@@ -44,7 +102,7 @@ def test_a_model_without_a_bundle_reads_the_files_beside_its_tokenizer(bundle_pa
     assert show_targets(make_kv_cache_model(), data, tokenizer=tokenizer) == [
         f"<s> {QUESTION} [blue] [<end>]"
     ]
-    (tokenizer / "chat_template.jinja").write_text(language_models.CHAT_TEMPLATE)
+    (tokenizer / "chat_template.jinja").write_text(CHAT_TEMPLATE)
     assert (
         show_targets(make_kv_cache_model(), data, tokenizer=tokenizer / "tokenizer.json")
         == EXPECTED_TARGETS
@@ -62,7 +120,7 @@ def test_a_bundle_with_sentencepiece_learns_and_answers(tmp_path):
         minloglevel=2,
     )
     (tmp_path / "t.model").write_bytes(content.getvalue())
-    template = language_models.CHAT_TEMPLATE.replace("> ", ">").replace(" <", "<")
+    template = CHAT_TEMPLATE.replace("> ", ">").replace(" <", "<")
     model = load(write_bundle(tmp_path / "m.litertlm", None, tmp_path / "t.model", template))
     model.fit(write_chats(tmp_path / "a.jsonl"), Settings(learning_rate=0.02, epochs=60))
     assert model.generate("what colour is the coal ?") == "black as night"

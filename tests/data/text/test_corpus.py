@@ -11,7 +11,7 @@ from onert_train.tasks.selection import make_context
 from onert_train.training.setup import prepare_run
 from tests.builders import language_models
 from tests.builders.language_models import TOKENS, write_bundle, write_chats
-from tests.support import normal, state_of
+from tests.support import Recorder, normal, state_of
 
 QUESTION = "what colour is the sky ?"
 CHAT = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": "blue"}]
@@ -150,3 +150,25 @@ def test_a_folders_validation_and_test_files_do_not_train(bundle_path, tmp_path)
         )
     info = load(bundle_path).fit(Data.open(tmp_path / "d"), Settings(epochs=0)).info
     assert (info.samples, info.validation_samples) == (3, 2)
+
+
+@pytest.mark.parametrize("info", ['{"text": "a b c"}', '{"name": "facts", "rows": 1}'])
+def test_a_small_json_file_beside_a_text_is_named_and_not_learned(bundle_path, tmp_path, info):
+    (tmp_path / "info.json").write_text(info)
+    (tmp_path / "book.txt").write_text("sky blue")
+    assert show_targets(bundle_path, tmp_path) == ["<s> sky [blue] [<end>]"]
+    load(bundle_path).evaluate(tmp_path, None, recorder := Recorder())
+    assert recorder.said("info.json")
+
+
+def test_fields_that_a_chat_does_not_use_are_named(bundle_path, tmp_path):
+    record = {"messages": CHAT, "prompt": "a", "source": "b", "rank": 1}
+    data = Data.open(write_chats(tmp_path / "a.jsonl", [record]), ignore_column="rank")
+    load(bundle_path).evaluate(data, None, recorder := Recorder())
+    assert recorder.said("a.jsonl: 'prompt', 'source'.")
+
+
+@pytest.mark.parametrize("column", ["Context", 1])
+def test_an_ignored_column_is_not_part_of_the_prompt(bundle_path, tmp_path, column):
+    (tmp_path / "a.csv").write_text(f"question,context,answer\n{QUESTION},a b,blue")
+    assert show_targets(bundle_path, tmp_path / "a.csv", ignore_column=column) == EXPECTED_TARGETS

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from onert_train import Data, DataError
+from onert_train import Data, DataError, Settings, load
 from tests.builders.task_datasets import make_reviews, write_file, write_text_dataset
 from tests.builders.task_models import make_text_classifier
 from tests.data.text.test_tokenizer import LABELS, TEXTS, read_model_inputs
@@ -75,4 +75,34 @@ def test_a_single_column_may_hold_semicolons(tmp_path):
     data = Data.open(
         write_file(tmp_path / "a.csv", "text\none; two\nthree\nfour\n"), text_column="text"
     )
-    assert data.load().inputs[0].column.texts == ["one; two", "three", "four"]
+    assert list(data.load().inputs[0].column.texts) == ["one; two", "three", "four"]
+
+
+@pytest.mark.parametrize(
+    "names", [("-1", "1"), ("2019", "2020"), ("NA", "EU"), ("café", "tea"), ("1", "-1")]
+)
+def test_any_two_labels_are_two_classes(tmp_path, names):
+    write_text_dataset(tmp_path)
+    labels = [names[label == "up"] for label in LABELS]
+    spelled = [*labels[:-1], labels[-1].replace("é", "e\N{COMBINING ACUTE ACCENT}")]
+    rows = "".join(f'"{text}",{label}\n' for text, label in zip(TEXTS, spelled, strict=True))
+    (tmp_path / "a.csv").write_text(f"text,label\n{rows}", "utf-8")
+    model = make_text_classifier()
+    data = Data.open(tmp_path / "a.csv", tokenizer=tmp_path / "vocab.txt")
+    model.fit(data, Settings(num_classes="auto", epochs=30, learning_rate=0.1))
+    model = load(model.to_bytes())
+    assert model.evaluate(tmp_path / "a.csv").accuracy == 1
+    assert [answers[0].label for answers in model.predict(Data(TEXTS)).answers] == labels
+
+
+def test_a_json_list_of_strings_is_a_list_of_texts(tmp_path):
+    data = Data.open(write_file(tmp_path / "a.json", json.dumps(TEXTS)), tokenizer="vocab.txt")
+    assert list(data.load().inputs[0].column.texts) == TEXTS
+
+
+@pytest.mark.parametrize(("header", "ignored"), [("file,body,mood", ()), ("n,body,mood", "n")])
+def test_file_names_and_ignored_columns_are_not_the_labels(tmp_path, header, ignored):
+    first_cell = "7" if ignored else "a.jpg"
+    path = write_file(tmp_path / "a.csv", format_reviews(first_cell + ',"{}",{}', f"{header}\n"))
+    contents = Data.open(path, text_column="body", ignore_column=ignored).load("text")
+    assert contents.targets[0].column.read_all().tolist() == LABELS

@@ -135,7 +135,8 @@ def test_padding_and_a_shared_prefix_take_no_lanes():
 def test_recomputation_under_a_memory_budget_gives_the_same_gradient(monkeypatch):
     monkeypatch.setattr(planning, "_BUDGET_MARGIN", 1)
     monkeypatch.setattr(memory_plan, "estimate_merge_bytes", lambda *args, **kwargs: 0)
-    monkeypatch.setattr(memory, "_STEP_BYTES", 0)  # In a tiny model, steps outweigh the arena.
+    for module in memory, planning:
+        monkeypatch.setattr(module, "STEP_BYTES", 0)  # In a tiny model, steps outweigh the arena.
     unlimited = make_lora_trainer(make_kv_cache_model(), threads=1)
     limited = make_lora_trainer(
         make_kv_cache_model(), threads=1, memory_budget=unlimited.plan.total_bytes

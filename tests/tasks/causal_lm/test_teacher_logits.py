@@ -6,7 +6,11 @@ import numpy as np
 import pytest
 
 from onert_train import Data, Settings, load
+from onert_train.analysis.model_info import ModelInfo
+from onert_train.tasks.causal_lm.runner import LogitsRunner
+from onert_train.tasks.causal_lm.signature import find_language_signature
 from tests.builders.language_models import VOCAB_SIZE, make_full_sequence_model, make_kv_cache_model
+from tests.support import Recorder, state_of
 
 TOP_K = 16
 
@@ -41,3 +45,32 @@ def test_student_minimizes_the_kl_divergence_over_the_top_k_tokens(make_model, t
         assert student.check(data, settings) < 1e-5
     history = student.fit(Data(ids), replace(settings, learning_rate=0.005))
     assert history.after.loss < history.before.loss / 3
+
+
+def test_a_resumed_run_writes_the_bytes_of_an_uninterrupted_one(folder):
+    (folder / "t.tflite").write_bytes(make_kv_cache_model("qwen3"))
+    settings = Settings(teacher=folder / "t.tflite", epochs=3, batch_size=2, learning_rate=0.01)
+
+    def train(settings, stop_after=None):
+        model = load(folder / "m.litertlm")
+        model.fit(folder / "c.jsonl", settings, Recorder(stop_after))
+        return model.to_bytes()
+
+    expected = train(settings)
+    settings = replace(settings, checkpoint_dir=folder / "run")
+    assert train(settings, stop_after=3) != expected
+    assert train(settings) == expected
+
+
+def test_a_sequences_logits_do_not_depend_on_the_sequence_before_it():
+    model = ModelInfo(state_of(load(make_kv_cache_model(bits=8))))
+    runner = LogitsRunner(model.state, find_language_signature(model), Settings())
+    ids = np.arange(20)
+
+    def compute(ids):
+        chunks = runner.iterate_logits(ids, np.arange(20) >= 10, is_reproducible=True)
+        return np.concatenate([logits for _, logits in chunks])
+
+    expected = compute(ids)
+    compute(np.where(ids < 7, ids, 0))
+    np.testing.assert_array_equal(compute(ids), expected)
