@@ -14,6 +14,7 @@ from onert_train.compiler.passes import Passes
 from onert_train.diagnostics.gradient_check import check_gradients
 from onert_train.graph.ops.views import View
 from onert_train.runtime import planning
+from tests.builders.task_models import make_recurrent_model
 from tests.support import (
     NO_PASSES,
     assert_close,
@@ -167,3 +168,13 @@ def test_ten_thousand_operators_do_not_hit_the_recursion_limit():
         x = b.op("RESHAPE", b.op("ADD", x, b.op("NEG", b.op("TANH", x))), [1, 3])
     history = b.build(x).fit(Data(*blobs(4)), Settings(epochs=1, learning_rate=0.1))
     assert np.isfinite(history.epochs[0].loss)
+
+
+def test_the_schedule_of_a_sequence_is_linear_in_its_length():
+    def count_values(steps):
+        model = make_recurrent_model()
+        model._live.update(model._live.enter(Settings(state="h=next")))
+        trainer = make_trainer(model, normal(2, steps, 4), normal(2, steps, 2))
+        return sum(len(step.inputs) + len(step.dxs) for step in trainer.plan.schedule.steps)
+
+    assert count_values(200) < 4.1 * count_values(50)

@@ -13,8 +13,10 @@ import numpy as np
 import pytest
 
 from onert_train import Data, ModelError, Observer, Settings, load
+from onert_train.transforms.export import serialize_model
+from tests.builders.trained_classifiers import flower_images
 from tests.stored.runs import RUNS
-from tests.support import require
+from tests.support import assert_close, cnn, require, state_of
 
 STORED = Path(__file__).with_name("release_0_1")
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -100,3 +102,24 @@ def test_a_pickled_model_keeps_its_unrounded_weights_names_and_scaling():
         np.testing.assert_equal(model.weights(), dict(weights))
     np.testing.assert_equal(load(model.to_bytes()).weights(), written.weights())
     np.testing.assert_equal(model.predict(x)[0], written.predict(x)[0])
+
+
+@pytest.mark.parametrize("name", ["named.circle", "named.tflite"])
+def test_the_names_and_scaling_survive_a_further_run(name):
+    x, y = unscaled_samples()
+    model = load(name)
+    data = Data(x, np.array(CLASS_NAMES)[y])
+    model.fit(data, Settings(epochs=1, learning_rate=1e-4))
+    for copy in load(model.to_bytes()), pickle.loads(pickle.dumps(model)):
+        assert copy.labels == CLASS_NAMES
+        assert copy.evaluate(data).accuracy == 1
+
+
+@pytest.mark.parametrize(("was_from_files", "data_mean"), [(True, -0.9), (False, 0.1)])
+def test_a_scaling_of_format_1_applies_to_pixels(was_from_files, data_mean):
+    scaling = {"mean": [127.5], "std": [127.5], "centre": data_mean, "spread": 0.5}
+    inputs = [scaling | {"of_pictures": was_from_files}]
+    entry = json.dumps({"format": 1, "inputs": inputs, "outputs": [None]}).encode()
+    model = load(b"".join(serialize_model(state_of(cnn()), {"onert_train": entry})))
+    pixels, _ = flower_images(["iris", "rose"])
+    assert_close(model.predict(pixels)[0], cnn().predict(pixels / 127.5 - 1)[0])

@@ -16,7 +16,7 @@ _RECALL_RANGE = (0.7, 0.92)
 _SEPARABILITY_RANGE = (0.9, 0.97)
 _UNCERTAINTY_RANGE = (0.05, 0.1)  # One minus the old model's highest probability.
 
-_MAX_SHARE_OF_ONE_CLASS = 0.995
+_MAX_SHARE_OF_ONE_CLASS = 0.97
 _MIN_SHARE_OF_ONE_CLASS = 0.5
 _MANY_CLASSES = 20  # With as many, even the loss of a whole class costs at most 5 points.
 

@@ -107,7 +107,8 @@ def test_several_classes_are_added_to_a_head_with_any_kind_of_bias(bias):
     x, y = blobs(500, (24,), 5)
     model.fit(Data(x[y < 3], y[y < 3]))
     (before,) = model.predict(x)
-    model.fit(Data(x[y >= 3], y[y >= 3]), Settings(add_classes=True))
+    # So small a model may be sure that a distant class is an old one, which would stop the run.
+    model.fit(Data(x[y >= 3], y[y >= 3]), Settings(add_classes=True, allow_worse=True))
     after = run_litert(model.to_bytes(), [x])[0][:, 0]
     assert after[:, :3] == pytest.approx(before, abs=1e-4)
     is_correct = after.argmax(axis=1) == y

@@ -10,6 +10,11 @@ import pytest
 from onert_train import Data, DataError, GraphBuilder, Settings, SettingsError, load
 from onert_train.messages import Notifier
 from onert_train.training.comparison import warn_of_quantization_loss
+from tests.builders.flatbuffer_edits import (
+    read_metadata_entries,
+    read_operator_version,
+    with_metadata,
+)
 from tests.builders.language_models import load_tiny_bundle, write_chats
 from tests.graph.subgraph_models import composite_model, two_signatures, while_loop_rnn
 from tests.number_types import convert_model
@@ -192,3 +197,36 @@ def test_clear_loss_against_the_float_model_gives_a_warning(quantized, float_sou
 def test_small_dataset_gets_enough_epochs_to_recover():
     history = mlp((6, 64, 64, 3)).fit(Data(*blobs(20)), Settings(quantize="int8"))
     assert len(history.epochs) == 60
+
+
+def test_litert_loads_a_quantized_graph_that_has_an_unused_layer():
+    require("litert_quantizer")
+    b = GraphBuilder()
+    hidden = dense(b, b.input((1, 6)), 8, activation="RELU")
+    dense(b, hidden, 4, seed=5)
+    model = b.build(dense(b, hidden, 3, seed=1), format="tflite")
+    x, _ = blobs()
+    (expected,) = model.predict(x)
+    model.fit(Data(x), Settings(quantize="int8", epochs=0))
+    assert_close(run_litert(model.to_bytes(), [x])[0][:, 0], expected, 0.05)
+
+
+def test_quantizing_raises_the_operators_versions_and_the_minimum_runtime():
+    require("litert_quantizer")
+    model = with_metadata(cnn(), min_runtime_version=b"1.5.0".ljust(16, b"\0"))
+    model.fit(Data(blobs(shape=(12, 12, 3))[0]), Settings(quantize="int8", epochs=0))
+    # As TensorFlow's converter writes them for int8.
+    versions = {"CONV_2D": 3, "DEPTHWISE_CONV_2D": 3, "ADD": 2, "SOFTMAX": 2, "MAX_POOL_2D": 2}
+    assert {name: read_operator_version(model, name) for name in versions} == versions
+    assert read_operator_version(model, "FULLY_CONNECTED") >= 4
+    minimum = read_metadata_entries(model)["min_runtime_version"].rstrip(b"\0")
+    assert list(map(int, minimum.split(b"."))) >= [1, 14, 0]
+
+
+def test_a_run_with_a_new_head_resumes_with_more_epochs(tmp_path):
+    require("litert_quantizer")
+    data = Data(*blobs(classes=4))
+    options = {"num_classes": "auto", "quantize": "int8", "checkpoint_dir": str(tmp_path)}
+    for epochs in 2, 3:
+        history = mlp().fit(data, Settings(epochs=epochs, **options))
+        assert len(history.epochs) == epochs

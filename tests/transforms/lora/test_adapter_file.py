@@ -10,6 +10,7 @@ import pytest
 
 from onert_train import ModelError, Settings, WriteError, load
 from onert_train.graph.storage import real_values
+from onert_train.transforms import export
 from tests.builders.language_models import load_tiny_bundle, make_kv_cache_model, write_chats
 from tests.support import assert_close, require
 from tests.transforms.lora.test_merging import SETTINGS, random_adapter
@@ -73,3 +74,37 @@ def test_only_lora_training_can_be_saved_as_an_adapter(tmp_path):
         model.fit(write_chats(tmp_path / "c.jsonl"), settings)
         with pytest.raises(WriteError, match="more than adapters has changed"):
             model.save_adapter(tmp_path / "a.safetensors")
+
+
+@pytest.fixture
+def adapter_run(tmp_path):
+    """The arguments of a short run on a bundle that saves its adapter."""
+    load_tiny_bundle(tmp_path).save(tmp_path / "m.litertlm")
+    write_chats(tmp_path / "c.jsonl")
+    return ["m.litertlm", "--data", "c.jsonl", "--epochs", 2, "--save-adapter", "a.safetensors"]
+
+
+def test_the_adapter_is_saved_even_if_the_model_cannot_be(cli, adapter_run, monkeypatch):
+    def fail(state, path):
+        raise WriteError(f"cannot write {path}: No space left on device")
+
+    monkeypatch.setattr(export, "save", fail)
+    cli(*adapter_run, "-o", "out.litertlm", status=1)
+    load("m.litertlm").apply_adapter("a.safetensors")
+
+
+@pytest.mark.parametrize(
+    "options", [["--add-bias"], ["--dequantize"], ["--quantize", "int8"], ["-o", "m.litertlm"]]
+)
+def test_an_adapter_that_would_fit_no_file_is_refused_before_training(cli, adapter_run, options):
+    result = cli(*adapter_run, *options, status=1)
+    assert "--save-adapter" in result.err
+    assert "Epoch" not in result.out
+
+
+def test_the_adapter_changes_nothing_if_the_starting_weights_win(cli, adapter_run):
+    out = cli(*adapter_run, "--keep-best", "--learning-rate", 50).out
+    assert "starting weights" in out
+    model = load("m.litertlm")
+    model.apply_adapter("a.safetensors")
+    np.testing.assert_equal(model.weights(), load("m.litertlm").weights())
