@@ -22,7 +22,7 @@ from ..graph.ops.joining import Concatenation
 from ..graph.ops.site import Site
 from ..graph.storage import real_values
 from ..graph.traversal import downstream_of, execution_order, upstream_of
-from ..kernels.arrays import Array
+from ..kernels.arrays import Array, Shape
 from ..state import ModelState
 from .parameters import find_stored_tensor
 
@@ -155,7 +155,7 @@ def _match_yolo(state: ModelState) -> Detector | None:
     shapes = state.report.shapes
     output = graph.outputs[0]
     image_shape = shapes[graph.inputs[0]]
-    if state.description.ultralytics_task not in (None, ultralytics.BOXES_TASK):
+    if find_yolo_task(state) not in (None, ultralytics.BOXES_TASK):
         return None
     if len(graph.outputs) > 1 or len(shapes[output]) != 3 or len(image_shape) != 4:
         return None
@@ -163,17 +163,14 @@ def _match_yolo(state: ModelState) -> Detector | None:
     if not (concatenation and get_op_def(concatenation).is_a(Concatenation)):
         return None
     scores = concatenation.inputs[-1]
-    activation = find_last_computation(graph, scores)
-    if not (activation and get_op_def(activation).effect is ValueEffect.TO_PROBABILITIES):
+    if not _is_probability(graph, scores):
         return None
-    is_channels_last = image_shape[3] <= _MAX_IMAGE_CHANNELS
-    height, width = image_shape[1:3] if is_channels_last else image_shape[2:]
     _, rows, columns = shapes[output]
     for num_anchors, values_per_anchor in (rows, columns), (columns, rows):
         num_classes = values_per_anchor - _NUM_BOX_COORDINATES
         if num_classes not in shapes[scores]:
             continue
-        anchors = _yolo_anchors(height, width, num_anchors)
+        anchors = _yolo_anchors(image_shape, num_anchors)
         if anchors is not None:
             return Detector(
                 kind="a YOLO",
@@ -189,6 +186,39 @@ def _match_yolo(state: ModelState) -> Detector | None:
     return None
 
 
+def find_yolo_task(state: ModelState) -> str | None:
+    """Return the task of a model from Ultralytics, such as "pose", or None if it shows none.
+
+    Without the appended metadata, a YOLO for poses, oriented boxes or masks shows in its output:
+    further values follow each anchor's box and class probabilities.
+    """
+    if task := state.description.ultralytics_task:
+        return task
+    graph = state.graph
+    shapes = state.report.shapes
+    if len(graph.inputs) != 1 or len(shapes.get(graph.inputs[0], ())) != 4:
+        return None
+    for output in graph.outputs:
+        joining = find_last_computation(graph, output)
+        if not (joining and get_op_def(joining).is_a(Concatenation) and len(joining.inputs) > 2):
+            continue
+        *boxes, scores, extra = parts = joining.inputs
+        if not (all(len(shapes.get(i, ())) == 3 for i in parts) and _is_probability(graph, scores)):
+            continue
+        has_boxes = sum(shapes[index][1] for index in boxes) == _NUM_BOX_COORDINATES
+        if has_boxes and _yolo_anchors(shapes[graph.inputs[0]], shapes[extra][2]) is not None:
+            if len(graph.outputs) > 1:
+                return ultralytics.MASKS_TASK
+            is_angle = shapes[extra][1] == 1
+            return ultralytics.ORIENTED_BOXES_TASK if is_angle else ultralytics.POSES_TASK
+    return None
+
+
+def _is_probability(graph: Graph, tensor: int) -> bool:
+    activation = find_last_computation(graph, tensor)
+    return activation is not None and get_op_def(activation).effect is ValueEffect.TO_PROBABILITIES
+
+
 def find_last_computation(graph: Graph, tensor: int) -> Operation | None:
     """Return the last operator before `tensor` that does more than move or convert values."""
     while operation := graph.producers.get(tensor):
@@ -198,8 +228,10 @@ def find_last_computation(graph: Graph, tensor: int) -> Operation | None:
     return operation
 
 
-def _yolo_anchors(height: int, width: int, num_anchors: int) -> Array | None:
+def _yolo_anchors(image_shape: Shape, num_anchors: int) -> Array | None:
     """Return the anchors of a feature pyramid with `num_anchors` cells, or None if none has."""
+    is_channels_last = image_shape[3] <= _MAX_IMAGE_CHANNELS
+    height, width = image_shape[1:3] if is_channels_last else image_shape[2:]
     for finest, coarsest in combinations(_YOLO_LEVELS, 2):
         strides = [2**level for level in range(finest, coarsest + 1)]
         grids = [(math.ceil(height / stride), math.ceil(width / stride)) for stride in strides]

@@ -10,6 +10,7 @@ from ..graph.ops import get_op_def
 from ..graph.ops.base import ValueEffect
 from ..graph.storage import real_values
 from ..settings import InputRange, ResizeMode
+from .detectors import find_yolo_task
 from .layers import iter_layers
 from .model_info import ModelInfo
 from .parameters import find_stored_tensor
@@ -48,7 +49,7 @@ def find_resize_convention(model: ModelInfo) -> ResizeMode:
 
 def _is_ultralytics(model: ModelInfo) -> bool:
     is_yolo_detector = model.detector is not None and model.detector.box_encoding is None
-    return is_yolo_detector or model.state.description.ultralytics_task is not None
+    return is_yolo_detector or find_yolo_task(model.state) is not None
 
 
 def _read_graph_rescaling(graph: Graph, index: int) -> InputRange | None:

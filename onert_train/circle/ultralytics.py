@@ -10,9 +10,12 @@ _FILE_NAMES = ("metadata.json", "temp_meta.txt", "tflite_ultralytics_metadata.js
 _MAX_FILE_BYTES = 1 << 20
 
 
-# Ultralytics' own names for two of its tasks.
+# Ultralytics' own names for its tasks.
 BOXES_TASK = "detect"
 CLASSES_TASK = "classify"
+MASKS_TASK = "segment"
+ORIENTED_BOXES_TASK = "obb"
+POSES_TASK = "pose"
 
 
 def _parse_files(attachments: Mapping[str, bytes]) -> dict[str, dict[str, Any]]:

@@ -29,7 +29,7 @@ def is_mirrored(tmp_path, monkeypatch):
         if task == "detect":
             model = make_ssd()
             write_detection_dataset(tmp_path, "yolo", (8,))
-            write_file(tmp_path / "data.yaml", f"names: {ascii(names)}".replace("'", '"'))
+            write_file(tmp_path / "data.yaml", f"names: {names!a}".replace("'", '"'))
             data = Data.open(tmp_path)
         elif task == "segment":
             model = make_segmenter()

@@ -24,6 +24,7 @@ from .framing import Framing
 CLASS = 0  # The class index, or -1 for padding.
 CROWD = 1  # 1 for a region that the loss and the metrics ignore, like COCO's `iscrowd`.
 CORNERS = slice(2, 6)
+_WHOLE_IMAGE = np.array([[-1, -1, 0, 0, 1, 1]])
 
 MAX_BOXES_PER_IMAGE = 5000
 MIN_FRACTION_INSIDE = 0.25  # A box with less of its area inside the image is refused as wrong.
@@ -219,7 +220,8 @@ def _convert_pixels(
 class BoxFeed(Feed):
     """A feed of each image's boxes, padded to one length, cropped and flipped with the image.
 
-    `fill` writes a batch as [images, boxes, 6], with -1 in all six values of a padding box.
+    `fill` writes a batch as [images, boxes + 1, 6], with -1 in all six values of a padding box.
+    The last row is padding too, but its corners say where the image lies within the input.
     """
 
     dtype = np.dtype(np.float32)
@@ -230,12 +232,12 @@ class BoxFeed(Feed):
         self.column = column
         self._starts = column.starts
         self._targets = np.c_[class_indices, column.is_crowd, column.boxes]
-        self.shape = (column.max_boxes_per_image, self._targets.shape[1])
+        self.shape = (column.max_boxes_per_image + 1, self._targets.shape[1])
 
     def fill(self, batch: BatchIndex, out: Array) -> None:
         out.fill(-1)
         for row, sample in zip(batch.rows.tolist(), out, strict=True):
-            targets = self._targets[self._starts[row] : self._starts[row + 1]].copy()
+            targets = np.r_[self._targets[self._starts[row] : self._starts[row + 1]], _WHOLE_IMAGE]
             boxes = targets[:, CORNERS]  # A view, so changing it changes `targets`.
             params = self._framing.draw_params(batch, row)
             if window := params.crop_window:
@@ -245,5 +247,6 @@ class BoxFeed(Feed):
                 targets[box_areas(boxes) < MIN_FRACTION_VISIBLE * box_areas(unclipped), CROWD] = 1
             if params.flip:
                 boxes[:, [1, 3]] = 1 - boxes[:, [3, 1]]
-            visible = targets[box_areas(boxes) > 0]
+            visible = targets[:-1][box_areas(boxes[:-1]) > 0]
             sample[: len(visible)] = visible
+            sample[-1, CORNERS] = boxes[-1]

@@ -56,21 +56,11 @@ class ImageColumn(FilesColumn):
         return max(header.estimate_decoding_bytes(mode, min_side) for header in set(self._headers))
 
     def inspect(self, notifier: Notifier) -> None:
-        """Refuse damaged files, and warn of images whose brightness may be misread."""
+        """Refuse damaged files, and warn of images that are nearly black."""
         super().inspect(notifier)
         for path in self.paths:
             require_complete(path)
-        self._warn_of_undefined_white(notifier)
         self._warn_of_dark_images(notifier)
-
-    def _warn_of_undefined_white(self, notifier: Notifier) -> None:
-        for path, header in zip(self.paths, self._headers, strict=True):
-            if not header.has_standard_white:
-                notifier.warn(
-                    f"{path} holds floats or 32-bit numbers, which have no standard "
-                    "white. In each such image it is taken as 1, 255 or 65,535, whichever fits."
-                )
-                return
 
     def _warn_of_dark_images(self, notifier: Notifier) -> None:
         rows = [row for row, header in enumerate(self._headers) if header.has_high_bit_depth]

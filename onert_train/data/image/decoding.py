@@ -36,6 +36,8 @@ _TRANSPOSE_BY_ORIENTATION = {
 _AXIS_SWAPPING_TRANSPOSES = ("TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
 _DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, struct.error)
 _JPEG_END_MARKER = b"\xff\xd9"
+_MAX_FLOAT_OVERSHOOT = 2  # Filters push some floats a little above white. Those are clipped.
+_SAVE_ADVICE = "save it with 8 or 16 bits"
 
 
 def import_pillow() -> Any:
@@ -78,11 +80,6 @@ class ImageHeader(NamedTuple):
     def has_high_bit_depth(self) -> bool:
         return _has_high_bit_depth(self.mode)
 
-    @property
-    def has_standard_white(self) -> bool:
-        """Whether the value of white is defined, which it is not for floats or 32-bit integers."""
-        return self.mode != "F" and (self.mode, self.format) != ("I", "TIFF")
-
     def estimate_decoding_bytes(self, mode: str, min_side: int) -> int:
         """Return the peak memory of `decode_image` with these arguments."""
         downscale = 1
@@ -115,6 +112,8 @@ def require_complete(path: Path) -> None:
     with open_image(path) as image:
         image.draft(None, (1, 1))  # Decode a JPEG at its smallest scale, which is fastest.
         image.load()
+        if _has_high_bit_depth(image.mode):
+            _find_level_count(image)
 
 
 def decode_image(image: Any, mode: str, min_side: int) -> Any:
@@ -240,20 +239,30 @@ def _convert_mode(image: Any, mode: str) -> Any:
     return image if image.mode == mode else image.convert(mode)
 
 
+def _find_level_count(image: Any) -> float:
+    """Return the value just above white in a decoded grey image of high bit depth.
+
+    It follows from the file's type alone, so that a dark image is scaled like a bright one.
+    `open_image` reports the `ValueError` for an image without a defined white.
+    """
+    if image.mode == "F":
+        brightest = image.getextrema()[1]
+        if brightest >= _MAX_FLOAT_OVERSHOOT:
+            raise ValueError(f"its floats reach {brightest:.4g}, but white is 1; {_SAVE_ADVICE}")
+        return 256 / 255
+    bits = int(np.ravel(getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE_TAG, 16))[0])
+    if bits > 16:
+        raise ValueError(f"{bits}-bit integers have no standard white; {_SAVE_ADVICE}")
+    return 2.0**bits
+
+
 def _convert_to_8_bits(image: Any) -> Any:
     """Scale a grey image of high bit depth. Pillow's `convert` would clip all above 255."""
+    levels = _find_level_count(image)
     values = np.nan_to_num(np.asarray(image, np.float32), copy=True)
-    tiff_tags = getattr(image, "tag_v2", {})
-    levels = 2.0 ** np.ravel(tiff_tags.get(_BITS_PER_SAMPLE_TAG, 16))[0]
-    if image.mode == "F" or levels > 2**16:
-        # These have no standard white. Take the first usual range that the values nearly fit.
-        brightest = float(values.max())
-        is_unit_range = image.mode == "F" and brightest < 2
-        candidates = [256 / 255] if is_unit_range else [2**8, 2**16, 2**32]
-        levels = next((level for level in candidates if brightest < 2 * level - 1), brightest)
     values *= 256 / levels
     grey = values.clip(0, 255, out=values).astype(np.uint8)
-    if tiff_tags.get(_PHOTOMETRIC_TAG) == _WHITE_IS_ZERO:
+    if getattr(image, "tag_v2", {}).get(_PHOTOMETRIC_TAG) == _WHITE_IS_ZERO:
         grey = 255 - grey
     return import_pillow().fromarray(grey)
 

@@ -94,17 +94,15 @@ class ImageFolder:
         splits = dict(declared or by_folder)
         for split, paths in lists.items():
             splits[split] = [image for path in paths for image in matcher.read_image_list(path)]
+        listed = {image for paths in splits.values() for image in paths}
+        for split in "train", "val":  # A split's folder counts even if the annotations omit it.
+            if not splits.get(split) and listed.isdisjoint(by_folder.get(split, [])):
+                splits[split] = by_folder.get(split, [])
         files = assign_splits(splits)
         training = files.train
-        if lists and "train" not in splits:  # A list such as `trainval.txt` has both splits.
+        if lists and not splits["train"]:  # A list such as `trainval.txt` has both splits.
             training = sort_paths(set(training).difference(files.validation)) or training
         known = {*training, *files.validation, *splits.get("test", [])}
-        for split, paths in by_folder.items():
-            if split in ("train", "val") and not splits.get(split) and known.isdisjoint(paths):
-                raise DataError(
-                    f"{paths[0]} is in a folder for the split '{split}', but the annotations have "
-                    "no such split. Add it, or leave the folder out with --exclude"
-                )
         unlisted = [path for path in images if path not in known]
         left_out = [*files.left_out, *leave_out(unlisted, "listed in no split", is_warning=True)]
         list_files = [path for paths in lists.values() for path in paths]

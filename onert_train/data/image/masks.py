@@ -69,11 +69,7 @@ class MaskColumn(FilesColumn):
         for path, image in zip(self.paths, images, strict=True):
             self._transposes.append(_find_transpose(path, image))
             with open_image(path) as mask:
-                pixel_bytes = 1 if mask.mode in ("1", "L", "P") else 4  # As Pillow stores them.
-                copies = 1 if self._transposes[-1] is None else 2
-                pixels = mask.width * mask.height
-                strip_bytes = _STRIP_BYTES_PER_PIXEL * min(pixels, _STRIP_PIXELS)
-                needed = copies * pixel_bytes * pixels + strip_bytes
+                needed = _estimate_decoding_bytes(mask, self._transposes[-1] is not None)
                 self.decoding_bytes = max(self.decoding_bytes, needed)
                 self._is_lossy |= mask.format in JPEG_FORMATS
                 if mask.mode == "P":
@@ -90,6 +86,8 @@ class MaskColumn(FilesColumn):
         """Return the pixel values in a window of a mask, at this height and width."""
         with open_image(self.paths[row]) as file:
             mask = self._make_upright(file, row)
+            if mask.mode.startswith("I;16"):  # Pillow would choose other pixels than in 8 bits.
+                mask = mask.convert("I")
             resized, corner = resize_window(mask, shape, window, "NEAREST")
             visible = self._to_values(resized, row, _is_drawn_in_alpha(mask))
         values = np.full(shape[:2], _OUTSIDE_IMAGE, np.int32)
@@ -151,6 +149,9 @@ class MaskColumn(FilesColumn):
 
     def get_class_name(self, value: int) -> str | None:
         """Return a value's class name in the dataset's legend, or None."""
+        levels = [get_grey_level(key) for key in self._legend]
+        if None not in levels and are_class_indices(list(filter(None, levels))):
+            return self._legend.get(value)  # It names indices, whatever their colours are.
         colour = self.get_colour(value)
         name_by_colour = None if colour is None else self._legend.get(colour)
         return name_by_colour or self._legend.get(value)
@@ -176,6 +177,19 @@ class MaskColumn(FilesColumn):
         return np.array(list(classes)), np.array(indices)
 
 
+def _estimate_decoding_bytes(mask: Any, is_transposed: bool) -> int:
+    """Return the peak memory of reading a mask, which is open but not yet decoded."""
+    pixel_bytes = 1 if mask.mode in ("1", "L", "P") else 4  # As Pillow stores them.
+    if is_transposed:
+        pixel_bytes *= 2
+    if mask.mode.startswith("I;16"):
+        pixel_bytes += 2
+    if mask.has_transparency_data:  # For `_is_drawn_in_alpha`: one channel, and an RGBA copy.
+        pixel_bytes += 1 if mask.mode in ("RGBA", "LA") else 5
+    pixels: int = mask.width * mask.height
+    return pixel_bytes * pixels + _STRIP_BYTES_PER_PIXEL * min(pixels, _STRIP_PIXELS)
+
+
 def _convert_levels(levels: Array, path: Path) -> Array:
     """Return the values of a mask with one channel, of grey levels or palette indices."""
     if levels.itemsize > 1:
@@ -197,7 +211,10 @@ def _is_drawn_in_alpha(mask: Any) -> bool:
 
 def _is_empty(mask_path: Path) -> bool:
     with open_image(mask_path) as mask:
-        return mask.getbbox(alpha_only=False) is None or mask.convert("RGB").getbbox() is None
+        if np.ptp(mask.getextrema(), axis=-1).any():
+            return False
+        pixel = mask.crop((0, 0, 1, 1))
+        return pixel.getbbox(alpha_only=False) is None or pixel.convert("RGB").getbbox() is None
 
 
 def _find_transpose(mask_path: Path, image_path: Path) -> int | None:

@@ -84,6 +84,11 @@ class AveragePrecision(Metric):
         out.fill(-1)
         for raw_boxes, logits, padded, row in zip(*outputs, targets[0], out, strict=True):
             detections = self._decoder.detect(raw_boxes, self._decoder.compute_scores(logits))
+            if (padded[-1, CORNERS] != (0, 0, 1, 1)).any():
+                # As in `predict` and in apps, a box does not reach into a letterbox's padding.
+                top_left, bottom_right = np.tile(padded[-1, CORNERS].reshape(2, 2), 2)
+                clipped = detections.boxes.clip(top_left, bottom_right)
+                detections = detections._replace(boxes=clipped)
             annotations = padded[padded[:, CLASS] >= 0]
             object_classes = annotations[annotations[:, CROWD] == 0, CLASS].astype(np.intp)
             is_matched, is_ignored = match_detections(detections, annotations)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from ...analysis.detectors import Detector
+from ...analysis.detectors import Detector, find_yolo_task
 from ...analysis.model_info import ModelInfo
 from ...circle import ultralytics
 from ...data.base import DataKind
@@ -28,6 +28,12 @@ from .prediction import make_box_postprocessor, read_true_boxes
 
 _MAX_DETECTIONS = 100  # A model's limit on detections is never raised beyond this.
 _DETECTION_HEADROOM = 1.5  # A raised limit is this times the most objects in a training image.
+_OTHER_YOLO_FORMS = {
+    ultralytics.BOXES_TASK: "an end-to-end YOLO",
+    ultralytics.ORIENTED_BOXES_TASK: "a YOLO for oriented boxes",
+    ultralytics.POSES_TASK: "a YOLO for poses",
+    ultralytics.MASKS_TASK: "a YOLO for instance masks",
+}
 
 
 class DetectTask(StandardTask):
@@ -118,7 +124,7 @@ def _find_detector(context: TaskContext) -> Detector | None:
 
 def _is_other_yolo(context: TaskContext) -> bool:
     """Return whether the model is a YOLO whose outputs are not decoded, such as one for poses."""
-    task = context.state.description.ultralytics_task
+    task = find_yolo_task(context.state)
     is_yolo = task not in (None, ultralytics.CLASSES_TASK)
     return is_yolo and context.model.detector is None and not context.settings.loss_at
 
@@ -128,8 +134,8 @@ def _require_boxes_and_detector(context: TaskContext) -> tuple[BoxColumn, Detect
     boxes = context.dataset.first_target
     detector = context.model.detector
     if _is_other_yolo(context):
-        task = context.state.description.ultralytics_task
-        form = "an end-to-end YOLO" if task == ultralytics.BOXES_TASK else f"a YOLO for '{task}'"
+        task = find_yolo_task(context.state)
+        form = _OTHER_YOLO_FORMS.get(str(task), f"a YOLO for '{task}'")
         raise ModelError(
             f"{context.state.name} is {form}, whose outputs cannot be trained or measured. Use a "
             "YOLOv8 or YOLO11 detector that was exported with nms=False"
@@ -143,7 +149,8 @@ def _require_boxes_and_detector(context: TaskContext) -> tuple[BoxColumn, Detect
         raise DataError(
             f"{boxes.origin} has boxes, but {context.state.name} is no detector of a known form: "
             "an SSD with its post-processing operator, one with MediaPipe's anchors in its "
-            "metadata, or a YOLOv8 with one output of boxes and classes"
+            "metadata, or a YOLOv8 or YOLO11 with one output of boxes and classes. A YOLOv5, with "
+            "an objectness score, is not one of them"
         )
     return boxes, detector
 

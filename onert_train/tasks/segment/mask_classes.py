@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from ...circle.metadata_reader import has_class_names
-from ...data.image.mask_values import VOID_INDEX, encode_grey, format_mask_value
+from ...data.image.mask_values import VOID_INDEX, encode_grey, format_mask_value, get_grey_level
 from ...data.image.masks import MaskColumn
 from ...data.labels import ClassIndex
 from ...errors import DataError
@@ -71,32 +71,33 @@ def _match_by_name(
     ignored_values: Collection[int],
     context: TaskContext,
 ) -> MaskClasses | None:
-    """Match the names in the dataset's legend to the model's own, if both have names."""
-    names = output.class_names
+    """Match the names in the dataset's legend to the user's or the model's, if both have names."""
+    names = context.class_names or output.class_names
     is_named = len(names) == class_count and has_class_names(names)
-    if context.class_names or not is_named or all(map(_PLACEHOLDER_NAME.fullmatch, names)):
+    if not is_named or all(map(_PLACEHOLDER_NAME.fullmatch, names)):
         return None
-    statistics = masks.statistics
-    present = list(map(encode_grey, statistics.class_indices)) or statistics.region_values
-    present = [value for value in present if value not in ignored_values]
+    present = _list_present_values(masks, ignored_values)
     if not any(map(masks.get_class_name, present)):
         return None
-
-    lookup = ClassIndex(names)
-    class_by_value = {}
-    # The validation data may have further class indices.
-    for value in {*present, *(_encode_indices(VOID_INDEX) if statistics.class_indices else ())}:
-        name = masks.get_class_name(value)
-        index = lookup.find(name) if name else None
-        if index is not None:
-            class_by_value[value] = index
-    if 0 in present and masks.get_class_name(0) is None:  # Legends often omit the background.
-        class_by_value[0] = 0
-    if unknown := [value for value in present if value not in class_by_value]:
-        listing = format_list(masks.get_class_name(v) or format_mask_value(v) for v in unknown)
+    class_by_value = match_by_legend(masks, names, ignored_values)
+    if not class_by_value:
+        lookup = ClassIndex(names)
+        mask_names = [masks.get_class_name(value) or format_mask_value(value) for value in present]
+        if context.class_names:  # The user renames the classes, which must not also move them.
+            levels = masks.statistics.class_indices
+            for position, (value, name) in enumerate(zip(present, mask_names, strict=True)):
+                index = get_grey_level(value) if levels else position
+                if lookup.find(name) not in (None, index):
+                    raise DataError(
+                        f"'{name}' is class {index} in the masks of {masks.origin}, but class "
+                        f"{lookup.find(name)} in --labels. Keep their order, or all of their names"
+                    )
+            return None
+        unknown = [name for name in mask_names if lookup.find(name) is None]
         raise DataError(
-            f"the masks of {masks.origin} have classes that the model lacks ({listing}); its own "
-            f"are {format_list(names)}. Give --num-classes auto for a new head"
+            f"the masks of {masks.origin} have classes that the model lacks "
+            f"({format_list(unknown)}); its own are {format_list(names)}. Give --num-classes auto "
+            "for a new head"
         )
     colours = list(context.state.mask_colours(output.port.index)) or [NO_COLOUR] * class_count
     for value in present:
@@ -109,6 +110,31 @@ def _match_by_name(
     return MaskClasses(names, colours, class_by_value)
 
 
+def _list_present_values(masks: MaskColumn, ignored_values: Collection[int]) -> list[int]:
+    statistics = masks.statistics
+    values = list(map(encode_grey, statistics.class_indices)) or statistics.region_values
+    return [value for value in values if value not in ignored_values]
+
+
+def match_by_legend(
+    masks: MaskColumn, class_names: Sequence[str], ignored_values: Collection[int]
+) -> dict[int, int]:
+    """Return each mask value's class by its name in the legend, or nothing if any is unknown."""
+    present = _list_present_values(masks, ignored_values)
+    lookup = ClassIndex(class_names)
+    class_by_value = {}
+    # The validation data may have further class indices.
+    others = _encode_indices(VOID_INDEX) if masks.statistics.class_indices else []
+    for value in {*present, *others}:
+        name = masks.get_class_name(value)
+        index = lookup.find(name) if name else None
+        if index is not None:
+            class_by_value[value] = index
+    if class_by_value and masks.get_class_name(0) is None:  # Legends often omit the background.
+        class_by_value[0] = 0
+    return class_by_value if class_by_value.keys() >= set(present) else {}
+
+
 def match_by_colour(
     masks: MaskColumn, class_colours: Sequence[int], ignored_values: Collection[int]
 ) -> dict[int, int]:
@@ -116,12 +142,8 @@ def match_by_colour(
 
     Going by colour makes the order of a file's palette irrelevant.
     """
-    statistics = masks.statistics
-    values = [encode_grey(index) for index in statistics.class_indices] or statistics.region_values
     class_by_value = {}
-    for value in values:
-        if value in ignored_values:
-            continue
+    for value in _list_present_values(masks, ignored_values):
         colour = masks.get_colour(value)
         if colour not in class_colours:
             return {}

@@ -30,7 +30,7 @@ from ..metrics.base import ErrorAnalyzer, Metric
 from ..objective import FedObjective, Feeds, target_field
 from ..outputs.description import OutputInfo
 from .layout import MaskLayout, find_mask_layout
-from .mask_classes import NO_COLOUR, match_by_colour, resolve_mask_classes
+from .mask_classes import NO_COLOUR, match_by_colour, match_by_legend, resolve_mask_classes
 from .metrics import MeanIoU, WorstClassAnalyzer
 
 
@@ -53,8 +53,12 @@ class SegmentationObjective(ClassificationObjective):
             raise DataError(f"{column.origin} must have {expected} too")
         if not isinstance(column, MaskColumn):
             return super().make_feed(column, inputs)
-        # Another dataset's palette may have the same colours in another order.
-        matched = match_by_colour(column, self.colours, self.ignored_values) or self.class_by_value
+        # Another dataset may have the same names or colours in another order.
+        matched = (
+            match_by_legend(column, self.class_names, self.ignored_values)
+            or match_by_colour(column, self.colours, self.ignored_values)
+            or self.class_by_value
+        )
         class_by_value = {**matched, **dict.fromkeys(self.ignored_values, VOID)}
         has_indices = bool(column.statistics.class_indices)
         lookup = column.make_class_lookup(class_by_value, exact=has_indices)

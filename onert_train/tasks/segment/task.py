@@ -10,6 +10,8 @@ from ...data.image.column import find_image_layout
 from ...data.image.masks import MaskColumn
 from ...data.ports import squeeze_shape
 from ...errors import DataError, SettingsError
+from ...machine import format_size
+from ...runtime.memory import estimate_process_bytes
 from ...settings import Settings
 from ...transforms import changes
 from ..base import HeadChange, TaskContext
@@ -69,6 +71,7 @@ class SegmentTask(StandardTask):
             loss_at = f"%{self.find_loss_tensors(context)[0]}"
         count = settings.num_classes
         if count == "auto":
+            _require_memory_for_masks(context)
             values, _ = find_class_values(masks, settings.ignore_label)
             count = len(context.dataset.read_class_names() or values)
             if count < 2:
@@ -95,6 +98,7 @@ class SegmentTask(StandardTask):
         (output,) = outputs
         if not isinstance(output.targets, MaskColumn):
             return [make_array_objective(output, context)]
+        _require_memory_for_masks(context)
         return [make_mask_objective(context, output, output.targets, inputs)]
 
     def matches_prediction(self, context: TaskContext) -> bool:
@@ -113,6 +117,25 @@ class SegmentTask(StandardTask):
         if not isinstance(dataset.first_target, MaskColumn):
             return None
         return lambda row: []
+
+
+def _require_memory_for_masks(context: TaskContext) -> None:
+    """Refuse a budget that one mask would exceed. Masks are read before the memory is planned."""
+    budget = context.settings.memory_budget
+    if not budget:
+        return
+    for dataset in filter(None, [context.dataset, context.dataset.validation]):
+        masks = dataset.first_target
+        if not isinstance(masks, MaskColumn):
+            continue
+        resident_bytes = sum(column.resident_bytes for _, column in dataset.inputs)
+        needed = estimate_process_bytes(1, (), len(masks)) + resident_bytes + masks.decoding_bytes
+        if needed > budget:
+            raise SettingsError(
+                f"--memory-budget {format_size(budget)} is too small: reading the largest mask of "
+                f"{masks.origin} alone needs {format_size(needed)}. Scale the masks down, or save "
+                "them as grey images"
+            )
 
 
 def _looks_like_segmenter(model: ModelInfo, settings: Settings) -> bool:

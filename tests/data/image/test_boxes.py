@@ -9,6 +9,7 @@ from onert_train.data.dataset import Dataset
 from onert_train.data.feed import BatchIndex
 from onert_train.data.image.boxes import BoxFeed
 from onert_train.data.image.column import ImageColumn
+from onert_train.data.image.framing import Framing
 from onert_train.messages import Notifier
 from tests.builders.task_datasets import (
     OBJECT_COLOURS,
@@ -42,10 +43,14 @@ def test_empty_boxes_and_unannotated_images_are_reported(tmp_path):
         to_voc_xml([*objects, (0, 5, 5, 5, 9)]).replace("blue", "Blue", 1).replace("Blue", "blue"),
     )
     write_file(tmp_path / "b.xml", to_voc_xml([]))
-    column = get_box_column(tmp_path)
+    dataset = open_for_detection(tmp_path)
+    column = get_box_column(dataset)
     column.inspect(Notifier(recorder.on_note))
-    assert column.starts.tolist() == [0, 1, 1, 1]
-    assert recorder.said("A.XML, line 5") and recorder.said("1 of 3 images have no annotation")
+    assert column.starts.tolist() == [0, 1, 1]
+    assert recorder.said("A.XML, line 5")
+    (left_out,) = dataset.contents.get().left_out
+    assert left_out.files == [tmp_path / "c.png"]
+    assert "without an annotation" in left_out.message
 
 
 @pytest.mark.parametrize(
@@ -71,17 +76,19 @@ def test_boxes_follow_the_exif_rotation_of_their_image(tmp_path, orientation, is
 @pytest.mark.parametrize(
     "switches", [(True, False, False), (False, True, False), (False, False, True)]
 )
-def test_boxes_are_augmented_with_their_image(tmp_path, switches):
+@pytest.mark.parametrize("resize", ["stretch", "letterbox", "crop"])
+def test_boxes_are_augmented_with_their_image(tmp_path, switches, resize):
     contents = open_for_detection(write_detection_dataset(tmp_path, counts=(1,)))
     images, column = contents.inputs[0].column, contents.targets[0].column
     assert isinstance(images, ImageColumn)
+    framing = Framing(images, (200, 200), resize)
     distinct_boxes = set()
     for epoch in range(12):
         batch = BatchIndex(np.arange(1), Augmentation(0, epoch, *switches))
-        flip, window, _ = batch.draw_augmentation(0)
+        flip, window, _ = framing.draw_params(batch, 0)
         image = images.load(0, (200, 200, 3), window)[:, :: -1 if flip else 1]
         ys, xs = np.nonzero(image[..., 2] > (OBJECT_COLOURS[0][2] + 120) / 2)
-        corners = BoxFeed(column, [0]).read(batch)[0, 0, 2:]
+        corners = BoxFeed(column, [0], framing).read(batch)[0, 0, 2:]
         if len(ys):
             visible_corners = np.array([ys.min(), xs.min(), ys.max() + 1, xs.max() + 1]) / 200
             np.testing.assert_allclose(corners, visible_corners, atol=0.015)

@@ -21,7 +21,8 @@ def read_as_model_input(tmp_path, write, suffix, shape=(2, 4)):
     b = GraphBuilder()
     recorder = Recorder()
     model = b.build(b.op("ABS", b.input((1, *shape, 1))))
-    return model.predict(Data.open(tmp_path), observer=recorder)[0][0, ..., 0], recorder
+    data = Data.open(tmp_path, input_range="0..255")
+    return model.predict(data, observer=recorder)[0][0, ..., 0], recorder
 
 
 def encode_tiff(samples, bits, photometric=1):
@@ -45,19 +46,16 @@ def encode_tiff(samples, bits, photometric=1):
 
 
 @pytest.mark.parametrize(
-    ("content", "warns"),
+    "content",
     [
-        (encode_tiff([0, 1024, 2048, 4095], 12), False),
-        (encode_tiff([65535, 49151, 32767, 0], 16, photometric=0), False),
-        (encode_tiff([255, 191, 127, 0], 8, photometric=0), False),
-        (GREYS.astype(np.int32), True),
-        (GREYS.astype(np.int32) * 257, True),
-        (GREYS.astype(np.float32) / 255, True),
-        (GREYS.astype(np.float32), True),
+        encode_tiff([0, 1024, 2048, 4095], 12),
+        encode_tiff([65535, 49151, 32767, 0], 16, photometric=0),
+        encode_tiff([255, 191, 127, 0], 8, photometric=0),
+        GREYS.astype(np.float32) / 255,
     ],
-    ids=["12 bits", "16 inverted", "8 inverted", "int32", "wide int32", "unit floats", "floats"],
+    ids=["12 bits", "16 inverted", "8 inverted", "unit floats"],
 )
-def test_high_bit_depth_images_look_as_in_a_viewer(tmp_path, content, warns):
+def test_high_bit_depth_images_look_as_in_a_viewer(tmp_path, content):
     def write(path):
         if isinstance(content, bytes):
             path.write_bytes(content)
@@ -65,7 +63,21 @@ def test_high_bit_depth_images_look_as_in_a_viewer(tmp_path, content, warns):
             require("PIL.Image").fromarray(content).save(path)
 
     pixels, recorder = read_as_model_input(tmp_path, write, ".tif")
-    assert pixels == pytest.approx(GREYS, abs=1) and recorder.said("no standard white") == warns
+    assert pixels == pytest.approx(GREYS, abs=1) and not recorder.said("Warning")
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (GREYS.astype(np.int32), "32-bit integers have no standard white"),
+        (GREYS.astype(np.int32) * 257, "32-bit integers have no standard white"),
+        (GREYS.astype(np.float32), "its floats reach 255, but white is 1"),
+    ],
+    ids=["int32", "wide int32", "floats"],
+)
+def test_an_image_whose_white_is_unknown_is_refused(tmp_path, values, message):
+    with pytest.raises(DataError, match=f"1.tif .*{message}; save it with 8 or 16 bits"):
+        read_as_model_input(tmp_path, require("PIL.Image").fromarray(values).save, ".tif")
 
 
 def test_12_bits_in_a_png_of_16_get_a_warning(tmp_path):
@@ -103,7 +115,9 @@ def test_a_truncated_image_is_reported_before_training(tmp_path, split, image_fo
     (tmp_path / split / "rose" / f"cut.{image_format}").write_bytes(content.getvalue()[:-900])
     with pytest.raises(DataError, match=f"cut.{image_format} cannot be read"):
         flower_model().fit(
-            Data.open(tmp_path), Settings(learning_rate=0.01, batch_size=1), recorder := Recorder()
+            Data.open(tmp_path, input_range="-1..1"),
+            Settings(learning_rate=0.01, batch_size=1),
+            recorder := Recorder(),
         )
     assert recorder.steps == 0
 

@@ -29,10 +29,10 @@ def identity_model(shape, dtype=None):
     return b.build(y)
 
 
-def save_as_dataset(tmp_path, image, name="p.png", **options):
+def save_as_dataset(tmp_path, image, name="p.png", input_range=None, **options):
     (tmp_path / "a").mkdir(exist_ok=True)
     image.save(tmp_path / "a" / name, **options)
-    return Data.open(tmp_path)
+    return Data.open(tmp_path, input_range=input_range)
 
 
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "P", "1", "I;16"])
@@ -43,7 +43,7 @@ def test_any_pillow_mode_is_converted_to_the_models_channels(tmp_path, mode):
         else Image.fromarray(PIXELS).convert(mode)
     )
     expected = PIXELS[..., :1].repeat(3, 2) if mode == "I;16" else np.asarray(image.convert("RGB"))
-    data = save_as_dataset(tmp_path, image, "P.PNG")
+    data = save_as_dataset(tmp_path, image, "P.PNG", input_range="0..255")
     np.testing.assert_array_equal(identity_model((1, 4, 6, 3)).predict(data)[0][0], expected)
     np.testing.assert_array_equal(
         identity_model((1, 3, 4, 6)).predict(data)[0][0], expected.transpose(2, 0, 1)
@@ -54,7 +54,9 @@ def test_any_pillow_mode_is_converted_to_the_models_channels(tmp_path, mode):
 def test_exif_rotation_is_applied(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
-    data = save_as_dataset(tmp_path, Image.fromarray(np.rot90(PIXELS)), exif=exif)
+    data = save_as_dataset(
+        tmp_path, Image.fromarray(np.rot90(PIXELS)), input_range="0..255", exif=exif
+    )
     np.testing.assert_array_equal(identity_model((1, 4, 6, 3)).predict(data)[0][0], PIXELS)
 
 

@@ -1,17 +1,37 @@
 """The detector variants and training settings that the detection tests share."""
 
+import json
 from functools import partial
 
 import numpy as np
 
-from onert_train import Settings
+from onert_train import Settings, load
+from onert_train.circle.attachments import append_zip
 from tests.builders.task_datasets import generate_scenes
 from tests.builders.task_models import make_mediapipe_detector, make_ssd, make_yolo
 from tests.number_types import convert_model
+from tests.support import require
 
 SETTINGS = Settings(
     num_classes="auto", epochs=30, learning_rate=0.01, schedule="cosine", augment=False
 )
+
+
+def with_ultralytics_metadata(model, task, names):
+    """Return the model with the file that Ultralytics appends to its exports."""
+    metadata = json.dumps({"task": task, "names": dict(enumerate(names))}).encode()
+    return load(b"".join(append_zip([model.to_bytes()], {"metadata.json": metadata})))
+
+
+def letterbox(path, size):
+    """Return an image as Ultralytics fits it to a square input: scaled, and centred on grey."""
+    pillow = require("PIL.Image")
+    image = pillow.open(path).convert("RGB")
+    width, height = (round(side * size / max(image.size)) for side in image.size)
+    canvas = pillow.new("RGB", (size, size), (114, 114, 114))
+    resized = image.resize((width, height), pillow.Resampling.BILINEAR)
+    canvas.paste(resized, ((size - width) // 2, (size - height) // 2))
+    return np.asarray(canvas)
 
 
 def make_float16_ssd():

@@ -8,13 +8,23 @@ from io import BytesIO
 import numpy as np
 import pytest
 
-from onert_train import Data, DataError, Settings, SettingsError, load
+from onert_train import Data, DataError, GraphBuilder, ModelError, Settings, SettingsError, load
 from onert_train.circle import anchors
-from onert_train.circle.attachments import append_zip
 from onert_train.circle.metadata_reader import parse_metadata_table
 from onert_train.circle.metadata_schema import ModelMetadataField
-from tests.builders.task_datasets import OBJECT_CLASSES, generate_scenes, write_file
-from tests.builders.task_models import make_mediapipe_detector, make_ssd, make_yolo
+from tests.builders.task_datasets import (
+    OBJECT_CLASSES,
+    generate_scenes,
+    write_detection_dataset,
+    write_file,
+)
+from tests.builders.task_models import (
+    add_backbone,
+    add_conv,
+    make_mediapipe_detector,
+    make_ssd,
+    make_yolo,
+)
 from tests.support import (
     SHARED,
     Recorder,
@@ -22,12 +32,11 @@ from tests.support import (
     cnn,
     constants,
     needs_shared,
-    require,
     run_litert,
     shared_model,
     state_of,
 )
-from tests.tasks.detect.helpers import SETTINGS
+from tests.tasks.detect.helpers import SETTINGS, letterbox, with_ultralytics_metadata
 
 BLACK_IMAGE = np.zeros((1, 48, 48, 3))
 
@@ -61,8 +70,7 @@ def test_new_head_updates_the_class_count_in_mediapipe_metadata():
 
 
 def test_yolo_box_decoding_stays_frozen_and_ultralytics_names_are_updated(dataset):
-    metadata = json.dumps({"task": "detect", "names": dict(enumerate("abcde"))}).encode()
-    model = load(b"".join(append_zip([make_yolo().to_bytes()], {"metadata.json": metadata})))
+    model = with_ultralytics_metadata(make_yolo(), "detect", "abcde")
     assert model.labels == list("abcde")
     before = constants(model)
     graph = state_of(model).graph
@@ -129,10 +137,89 @@ def test_train_last_counts_all_heads_as_one_layer(dataset, make_model):
 
 @needs_shared
 def test_float_yolo_receives_pixels_from_0_to_1():
-    reference = require("benchmarks.reference_metrics")
     path = sorted((SHARED / "data/glue_tubes_yolo/images/val").iterdir())[0]
     model = load(shared_model("openmv_yolov8n_192"))
     model.dequantize()
     model = load(model.to_bytes())
-    x = reference.read_image(path, (1, 192, 192))[None] / 255
-    assert model.predict(path)[0] == pytest.approx(model.predict(x)[0], abs=1e-3)
+    (expected,) = run_litert(model.to_bytes(), [letterbox(path, 192)[None] / 255])
+    assert model.predict(path)[0] == pytest.approx(expected[0], abs=1e-3)
+
+
+def make_other_yolo(task):
+    """Return a YOLO whose output has keypoints, an angle or mask weights after its one class."""
+    b = GraphBuilder()
+    levels = add_backbone(b)
+
+    def add_head(channels):
+        heads = [add_conv(b, x, channels, 1, activation="NONE") for x in levels]
+        rows = [b.op("RESHAPE", head, [1, -1, channels]) for head in heads]
+        return b.op("TRANSPOSE", b.op("CONCATENATION", *rows, axis=1), [0, 2, 1])
+
+    scores = b.op("LOGISTIC", add_head(1))
+    if task == "detect":  # End to end: a list of boxes, each with its score and class.
+        joined = b.op("CONCATENATION", add_head(4), scores, add_head(1), axis=1)
+        best = b.op("SLICE", b.op("TRANSPOSE", joined, [0, 2, 1]), [0, 0, 0], [1, 30, 6])
+        return b.build(b.op("ABS", best), format="tflite")
+    extra = add_head({"pose": 6, "obb": 1, "segment": 16}[task])
+    output = b.op("CONCATENATION", add_head(4), scores, extra, axis=1)
+    return b.build(output, *(levels[:1] if task == "segment" else []), format="tflite")
+
+
+@pytest.mark.parametrize(
+    ("task", "has_metadata", "form"),
+    [
+        ("detect", True, "an end-to-end YOLO"),
+        *(("pose", has_metadata, "a YOLO for poses") for has_metadata in (True, False)),
+        *(("obb", has_metadata, "a YOLO for oriented boxes") for has_metadata in (True, False)),
+        *(("segment", has_metadata, "a YOLO for instance masks") for has_metadata in (True, False)),
+    ],
+)
+def test_other_yolo_forms_give_raw_outputs_and_are_named_in_training(
+    dataset, task, has_metadata, form
+):
+    model = make_other_yolo(task)
+    if has_metadata:
+        model = with_ultralytics_metadata(model, task, ["pothole"])
+    path = dataset / "images/val/v00.png"
+    predictions = model.predict(path)
+    assert not predictions.answers
+    expected = run_litert(model.to_bytes(), [letterbox(path, 48)[None]])[0]
+    assert predictions[0] == pytest.approx(expected[0], abs=1e-3)
+    with pytest.raises(ModelError, match=f"is {form}, whose outputs cannot be trained"):
+        model.fit(dataset, SETTINGS)
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("yolo11n_pose_256_int8", "a YOLO for poses"),
+        ("yolo_obb_pothole_int8", "a YOLO for oriented boxes"),
+        ("yolov8n_seg_256_int8", "a YOLO for instance masks"),
+        ("yolo26n_official_int8", "an end-to-end YOLO"),
+        ("sscma_yolov5_meter_int8", "A YOLOv5"),
+    ],
+)
+def test_published_yolos_of_other_forms_are_named(dataset, name, form):
+    with pytest.raises((ModelError, DataError), match=form):
+        load(SHARED / f"vision_models/{name}.tflite").fit(dataset, SETTINGS)
+
+
+def test_a_detector_keeps_the_classes_that_the_data_lacks(dataset, tmp_path):
+    model = make_ssd()
+    model.fit(dataset, replace(SETTINGS, epochs=12))
+    model = load(model.to_bytes())
+    for path in write_detection_dataset(tmp_path, "yolo", (20,)).glob("labels/train/*"):
+        blue_lines = [line for line in path.read_text().splitlines() if line.startswith("0")]
+        path.write_text("\n".join(blue_lines))
+
+    def count_red_boxes():
+        answers = model.predict(dataset / "images/train").answers
+        return sum(found.label == "red" for image in answers for found in image)
+
+    before = count_red_boxes()
+    recorder = Recorder()
+    model.fit(tmp_path, Settings(epochs=10, learning_rate=0.002), recorder)
+    assert recorder.said("distills from the starting model")
+    assert before > 15
+    assert count_red_boxes() >= 0.9 * before

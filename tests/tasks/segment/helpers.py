@@ -46,6 +46,7 @@ def make_true_masks(count=12, size=48):
 def read_batch(folder, model=None, batch=None, num_classes="auto", **settings):
     """Return the images and masks that training would read: all of them, unless `batch` is set."""
     settings = Settings(num_classes=num_classes, **settings)
-    context = make_context(state_of(model or make_segmenter()), Data.open(folder), settings)
+    data = folder if isinstance(folder, Data) else Data.open(folder)
+    context = make_context(state_of(model or make_segmenter()), data, settings)
     sampler = prepare_run(context).training
     return [feed.read(batch or BatchIndex(sampler.rows)) for feed in sampler.feeds.values()]

@@ -3,10 +3,17 @@
 import numpy as np
 import pytest
 
-from onert_train import DataError
+from onert_train import Data, DataError, Settings
 from onert_train.data.augmentation import Augmentation
 from onert_train.data.feed import BatchIndex
-from tests.builders.task_datasets import generate_scenes, write_file, write_segmentation_dataset
+from tests.builders.task_datasets import (
+    draw_mask,
+    generate_scenes,
+    write_file,
+    write_segmentation_dataset,
+)
+from tests.builders.task_models import make_segmenter
+from tests.support import SHARED, needs_shared
 from tests.tasks.segment.helpers import (
     MASK_ENCODINGS,
     MASK_GREYS,
@@ -81,7 +88,7 @@ def replace_masks_with_photos(root):
         (lambda root: (root / "masks/03.png").unlink(), "03.png has no mask"),
         (lambda root: (root / "images/03.png").unlink(), "03.png has no image"),
         (
-            lambda root: write_file(root / "masks/03.png", np.zeros((9, 30), np.uint8)),
+            lambda root: write_file(root / "masks/03.png", np.eye(9, 30, dtype=np.uint8)),
             "03.png is 30x9",
         ),
         (
@@ -110,3 +117,46 @@ def test_thin_line_is_a_class_and_not_an_artefact(tmp_path, line_value, area_val
 
     _, masks = read_batch(write_segmentation_dataset(tmp_path, draw_line_and_area))
     assert (masks[0, 10, 0], masks[0, 40, 0]) == classes
+
+
+def write_mixed_foregrounds(root, get_split=lambda row: ""):
+    """Write four masks, of which two mark the foreground with 1 and two with 255."""
+    for row, (image, objects) in enumerate(generate_scenes(4)):
+        foreground = np.uint8(1 if row < 2 else 255)
+        write_file(root / get_split(row) / f"images/{row}.png", image)
+        write_file(
+            root / get_split(row) / f"masks/{row}.png", (draw_mask(objects) > 0) * foreground
+        )
+    return root
+
+
+def test_masks_that_mark_the_foreground_in_two_ways_are_refused(tmp_path):
+    with pytest.raises(DataError, match=r"0.png has class indices, but .*2.png has only 0 and 255"):
+        read_batch(write_mixed_foregrounds(tmp_path))
+    _, masks = read_batch(tmp_path, ignore_label=255)
+    assert np.unique(masks[2:]).tolist() == [-1, 0]
+
+
+@pytest.mark.parametrize("splits", [("train", "val"), ("val", "train")])
+def test_splits_that_mark_the_foreground_in_two_ways_are_refused(tmp_path, splits):
+    write_mixed_foregrounds(tmp_path, lambda row: splits[row // 2])
+    with pytest.raises(DataError, match=r"has the value (1|255), which is none of the classes"):
+        make_segmenter(2).fit(tmp_path, Settings(epochs=0))
+
+
+@pytest.mark.parametrize("encoding", ["index", "16 bits", "grey", "colour"])
+@pytest.mark.parametrize("resize", ["stretch", "letterbox"])
+@pytest.mark.parametrize("shape", [(9, 30), (1, 1)])
+def test_an_empty_mask_fits_an_image_of_any_size(tmp_path, encoding, resize, shape):
+    encode = MASK_ENCODINGS[encoding]
+    write_segmentation_dataset(tmp_path, encode, count=4)
+    write_file(tmp_path / "masks/03.png", encode(np.zeros(shape, np.uint8)))
+    _, masks = read_batch(Data.open(tmp_path, resize=resize))
+    assert (masks[3, 6:42] == 0).all()
+    assert masks[:3].max() == 2
+
+
+@needs_shared
+def test_a_real_empty_mask_of_another_aspect_is_read():
+    _, masks = read_batch(SHARED / "faults/empty_mask")
+    assert sorted(masks.max(axis=(1, 2))) == [0, 1]

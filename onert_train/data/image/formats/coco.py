@@ -49,12 +49,13 @@ class CocoFormat(BoxFormat):
 
     def read_annotations(self, folder: ImageFolder) -> BoxAnnotations | None:
         all_json = filter_by_suffix(folder.files, [".json"])
-        # The COCO dataset itself also has files of captions and keypoints.
-        candidates = [path for path in all_json if path.name.startswith("instances")] or all_json
+        splits = {path: find_split(*folder.get_folder_names(path), path.stem) for path in all_json}
+        # The COCO dataset itself also has files of captions, keypoints and unlabelled test images.
+        covered = {splits[path] for path in all_json if path.name.startswith("instances")}
         files: FilesBySplit = {}
-        for path in candidates:
-            split = find_split(*folder.get_folder_names(path), path.stem)
-            if _is_coco(path):
+        for path, split in splits.items():
+            is_wanted = not covered or (split in ("train", "val") and split not in covered)
+            if (is_wanted or path.name.startswith("instances")) and _is_coco(path):
                 files.setdefault(split, []).append(path)
         if not files:
             return None
@@ -70,9 +71,12 @@ def _find_dataset_root(json_file: Path) -> Path:
 
 
 def _is_coco(path: Path) -> bool:
-    """Return whether a file has COCO's categories. Refuse one that begins like it but is cut."""
+    """Return whether a file has COCO's categories or boxes. Refuse one that looks so but is cut."""
     try:
-        return next(iterate_json_list(path, "categories"), None) is not None
+        if next(iterate_json_list(path, "categories"), None) is not None:
+            return True
+        annotation = next(iterate_json_list(path, "annotations"), None)
+        return isinstance(annotation, dict) and {"bbox", "image_id"} <= annotation.keys()
     except DataError:
         beginning = read_beginning(path)
         if find_split(path.stem) or any(key in beginning for key in _COCO_KEYS):

@@ -46,9 +46,9 @@ class YoloConfigFormat(DataFormat):
         files = list_declared_files(config, root) if config.entries["train"] else list_files(root)
         excluded = [path for path in files if data.is_excluded(path, root)]
         files = sort_paths(set(files).difference(excluded))
-        if not all(path.is_relative_to(root) for path in files):
+        if any(".." in path.parts or not path.is_relative_to(root) for path in files):
             root = root.resolve()
-            files = [path.resolve() for path in files]
+            files = [path.parent.resolve() / path.name for path in files]
         common_root = Path(os.path.commonpath([root, *(path.parent for path in files)]))
         folder = ImageFolder(common_root, files)
         annotations = _read_labels(folder, config, root)
@@ -69,8 +69,15 @@ class YoloFormat(BoxFormat):
         if config is None:
             return _read_labels(folder, None, folder.root)
         if config.file not in folder.files:  # The folder is one split of a larger dataset.
-            config = config._replace(entries={})
-        return _read_labels(folder, config, config.file.parent)
+            return _read_labels(folder, config._replace(entries={}), folder.root)
+        root = find_dataset_root(config)
+        inner, outer = sorted([root.resolve(), folder.root.resolve()], reverse=True)
+        if config.entries["train"] and not inner.is_relative_to(outer):
+            raise DataError(
+                f"{config.file} has `path: {config.root}`, which is outside {folder.root}. Give "
+                "the YAML file as --data to read that folder, or remove `path` to read this one"
+            )
+        return _read_labels(folder, config, root)
 
 
 def _read_labels(
@@ -172,6 +179,7 @@ def _find_declared_splits(
         for entry in entries:
             path = resolve_entry(config, root, split, entry)
             if path and path.is_dir():
+                path = _express_below(folder.root, path)
                 images += [image for image in folder.input_images if image.is_relative_to(path)]
             elif path:
                 images += matcher.read_image_list(path)
@@ -181,6 +189,13 @@ def _find_declared_splits(
     if splits["val"] == splits["train"]:  # Ultralytics needs a `val`, so small sets repeat `train`.
         splits["val"] = []
     return splits
+
+
+def _express_below(root: Path, path: Path) -> Path:
+    """Return a path so that it begins with `root` if it lies within it, in whatever spelling."""
+    if path.is_relative_to(root) and ".." not in path.parts[len(root.parts) :]:
+        return path
+    return root / os.path.relpath(path.resolve(), root.resolve())
 
 
 def _parse_box(cells: Sequence[str], location: str, names: Sequence[str]) -> Box:

@@ -1,6 +1,8 @@
 """Pascal VOC, YOLO and COCO, in the folder layouts that labelling tools export."""
 
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,11 +12,13 @@ from tests.builders.task_datasets import (
     OBJECT_CLASSES,
     SCENE_SIZE,
     generate_scenes,
+    to_coco_json,
     to_voc_xml,
     write_detection_dataset,
     write_file,
 )
 from tests.data.image.test_boxes import get_box_column, open_for_detection
+from tests.support import require
 
 LAYOUTS = "voc", "roboflow voc", "yolo", "roboflow yolo", "coco", "roboflow coco", "model maker"
 
@@ -110,6 +114,7 @@ def test_encodings_and_spellings_do_not_change_the_boxes(tmp_path):
 def test_a_polygon_gives_its_box_and_a_crowd_is_marked(tmp_path):
     write_file(tmp_path / "y/a.png", next(generate_scenes(1))[0])
     write_file(tmp_path / "y/a.txt", "0 0.1 0.2 0.5 0.3 0.4 0.9")
+    write_file(tmp_path / "y/data.yaml", "names: [blue]")
     np.testing.assert_allclose(get_box_column(tmp_path / "y").boxes, [[0.2, 0.1, 0.9, 0.5]])
     path = write_detection_dataset(tmp_path / "c", "model maker", (2,)) / "train/labels.json"
     content = json.loads(path.read_text())
@@ -171,3 +176,175 @@ def test_voc_masks_do_not_hide_the_boxes(tmp_path):
             np.zeros((48, 64), np.uint8),
         )
     assert len(get_box_column(tmp_path).boxes) == 3
+
+
+def count_images(path):
+    """Return the number of training images and of validation images."""
+    data = open_for_detection(path)
+    return len(get_box_column(data)), len(get_box_column(data.validation)) if data.validation else 0
+
+
+def write_coco_files(root, validation_name="val"):
+    """Write three training images and two others to one folder, with a JSON file for each split."""
+    scenes = {f"{row}.png": scene for row, scene in enumerate(generate_scenes(5))}
+    for name, (image, _) in scenes.items():
+        write_file(root / "images" / name, image)
+    for split, names in ("train", list(scenes)[:3]), (validation_name, list(scenes)[3:]):
+        write_file(root / f"{split}.json", to_coco_json({name: scenes[name][1] for name in names}))
+    return root
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+@pytest.mark.parametrize("kept_share", [0, 0.1, 0.5, 0.99])
+def test_a_cut_off_coco_file_is_refused_by_name(tmp_path, split, kept_share):
+    path = write_coco_files(tmp_path) / f"{split}.json"
+    text = path.read_text()
+    path.write_text(text[: int(kept_share * len(text))])
+    with pytest.raises(DataError, match=f"{split}.json, line 1 is not JSON"):
+        count_images(tmp_path)
+
+
+def test_a_syntax_error_in_a_coco_file_is_reported_with_its_line(tmp_path):
+    path = write_coco_files(tmp_path) / "train.json"
+    lines = json.dumps(json.loads(path.read_text()), indent=1).splitlines()
+    lines[19] = "oops"
+    path.write_text("\n".join(lines))
+    with pytest.raises(DataError, match=r"train.json, line 20 is not JSON"):
+        count_images(tmp_path)
+
+
+@pytest.mark.parametrize("key", ["images", "annotations", "categories"])
+def test_a_coco_split_that_lacks_a_list_is_refused(tmp_path, key):
+    path = write_coco_files(tmp_path) / "train.json"
+    path.write_text(path.read_text().replace(f'"{key}"', '"other"'))
+    with pytest.raises(DataError, match=r"train.json|has no box"):
+        count_images(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["dev", "eval", "valid", "instances_dev2020"])
+def test_a_coco_file_is_held_out_under_any_name_for_validation(tmp_path, name):
+    assert count_images(write_coco_files(tmp_path, name)) == (3, 2)
+
+
+@pytest.mark.parametrize("layout", ["roboflow voc", "roboflow yolo", "roboflow coco"])
+def test_a_dev_folder_is_held_out(tmp_path, layout):
+    (folder,) = write_detection_dataset(tmp_path, layout, (3, 2)).glob("val*")
+    folder.rename(tmp_path / "dev")
+    assert count_images(tmp_path) == (3, 2)
+
+
+def write_yolo_dataset(root, counts=(3, 2), config="names: [blue, red]"):
+    write_detection_dataset(root, "yolo", counts)
+    write_file(root / "data.yaml", f"train: images/train\nval: images/val\n{config}")
+    return root
+
+
+@pytest.mark.parametrize("name", ["", "data.yaml"])
+@pytest.mark.parametrize(
+    ("missing", "message"),
+    [("labels/val", "none of the 2 validation images"), ("images/val", "has `val: images/val`")],
+)
+def test_a_declared_validation_split_must_exist(tmp_path, name, missing, message):
+    shutil.rmtree(write_yolo_dataset(tmp_path) / missing)
+    with pytest.raises(DataError, match=message):
+        count_images(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["", "data.yaml"])
+@pytest.mark.parametrize("is_absolute", [False, True])
+@pytest.mark.parametrize("opened", ["sets", "."])
+def test_the_path_in_a_yolo_yaml_chooses_among_siblings(
+    tmp_path, monkeypatch, name, is_absolute, opened
+):
+    root = tmp_path / "sets"
+    write_yolo_dataset(root / "a", (3, 2)).joinpath("data.yaml").unlink()
+    config = write_yolo_dataset(root / "b", (5, 1)) / "data.yaml"
+    path = root / "b" if is_absolute else "b"
+    write_file(root / "data.yaml", f"path: {path}\n{config.read_text()}")
+    config.unlink()
+    monkeypatch.chdir(root if opened == "." else tmp_path)
+    assert count_images(Path(opened, name)) == (5, 1)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        "path: ../tubes\ntrain: images/train\nval: images/val",
+        "train: ../tubes/images/train\nval: ../tubes/images/val",
+        "path: /content/tubes\ntrain: images/train\nval: images/val",
+    ],
+)
+@pytest.mark.parametrize("opened", ["configs/mine.yaml", "mine.yaml"])
+def test_a_yolo_yaml_may_lie_outside_its_data(tmp_path, monkeypatch, config, opened):
+    write_yolo_dataset(tmp_path / "tubes")
+    path = write_file(tmp_path / "configs/mine.yaml", f"{config}\nnames: [cat, dog]")
+    monkeypatch.chdir(path.parent if opened == path.name else tmp_path)
+    assert count_images(opened) == (3, 2)
+    assert get_box_column(opened).classes == ["cat", "dog"]
+
+
+def test_a_folder_whose_yaml_points_to_another_dataset_is_refused(tmp_path):
+    write_yolo_dataset(tmp_path / "original", (5, 1))
+    write_yolo_dataset(tmp_path / "copy", config="path: ../original\nnames: [blue, red]")
+    assert count_images(tmp_path / "copy/data.yaml") == (5, 1)
+    with pytest.raises(DataError, match=r"`path: ../original`, which is outside"):
+        count_images(tmp_path / "copy")
+
+
+@pytest.mark.parametrize("name", ["", "data.yaml"])
+def test_a_yolo_yaml_without_names_gives_the_splits_and_the_class_count(tmp_path, name):
+    write_yolo_dataset(tmp_path)
+    write_file(tmp_path / "data.yaml", "train: images/val\nval: images/train\nnc: 3")
+    assert count_images(tmp_path / name) == (2, 3)
+    assert get_box_column(tmp_path / name).classes == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize("name", ["", "data.yaml"])
+def test_a_stray_voc_file_does_not_replace_the_yolo_labels(tmp_path, name):
+    write_file(write_yolo_dataset(tmp_path) / "images/train/t00.xml", to_voc_xml([(1, 1, 1, 9, 9)]))
+    assert count_images(tmp_path / name) == (3, 2)
+    assert get_box_column(tmp_path / name).format_name == "YOLO"
+
+
+@pytest.mark.parametrize(("layout", "empty"), [("voc", to_voc_xml([])), ("yolo", "")])
+def test_only_an_empty_annotation_means_that_an_image_has_no_objects(tmp_path, layout, empty):
+    write_detection_dataset(tmp_path, layout, (4,))
+    _, second, *others = sorted(p for p in tmp_path.rglob("t0?.*") if p.suffix != ".png")
+    for path in others:
+        path.unlink()
+    second.write_text(empty)
+    assert get_box_column(tmp_path).starts.tolist() == [0, 1, 1]
+    (left_out,) = open_for_detection(tmp_path).contents.get().left_out
+    assert [path.name for path in left_out.files] == ["t02.png", "t03.png"]
+
+
+@pytest.mark.parametrize("layout", ["voc", "coco"])
+@pytest.mark.parametrize("size", [(32, 24), (128, 96), (40, 40)])
+def test_boxes_are_scaled_by_the_size_in_their_annotation(tmp_path, layout, size):
+    image, objects = next(generate_scenes(1))
+    write_file(tmp_path / "a.png", require("PIL.Image").fromarray(image).resize(size))
+    if layout == "voc":
+        write_file(tmp_path / "a.xml", to_voc_xml(objects))
+    else:
+        content = json.loads(to_coco_json({"a.png": objects}))
+        content["images"][0] |= dict(zip(("width", "height"), SCENE_SIZE, strict=True))
+        write_file(tmp_path / "a.json", json.dumps(content))
+    assert_boxes_equal(get_box_column(tmp_path), objects)
+
+
+def test_only_a_yaml_tells_keypoints_from_a_polygon(tmp_path):
+    write_file(tmp_path / "a.png", next(generate_scenes(1))[0])
+    write_file(tmp_path / "a.txt", "0 0.7 0.7 0.2 0.2 0.65 0.65 0.75 0.75")
+    with pytest.raises(DataError, match=r"a.txt, line 1 .* a polygon or a box with keypoints"):
+        get_box_column(tmp_path)
+    write_file(tmp_path / "data.yaml", "names: [a]\nkpt_shape: [2, 2]")
+    np.testing.assert_allclose(get_box_column(tmp_path).boxes, [[0.6, 0.6, 0.8, 0.8]])
+    write_file(tmp_path / "data.yaml", "names: [a]")
+    np.testing.assert_allclose(get_box_column(tmp_path).boxes, [[0.2, 0.2, 0.75, 0.75]])
+
+
+def test_polygons_of_different_lengths_need_no_yaml(tmp_path):
+    write_file(tmp_path / "a.png", next(generate_scenes(1))[0])
+    write_file(tmp_path / "a.txt", "0 .1 .2 .5 .3 .4 .9\n0 .1 .1 .2 .1 .2 .2 .1 .2")
+    expected = [[0.2, 0.1, 0.9, 0.5], [0.1, 0.1, 0.2, 0.2]]
+    np.testing.assert_allclose(get_box_column(tmp_path).boxes, expected)
