@@ -167,9 +167,17 @@ def write_file(path: PathLike, chunks: Iterable[bytes | bytearray | memoryview])
         file.writelines(chunks)
 
 
+def find_temporary_folder() -> str:
+    """Return the folder for temporary files. Python takes the first candidate that has room."""
+    try:
+        return tempfile.gettempdir()
+    except OSError as error:
+        raise WriteError(f"{error.strerror}; point TMPDIR at a folder with free space") from None
+
+
 def wrap_temporary_errors() -> AbstractContextManager[None]:
     """Return a context that turns errors in writing a temporary file into a `WriteError`."""
-    return wrap_write_errors(f"to {tempfile.gettempdir()}, the temporary folder that TMPDIR sets")
+    return wrap_write_errors(f"to {find_temporary_folder()}, the temporary folder that TMPDIR sets")
 
 
 def map_temporary_file(write: Callable[[BinaryIO], object]) -> mmap.mmap:

@@ -21,6 +21,7 @@ from scripts.operator_table import PAGE, current_page
 from tests.builders import task_models
 from tests.builders.language_models import write_bundle, write_chats
 from tests.builders.task_datasets import write_audio_dataset, write_text_dataset
+from tests.builders.trained_classifiers import with_normalization
 from tests.graph.subgraph_models import rnn_cell, streaming_model, two_signatures
 from tests.support import ROOT, blobs, cnn, dense, mlp, needs_posix, normal, require
 
@@ -124,8 +125,8 @@ def folder(project):
     (project / "d.npz").rename(project / "data.npz")
     mlp(format="circle").save(project / "model.circle")
     for name in "mobilenet.tflite", "mobilenet_v2_1.0_224_quant.tflite":
-        cnn(classes=7).save(project / name)
-    cnn(classes=4).save(project / "student.tflite")
+        with_normalization(cnn(classes=7), [127.5], [127.5]).save(project / name)
+    with_normalization(cnn(classes=4), [0], [255]).save(project / "student.tflite")
     mlp((6, 8, 1), None).save(project / "regressor.tflite")
     csv_options = {"delimiter": ",", "comments": ""}
     houses = np.c_[x, x.mean(axis=1)]

@@ -11,7 +11,7 @@ from ..console.screen import Screen
 from ..data.tabular.records import parse_json
 from ..data.text.chats import make_prompt
 from ..data.text_files import read_text
-from ..errors import SettingsError
+from ..errors import SettingsError, WriteError
 from ..files import check_inputs_not_overwritten
 from ..messages import Notifier
 from ..tasks.generation import Sampling
@@ -46,7 +46,12 @@ def run_generate(options: Options) -> None:
     if "tools" in options:
         path = Path(options["tools"])
         prompt = make_prompt(prompt, parse_json(read_text(path), path))
-    print_stream(generator.generate(prompt, sampling, bool(options.get("raw"))))
+    try:
+        print_stream(generator.generate(prompt, sampling, bool(options.get("raw"))))
+    except BrokenPipeError:  # The reader has seen enough, which the command line handles.
+        raise
+    except OSError as error:
+        raise WriteError(f"cannot write to standard output: {error.strerror}") from None
     if generator.cutoff_reason:
         screen.line(f"The answer is cut off: {generator.cutoff_reason}.")
 

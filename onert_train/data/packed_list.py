@@ -1,11 +1,15 @@
 """A compact list for the rows, texts and chats of a large dataset."""
 
 import copy
+import mmap
 import pickle
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, TypeVar, cast, overload
+
+from ..files import map_temporary_file
+from ..machine import MB, release_pages
 
 _Item = TypeVar("_Item")
 _Mapped = TypeVar("_Mapped")
@@ -21,7 +25,7 @@ class PackedList(Sequence[_Item]):
     """
 
     def __init__(self, items: Iterable[_Item] = ()) -> None:
-        self._buffer = bytearray()
+        self._buffer: bytearray | mmap.mmap = bytearray()
         self._offsets = array("q", [0])
         self._max_item_bytes = 0
         self._functions: tuple[Callable[[Any], Any], ...] = ()
@@ -29,10 +33,16 @@ class PackedList(Sequence[_Item]):
             self.append(item)
 
     def append(self, item: _Item) -> None:
+        assert isinstance(self._buffer, bytearray)
         packed = pickle.dumps(item)
         self._buffer += packed
         self._offsets.append(len(self._buffer))
         self._max_item_bytes = max(self._max_item_bytes, len(packed))
+
+    def move_to_disk(self) -> None:
+        """Keep a large list in a temporary file from now on. It is then best read in order."""
+        if len(self._buffer) > MB:
+            self._buffer = map_temporary_file(lambda file: file.write(self._buffer))
 
     def map(self, function: Callable[[_Item], _Mapped]) -> "PackedList[_Mapped]":
         """Return a view that passes each item through `function` when it is read."""
@@ -41,7 +51,8 @@ class PackedList(Sequence[_Item]):
     @property
     def resident_bytes(self) -> int:
         offset_bytes = self._offsets.itemsize * len(self._offsets)
-        return len(self._buffer) + offset_bytes + _ITEM_COPIES * self._max_item_bytes
+        buffer_bytes = MB if isinstance(self._buffer, mmap.mmap) else len(self._buffer)
+        return buffer_bytes + offset_bytes + _ITEM_COPIES * self._max_item_bytes
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
@@ -49,6 +60,8 @@ class PackedList(Sequence[_Item]):
     def __iter__(self) -> Iterator[_Item]:
         for start, stop in pairwise(self._offsets):
             yield self._unpack(start, stop)
+            if start // MB < stop // MB and isinstance(self._buffer, mmap.mmap):
+                release_pages(self._buffer)
 
     @overload
     def __getitem__(self, index: int) -> _Item: ...

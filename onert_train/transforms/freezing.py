@@ -75,6 +75,12 @@ def select_parameters(
     """
     selected = select_operations(graph, parameters, outputs, selection)
     frozen = match_operations(graph, selection.freeze)
+    if frozen and not any(use.operation in frozen for p in parameters for use in p.uses):
+        raise SettingsError(
+            f"--freeze selects only operators without weights, such as "
+            f"{op_label(min(frozen, key=lambda operation: operation.index))}. It takes operators "
+            "and not a count: to freeze the first ten, give --freeze 0-9"
+        )
     return [
         parameter
         for parameter in parameters

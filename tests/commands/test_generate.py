@@ -1,5 +1,6 @@
 """The `generate` command's input, output and tools."""
 
+import errno
 import io
 import json
 import sys
@@ -7,6 +8,10 @@ import sys
 import pytest
 
 from tests.builders.language_models import CHAT_TEMPLATE, write_bundle
+
+
+def raise_disk_full(*arguments):
+    raise OSError(errno.ENOSPC, "No space left on device")
 
 
 @pytest.fixture(scope="module")
@@ -37,3 +42,9 @@ def test_tools_reach_the_template(cli, bundle, tmp_path):
     (tmp_path / "tools.json").write_text(json.dumps([{"name": "freeze"}] * 50))
     error = cli("generate", bundle, "--prompt", "a", "--tools", "tools.json", status=1).err
     assert "the prompt has 55 tokens" in error
+
+
+def test_a_full_disk_behind_standard_output_is_named(cli, bundle, monkeypatch):
+    monkeypatch.setattr("onert_train.commands.generate.print_stream", raise_disk_full)
+    error = cli("generate", bundle, "--prompt", "a", status=1).err
+    assert "cannot write to standard output: No space" in error

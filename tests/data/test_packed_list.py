@@ -23,3 +23,11 @@ def test_items_are_found_by_position_also_in_a_pickled_copy():
     assert [packed[index] for index in range(-5, 5)] == ITEMS * 2
     with pytest.raises(IndexError):
         packed[5]
+
+
+def test_a_list_on_disk_keeps_its_items_and_frees_their_memory():
+    items = [f"{number:4096}" for number in range(1000)]
+    packed = PackedList(items)
+    packed.move_to_disk()
+    assert list(packed) == items
+    assert packed.resident_bytes < 2 << 20

@@ -35,6 +35,7 @@ def test_only_the_selected_parameters_change(settings, expected):
         ({"train_last": 0}, "nothing would train"),
         ({"train": "9"}, "not within the model's operators 0-2"),
         ({"freeze": "typo*"}, "matches no operator"),
+        ({"freeze": "2"}, "only operators without weights, such as @2_Softmax"),
     ],
 )
 def test_training_nothing_is_an_error(settings, message):

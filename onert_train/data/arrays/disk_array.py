@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...files import wrap_temporary_errors
+from ...files import find_temporary_folder, wrap_temporary_errors
 from ...kernels.arrays import Array, Shape
 from ..columns import MAX_IN_MEMORY_BYTES, ArrayColumn, Column
 from .file_column import FileColumn
@@ -17,7 +17,7 @@ def has_room(num_bytes: int) -> bool:
     """Return whether an array fits in memory, or in half of the temporary folder's free space."""
     if num_bytes <= MAX_IN_MEMORY_BYTES:
         return True
-    return 2 * num_bytes < shutil.disk_usage(tempfile.gettempdir()).free
+    return 2 * num_bytes < shutil.disk_usage(find_temporary_folder()).free
 
 
 class DiskArray:

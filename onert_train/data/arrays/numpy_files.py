@@ -98,9 +98,10 @@ def _open_archive_member(path: Path, member: str, name: str) -> Column:
     with (
         translate_read_errors(origin),
         zipfile.ZipFile(path) as archive,
+        wrap_temporary_errors(),
         tempfile.TemporaryFile() as file,
     ):
-        with archive.open(member) as packed, wrap_temporary_errors():
+        with archive.open(member) as packed:
             shutil.copyfileobj(packed, file)
             file.seek(0)
         column = _open_npy(file, origin)

@@ -14,12 +14,15 @@ _MAX_PART_LENGTH = 1 << 16  # A whole file may be one line.
 
 
 def iterate_json_list(path: Path, key: str) -> Iterator[Any]:
-    """Yield the items of the list under a top-level key, or nothing if there is no such list."""
+    """Yield the items of the list under a top-level key, or nothing if there is no such list.
+
+    Fractions are `Decimal`s, since ijson's option for floats refuses integers beyond 64 bits.
+    """
     ijson = import_extra("ijson", "images", "Reading COCO's JSON")
     with translate_read_errors(path), open_text(path) as text:
         file = codecs.EncodedFile(text.buffer, "utf-8", text.encoding, errors="replace")
         try:
-            yield from ijson.items(file, f"{key}.item", use_float=True)
+            yield from ijson.items(file, f"{key}.item")
         except ijson.JSONError as error:
             reason = str(error).splitlines()[0].strip(" .")
             location = f"{path}, line {_find_error_line(ijson, path)}"
@@ -29,7 +32,7 @@ def iterate_json_list(path: Path, key: str) -> Iterator[Any]:
 def _find_error_line(ijson: Any, path: Path) -> int:
     """Parse a damaged file again, line by line, and return the line at which that fails."""
     events = ijson.sendable_list()
-    parser = ijson.basic_parse_coro(events, use_float=True)
+    parser = ijson.basic_parse_coro(events)
     number = 1
     with open_text(path) as text, suppress(ijson.JSONError):
         while part := text.readline(_MAX_PART_LENGTH):

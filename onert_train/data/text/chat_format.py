@@ -182,14 +182,16 @@ class ChatFormat:
 
     def encode_prompt(self, messages: Sequence[Message], tools: Tools = ()) -> list[int]:
         """Return the ids of a chat and of the opening of the assistant's next answer."""
-        self._require_tools_rendered(messages, tools)
+        self._require_tools_rendered(messages, tools, "leave them out")
         return self._encode_rendered(self._template(messages, tools, True))
 
-    def _require_tools_rendered(self, messages: Sequence[Message], tools: Tools) -> None:
+    def _require_tools_rendered(
+        self, messages: Sequence[Message], tools: Tools, advice: str
+    ) -> None:
         if tools and self._template(messages, tools, False) == self._template(messages, (), False):
             raise DataError(
                 "it has tools, but the chat template does not use any. Describe them in a system "
-                "message instead, or give --ignore-column tools"
+                f"message instead, or {advice}"
             )
 
     def encode_chat(self, chat: Sequence[Message]) -> Iterator[tuple[Array, Array]]:
@@ -200,7 +202,7 @@ class ChatFormat:
         if self.has_template:
             self._require_not_rendered(chat)
         tools = get_tools(chat)
-        self._require_tools_rendered(chat, tools)
+        self._require_tools_rendered(chat, tools, "give --ignore-column tools")
         ids: list[int] = []
         is_answer: list[bool] = []
         for turn in range(1, len(chat)):

@@ -194,6 +194,7 @@ def _read_corpus(
         left_out.append(
             LeftOut(f"Empty texts are left out: {count:,}, first in {empty_locations[0]}")
         )
+    documents.move_to_disk()  # They are read once to be tokenized, and a few again at the end.
     corpus = Corpus(documents, locations, str(origin))
     corpus.paths = files
     return corpus

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 
 import pytest
 
@@ -18,8 +19,14 @@ from tests.builders.language_models import (
     write_chats,
     write_tokenizer,
 )
-from tests.data.text.test_corpus import CHAT, EXPECTED_TARGETS, QUESTION, show_targets
-from tests.support import Recorder, require
+from tests.data.text.test_corpus import (
+    CHAT,
+    EXPECTED_TARGETS,
+    QUESTION,
+    read_sequences,
+    show_targets,
+)
+from tests.support import SHARED, Recorder, needs_shared, require, state_of
 
 
 @pytest.fixture(scope="module")
@@ -187,3 +194,14 @@ def test_a_bundle_refuses_a_different_tokenizer(bundle_path, tmp_path):
     other = write_tokenizer(tmp_path / "other.json", TOKENS[:7] + TOKENS[:6:-1])
     with pytest.raises(DataError, match="differs from the tokenizer of"):
         show_targets(bundle_path, data, tokenizer=other)
+
+
+@needs_shared
+def test_real_chats_with_tools_have_the_tokens_that_transformers_gives(tmp_path):
+    model = load(SHARED / "models/language/tiny_llama_int8.litertlm")
+    model.save(tmp_path / "m.tflite")
+    (tmp_path / "tokenizer.json").write_bytes(state_of(model).bundle.read_tokenizer())
+    for name in "tokenizer_config.json", "chat_template.jinja":
+        shutil.copyfile(SHARED / "faults/tools" / name, tmp_path / name)
+    data = SHARED / "faults/tools/tools.jsonl"
+    assert len(read_sequences(tmp_path / "m.tflite", data, tokenizer=tmp_path).ids) == 718

@@ -3,6 +3,7 @@
 Such a file can be large, so it is parsed as a stream, and its boxes are kept in arrays.
 """
 
+import json
 import math
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
@@ -173,7 +174,8 @@ def _parse_bbox(bbox: Any, location: str) -> list[float]:
             return [top, left, top + height, left + width]
     except (TypeError, ValueError):
         pass
-    raise DataError(f"{location} has the bbox {bbox!s:.60}, but needs left, top, width and height")
+    text = json.dumps(bbox, default=float)
+    raise DataError(f"{location} has the bbox {text:.60}, but needs left, top, width and height")
 
 
 class _StoredBoxes:

@@ -348,3 +348,12 @@ def test_polygons_of_different_lengths_need_no_yaml(tmp_path):
     write_file(tmp_path / "a.txt", "0 .1 .2 .5 .3 .4 .9\n0 .1 .1 .2 .1 .2 .2 .1 .2")
     expected = [[0.2, 0.1, 0.9, 0.5], [0.1, 0.1, 0.2, 0.2]]
     np.testing.assert_allclose(get_box_column(tmp_path).boxes, expected)
+
+
+def test_coco_may_have_huge_ids_and_fractional_boxes(tmp_path):
+    write_file(tmp_path / "a.png", next(generate_scenes(1))[0])
+    objects = [(1, 2.5, 3.25, 20.5, 30.75)]
+    content = json.loads(to_coco_json({"a.png": objects}))
+    content["images"][0]["id"] = content["annotations"][0]["image_id"] = 2**100
+    write_file(tmp_path / "a.json", json.dumps(content))
+    assert_boxes_equal(get_box_column(tmp_path), objects)
