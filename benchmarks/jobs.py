@@ -4,7 +4,6 @@ import argparse
 import json
 import shutil
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 from PIL import Image
@@ -19,6 +18,24 @@ YOLO = "openmv_yolov8n_192.tflite"
 DEEPLAB = "deeplabv3_float.tflite"
 CELL_GREYS = [0, 128, 255]  # Each class's grey level in the masks of white blood cells.
 CASES = ("blood", "tubes_ssd", "tubes_yolo", "cells", "selfie", "sounds", "intents")
+
+
+def write_cell_masks(data: Path, root: Path, class_greys: list[int]) -> Path:
+    """Copy the white blood cell dataset to `root`, with every fifth image held out.
+
+    With two classes, the nucleus and the cytoplasm are merged.
+    """
+    source = data / "white_cells_masks"
+    for index, path in enumerate(sorted((source / "images").iterdir())):
+        split = root / ("val" if index % 5 == 0 else "train")
+        for subfolder in "images", "masks":
+            (split / subfolder).mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, split / "images" / path.name)
+        mask = Image.open(source / f"masks/{path.stem}.png")
+        if len(class_greys) == 2:
+            mask = mask.point(lambda grey: 255 if grey > 63 else 0)
+        mask.save(split / f"masks/{path.stem}.png")
+    return root
 
 
 class TaskBenchmarks:
@@ -42,19 +59,6 @@ class TaskBenchmarks:
         summary = ", ".join(f"{key} {value:.3f}" for key, value in metrics.items())
         return output, f"{minutes:.1f} | {summary}"
 
-    def write_cell_masks(self, name: str, map_grey: Callable[[int], int] = int) -> Path:
-        """Copy the white blood cell dataset, with every fifth image held out."""
-        source = self.data / "white_cells_masks"
-        root = self.folder / name
-        for index, path in enumerate(sorted((source / "images").iterdir())):
-            split = root / ("val" if index % 5 == 0 else "train")
-            for subfolder in "images", "masks":
-                (split / subfolder).mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, split / "images" / path.name)
-            mask = Image.open(source / f"masks/{path.stem}.png")
-            mask.point(map_grey).save(split / f"masks/{path.stem}.png")
-        return root
-
     def blood(self) -> str:
         root = self.data / "blood_cells_voc"
         model, reported = self.train("blood", self.models / SSD, root)
@@ -69,7 +73,7 @@ class TaskBenchmarks:
         root = self.data / "glue_tubes_yolo"
         model, reported = self.train(name, self.models / model_name, root)
         ap50, mean_ap = reference_metrics.evaluate_detector(
-            model, reference_metrics.read_yolo(root, "val")
+            model, reference_metrics.read_yolo(root, "val"), is_yolo=model_name == YOLO
         )
         return f"{reported} | {ap50:.3f}, {mean_ap:.3f}"
 
@@ -80,13 +84,13 @@ class TaskBenchmarks:
         return self._detect_tubes("tubes_yolo", YOLO)
 
     def cells(self) -> str:
-        root = self.write_cell_masks("cells")
+        root = write_cell_masks(self.data, self.folder / "cells", CELL_GREYS)
         model, reported = self.train("cells", self.models / DEEPLAB, root)
         iou = reference_metrics.mean_iou(model, root / "val", CELL_GREYS, mean=127.5, std=127.5)
         return f"{reported} | {iou:.3f}"
 
     def selfie(self) -> str:
-        root = self.write_cell_masks("whole_cells", lambda grey: 255 if grey > 63 else 0)
+        root = write_cell_masks(self.data, self.folder / "whole_cells", [0, 255])
         source = self.models / "selfie_segmentation_landscape.tflite"
         model, reported = self.train("selfie", source, root, "--input-range", "0..1")
         iou = reference_metrics.mean_iou(model, root / "val", [0, 255], mean=0, std=255)

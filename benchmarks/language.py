@@ -45,8 +45,9 @@ def answers_in_litert_lm(model: Path, prompts: list[str]) -> list[str]:
     import litert_lm
 
     engine = litert_lm.Engine(str(model), cache_dir=":nocache")
-    # The template's leading <|im_start|> is the start token, which the runtime adds.
-    system = "system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
+    system = (
+        "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
+    )
     answers = []
     for prompt in prompts:
         text = f"{system}<|im_end|>\n<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"

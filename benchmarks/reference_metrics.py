@@ -12,7 +12,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 # A box is [left, top, width, height], as in COCO.
 AnnotatedImage = tuple[Path, list[tuple[int, list[float]]]]  # Each object is a class and a box.
@@ -140,15 +140,32 @@ def _decode_yolo(outputs: Sequence[np.ndarray]) -> list[Detection]:
     return sorted(detections, key=lambda detection: -detection[1])[:MAX_DETECTIONS]
 
 
-def evaluate_detector(model: Path, images: Sequence[AnnotatedImage]) -> tuple[float, float]:
+def _letterbox(path: Path, shape: Sequence[int]) -> tuple[np.ndarray, float, np.ndarray]:
+    """Return an image padded to a square input, and the scale and offset that map boxes back."""
+    image = Image.open(path).convert("RGB")
+    side = max(image.size)
+    padded = ImageOps.pad(image, shape[1:3], Image.Resampling.BILINEAR, (114, 114, 114))
+    offset = np.array([side - image.width, side - image.height, 0, 0]) / 2
+    return np.asarray(padded), side, offset
+
+
+def evaluate_detector(
+    model: Path, images: Sequence[AnnotatedImage], is_yolo: bool = False
+) -> tuple[float, float]:
     """Return the AP50 and mAP of an SSD or a YOLO in LiteRT."""
     predict, shape = load_in_litert(model)
     detections = []
     for path, _ in images:
-        outputs = predict(read_image(path, shape))
-        decoded = _decode_ssd(outputs) if len(outputs) > 1 else _decode_yolo(outputs)
-        scale = np.tile(Image.open(path).size, 2)
-        detections.append([(label, score, (box * scale).tolist()) for label, score, box in decoded])
+        image_size = Image.open(path).size
+        if is_yolo:
+            pixels, scale, offset = _letterbox(path, shape)
+            decoded = _decode_yolo(predict(pixels))
+        else:
+            scale, offset = np.tile(image_size, 2), 0
+            decoded = _decode_ssd(predict(read_image(path, shape)))
+        detections.append(
+            [(label, score, (box * scale - offset).tolist()) for label, score, box in decoded]
+        )
     return compute_coco_metrics(images, detections)
 
 
@@ -158,12 +175,22 @@ def mean_iou(model: Path, root: Path, class_greys: Sequence[int], mean: float, s
     `class_greys` has each class's grey level in the masks. `mean` and `std` scale the input.
     """
     predict, shape = load_in_litert(model)
+
+    def segment(path: Path) -> np.ndarray:
+        (scores,) = predict((read_image(path, shape) - mean) / std)
+        return scores.argmax(-1) if scores.shape[-1] > 1 else scores[..., 0] > 0.5
+
+    return compute_mean_iou(segment, root, class_greys)
+
+
+def compute_mean_iou(
+    segment: Callable[[Path], np.ndarray], root: Path, class_greys: Sequence[int]
+) -> float:
+    """Return the mean IoU of a function from an image file to each pixel's class."""
     confusion = np.zeros((len(class_greys), len(class_greys)))
     for path in sorted((root / "images").iterdir()):
         mask = Image.open(root / f"masks/{path.stem}.png")
-        (scores,) = predict((read_image(path, shape) - mean) / std)
-        labels = scores.argmax(-1) if scores.shape[-1] > 1 else scores[..., 0] > 0.5
-        predicted = Image.fromarray(labels.astype(np.uint8))
+        predicted = Image.fromarray(segment(path).astype(np.uint8))
         predicted = predicted.resize(mask.size, Image.Resampling.NEAREST)
         expected = abs(np.asarray(mask, int)[..., None] - class_greys).argmin(-1)
         np.add.at(confusion, (expected, np.asarray(predicted)), 1)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..errors import SettingsError
 from ..graph.ir import Graph
 from ..graph.ops import get_op_def, op_label
+from ..graph.ops.activations import Softmax
 from ..graph.ops.base import ParameterRole
 from .heads import find_head
 from .parameters import find_stored_tensor
@@ -41,6 +42,6 @@ def find_classifier(graph: Graph, output: int) -> LinearClassifier:
                 if get_op_def(operation).roles.get(slot) is not ParameterRole.OFFSET:
                     raise SettingsError(f"--add-classes cannot extend {op_label(operation)}")
                 offsets.append(constant)
-    ends_in_softmax = any(operation.kind in ("SOFTMAX", "LOG_SOFTMAX") for operation in tail)
+    ends_in_softmax = any(get_op_def(operation).is_a(Softmax) for operation in tail)
     bias = find_stored_tensor(graph, bias_input)
     return LinearClassifier(features, weights, bias, offsets, ends_in_softmax)

@@ -18,11 +18,6 @@ from .class_axis import ClassAxisTracker
 from .detectors import Detector, find_last_computation, find_last_layers
 from .parameters import find_stored_tensor
 
-_NONLINEAR_KINDS = (
-    *("RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1", "LEAKY_RELU", "PRELU", "ELU", "GELU"),
-    *("HARD_SWISH", "TANH", "L2_NORMALIZATION"),
-)
-
 
 def find_class_output(state: ModelState, loss_at: str | None) -> int:
     """Return the tensor with the class scores: the one named by `loss_at`, or the only output."""
@@ -85,7 +80,7 @@ def _is_nonlinear(operation: Operation) -> bool:
     """Return whether an operator is, or ends in, an activation or a normalization."""
     if operation.options.get("activation", "NONE") != "NONE":
         return True
-    return operation.kind in _NONLINEAR_KINDS
+    return get_op_def(operation).is_activation
 
 
 def find_class_heads(graph: Graph, detector: Detector) -> tuple[list[Operation], list[Operation]]:

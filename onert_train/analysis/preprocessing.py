@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..circle import ultralytics
+from ..graph.intervals import UNBOUNDED
 from ..graph.ir import Graph, Operation
 from ..graph.ops import get_op_def
 from ..graph.ops.base import ValueEffect
@@ -15,8 +16,8 @@ from .layers import iter_layers
 from .model_info import ModelInfo
 from .parameters import find_stored_tensor
 
-# A graph that divides by this or more, or subtracts this or more, is made for pixels of 0..255.
-_PIXEL_MAGNITUDE = 32
+# A graph that divides by this or more, or subtracts this or more, takes pixels as they are.
+_PIXEL_MAGNITUDE = 8
 _UNIT_GREY = (0.3, 0.7)  # A graph that maps such a value to 0 is made for pixels of 0..1.
 
 # For `suggest_input_range`. A first layer with smaller filters than this shrinks pixels of 0..255
@@ -54,16 +55,17 @@ def _is_ultralytics(model: ModelInfo) -> bool:
 
 def _read_graph_rescaling(graph: Graph, index: int) -> InputRange | None:
     """Return the range that the arithmetic with constants at the start of a graph is made for."""
-    scale, offset = 1.0, 0.0
+    offset, at_one = 0.0, 1.0  # What inputs of 0 and 1 have become.
     while len(graph.consumers[index]) == 1:
         ((operation, slot),) = graph.consumers[index]
-        if get_op_def(operation).effect in (ValueEffect.COMPUTE, ValueEffect.TO_PROBABILITIES):
-            step = _read_affine_step(graph, operation, slot)
-            if step is None:
+        if get_op_def(operation).effect is not ValueEffect.COPY:
+            next_offset = _apply_to_value(graph, operation, slot, offset)
+            next_at_one = _apply_to_value(graph, operation, slot, at_one)
+            if next_offset is None or next_at_one is None:
                 break
-            scale = scale * step[0]
-            offset = offset * step[0] + step[1]
+            offset, at_one = next_offset, next_at_one
         index = operation.outputs[0]
+    scale = at_one - offset
     if scale <= 0:
         return None
     zero_crossing = -offset / scale
@@ -74,21 +76,22 @@ def _read_graph_rescaling(graph: Graph, index: int) -> InputRange | None:
     return None
 
 
-def _read_affine_step(graph: Graph, operation: Operation, slot: int) -> tuple[float, float] | None:
-    """Return (a, b) if the operator computes `a * x + b`, averaged over channels, or else None."""
-    if operation.kind not in ("ADD", "MUL", "SUB", "DIV"):
+def _apply_to_value(graph: Graph, operation: Operation, slot: int, value: float) -> float | None:
+    """Return the result of arithmetic with constants on one value, averaged over the channels."""
+    op_def = get_op_def(operation)
+    if op_def.interval_rule is None or op_def.is_activation:
         return None
-    constant = graph.tensors[find_stored_tensor(graph, operation.inputs[1 - slot])]
-    if constant.data is None or not constant.size:
-        return None
-    value = float(np.mean(real_values(constant)))
-    if operation.kind == "ADD":
-        return 1, value
-    if operation.kind == "MUL":
-        return value, 0
-    if slot == 1 or value == 0:
-        return None
-    return (1, -value) if operation.kind == "SUB" else (1 / value, 0)
+    intervals = []
+    for index in operation.inputs:
+        constant = graph.tensors[find_stored_tensor(graph, index)]
+        if constant.data is not None and constant.size:
+            mean = float(np.mean(real_values(constant)))
+            intervals.append((mean, mean))
+        else:
+            intervals.append(UNBOUNDED)
+    intervals[slot] = value, value
+    low, high = op_def.interval_rule(*intervals)
+    return low if low == high else None
 
 
 def suggest_input_range(graph: Graph, is_channels_first: bool) -> InputRange:

@@ -8,7 +8,7 @@ import click
 
 from ..console.chat_view import print_stream
 from ..console.screen import Screen
-from ..data.tabular.records import parse_json
+from ..data.tabular.json_records import parse_json
 from ..data.text.chats import make_prompt
 from ..data.text_files import read_text
 from ..errors import SettingsError, WriteError

@@ -61,7 +61,7 @@ def test_the_label_file_is_updated_for_a_new_head(load_bytes):
     assert archive.read("names.txt") == b"cat\ndog\n"
     assert archive.read("other.txt") == b"x"
     assert recorder.said("other.txt stays as it is")
-    assert recorder.said("score calibration in the appended scores.txt")
+    assert "scores.txt" not in archive.namelist()
     assert run_litert(model.to_bytes(), [X])[0].shape == (60, 1, 2)
 
 

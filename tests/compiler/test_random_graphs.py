@@ -1,5 +1,7 @@
 """Trains random small graphs in each number type, and checks the reported metrics with LiteRT."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -131,6 +133,9 @@ def train_random_model(number_type, seed):
     model = convert_model(model, number_type, x, float_io=generator.choose(False, True))
     if generator.choose(False, False, True) and not settings.train:
         model.replace_head(NUM_CLASSES, seed=seed)
+        # A model that ended in an activation has got a softmax, which hides the logits too.
+        if any(operation.kind == "SOFTMAX" for operation in graph_of(model).operations[-2:]):
+            settings = replace(settings, loss="mse")
     targets = labels if settings.loss == "cce" else 4 * np.eye(NUM_CLASSES)[labels] - 1
     data = Data(x, targets)
     final = model.fit(data, settings).final

@@ -199,7 +199,7 @@ def test_a_state_tensor_in_a_called_subgraph_lasts_for_one_call(inner):
     b = SubgraphBuilder()
     model = b.model(fused_rnn(b, inner(b, b.input((1, 3)))))
     assert_close(model.predict(X[:4])[0], run_litert_frame_by_frame(model, X[:4]))
-    assert model.check(Data(X[:4], X[4:8])) < 1e-5
+    assert model.check(Data(X[:4], np.tanh(X[4:8]))) < 1e-5
 
 
 @pytest.mark.parametrize("loss", ["mse", None])

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import pytest
 
 from onert_train import Data, Settings
+from onert_train.data.text.tokenizer import LIBRARY_BYTES
 from onert_train.runtime import feature_cache
 from tests.builders.task_datasets import (
     write_audio_dataset,
@@ -77,7 +78,7 @@ def test_resumed_run_writes_the_same_bytes(case, tmp_path):
 
 def test_memory_budget_does_not_change_the_metrics_with_a_frozen_backbone(case):
     data = case.open_data()
-    budget = 80 << 20
+    budget = (80 << 20) + (LIBRARY_BYTES if "tokenizer" in case.data_options else 0)
     settings = replace(SETTINGS, train_last=1, augment=False)
     unlimited = case.make_model().fit(data, settings)
     limited = case.make_model().fit(data, replace(settings, memory_budget=budget))

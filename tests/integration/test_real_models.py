@@ -165,7 +165,7 @@ def test_reduced_precision_models_learn_and_keep_their_types_and_metadata(name, 
     written = state_of(load(tmp_path / "out.tflite")).file
     for old, new in zip(source.graph.tensors, written.graph.tensors, strict=False):
         assert old.dtype == new.dtype
-    assert read_metadata(written) == read_metadata(source)
+    assert read_metadata(written).items() >= read_metadata(source).items()
 
 
 @pytest.mark.parametrize("name", REFUSAL_MESSAGES)

@@ -10,6 +10,8 @@ from ..base import DataFormat, DataPath, Splits, leave_out_columns
 from ..columns import ArrayColumn
 from ..folders import list_files, normalize_name
 from ..media import open_media_files
+from .csv_reader import sniff_rows
+from .csv_table import read_csv_table
 from .numbers import is_number, parse_number
 from .records import (
     CSV_SUFFIXES,
@@ -18,9 +20,7 @@ from .records import (
     describe_missing_label_column,
     find_column,
     is_file_name,
-    read_csv_table,
     read_label_column,
-    sniff_rows,
 )
 
 _FILE_COLUMN_NAMES = ("file", "filename", "file_name", "path", "filepath", "image", "audio")

@@ -20,14 +20,12 @@ from ..base import DataFormat, DataPath, FormatHints, Splits, leave_out_columns
 from ..columns import ArrayColumn, Column
 from ..text_files import read_lines, require_decoded
 from ..unsupported import has_unsupported_suffix
+from .csv_reader import SNIFFED_ROWS, CsvReader, Row
 from .numbers import NumberParser, is_number, may_be_thousands, parse_number
 from .records import (
     JSON_SUFFIXES,
     LABEL_COLUMN_NAMES,
-    SNIFFED_ROWS,
     TABLE_SUFFIXES,
-    CsvReader,
-    Row,
     describe_missing_label_column,
     find_column,
     is_file_name,

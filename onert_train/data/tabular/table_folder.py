@@ -6,7 +6,8 @@ from ...errors import DataError
 from ..base import DataFormat, DataPath, Splits, leave_out
 from ..folders import MEDIA_SUFFIXES, filter_by_suffix
 from ..splits import assign_splits, group_by_split
-from .records import CSV_SUFFIXES, JSON_SUFFIXES, is_file_name, sniff_rows
+from .csv_reader import sniff_rows
+from .records import CSV_SUFFIXES, JSON_SUFFIXES, is_file_name
 
 
 class TableFolderFormat(DataFormat):

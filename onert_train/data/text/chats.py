@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...errors import DataError
-from ..tabular.records import normalize_keys
+from ..tabular.json_records import normalize_keys
 
 Message = Mapping[str, Any]
 """One turn of a chat, with at least a "role" and a "content"."""

@@ -15,17 +15,10 @@ from ..columns import Column
 from ..folders import filter_by_suffix, sort_paths
 from ..packed_list import PackedList
 from ..splits import SplitFiles, assign_splits, find_split, group_by_split
+from ..tabular.csv_table import read_csv_table
+from ..tabular.json_records import is_json_file, iterate_json_records
 from ..tabular.numeric_table import is_numeric_table
-from ..tabular.records import (
-    CSV_SUFFIXES,
-    JSON_SUFFIXES,
-    TABLE_SUFFIXES,
-    find_column,
-    is_json_file,
-    is_position,
-    iterate_json_records,
-    read_csv_table,
-)
+from ..tabular.records import CSV_SUFFIXES, JSON_SUFFIXES, TABLE_SUFFIXES, find_column, is_position
 from ..text_files import read_text, require_decoded, require_file_decoded
 from ..unsupported import describe_unsupported, has_unsupported_suffix
 from .chats import (

@@ -12,19 +12,18 @@ from ...errors import DataError
 from ..base import ColumnKey, DataFormat, DataPath, Splits, leave_out_columns
 from ..columns import Column
 from ..packed_list import PackedList
+from ..tabular.csv_reader import Row
+from ..tabular.csv_table import read_csv_table
+from ..tabular.json_records import is_json_file, read_json_table
 from ..tabular.numbers import is_number
 from ..tabular.records import (
     JSON_SUFFIXES,
     LABEL_COLUMN_NAMES,
     TABLE_SUFFIXES,
     RecordTable,
-    Row,
     describe_missing_label_column,
     find_column,
     is_file_name,
-    is_json_file,
-    read_csv_table,
-    read_json_table,
     read_label_column,
 )
 from ..text_files import iterate_lines, require_decoded

@@ -17,6 +17,8 @@ from ...kernels.epilogue import Epilogue
 from ...kernels.special import log_softmax, logistic, sum_last
 from .. import algebra
 from ..algebra import Expression, SymbolicFunction, number
+from ..intervals import Interval
+from ..ir import Operation
 from .base import (
     OUTPUT,
     Call,
@@ -48,7 +50,9 @@ RELU_BOUNDS = {
 }
 FUSED_ACTIVATIONS = ("TANH", *RELU_BOUNDS)  # The operators that the option `activation` can name.
 _PROBABILITY_TRAITS = Traits(
-    scale=ScaleConstraint.FIXED_OUTPUT, effect=ValueEffect.TO_PROBABILITIES
+    scale=ScaleConstraint.FIXED_OUTPUT,
+    effect=ValueEffect.TO_PROBABILITIES,
+    interval=lambda _: (0, 1),
 )
 
 
@@ -78,9 +82,21 @@ class Clamp(Op):
             )
 
 
+def _clamp_interval(bounds: Bounds, x: Interval) -> Interval:
+    low, high = np.clip(x, bounds.low, bounds.high).tolist()
+    return low, high
+
+
 for _kind, _bounds in RELU_BOUNDS.items():
-    # LiteRT rescales here, but tflite-micro's ReLU6 does not: equal scales must stay equal.
-    define(_kind, "ReLU", partial(Clamp, bounds=_bounds), scale=ScaleConstraint.SAME)
+    define(
+        _kind,
+        "ReLU",
+        partial(Clamp, bounds=_bounds),
+        # LiteRT rescales here, but tflite-micro's ReLU6 does not: equal scales must stay equal.
+        scale=ScaleConstraint.SAME,
+        interval=partial(_clamp_interval, _bounds),
+        is_activation=True,
+    )
 
 
 @op("FAKE_QUANT", "FakeQuant")
@@ -243,20 +259,26 @@ _define_unary(
     "TANH",
     "Tanh",
     UnaryFormula(np.tanh, derivative_from_output=lambda y: 1 - y * y, algebra=_symbolic_tanh),
+    interval=lambda _: (-1, 1),
+    is_activation=True,
     scale=ScaleConstraint.FIXED_OUTPUT,
 )
 _define_unary(
     "ELU",
     "ELU",
     UnaryFormula(_elu, derivative_from_output=lambda y: np.minimum(y, 0) + 1),
+    is_activation=True,
     scale=ScaleConstraint.FREE,
 )
-define("GELU", "GELU", _build_gelu, scale=ScaleConstraint.FREE)
-_define_unary("LEAKY_RELU", "LeakyRelu", _leaky_relu_formula, scale=ScaleConstraint.FREE)
+define("GELU", "GELU", _build_gelu, scale=ScaleConstraint.FREE, is_activation=True)
+_define_unary(
+    "LEAKY_RELU", "LeakyRelu", _leaky_relu_formula, scale=ScaleConstraint.FREE, is_activation=True
+)
 _define_unary(
     "HARD_SWISH",
     "HardSwish",
     UnaryFormula(_hard_swish, _hard_swish_derivative),
+    is_activation=True,
     scale=ScaleConstraint.FREE,
 )
 _define_unary("ABS", "Abs", UnaryFormula(np.abs, np.sign, kinds="fi"), scale=ScaleConstraint.FREE)
@@ -304,6 +326,11 @@ _define_unary("SIGN", "Sign", UnaryFormula(np.sign, kinds="fi"))
 _define_unary("LOGICAL_NOT", "LogicalNot", UnaryFormula(np.logical_not, kinds="b"))
 
 
+def make_softmax_operation(index: int, logits: int, output: int) -> Operation:
+    """Return a new SOFTMAX for a graph edit."""
+    return Operation(index, "SOFTMAX", (logits,), (output,), {"beta": 1.0})
+
+
 @op("SOFTMAX", "Softmax", **_PROBABILITY_TRAITS)
 class Softmax(Op):
     """`softmax(beta * x)` along the last axis."""
@@ -326,7 +353,7 @@ class Softmax(Op):
         call.backend.softmax_gradient(call.y, call.dy, call.dx, self.beta)
 
 
-@op("LOG_SOFTMAX", "LogSoftmax", **_PROBABILITY_TRAITS)
+@op("LOG_SOFTMAX", "LogSoftmax", **_PROBABILITY_TRAITS | Traits(interval=lambda _: (-math.inf, 0)))
 class LogSoftmax(Softmax):
     """`log(softmax(x))` along the last axis."""
 

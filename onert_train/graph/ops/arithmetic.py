@@ -15,6 +15,7 @@ import numpy as np
 
 from ...kernels.arrays import Array, Shape
 from ..algebra import SymbolicFunction
+from ..intervals import divide_intervals, make_monotonic_rule
 from ..ir import Operation, Tensor
 from .activations import leaky_relu_derivative
 from .base import (
@@ -188,6 +189,7 @@ build_add = _define_binary(
     _ONE,
     _ONE,
     algebra=operator.add,
+    interval=make_monotonic_rule(operator.add),
     roles={0: ParameterRole.OFFSET, 1: ParameterRole.OFFSET},
     scale=ScaleConstraint.CLAMPING,
 )
@@ -198,6 +200,7 @@ _define_binary(
     _ONE,
     Derivative(lambda a, b: -1, reads=()),
     algebra=operator.sub,
+    interval=make_monotonic_rule(operator.sub),
     scale=ScaleConstraint.CLAMPING,
 )
 build_mul = _define_binary(
@@ -208,6 +211,7 @@ build_mul = _define_binary(
     Derivative(lambda a, b: a.conj(), reads=(0,)),
     kinds="fiubc",
     algebra=operator.mul,
+    interval=make_monotonic_rule(operator.mul),
     roles={0: ParameterRole.SCALE, 1: ParameterRole.SCALE},
     scale=ScaleConstraint.CLAMPING,
     version=_mul_version,
@@ -219,6 +223,7 @@ _define_binary(
     Derivative(lambda a, b: 1 / b, reads=(1,)),
     Derivative(lambda a, b: -a / b / b),
     algebra=lambda a, b: a * b**-1,
+    interval=divide_intervals,
     scale=ScaleConstraint.FREE,
 )
 _define_binary(
@@ -235,6 +240,7 @@ _define_binary(
     np.maximum,
     Derivative(np.greater_equal),
     Derivative(np.less),
+    interval=make_monotonic_rule(max),
     scale=ScaleConstraint.SAME,
 )
 _define_binary(
@@ -243,6 +249,7 @@ _define_binary(
     np.minimum,
     Derivative(np.less_equal),
     Derivative(np.greater),
+    interval=make_monotonic_rule(min),
     scale=ScaleConstraint.SAME,
 )
 _define_binary(
@@ -262,6 +269,7 @@ _define_binary(
     Derivative(lambda x, alpha: np.minimum(x, 0), reads=(0,)),
     kinds="f",
     roles={1: ParameterRole.SLOPE},
+    is_activation=True,
     scale=ScaleConstraint.FREE,
 )
 _define_binary(

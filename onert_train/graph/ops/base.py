@@ -21,6 +21,7 @@ from ...kernels.arrays import Array, Shape
 from ...kernels.backend import Backend
 from ...kernels.epilogue import NO_EPILOGUE
 from ..algebra import SymbolicFunction
+from ..intervals import IntervalRule, keep_interval
 from ..ir import Operation, Tensor
 from .site import Site
 
@@ -294,6 +295,8 @@ class Traits(TypedDict, total=False):
     roles: Mapping[int, ParameterRole]
     gradient: bool
     effect: ValueEffect
+    interval: IntervalRule
+    is_activation: bool
     scale: ScaleConstraint
     reads_values: bool
     fusing: ActivationFusion
@@ -318,6 +321,8 @@ class OpDef:
     roles: Mapping[int, ParameterRole] = field(default_factory=dict)
     gradient: bool = True  # Whether it is differentiable.
     effect: ValueEffect = ValueEffect.COMPUTE
+    interval: IntervalRule | None = None  # Bounds its output, before any fused activation.
+    is_activation: bool = False  # Whether it is a hidden layer's activation or L2 normalization.
     scale: ScaleConstraint = ScaleConstraint.UNKNOWN
     reads_values: bool = True  # False if it needs only its input's shape.
     fusing: ActivationFusion = ActivationFusion.AFTER
@@ -334,6 +339,13 @@ class OpDef:
         """Return whether `build` is this class or a subclass, directly or through `partial`."""
         built = getattr(self.build, "func", self.build)
         return isinstance(built, type) and issubclass(built, family)
+
+    @property
+    def interval_rule(self) -> IntervalRule | None:
+        """The rule that bounds its output: the declared one, or the one that `effect` implies."""
+        if self.effect in (ValueEffect.RESHAPE, ValueEffect.ENCODE, ValueEffect.DECODE):
+            return keep_interval
+        return self.interval
 
     @property
     def is_arithmetic(self) -> bool:

@@ -206,6 +206,11 @@ def integer_bias_type(
 _DENSE_ROLES = {0: ParameterRole.MATRIX, 1: ParameterRole.FILTER, 2: ParameterRole.BIAS}
 
 
+def make_dense_operation(index: int, data: int, weights: int, output: int) -> Operation:
+    """Return a new FULLY_CONNECTED without a bias, for a graph edit."""
+    return Operation(index, "FULLY_CONNECTED", (data, weights), (output,), {})
+
+
 @op(
     "FULLY_CONNECTED",
     "FullyConnected",

@@ -174,6 +174,7 @@ define(
 @op(
     "L2_NORMALIZATION",
     "L2Normalization",
+    is_activation=True,
     scale=ScaleConstraint.FIXED_OUTPUT,
     fusing=ActivationFusion.NEVER,
 )

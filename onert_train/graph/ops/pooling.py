@@ -12,6 +12,7 @@ import numpy as np
 from ...kernels.arrays import Array, scratch
 from ...kernels.epilogue import NO_EPILOGUE
 from ...kernels.reduce import sum_to
+from ..intervals import keep_interval
 from .base import OUTPUT, Call, Op, ScaleConstraint, TensorSpec, op
 from .site import Site
 from .windows import as_nhwc, sliding_window
@@ -28,7 +29,7 @@ class Pool(Op):
         self.outputs = [TensorSpec((x.shape[0], *size, x.shape[3]), x.dtype)]
 
 
-@op("MAX_POOL_2D", "MaxPool2D", scale=ScaleConstraint.SAME)
+@op("MAX_POOL_2D", "MaxPool2D", scale=ScaleConstraint.SAME, interval=keep_interval)
 class MaxPool2D(Pool):
     """Max pooling. The gradient goes to the first maximum of each window."""
 
@@ -47,7 +48,7 @@ class MaxPool2D(Pool):
         call.backend.max_pool_gradient(x, y, dy, dx, self.window, call.epilogue)
 
 
-@op("AVERAGE_POOL_2D", "AvgPool2D", scale=ScaleConstraint.SAME)
+@op("AVERAGE_POOL_2D", "AvgPool2D", scale=ScaleConstraint.SAME, interval=keep_interval)
 class AveragePool2D(Pool):
     """Average pooling, which leaves padding out of the count.
 

@@ -13,7 +13,8 @@ import numpy as np
 
 from ...kernels.arrays import Array
 from ...kernels.reduce import sum_to
-from ..ir import format_shape
+from ..intervals import keep_interval
+from ..ir import Operation, format_shape
 from .base import (
     OUTPUT,
     Call,
@@ -66,7 +67,12 @@ class Sum(Reduction):
         call.dx[...] = self.with_reduced_axes(call.dy)
 
 
-@op("MEAN", "ReduceMean", static=[1], scale=ScaleConstraint.FREE)
+def make_mean_operation(index: int, data: int, axes: int, output: int) -> Operation:
+    """Return a new MEAN for a graph edit. It drops the axes that it averages."""
+    return Operation(index, "MEAN", (data, axes), (output,), {})
+
+
+@op("MEAN", "ReduceMean", static=[1], scale=ScaleConstraint.FREE, interval=keep_interval)
 class Mean(Sum):
     """Averages along static axes."""
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...kernels.arrays import Array
 from ...kernels.resample import AxisMap
+from ..intervals import keep_interval
 from ..ir import format_shape
 from .base import Call, Op, ScaleConstraint, TensorSpec, op
 from .site import Site
@@ -107,7 +108,13 @@ class Resize(Resampling):
         return (np.arange(output_size, dtype=np.float32) + self.pixel_offset) * scale
 
 
-@op("RESIZE_BILINEAR", "ResizeBilinear", static=[1], scale=ScaleConstraint.SAME)
+@op(
+    "RESIZE_BILINEAR",
+    "ResizeBilinear",
+    static=[1],
+    scale=ScaleConstraint.SAME,
+    interval=keep_interval,
+)
 class ResizeBilinear(Resize):
     """Resizes by interpolating between the two nearest pixels along each axis."""
 
@@ -125,7 +132,13 @@ class ResizeBilinear(Resize):
         return AxisMap(input_size, indices, np.stack([1 - (position - lower), position - lower]))
 
 
-@op("RESIZE_NEAREST_NEIGHBOR", "ResizeNearestNeighbor", static=[1], scale=ScaleConstraint.SAME)
+@op(
+    "RESIZE_NEAREST_NEIGHBOR",
+    "ResizeNearestNeighbor",
+    static=[1],
+    scale=ScaleConstraint.SAME,
+    interval=keep_interval,
+)
 class ResizeNearestNeighbor(Resize):
     """Resizes by copying the nearest pixel."""
 

@@ -11,6 +11,7 @@ from types import EllipsisType
 import numpy as np
 
 from ...kernels.arrays import Array, Shape
+from ..intervals import keep_interval
 from ..ir import format_shape
 from ..value import Value
 from .base import (
@@ -233,7 +234,14 @@ class Transpose(Permutation):
         super().__init__(x, x.shape, order, tuple(x.shape[axis] for axis in order))
 
 
-@op("TRANSPOSE", "Transpose", static=[1], scale=ScaleConstraint.SAME, effect=ValueEffect.COPY)
+@op(
+    "TRANSPOSE",
+    "Transpose",
+    static=[1],
+    scale=ScaleConstraint.SAME,
+    effect=ValueEffect.COPY,
+    interval=keep_interval,
+)
 class _TransposeFromFile(Transpose):
     """The TRANSPOSE operator. An empty permutation reverses the axes."""
 

@@ -6,10 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from ...analysis.heads import ends_in_features
-from ...circle.options import add_default_options
 from ...circle.writer import write_model
 from ...errors import SettingsError
-from ...graph.ir import Graph, Operation, Quantization, Tensor
+from ...graph.ir import Graph, Quantization, Tensor
+from ...graph.ops.activations import make_softmax_operation
+from ...graph.ops.linear import make_dense_operation
+from ...graph.ops.reductions import make_mean_operation
 from ...kernels.arrays import Shape
 from ...state import ModelState
 from ..biases import make_zero_bias
@@ -67,10 +69,6 @@ def _append_classifier(graph: Graph, shape: Shape, pooled_axes: Shape) -> Graph:
         signature = (old.signature[0], size) if old.signature else None
         return Tensor(name, (shape[0], size), old.dtype, None, quantization, signature)
 
-    def append(kind: str, inputs: tuple[int, ...], result: int) -> None:
-        options = add_default_options(kind, {})
-        operations.append(Operation(len(operations), kind, inputs, (result,), options))
-
     features = add(replace(old, name="head/features", shape=shape))
     operations = [
         replace(op, outputs=tuple(features if i == output else i for i in op.outputs))
@@ -79,9 +77,10 @@ def _append_classifier(graph: Graph, shape: Shape, pooled_axes: Shape) -> Graph:
     width = math.prod(size for axis, size in enumerate(shape[1:], 1) if axis not in pooled_axes)
     if pooled_axes:
         axes = np.array(pooled_axes, np.int32)
-        inputs = features, add(Tensor("head/axes", axes.shape, axes.dtype, axes))
-        features = add(make_vector("head/pooled", width, old.quantization))
-        append("MEAN", inputs, features)
+        axes_index = add(Tensor("head/axes", axes.shape, axes.dtype, axes))
+        pooled = add(make_vector("head/pooled", width, old.quantization))
+        operations.append(make_mean_operation(len(operations), features, axes_index, pooled))
+        features = pooled
 
     weights = float_constant("head/weights", np.zeros((_PLACEHOLDER_CLASSES, width)))
     logit_range = probability_range = None
@@ -92,12 +91,10 @@ def _append_classifier(graph: Graph, shape: Shape, pooled_axes: Shape) -> Graph:
         zeros = np.full(weights.shape, lowest + 128, old.dtype)
         weights = Tensor(weights.name, weights.shape, old.dtype, zeros, logit_range)
     logits = add(make_vector("head/logits", _PLACEHOLDER_CLASSES, logit_range))
-    append("FULLY_CONNECTED", (features, add(weights)), logits)
-    bias = make_zero_bias(
-        "head/bias", replace(graph, tensors=tuple(tensors)), operations[-1], weights
-    )
-    operations[-1] = operations[-1].with_input(2, add(bias))
-    append("SOFTMAX", (logits,), output)
+    dense = make_dense_operation(len(operations), features, add(weights), logits)
+    bias = make_zero_bias("head/bias", replace(graph, tensors=tuple(tensors)), dense, weights)
+    operations.append(dense.with_input(2, add(bias)))
+    operations.append(make_softmax_operation(len(operations), logits, output))
     tensors[output] = make_vector(old.name, _PLACEHOLDER_CLASSES, probability_range)
     return replace(graph, tensors=tuple(tensors), operations=tuple(operations))
 

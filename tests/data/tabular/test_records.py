@@ -7,7 +7,7 @@ import pytest
 from onert_train import DataError
 from onert_train.data.base import FormatHints
 from onert_train.data.registry import open_path
-from onert_train.data.tabular.records import iterate_json_records
+from onert_train.data.tabular.json_records import iterate_json_records
 
 RECORDS = [{"text": "good film", "label": "up"}, {"text": "bad film", "label": "down"}]
 

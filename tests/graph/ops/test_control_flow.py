@@ -74,7 +74,7 @@ def test_gradients_match_finite_differences_and_per_sample_gradients(name, backe
 )
 def test_train_and_dump_commands_accept_the_model(cli, name, flags):
     MODELS[name]().save("m.tflite")
-    cli("m.tflite", "--epochs", 1, "-o", "out.tflite", *flags)
+    cli("m.tflite", "--epochs", 1, "--allow-worse", "-o", "out.tflite", *flags)
     for form in "text", "table", "json", "dot":
         cli("dump", "out.tflite", "--format", form, "--backward")
     x, _ = samples_for(model := load("out.tflite"))

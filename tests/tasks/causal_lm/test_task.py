@@ -126,8 +126,8 @@ def test_exported_bundle_trains_and_litert_lm_gives_the_same_answer(tmp_path):
     assert path.stat().st_size == source.stat().st_size
 
     rendered_prompt = (
-        "system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>"
-        f"\n<|im_start|>user\n{chat['prompt']}<|im_end|>\n<|im_start|>assistant\n"
+        "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
+        f"<|im_end|>\n<|im_start|>user\n{chat['prompt']}<|im_end|>\n<|im_start|>assistant\n"
     )
     engine = litert_lm.Engine(str(path), cache_dir=":nocache")
     with engine.create_session(apply_prompt_template=False, max_output_tokens=5) as session:

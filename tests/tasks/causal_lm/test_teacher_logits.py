@@ -58,7 +58,8 @@ def test_a_resumed_run_writes_the_bytes_of_an_uninterrupted_one(folder):
 
     expected = train(settings)
     settings = replace(settings, checkpoint_dir=folder / "run")
-    assert train(settings, stop_after=3) != expected
+    with pytest.raises(KeyboardInterrupt):
+        train(settings, stop_after=3)
     assert train(settings) == expected
 
 
