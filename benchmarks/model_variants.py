@@ -105,6 +105,16 @@ def strip_metadata(path: Path) -> bytes:
     return serialize(model, b"TFL3")
 
 
+def give_float_input(path: Path) -> bytes:
+    """Return a model that begins with Quantize, with the float input of Ultralytics' exports."""
+    model = tflite.ModelT.InitFromPackedBuf(path.read_bytes())
+    graph = model.subgraphs[0]
+    tensor = graph.tensors[graph.inputs[0]]
+    tensor.type = tflite.TensorType.FLOAT32
+    tensor.quantization = None
+    return serialize(model, b"TFL3")
+
+
 def add_ultralytics_metadata(content: bytes, task: str, size: int, num_classes: int) -> bytes:
     """Return a model with the `metadata.json` that Ultralytics appends to its exports."""
     metadata = {

@@ -12,7 +12,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 # A box is [left, top, width, height], as in COCO.
 AnnotatedImage = tuple[Path, list[tuple[int, list[float]]]]  # Each object is a class and a box.
@@ -42,8 +42,18 @@ def load_in_litert(path: Path) -> tuple[Predictor, tuple[int, ...]]:
 
 def read_image(path: Path, shape: Sequence[int]) -> np.ndarray:
     """Read an image as RGB, resized for an input of this NHWC shape."""
-    image = Image.open(path).convert("RGB")
-    return np.asarray(image.resize((shape[2], shape[1]), Image.Resampling.BILINEAR))
+    return resize_bilinear(np.asarray(Image.open(path).convert("RGB")), shape[1], shape[2])
+
+
+def resize_bilinear(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Resize an image without antialiasing, as OpenCV and Android do."""
+    values = pixels.astype(float)
+    for axis, size in enumerate((height, width)):
+        length = values.shape[axis]
+        centres = ((np.arange(size) + 0.5) * length / size - 0.5).clip(0, length - 1)
+        weights = np.maximum(0, 1 - abs(centres[:, None] - np.arange(length)))
+        values = np.moveaxis(np.tensordot(weights, values, (1, axis)), 0, axis)
+    return np.rint(values).astype(np.uint8)
 
 
 def read_voc(root: Path, split: str, class_names: Sequence[str]) -> list[AnnotatedImage]:
@@ -140,13 +150,16 @@ def _decode_yolo(outputs: Sequence[np.ndarray]) -> list[Detection]:
     return sorted(detections, key=lambda detection: -detection[1])[:MAX_DETECTIONS]
 
 
-def _letterbox(path: Path, shape: Sequence[int]) -> tuple[np.ndarray, float, np.ndarray]:
-    """Return an image padded to a square input, and the scale and offset that map boxes back."""
+def letterbox(path: Path, size: int) -> np.ndarray:
+    """Return an image as Ultralytics fits it to a square input: scaled, and centred on grey."""
     image = Image.open(path).convert("RGB")
-    side = max(image.size)
-    padded = ImageOps.pad(image, shape[1:3], Image.Resampling.BILINEAR, (114, 114, 114))
-    offset = np.array([side - image.width, side - image.height, 0, 0]) / 2
-    return np.asarray(padded), side, offset
+    width, height = (round(side * size / max(image.size)) for side in image.size)
+    top, left = (size - height) // 2, (size - width) // 2
+    canvas = np.full((size, size, 3), 114, np.uint8)
+    canvas[top : top + height, left : left + width] = resize_bilinear(
+        np.asarray(image), height, width
+    )
+    return canvas
 
 
 def evaluate_detector(
@@ -158,8 +171,9 @@ def evaluate_detector(
     for path, _ in images:
         image_size = Image.open(path).size
         if is_yolo:
-            pixels, scale, offset = _letterbox(path, shape)
-            decoded = _decode_yolo(predict(pixels))
+            scale = max(image_size)
+            offset = np.r_[scale - np.array(image_size), 0, 0] / 2
+            decoded = _decode_yolo(predict(letterbox(path, shape[1])))
         else:
             scale, offset = np.tile(image_size, 2), 0
             decoded = _decode_ssd(predict(read_image(path, shape)))

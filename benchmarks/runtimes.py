@@ -22,6 +22,7 @@ from .jobs import CELL_GREYS, DEEPLAB, SSD, write_cell_masks
 from .model_variants import (
     add_ultralytics_metadata,
     convert_to_model_maker_form,
+    give_float_input,
     replace_chat_template,
     strip_metadata,
 )
@@ -100,7 +101,7 @@ class RuntimeBenchmarks:
 
     def detect_with_yolo(self, source: Path | bytes) -> Result:
         root = self.data / "blood_cells_voc"
-        path, labels, after = self._train(source, Data.open(root), epochs=12)
+        path, labels, after = self._train(source, Data.open(root), epochs=8)
         images = reference_metrics.read_voc(root, "val", labels)
         _, mean_ap = runtime_metrics.coco_metrics_in_ultralytics(path, images, YOLO_SIZE)
         return Result("mAP", after.metrics["map"], mean_ap)
@@ -142,7 +143,7 @@ def list_cases(run: RuntimeBenchmarks) -> dict[str, Callable[[], Result]]:
     mobilenet = models / MOBILENET
     ssd = models / SSD
     yamnet = models / "yamnet.tflite"
-    yolo11 = run.shared / "vision_models/yolo11n_person_256_int8.tflite"
+    yolo11 = give_float_input(run.shared / "vision_models/yolo11n_person_256_int8.tflite")
     in_mediapipe = runtime_metrics.image_accuracy_in_mediapipe
 
     def classify_in_ultralytics() -> Result:
@@ -160,6 +161,10 @@ def list_cases(run: RuntimeBenchmarks) -> dict[str, Callable[[], Result]]:
         "mobilenet-uint8-bare": lambda: run.classify_images(
             models / MOBILENET_UINT8, "grocery_fruit", in_mediapipe
         ),
+        # Its input is 32x32, so these photos shrink as much as a camera's do for a larger model.
+        "resnet-bare": lambda: run.classify_images(
+            models / "pretrainedResnet.tflite", "grocery_fruit", in_mediapipe, input_range="0..255"
+        ),
         "deeplab": lambda: run.segment(models / DEEPLAB, CELL_GREYS),
         "selfie-bare": lambda: run.segment(
             models / "selfie_segmentation_landscape.tflite", [0, 255], input_range="0..1"
@@ -171,7 +176,7 @@ def list_cases(run: RuntimeBenchmarks) -> dict[str, Callable[[], Result]]:
         "yamnet-bare": lambda: run.classify_audio(strip_metadata(yamnet), sample_rate=16000),
         "text": lambda: run.classify_texts(next(models.glob("*regex_tokenizer*"))),
         "yolo": lambda: run.detect_with_yolo(
-            add_ultralytics_metadata(yolo11.read_bytes(), "detect", YOLO_SIZE, 1)
+            add_ultralytics_metadata(yolo11, "detect", YOLO_SIZE, 1)
         ),
         "yolo-bare": lambda: run.detect_with_yolo(yolo11),
         "yolo-classifier": classify_in_ultralytics,

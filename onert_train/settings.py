@@ -24,6 +24,7 @@ QuantizeMode = Literal["int8", "int8-weights", "float16"]
 InputRange = Literal["0..1", "-1..1", "0..255", "imagenet"]
 
 ResizeMode = Literal["stretch", "letterbox", "crop"]
+Interpolation = Literal["bilinear", "antialias"]
 
 INPUT_RANGES: Mapping[str, tuple[Sequence[float], Sequence[float]]] = {
     "0..1": ([0], [255]),
@@ -341,3 +342,10 @@ def _normalize_loss_weights(value: Any) -> dict[str, float] | None:
 
 def _reject(name: str, value: object, expected: str) -> NoReturn:
     raise SettingsError(f"{flag_for(name)} must be {expected}, not {value}")
+
+
+class Resizing(NamedTuple):
+    """How an image is fitted to a model's input."""
+
+    mode: ResizeMode = "stretch"
+    interpolation: Interpolation = "bilinear"

@@ -10,7 +10,7 @@ from ..graph.ir import Graph, Operation
 from ..graph.ops import get_op_def
 from ..graph.ops.base import ValueEffect
 from ..graph.storage import real_values
-from ..settings import InputRange, ResizeMode
+from ..settings import InputRange, Resizing
 from .detectors import find_yolo_task
 from .layers import iter_layers
 from .model_info import ModelInfo
@@ -41,11 +41,11 @@ def find_pixel_convention(model: ModelInfo, index: int) -> PixelConvention | Non
     return None
 
 
-def find_resize_convention(model: ModelInfo) -> ResizeMode:
-    """Return how the model's usual runtime fits an image of another aspect ratio to the input."""
+def find_resize_convention(model: ModelInfo) -> Resizing:
+    """Return how the model's usual runtime fits an image to the input."""
     if model.state.description.ultralytics_task == ultralytics.CLASSES_TASK:
-        return "crop"
-    return "letterbox" if _is_ultralytics(model) else "stretch"
+        return Resizing("crop", "antialias")
+    return Resizing("letterbox" if _is_ultralytics(model) else "stretch", "bilinear")
 
 
 def _is_ultralytics(model: ModelInfo) -> bool:

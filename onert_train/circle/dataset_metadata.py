@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, get_args
 
 from ..errors import ModelError
-from ..settings import ResizeMode
+from ..settings import Interpolation, ResizeMode
 from .reader import ModelFile
 
 _ENTRY_NAME = "onert_train"
@@ -54,6 +54,7 @@ class Preprocessing(NamedTuple):
 
     scaling: InputScaling | None = None
     resize: ResizeMode | None = None
+    interpolation: Interpolation | None = None
     columns: Sequence[str] = ()  # The names of a table's features, in the model's order.
     sample_rate: int | None = None
     tokenizer: TokenizerFile | None = None
@@ -129,9 +130,13 @@ def decode_preprocessing(record: Mapping[str, Any]) -> Preprocessing:
     resize = record.get("resize")
     if resize not in (None, *get_args(ResizeMode)):
         raise ValueError("the resize mode is unknown")
+    interpolation = record.get("interpolation")
+    if interpolation not in (None, *get_args(Interpolation)):
+        raise ValueError("the interpolation is unknown")
     return Preprocessing(
         scaling=_decode_scaling(record["scaling"]) if "scaling" in record else None,
         resize=resize,
+        interpolation=interpolation,
         columns=tuple(map(str, record.get("columns", ()))),
         sample_rate=_decode_count(record.get("sample_rate")),
         tokenizer=_decode_tokenizer(record["tokenizer"]) if "tokenizer" in record else None,

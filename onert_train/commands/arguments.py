@@ -35,7 +35,15 @@ Options = Mapping[str, Any]
 DATA_OPTIONS = ("input_mean", "input_std", "input_range", "sample_weights", "labels")
 _TEXT_OPTIONS = ("tokenizer", "sequence_length")
 # Only `Data.open` takes these.
-_FILE_OPTIONS = ("label_column", "text_column", "ignore_column", "exclude", "sample_rate", "resize")
+_FILE_OPTIONS = (
+    "label_column",
+    "text_column",
+    "ignore_column",
+    "exclude",
+    "sample_rate",
+    "resize",
+    "interpolation",
+)
 _LAYER_SELECTION_OPTIONS = ("train", "train_last", "num_of_trainable_ops")
 _DATA_FILE_SUFFIXES = (*TABLE_SUFFIXES, *JSON_SUFFIXES, ".npz")
 # An argument of `predict` may be a long text, so only its last characters are parsed as a path.

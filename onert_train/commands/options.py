@@ -102,6 +102,13 @@ _DATA = group(
         "letterbox for a YOLO, otherwise stretch).",
         "MODE",
     ),
+    option(
+        "--interpolation",
+        get_args(settings.Interpolation),
+        "How your app shrinks an image: bilinear, as MediaPipe, OpenCV and Android do (the "
+        "default), or antialias, as Pillow and torchvision do.",
+        "METHOD",
+    ),
     option("--labels", _PATH, "Class names in output order, one per line.", "FILE"),
     option(
         "--task",

@@ -44,6 +44,7 @@ _REPORTED_OPTIONS = (
     "sequence_length",
     "sample_rate",
     "resize",
+    "interpolation",
     "ignore_column",
     "exclude",
     "num_classes",

@@ -12,7 +12,7 @@ from pathlib import Path
 from ..files import PathLike
 from ..kernels.arrays import Array
 from ..messages import Notifier
-from ..settings import ResizeMode, Settings
+from ..settings import Interpolation, ResizeMode, Settings
 from .base import DataKind, LeftOut
 from .columns import Column, FetchedSamples, NamedColumn
 from .labels import read_labels
@@ -30,6 +30,7 @@ class DataOptions:
     std: ChannelValues = None
     has_pixel_range: bool | None = None  # Whether the mean and std come from `--input-range`.
     resize: ResizeMode | None = None
+    interpolation: Interpolation | None = None
     labels: LabelSource = None
     tokenizer: Path | None = None
     sequence_length: int | None = None

@@ -18,7 +18,7 @@ from ..errors import DataError
 from ..files import PathLike
 from ..graph.ir import format_shape
 from ..kernels.arrays import Array
-from ..settings import INPUT_RANGES, InputRange, ResizeMode, require_number
+from ..settings import INPUT_RANGES, InputRange, Interpolation, ResizeMode, require_number
 from .arrays.numpy_files import open_array
 from .base import DataKind, FormatHints
 from .columns import ArrayColumn, Column, Constraint, NamedColumn, require_numeric
@@ -107,6 +107,7 @@ class Data:
         sequence_length: int | None = None,
         sample_rate: int | None = None,
         resize: ResizeMode | None = None,
+        interpolation: Interpolation | None = None,
         inputs: Sources = (),
         targets: Sources = (),
         validation: "Data | None" = None,
@@ -135,10 +136,11 @@ class Data:
             sequence_length=sequence_length,
         )
         _require_count("sample_rate", sample_rate)
-        if resize not in (None, *get_args(ResizeMode)):
-            modes = ", ".join(get_args(ResizeMode))
-            raise DataError(f"--resize must be one of {modes}, not {resize}")
-        data._options = replace(data._options, sample_rate=sample_rate, resize=resize)
+        _require_choice("--resize", resize, get_args(ResizeMode))
+        _require_choice("--interpolation", interpolation, get_args(Interpolation))
+        data._options = replace(
+            data._options, sample_rate=sample_rate, resize=resize, interpolation=interpolation
+        )
         paths = Path(path) if isinstance(path, str | os.PathLike) else list(map(Path, path))
         hints = FormatHints(
             label_column,
@@ -210,6 +212,11 @@ class Data:
     def __getstate__(self) -> dict[str, object]:
         """Leave open files out of a pickle or copy, which opens its own."""
         return vars(self) | {"_cache": None}
+
+
+def _require_choice(option: str, value: str | None, choices: Sequence[str]) -> None:
+    if value is not None and value not in choices:
+        raise DataError(f"{option} must be one of {', '.join(choices)}, not {value}")
 
 
 def _require_count(name: str, value: int | None) -> None:

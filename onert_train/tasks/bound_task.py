@@ -103,7 +103,7 @@ class BoundTask:
 
     @property
     def preprocessing_options(self) -> dict[str, object]:
-        """The input mean, deviation and resize mode that the user gave, as JSON values."""
+        """The input mean, deviation and resizing that the user gave, as JSON values."""
         if self.pipeline is None:
             return {}
         given = self.pipeline.options
@@ -113,6 +113,8 @@ class BoundTask:
         }
         if given.resize:
             options["resize"] = given.resize
+        if given.interpolation:
+            options["interpolation"] = given.interpolation
         return options
 
     @property

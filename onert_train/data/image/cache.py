@@ -58,7 +58,10 @@ class ImageCache:
 
     def _load(self, batch: BatchIndex, row: int) -> Array:
         window = self._framing.draw_params(batch, row).crop_window
-        return self._images.load(row, self._shape, window, self._framing.fill_level)
+        framing = self._framing
+        return self._images.load(
+            row, self._shape, window, framing.fill_level, framing.interpolation
+        )
 
     def _prefetch(self, batch: BatchIndex, row: int, cache: bool) -> None:
         image = self._load(batch, row)

@@ -8,12 +8,17 @@ import numpy as np
 from ...kernels.arrays import Array, Shape
 from ...machine import MB
 from ...messages import Notifier
+from ...settings import Interpolation
 from ..augmentation import CropWindow
 from ..columns import FilesColumn
 from .decoding import ImageHeader, crop_and_resize, decode_image, open_image, require_complete
 
 _MODE_BY_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 _PILLOW_BYTES = 8 * MB  # The memory of the library itself.
+
+# A large JPEG is decoded at a reduced scale, but keeps this many pixels on its shorter side. That
+# changes a MobileNet's scores for camera photos less than shifting the photo by two pixels does.
+_MIN_DECODED_SIDE = 720
 
 MAX_BRIGHTNESS_CHECKS = 12  # The number of high-bit-depth images that `inspect` decodes.
 MIN_PEAK_BRIGHTNESS = 17  # Out of 255. An image of 12 bits in a file of 16 stays below it.
@@ -36,7 +41,12 @@ class ImageColumn(FilesColumn):
         return self._headers[row].upright_size
 
     def load(
-        self, row: int, shape: Shape, window: CropWindow | None = None, fill_level: int = 0
+        self,
+        row: int,
+        shape: Shape,
+        window: CropWindow | None = None,
+        fill_level: int = 0,
+        interpolation: Interpolation = "bilinear",
     ) -> Array:
         """Decode an image, or a window of it, and resize it to `shape`, which is H x W x C.
 
@@ -46,7 +56,7 @@ class ImageColumn(FilesColumn):
         fill = (fill_level, fill_level, fill_level, 255)[:channels]
         with open_image(self.paths[row]) as file:
             image = decode_image(file, _MODE_BY_CHANNELS[channels], _get_min_decoded_side(shape))
-            image = crop_and_resize(image, shape, window, fill)
+            image = crop_and_resize(image, shape, window, fill, interpolation)
         return np.asarray(image).reshape(shape)
 
     def estimate_decoding_bytes(self, shape: Shape) -> int:
@@ -75,7 +85,7 @@ class ImageColumn(FilesColumn):
 
 def _get_min_decoded_side(shape: Shape) -> int:
     """Return the smallest side at which to decode a JPEG without blurring the resized image."""
-    return 2 * max(shape[:2])
+    return max(_MIN_DECODED_SIDE, 2 * max(shape[:2]))
 
 
 def find_image_layout(sample_shape: Shape) -> tuple[Shape, bool] | None:

@@ -6,15 +6,16 @@ Pillow is optional and imported on first use, so its images are typed as `Any`.
 import math
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ...errors import DataError, import_extra
 from ...kernels.arrays import Array, Shape
+from ...settings import Interpolation
 from ..augmentation import CropWindow
 
 JPEG_FORMATS = ("JPEG", "MPO")
@@ -135,30 +136,42 @@ def decode_image(image: Any, mode: str, min_side: int) -> Any:
 
 
 def resize_window(
-    image: Any, shape: Shape, window: CropWindow | None, method: str
+    image: Any, shape: Shape, window: CropWindow | None, method: Interpolation | Literal["nearest"]
 ) -> tuple[Any, tuple[int, int]]:
     """Resize a window of an image, or all of it, to the height and width that begin `shape`.
 
     Return the part of the window that lies within the image, and the x and y at which it begins.
-    `method` names Pillow's resampling filter.
     """
     size = (shape[1], shape[0])
-    resampling = import_pillow().Resampling[method]
     if window is None:
-        return image.resize(size, resampling), (0, 0)
+        return _resize_box(image, size, (0, 0, *image.size), method), (0, 0)
     corners = np.reshape(window, (2, 2))[:, ::-1]  # Two points, as (x, y).
     visible = corners.clip(0, 1)
     destination = np.rint((visible - corners[0]) / (corners[1] - corners[0]) * size).astype(int)
     visible_size = tuple(np.maximum(destination[1] - destination[0], 1).tolist())
-    crop = image.resize(visible_size, resampling, tuple((visible * image.size).flat))
+    crop = _resize_box(image, visible_size, tuple((visible * image.size).flat), method)
     left, top = destination[0].clip(0, size).tolist()
     return crop, (left, top)
 
 
-def crop_and_resize(image: Any, shape: Shape, window: CropWindow | None, fill: Any) -> Any:
-    """Return a window of an image, resized bilinearly. `fill` is the colour beyond its edges."""
+def _resize_box(image: Any, size: Sequence[int], box: Sequence[float], method: str) -> Any:
+    pillow = import_pillow()
+    if method == "nearest":
+        return image.resize(size, pillow.Resampling.NEAREST, box)
+    left, top, right, bottom = box
+    shrinks = right - left > size[0] or bottom - top > size[1]
+    if method == "bilinear" and shrinks:
+        # `resize` always antialiases, while `transform` reads only the four nearest pixels.
+        return image.transform(size, pillow.Transform.EXTENT, box, pillow.Resampling.BILINEAR)
+    return image.resize(size, pillow.Resampling.BILINEAR, box)
+
+
+def crop_and_resize(
+    image: Any, shape: Shape, window: CropWindow | None, fill: Any, interpolation: Interpolation
+) -> Any:
+    """Return a window of an image, resized. `fill` is the colour beyond the image's edges."""
     size = (shape[1], shape[0])
-    crop, corner = resize_window(image, shape, window, "BILINEAR")
+    crop, corner = resize_window(image, shape, window, interpolation)
     if crop.size == size and corner == (0, 0):
         return crop
     canvas = import_pillow().new(image.mode, size, fill)

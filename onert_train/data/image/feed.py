@@ -10,7 +10,7 @@ import numpy as np
 from ...errors import DataError
 from ...graph.ir import format_shape
 from ...kernels.arrays import Array, Shape
-from ...settings import ResizeMode
+from ...settings import Resizing
 from ..arrays.feed import ArrayFeed
 from ..feed import BatchIndex, Feed
 from ..ports import Port
@@ -27,11 +27,11 @@ class ImageFeed(ArrayFeed):
     prefetches = True
 
     def __init__(
-        self, column: ImageColumn, port: Port, scaling: Scaling | None, resize: ResizeMode
+        self, column: ImageColumn, port: Port, scaling: Scaling | None, resizing: Resizing
     ) -> None:
         super().__init__(column, port.sample_shape, port.dtype, scaling)
         image_shape, self._channels_first = require_image_input(column, port)
-        self.framing = Framing(column, image_shape[:2], resize)
+        self.framing = Framing(column, image_shape[:2], resizing)
         self._images = ImageCache(column, image_shape, self.framing)
         self.bytes_per_reader = column.estimate_decoding_bytes(image_shape)
         self.resident_bytes = self._images.resident_bytes

@@ -5,7 +5,7 @@ window therefore stay aligned with their image.
 """
 
 from ...kernels.arrays import Shape
-from ...settings import ResizeMode
+from ...settings import Resizing
 from ..augmentation import AugmentParams, CropWindow
 from ..feed import BatchIndex
 from .column import ImageColumn
@@ -17,12 +17,13 @@ _AUGMENTATION_GREY = 128
 class Framing:
     """The window of each image of a column that an input of this height and width shows."""
 
-    def __init__(self, images: ImageColumn, input_size: Shape, mode: ResizeMode) -> None:
+    def __init__(self, images: ImageColumn, input_size: Shape, resizing: Resizing) -> None:
         self._images = images
         self._input_size = input_size
-        self.mode = mode
+        self.mode = resizing.mode
+        self.interpolation = resizing.interpolation
         # The colour of any part of a window that lies outside its image.
-        self.fill_level = _LETTERBOX_GREY if mode == "letterbox" else _AUGMENTATION_GREY
+        self.fill_level = _LETTERBOX_GREY if self.mode == "letterbox" else _AUGMENTATION_GREY
 
     def get_image_size(self, row: int) -> tuple[int, int]:
         """Return the width and height of the upright image."""

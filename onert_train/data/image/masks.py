@@ -88,7 +88,7 @@ class MaskColumn(FilesColumn):
             mask = self._make_upright(file, row)
             if mask.mode.startswith("I;16"):  # Pillow would choose other pixels than in 8 bits.
                 mask = mask.convert("I")
-            resized, corner = resize_window(mask, shape, window, "NEAREST")
+            resized, corner = resize_window(mask, shape, window, "nearest")
             visible = self._to_values(resized, row, _is_drawn_in_alpha(mask))
         values = np.full(shape[:2], _OUTSIDE_IMAGE, np.int32)
         destination = values[corner[1] :, corner[0] :][: len(visible), : visible.shape[1]]

@@ -29,7 +29,7 @@ from ...data.text.labelled_texts import TextColumn
 from ...errors import DataError
 from ...graph.ir import format_shape
 from ...messages import SILENT, Notifier
-from ...settings import ResizeMode
+from ...settings import Resizing
 from .normalization import (
     Normalization,
     choose_normalization,
@@ -171,7 +171,7 @@ class InputPipeline:
         normalization = self._choose_normalization(port, column, options)
         scaling = normalization.scaling if normalization else None
         if isinstance(column, ImageColumn):
-            return ImageFeed(column, port, scaling, self._choose_resize(port))
+            return ImageFeed(column, port, scaling, self._choose_resizing(port))
         if isinstance(column, AudioColumn):
             return AudioFeed(column, port, self._choose_sample_rate(port), scaling)
         table_size = self.table_sizes.get(port.index)
@@ -200,9 +200,13 @@ class InputPipeline:
             given = make_user_normalization(merged, column, port)
         return choose_normalization(self.model.state, column, port, given, self.stated[port.index])
 
-    def _choose_resize(self, port: Port) -> ResizeMode:
-        stored = self.model.state.input_preprocessing(port.index).resize
-        return self.options.resize or stored or find_resize_convention(self.model)
+    def _choose_resizing(self, port: Port) -> Resizing:
+        stored = self.model.state.input_preprocessing(port.index)
+        usual = find_resize_convention(self.model)
+        return Resizing(
+            self.options.resize or stored.resize or usual.mode,
+            self.options.interpolation or stored.interpolation or usual.interpolation,
+        )
 
     def _choose_sample_rate(self, port: Port) -> int | None:
         """Return the sample rate of an audio input: the one in the file, or else the user's."""
@@ -228,7 +232,9 @@ class InputPipeline:
         if isinstance(feed, ImageFeed):
             if feed.framing.mode != "stretch":
                 notifier.info(f"Images keep their aspect ratio: --resize {feed.framing.mode}.")
-            steps = steps._replace(resize=self.options.resize)
+            steps = steps._replace(
+                resize=self.options.resize, interpolation=self.options.interpolation
+            )
         if isinstance(feed, AudioFeed) and not state.description.sample_rates.get(port.index):
             steps = steps._replace(sample_rate=self.options.sample_rate)
         return steps._replace(columns=tuple(feed.column.names))

@@ -11,6 +11,7 @@ from onert_train.data.image.boxes import BoxFeed
 from onert_train.data.image.column import ImageColumn
 from onert_train.data.image.framing import Framing
 from onert_train.messages import Notifier
+from onert_train.settings import Resizing
 from tests.builders.task_datasets import (
     OBJECT_COLOURS,
     generate_scenes,
@@ -81,7 +82,7 @@ def test_boxes_are_augmented_with_their_image(tmp_path, switches, resize):
     contents = open_for_detection(write_detection_dataset(tmp_path, counts=(1,)))
     images, column = contents.inputs[0].column, contents.targets[0].column
     assert isinstance(images, ImageColumn)
-    framing = Framing(images, (200, 200), resize)
+    framing = Framing(images, (200, 200), Resizing(resize))
     distinct_boxes = set()
     for epoch in range(12):
         batch = BatchIndex(np.arange(1), Augmentation(0, epoch, *switches))

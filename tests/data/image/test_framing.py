@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 
-from onert_train import Data, DataError, GraphBuilder, load
+from onert_train import Data, DataError, GraphBuilder, Settings, load
 from tests.builders.task_datasets import generate_scenes, write_file, write_segmentation_dataset
 from tests.builders.task_models import make_segmenter, make_ssd
 from tests.data.image.test_feed import identity_model
-from tests.support import require
-from tests.tasks.detect.helpers import letterbox
+from tests.support import require, run_litert
 from tests.tasks.segment.helpers import read_batch
 
 Image = require("PIL.Image")
@@ -28,7 +27,8 @@ def read_input(path, resize, size=16):
 @pytest.mark.parametrize("size", [(32, 18), (18, 32), (50, 17), (7, 4), (32, 32)])
 def test_letterboxing_pads_as_ultralytics_does(tmp_path, size):
     write_noise(path := tmp_path / "a.png", *size)
-    np.testing.assert_allclose(read_input(path, "letterbox"), letterbox(path, 16), atol=1)
+    expected = require("benchmarks.reference_metrics").letterbox(path, 16)
+    np.testing.assert_allclose(read_input(path, "letterbox"), expected, atol=1)
 
 
 def test_cropping_keeps_the_centre(tmp_path):
@@ -36,11 +36,27 @@ def test_cropping_keeps_the_centre(tmp_path):
     np.testing.assert_array_equal(read_input(tmp_path / "a.png", "crop"), pixels[:, 6:22])
 
 
-def test_stretching_is_the_default(tmp_path):
-    pixels = write_noise(tmp_path / "a.png", 28, 16)
-    expected = Image.fromarray(pixels).resize((16, 16), Image.Resampling.BILINEAR)
+@pytest.mark.parametrize("size", [(28, 16), (131, 97), (9, 40), (8, 8)])
+def test_the_default_is_to_stretch_without_antialiasing_as_litert_does(tmp_path, size):
+    pixels = write_noise(tmp_path / "a.png", *size)
+    b = GraphBuilder()
+    resized = b.op(
+        "RESIZE_BILINEAR", b.input((1, *pixels.shape)), [16, 16], half_pixel_centers=True
+    )
+    (expected,) = run_litert(b.build(resized, format="tflite").to_bytes(), [pixels[None]])
     for resize in None, "stretch":
-        np.testing.assert_array_equal(read_input(tmp_path / "a.png", resize), expected)
+        np.testing.assert_allclose(read_input(tmp_path / "a.png", resize), expected[0, 0], atol=1)
+
+
+def test_the_written_file_remembers_antialiasing(tmp_path):
+    (tmp_path / "a").mkdir()
+    pixels = write_noise(path := tmp_path / "a/a.png", 131, 97)
+    b = GraphBuilder()
+    model = b.build(b.op("CONV_2D", b.input((1, 16, 16, 3)), np.eye(3)[:, None, None], np.zeros(3)))
+    data = Data.open([path], interpolation="antialias", input_range="0..255")
+    model.fit(data, Settings(task="reconstruct", epochs=0))
+    expected = Image.fromarray(pixels).resize((16, 16), Image.Resampling.BILINEAR)
+    np.testing.assert_allclose(load(model.to_bytes()).predict([path])[0][0], expected, atol=1e-3)
 
 
 def test_an_unknown_mode_is_refused(tmp_path):

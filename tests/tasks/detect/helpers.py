@@ -5,10 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from onert_train import Settings, load
+from onert_train import Data, Settings, load
 from onert_train.circle.attachments import append_zip
 from tests.builders.task_datasets import generate_scenes
 from tests.builders.task_models import make_mediapipe_detector, make_ssd, make_yolo
+from tests.data.image.test_feed import identity_model
 from tests.number_types import convert_model
 from tests.support import require
 
@@ -23,15 +24,25 @@ def with_ultralytics_metadata(model, task, names):
     return load(b"".join(append_zip([model.to_bytes()], {"metadata.json": metadata})))
 
 
+def read_input(path, size, resize):
+    """Return an image's pixels as a model gets them, after comparing them with the reference's.
+
+    The two may round differently, which is enough to change a model's outputs.
+    """
+    reference = require("benchmarks.reference_metrics")
+    if resize == "letterbox":
+        expected = reference.letterbox(path, size)
+    else:
+        expected = reference.read_image(path, (1, size, size))
+    data = Data.open([path], resize=resize, input_range="0..255")
+    pixels = identity_model((1, size, size, 3)).predict(data)[0][0]
+    np.testing.assert_allclose(pixels, expected, atol=1)
+    return pixels.astype(np.uint8)
+
+
 def letterbox(path, size):
     """Return an image as Ultralytics fits it to a square input: scaled, and centred on grey."""
-    pillow = require("PIL.Image")
-    image = pillow.open(path).convert("RGB")
-    width, height = (round(side * size / max(image.size)) for side in image.size)
-    canvas = pillow.new("RGB", (size, size), (114, 114, 114))
-    resized = image.resize((width, height), pillow.Resampling.BILINEAR)
-    canvas.paste(resized, ((size - width) // 2, (size - height) // 2))
-    return np.asarray(canvas)
+    return read_input(path, size, "letterbox")
 
 
 def make_float16_ssd():

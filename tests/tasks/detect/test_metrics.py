@@ -17,7 +17,7 @@ from tests.builders.task_datasets import (
 )
 from tests.builders.task_models import make_ssd
 from tests.support import require, run_litert
-from tests.tasks.detect.helpers import DETECTORS, SETTINGS, letterbox
+from tests.tasks.detect.helpers import DETECTORS, SETTINGS, read_input
 
 reference = require("benchmarks.reference_metrics")
 
@@ -54,10 +54,8 @@ def test_detector_learns_and_metrics_match_pycocotools(dataset, name):
     expected = reference.compute_coco_metrics(ground_truth, to_coco_detections(predictions))
     assert (metrics["ap50"], metrics["map"]) == pytest.approx(expected, abs=1e-3)
 
-    if "yolo" in name:
-        x = np.stack([letterbox(path, 48) for path in paths])
-    else:
-        x = np.stack([reference.read_image(path, (1, 48, 48)) for path in paths])
+    resize = "letterbox" if "yolo" in name else "stretch"
+    x = np.stack([read_input(path, 48, resize) for path in paths])
     for output, litert_output in zip(predictions, run_litert(model.to_bytes(), [x]), strict=True):
         np.testing.assert_allclose(output.ravel(), litert_output.ravel(), atol=2e-3)
 
