@@ -51,14 +51,14 @@ def find_listed_split(path: Path) -> str | None:
 
 
 def group_by_split(
-    paths: Sequence[Path], get_names: Callable[[Path], Sequence[str]], whole_name: bool = True
+    paths: Sequence[Path], get_names: Callable[[Path], Sequence[str]]
 ) -> FilesBySplit:
     """Group paths by the split that their names mention.
 
-    A word within a longer name counts only if every path mentions a split, or if `whole_name` is
-    False. So a class folder `train_station` beside `airport` is not taken for the training split.
+    A word within a longer name counts only if every path mentions a split. So a class folder
+    `train_station` beside `airport` is not taken for the training split.
     """
-    whole_name = whole_name and not all(find_split(*get_names(path)) for path in paths)
+    whole_name = not all(find_split(*get_names(path)) for path in paths)
     splits: FilesBySplit = {}
     for path in paths:
         splits.setdefault(find_split(*get_names(path), whole_name=whole_name), []).append(path)
@@ -79,10 +79,15 @@ def assign_splits(splits: FilesBySplit) -> SplitFiles:
     """Give each split its role, which is the same in every format.
 
     The training split trains, or without one the files that are in no split. The validation split
-    validates, or without one the test split. If there is nothing else, those two are the data.
+    validates, or without one the test split. If there is only one split, it is the data.
     """
     training = splits.get("train") or splits.get("trainval") or splits.get(None)
     if not training:
+        if splits.get("val") and splits.get("test"):
+            raise DataError(
+                f"there is a validation split ({splits['val'][0]}) and a test split "
+                f"({splits['test'][0]}), but no training split. Give one of them as --data"
+            )
         return SplitFiles([path for paths in splits.values() for path in paths])
     test = splits.get("test", [])
     if validation := splits.get("val"):

@@ -14,7 +14,7 @@ from .snapshot import Snapshot
 _ACCEPTABLE_MERGE_LOSS = 0.2  # The share of the gain in loss that merging an adapter may undo.
 
 
-class Candidates(NamedTuple):
+class FallbackWeights(NamedTuple):
     """The weights that a run may end with in place of its last ones."""
 
     lowest_loss: Snapshot | None  # For `--keep-best`.
@@ -22,7 +22,9 @@ class Candidates(NamedTuple):
     initial_adapters: Snapshot | None  # For a run with LoRA adapters, those before any step.
 
 
-def finalize_run(run: Run, samples: Sampler, candidates: Candidates, is_imprinted: bool) -> History:
+def finalize_run(
+    run: Run, samples: Sampler, fallbacks: FallbackWeights, is_imprinted: bool
+) -> History:
     """Set `run.result`, and return the history.
 
     `samples` are those that the starting model was evaluated on. `is_imprinted` says that the
@@ -30,7 +32,7 @@ def finalize_run(run: Run, samples: Sampler, candidates: Candidates, is_imprinte
     """
     before = run.initial_evaluation
     if run.progress.epoch or is_imprinted:
-        final, after = _choose_and_evaluate(run, samples, candidates)
+        final, after = _choose_and_evaluate(run, samples, fallbacks)
     else:
         run.result = run.setup.task.annotate(run.setup.state)
         final = None
@@ -53,7 +55,7 @@ def finalize_run(run: Run, samples: Sampler, candidates: Candidates, is_imprinte
 
 
 def _choose_and_evaluate(
-    run: Run, samples: Sampler, candidates: Candidates
+    run: Run, samples: Sampler, fallbacks: FallbackWeights
 ) -> tuple[Evaluation | None, Evaluation | None]:
     """Keep the last, best or starting weights, and return two evaluations of the saved model.
 
@@ -66,7 +68,7 @@ def _choose_and_evaluate(
         best_epoch = progress.get_best_epoch().epoch
         run.notifier.info(f"Stopped early: no lower loss since epoch {best_epoch}.")
     after = progress.final
-    best = candidates.lowest_loss
+    best = fallbacks.lowest_loss
     restores_best = best is not None and progress.get_best_epoch().epoch != progress.epoch
     if best and restores_best:
         run.trainer.restore(best)
@@ -74,10 +76,10 @@ def _choose_and_evaluate(
         after = None
     if before and not after:
         after = run.evaluator.evaluate_exported(samples)
-    if candidates.best_score and after:
-        after = _keep_best_score(run, samples, candidates.best_score, after)
-    if before and after and _prefers_start(run, candidates, before, after):
-        _keep_initial_weights(run, candidates.initial_adapters)
+    if fallbacks.best_score and after:
+        after = _keep_best_score(run, samples, fallbacks.best_score, after)
+    if before and after and _prefers_start(run, fallbacks, before, after):
+        _keep_initial_weights(run, fallbacks.initial_adapters)
         return (before if setup.validation or is_lossy else None), before
     if restores_best:
         run.notifier.info(
@@ -117,12 +119,14 @@ def _keep_best_score(run: Run, samples: Sampler, best: BestScore, last: Evaluati
     return earlier
 
 
-def _prefers_start(run: Run, candidates: Candidates, before: Evaluation, after: Evaluation) -> bool:
+def _prefers_start(
+    run: Run, fallbacks: FallbackWeights, before: Evaluation, after: Evaluation
+) -> bool:
     """Return whether the run should end with its starting weights."""
     if run.config.keep_best:
         return before.loss <= after.loss or is_worse(after, before)
     # An untrained head is no result, even if it happens to measure better.
-    may_go_back = candidates.best_score and not run.setup.state.has_untrained_head
+    may_go_back = fallbacks.best_score and not run.setup.state.has_untrained_head
     return bool(may_go_back) and not run.config.allow_worse and is_worse(after, before)
 
 

@@ -36,7 +36,7 @@ from .config import Hardware, RunConfig, resolve_config
 from .distributed import get_cluster
 from .evaluator import Evaluator
 from .exporter import ModelExporter
-from .finalize import Candidates, finalize_run
+from .finalize import FallbackWeights, finalize_run
 from .imprinting.fit_classes import imprint, lacks_old_classes
 from .loop import run_epochs
 from .mirroring import choose_mirroring
@@ -162,8 +162,8 @@ def _fit_stage(
             callback.on_start(run)
         run_epochs(run, setup.training, partial(_validate, run.evaluator))
 
-    candidates = Candidates(lowest_loss.weights, best_score, initial_adapters)
-    history = finalize_run(run, samples, candidates, imprints)
+    fallbacks = FallbackWeights(lowest_loss.weights, best_score, initial_adapters)
+    history = finalize_run(run, samples, fallbacks, imprints)
     for callback in run.callbacks:
         callback.on_end(run, history)
     review_result(run, history)

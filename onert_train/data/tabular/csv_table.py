@@ -34,6 +34,8 @@ def read_csv_table(
         _require_no_swallowed_rows(path, list(rows[block]), reader.delimiter)
     if has_header:
         start = _count_leading(not _find_known_names(row, known_names) for row in rows)
+        if start > MAX_TITLE_ROWS:  # So many rows are samples, and the name is one of them too.
+            start = len(rows)
     else:
         start = _count_titles(rows, known_names)
     title_lines = [line for line, _ in rows[:start]]

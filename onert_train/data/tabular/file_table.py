@@ -35,17 +35,18 @@ class FileTableFormat(DataFormat):
         if data.is_folder or data.suffix not in CSV_SUFFIXES or is_for_texts:
             return False
         rows = sniff_rows(data.path)
-        if not rows or not any(map(is_file_name, rows[-1])):
+        sample = next((cells for cells in reversed(rows) if any(map(is_file_name, cells))), None)
+        if sample is None:
             return False
         # With features beside them, file names only say where each row came from.
-        numbers = sum(map(is_number, rows[-1]))
-        others = len(rows[-1]) - numbers - 1
+        numbers = sum(map(is_number, sample))
+        others = len(sample) - numbers - 1
         has_label_column = data.hints.label_column is not None or any(
             cell.casefold() in _LABEL_NAMES for cells in rows for cell in cells
         )
         if has_label_column and numbers > 1 and others <= 1:
-            return data.hints.expected != "audio" and _lists_existing_file(data.path, rows[-1])
-        return _lists_existing_file(data.path, rows[-1]) or numbers <= 1
+            return data.hints.expected != "audio" and _lists_existing_file(data.path, sample)
+        return _lists_existing_file(data.path, sample) or numbers <= 1
 
     def read(self, data: DataPath) -> Splits:
         label_key = data.hints.label_column
@@ -53,7 +54,8 @@ class FileTableFormat(DataFormat):
         table = read_csv_table(data.path, known_names)
         table.require_even_rows()
         table, ignored = table.without_columns(data.hints.ignored_columns)
-        file_position = next((i for i, c in enumerate(table.rows[-1][1]) if is_file_name(c)), None)
+        positions = (i for _, cells in table.rows for i, c in enumerate(cells) if is_file_name(c))
+        file_position = next(positions, None)
         if file_position is None:
             raise DataError(f"{data.path}: --ignore-column leaves no column of file names")
         files = _locate_files(table, file_position)
@@ -83,16 +85,21 @@ def _lists_existing_file(table_path: Path, cells: Sequence[str]) -> bool:
 def _find_target_positions(
     table: RecordTable, file_position: int, label_key: str | int | None
 ) -> list[int]:
-    """Return the label column or, without one, all other columns if they hold only numbers."""
+    """Return the label column or, without one, all other columns if they hold numbers."""
     if label_key is not None:
         return [find_column(table.path, table.header, table.width, label_key)]
     names = [name.casefold() for name in table.header]
     if named := [names.index(name) for name in _LABEL_NAMES if name in names]:
         return named[:1]
-    cells = table.rows[-1][1]
-    others = [i for i in range(table.width) if i != file_position and cells[i]]
-    others = [i for i in others if not table.header or names[i] not in ("", "id")]
-    return others if len(others) == 1 or all(is_number(cells[i]) for i in others) else []
+    filled: set[int] = set()
+    numeric: set[int] = set()
+    for _, cells in table.rows:
+        filled.update(i for i, cell in enumerate(cells) if cell)
+        numeric.update(i for i, cell in enumerate(cells) if is_number(cell))
+    others = [
+        i for i in sorted(filled - {file_position}) if not names or names[i] not in ("", "id")
+    ]
+    return others if len(others) == 1 or numeric.issuperset(others) else []
 
 
 def _read_numbers(table: RecordTable, positions: Sequence[int]) -> np.ndarray:

@@ -129,8 +129,12 @@ def read_json_table(path: Path) -> RecordTable:
             raise DataError(f"{path}, {unit} {number} is not a JSON object")
         fields = {"text": record} if isinstance(record, str) else normalize_keys(record)
         for key in fields:
-            if len(positions) < MAX_JSON_KEYS:
-                positions.setdefault(key, len(positions))
+            positions.setdefault(key, len(positions))
+        if len(positions) > MAX_JSON_KEYS:
+            raise DataError(
+                f"{path}, {unit} {number}: the records have over {MAX_JSON_KEYS} different fields. "
+                "Keep only the text and the label"
+            )
         rows.append((number, [_format_cell(fields.get(key)) for key in positions]))
     return RecordTable(path, list(positions), rows.map(partial(_pad_row, len(positions))), unit)
 

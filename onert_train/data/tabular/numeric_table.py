@@ -84,19 +84,16 @@ def read_numbers(path: Path) -> ArrayColumn:
 
 
 def reorder_features(training_names: Sequence[str], column: Column) -> Column:
-    """Return a table with its features in the order that the model was trained on.
-
-    Columns that are only named differently, such as a, b and x, y, stay in place.
-    """
+    """Return a table with its features in the order that the model was trained on."""
     expected = [name.casefold() for name in training_names]
     actual = [name.casefold() for name in column.names]
-    pairs = zip(expected, actual, strict=False)
-    if not any(a != b and (a in actual or b in expected) for a, b in pairs):
+    if not expected or not actual or expected == actual:
         return column
     if sorted(expected) != sorted(actual) or len(set(actual)) < len(actual):
         raise DataError(
             f"{column.origin} has the columns {', '.join(column.names)}, which cannot be matched "
-            f"with the training data's {', '.join(training_names)}"
+            f"with the training data's {', '.join(training_names)}. Rename them, leave others out "
+            "with --ignore-column, or remove the header to read them in file order"
         )
     values = column.read_all()[:, [actual.index(name) for name in expected]]
     reordered = ArrayColumn(np.ascontiguousarray(values), column.origin, column.lines)

@@ -57,4 +57,4 @@ def _list_tables(data: DataPath) -> list[Path]:
 
 def _lists_files(table: Path) -> bool:
     rows = sniff_rows(table) if table.suffix.lower() in CSV_SUFFIXES else []
-    return bool(rows) and any(map(is_file_name, rows[-1]))
+    return any(is_file_name(cell) for cells in rows for cell in cells)

@@ -36,7 +36,7 @@ PROMPT_KEYS = ("instruction", "prompt", "question", "input", "context")  # Sever
 ANSWER_KEYS = ("completion", "output", "response", "answer")
 FLAT_FORMS = "prompt and completion; instruction, input and output; or text"
 
-_CHAT_KEYS = ("messages", "conversations", "conversation")
+CHAT_KEYS = ("messages", "conversations", "conversation")
 _LABEL_KEYS = {"label", "category", "intent"}
 _ROLES = ("system", "user", "assistant", "tool")
 _ROLE_ALIASES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
@@ -57,7 +57,7 @@ def parse_document(record: object, text_key: str | None) -> Document:
             raise DataError(f"has {_list_filled_keys(fields)}, but needs {text_key}")
         return _parse_text(fields[text_key.casefold()])
 
-    chat = next((fields[key] for key in _CHAT_KEYS if key in fields), None)
+    chat = next((fields[key] for key in CHAT_KEYS if key in fields), None)
     if chat is not None:
         return _complete_chat(parse_messages(chat), fields)
     prompts = [fields[key] for key in PROMPT_KEYS if fields.get(key, "") != ""]
@@ -78,7 +78,7 @@ def parse_document(record: object, text_key: str | None) -> Document:
 
 def find_used_keys(fields: Mapping[str, Any]) -> set[str]:
     """Return the keys of a record that `parse_document` reads, if it is given no `text_key`."""
-    chat_keys = [key for key in _CHAT_KEYS if key in fields]
+    chat_keys = [key for key in CHAT_KEYS if key in fields]
     answer_keys = [key for key in ANSWER_KEYS if key in fields]
     if chat_keys:
         return {chat_keys[0], "system", "tools"}

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
@@ -23,6 +22,7 @@ from ..text_files import read_text, require_decoded, require_file_decoded
 from ..unsupported import describe_unsupported, has_unsupported_suffix
 from .chats import (
     ANSWER_KEYS,
+    CHAT_KEYS,
     FLAT_FORMS,
     PROMPT_KEYS,
     Document,
@@ -34,7 +34,10 @@ from .chats import (
 PLAIN_TEXT_SUFFIXES = (".txt", ".md", ".text")
 
 _RECORD_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES)
-_DOCUMENTATION = re.compile(r"(readme|licen[cs]e|copying|notice|changelog|citation)\b", re.I)
+# The whole name without its suffix. In capitals, more may follow, as in LICENSE-MIT.
+_DOCUMENTATION = re.compile(
+    r"(?i:readme|licen[cs]e|copying|notice|changelog|citation)|(README|LICEN[CS]E)[-_.].*"
+)
 _MAX_METADATA_BYTES = 1 << 20
 
 Records = Iterator[tuple[str, object]]
@@ -113,13 +116,14 @@ def _list_split_files(data: DataPath) -> SplitFiles:
     documentation = [
         path
         for path in filter_by_suffix(candidates, PLAIN_TEXT_SUFFIXES)
-        if _DOCUMENTATION.match(path.name)
+        if _DOCUMENTATION.fullmatch(path.stem)
     ]
     files = sort_paths(set(candidates).difference(documentation))
     if not files and (unsupported := list(filter(has_unsupported_suffix, data.files))):
         raise DataError(describe_unsupported(unsupported[0]))
-    metadata = [path for path in files if _may_be_metadata(path)]
-    if len(metadata) == len(files):  # Each JSON file is one text.
+    has_plain_text = bool(filter_by_suffix(files, PLAIN_TEXT_SUFFIXES))
+    metadata = [path for path in files if _is_metadata(path, has_plain_text)]
+    if len(metadata) == len(files):  # Reading them gives an error that names what they lack.
         metadata = []
     files = sort_paths(set(files).difference(metadata))
 
@@ -130,7 +134,13 @@ def _list_split_files(data: DataPath) -> SplitFiles:
             f"{data.path} has both records, such as {records[0].name}, and plain text, such as "
             f"{texts[0].name}. Leave one kind out, as with --exclude '*{texts[0].suffix}'"
         )
-    by_split = group_by_split(files, data.get_names, whole_name=bool(texts))
+
+    def get_names(path: Path) -> list[str]:
+        # Files of records are often named like `chats_val.jsonl`. A text's title may say anything.
+        words = [] if texts else re.split(r"[_ .-]", path.stem)
+        return [*data.get_names(path), *words[:1], *words[-1:]]
+
+    by_split = group_by_split(files, get_names)
     if "train" in by_split:
         by_split["train"] += by_split.pop(None, [])
     splits = assign_splits(by_split)
@@ -138,17 +148,20 @@ def _list_split_files(data: DataPath) -> SplitFiles:
     return splits._replace(left_out=[*splits.left_out, *left_out])
 
 
-def _may_be_metadata(path: Path) -> bool:
-    """Return whether a file is a single JSON value that is neither a list nor a chat."""
+def _is_metadata(path: Path, is_beside_plain_text: bool) -> bool:
+    """Return whether a file is one JSON object that has none of a sample's fields.
+
+    Beside plain text, a field named `text` is taken to describe that text.
+    """
     if path.suffix.lower() != ".json" or path.stat().st_size > _MAX_METADATA_BYTES:
         return False
     records = list(islice(iterate_json_records(path), 2))
-    is_list = len(records) > 1 or any(record.unit == "item" for record in records)
-    if is_list or find_split(path.stem, whole_name=True):
+    if len(records) != 1 or records[0].unit == "item" or not isinstance(records[0].value, dict):
         return False
-    with suppress(DataError):
-        return all(isinstance(parse_document(record.value, None), str) for record in records)
-    return True
+    sample_keys = {*CHAT_KEYS, *PROMPT_KEYS, *ANSWER_KEYS}
+    if not is_beside_plain_text:
+        sample_keys.add("text")
+    return sample_keys.isdisjoint(get_fields(records[0].value))
 
 
 def _read_corpus(

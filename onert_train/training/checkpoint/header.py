@@ -67,7 +67,7 @@ def list_differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> li
     old = defaults | saved["settings"]
     new = defaults | current["settings"]
     if "input_mean" not in old and (new.get("input_mean"), new.get("input_std")) == ([0], [1]):
-        # Pixels once went in unscaled by default, and that now takes `--input-range 0..255`.
+        # `--input-range 0..255` leaves the inputs as they are, like a run without a scaling.
         old |= {"input_mean": [0], "input_std": [1]}
     for name in old | new:
         if old.get(name) != new.get(name):

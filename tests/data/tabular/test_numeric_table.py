@@ -104,7 +104,13 @@ def test_a_bad_label_is_reported_with_its_line(cli, project):
 
 
 @pytest.mark.parametrize(
-    ("header", "message"), [("F,label,e,d,c,b,a", None), ("x,label,e,d,c,b,a", "cannot be matched")]
+    ("header", "message"),
+    [
+        ("F,label,e,d,c,b,a", None),
+        ("x,label,e,d,c,b,a", "cannot be matched"),
+        ("a,label,b,c,d,e,x", "cannot be matched"),
+        ("u,label,v,w,x,y,z", "cannot be matched"),
+    ],
 )
 def test_validation_columns_match_by_name(tmp_path, header, message):
     x, y = blobs()

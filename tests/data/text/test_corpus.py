@@ -172,3 +172,34 @@ def test_fields_that_a_chat_does_not_use_are_named(bundle_path, tmp_path):
 def test_an_ignored_column_is_not_part_of_the_prompt(bundle_path, tmp_path, column):
     (tmp_path / "a.csv").write_text(f"question,context,answer\n{QUESTION},a b,blue")
     assert show_targets(bundle_path, tmp_path / "a.csv", ignore_column=column) == EXPECTED_TARGETS
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [("web-dev-notes.jsonl", (2, 0)), ("chats_val.jsonl", (1, 1)), ("one.json", (2, 0))],
+)
+def test_only_the_ends_of_a_name_make_a_split(bundle_path, tmp_path, name, counts):
+    for path in tmp_path / "chats.jsonl", tmp_path / name:
+        path.write_text(PAIR)
+    info = load(bundle_path).fit(tmp_path, Settings(epochs=0)).info
+    assert (info.samples, info.validation_samples) == counts
+
+
+def test_a_text_whose_name_begins_like_documentation_is_learned(bundle_path, tmp_path):
+    for name in "notice-to-tenants.txt", "LICENSE-MIT.txt", "ReadMe.md":
+        (tmp_path / name).write_text("sky blue")
+    assert show_targets(bundle_path, tmp_path) == ["<s> sky [blue] [<end>]"]
+
+
+def test_a_damaged_chat_file_is_not_taken_for_metadata(bundle_path, tmp_path):
+    (tmp_path / "a.jsonl").write_text(PAIR)
+    (tmp_path / "b.json").write_text(json.dumps({"messages": [{"rol": "user", "content": "a"}]}))
+    with pytest.raises(DataError, match=r"b\.json"):
+        show_targets(bundle_path, tmp_path)
+
+
+def test_held_out_splits_alone_are_not_trained_on(bundle_path, tmp_path):
+    for name in "val.jsonl", "test.jsonl":
+        (tmp_path / name).write_text(PAIR)
+    with pytest.raises(DataError, match="but no training split"):
+        show_targets(bundle_path, tmp_path)

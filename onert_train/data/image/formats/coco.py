@@ -44,9 +44,16 @@ class CocoFormat(BoxFormat):
         root = _find_dataset_root(data.path)
         folder = ImageFolder(root, list_files(root))
         annotations = _read_files(folder, {None: [data.path]})
-        splits: FilesBySplit = {"train": list(annotations.by_image)}
-        folder = ImageFolder(root, splits["train"])
-        return make_box_splits(folder, annotations._replace(splits=splits))
+        listed = list(annotations.by_image)
+        excluded = [path for path in listed if data.is_excluded(path, root)]
+        images = [path for path in listed if not data.is_excluded(path, root)]
+        unlisted = [path for path in folder.images if path not in annotations.by_image]
+        left_out = [
+            *leave_out(excluded, "excluded by --exclude"),
+            *leave_out(unlisted, f"not in {data.path.name}"),
+        ]
+        annotations = annotations._replace(splits={"train": images}, left_out=left_out)
+        return make_box_splits(ImageFolder(root, images), annotations)
 
     def read_annotations(self, folder: ImageFolder) -> BoxAnnotations | None:
         all_json = filter_by_suffix(folder.files, [".json"])

@@ -21,6 +21,7 @@ from .yolo_config import (
     MAX_CLASSES,
     YAML_SUFFIXES,
     YoloConfig,
+    describe_moved_paths,
     find_dataset_root,
     list_declared_files,
     read_yolo_config,
@@ -126,7 +127,10 @@ def _read_labels(
     label_files = [path for path, image in images.items() if image]
     other_files = [*class_lists[:1], *([config.file] if config else [])]
     splits = _find_declared_splits(folder, config, root, matcher) if config else None
-    return BoxAnnotations("YOLO", by_image, label_files, names, splits, other_files=other_files)
+    moved = describe_moved_paths(config, root) if config and splits else []
+    return BoxAnnotations(
+        "YOLO", by_image, label_files, names, splits, left_out=moved, other_files=other_files
+    )
 
 
 def _split_cells(line: str) -> list[str]:

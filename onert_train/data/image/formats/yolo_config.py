@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from ....errors import DataError, import_extra
+from ...base import LeftOut
 from ...folders import IMAGES, filter_by_suffix, list_files, normalize_name
 from ...splits import STANDARD_SPLITS, find_split
 from ...text_files import read_text
@@ -57,11 +58,13 @@ def find_dataset_root(config: YoloConfig) -> Path:
     """Return the folder that the YAML file's splits are relative to.
 
     Ultralytics looks for a relative `path` in the working directory and in a folder `datasets`.
-    A file from another machine may name a folder that does not exist here, and then means its own.
+    Without such a folder, the file's own is used, which `describe_moved_paths` reports.
     """
+    return _find_declared_root(config) or config.file.parent
+
+
+def _find_declared_root(config: YoloConfig) -> Path | None:
     folder = config.file.parent
-    if not config.root:
-        return folder
     declared = Path(config.root.replace("\\", "/")).expanduser()
     bases = folder, Path(), folder / "datasets", folder / ".." / "datasets", Path("datasets")
     candidates = [base / declared for base in bases]
@@ -69,24 +72,42 @@ def find_dataset_root(config: YoloConfig) -> Path:
     for candidate in candidates:
         if candidate.is_dir():
             return Path(os.path.normpath(candidate))
-    return folder
+    return None
+
+
+def describe_moved_paths(config: YoloConfig, root: Path) -> list[LeftOut]:
+    """Name each path in the YAML file that is from another machine, and what stands in for it."""
+    stand_ins: dict[str, Path | None] = {}
+    if _find_declared_root(config) is None:
+        stand_ins[f"path: {config.root}"] = root
+    for split, entries in config.entries.items():
+        for entry in entries:
+            if _is_absolute(entry) and not Path(entry).exists():
+                stand_ins[f"{split}: {entry}"] = resolve_entry(config, root, split, entry)
+    return [
+        LeftOut(f"{config.file} has `{line}`, which does not exist; {path} is read", (), True)
+        for line, path in stand_ins.items()
+        if path
+    ]
+
+
+def _is_absolute(entry: str) -> bool:
+    return bool(PureWindowsPath(entry).anchor)  # It knows both systems' forms.
 
 
 def resolve_entry(config: YoloConfig, root: Path, split: str, entry: str) -> Path | None:
     """Return the folder or list file that an entry names. Only a test split may be missing."""
     exact = Path(os.path.normpath(root / entry.replace("\\", "/")))
-    # Roboflow writes `../train/images` for `train/images`, and other paths begin on another
-    # machine. So the longest ending that exists is used.
     names = [name for name in re.split(r"[/\\]", entry) if name.strip(".")]
-    endings = (_find_below(root, names[start:]) for start in range(len(names)))
-    is_inside = ".." not in Path(entry).parts and not Path(entry).is_absolute()
-    if is_inside and exact.exists():
-        return exact
-    if not is_inside and (inside := _find_below(root, names)):
+    # Roboflow writes `../train/images` for `train/images`.
+    if entry.startswith("..") and (inside := _find_below(root, names)):
         return inside
     if exact.exists():
         return exact
-    found = next(filter(None, endings), None)
+    # An absolute path may begin on another machine, so its longest ending that exists is used.
+    is_outside = _is_absolute(entry) or entry.startswith("..")
+    starts = range(len(names) if is_outside else 1)
+    found = next(filter(None, (_find_below(root, names[start:]) for start in starts)), None)
     if found is None and split != "test":
         raise DataError(f"{config.file} has `{split}: {entry}`, but {exact} does not exist")
     return found

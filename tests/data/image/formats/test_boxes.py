@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onert_train import Data, DataError
+from onert_train import Data, DataError, Settings
 from tests.builders.task_datasets import (
     OBJECT_CLASSES,
     SCENE_SIZE,
@@ -17,8 +17,9 @@ from tests.builders.task_datasets import (
     write_detection_dataset,
     write_file,
 )
+from tests.builders.task_models import make_ssd
 from tests.data.image.test_boxes import get_box_column, open_for_detection
-from tests.support import require
+from tests.support import Recorder, require
 
 LAYOUTS = "voc", "roboflow voc", "yolo", "roboflow yolo", "coco", "roboflow coco", "model maker"
 
@@ -357,3 +358,31 @@ def test_coco_may_have_huge_ids_and_fractional_boxes(tmp_path):
     content["images"][0]["id"] = content["annotations"][0]["image_id"] = 2**100
     write_file(tmp_path / "a.json", json.dumps(content))
     assert_boxes_equal(get_box_column(tmp_path), objects)
+
+
+def test_a_relative_path_in_a_yaml_never_stands_for_another_folder(tmp_path):
+    write_yolo_dataset(tmp_path)
+    write_file(tmp_path / "data.yaml", "train: images/train\nval: holdout/images/train\nnc: 2")
+    with pytest.raises(DataError, match="has `val: holdout/images/train`"):
+        count_images(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["", "data.yaml"])
+def test_paths_from_another_machine_are_named_with_their_stand_ins(tmp_path, name):
+    write_yolo_dataset(tmp_path)
+    config = "path: /content/shapes\ntrain: C:\\shapes\\images\\train\nval: images/val\nnc: 2"
+    write_file(tmp_path / "data.yaml", config)
+    recorder = Recorder()
+    history = make_ssd().fit(tmp_path / name, Settings(num_classes="auto", epochs=0), recorder)
+    assert (history.info.samples, history.info.validation_samples) == (3, 2)
+    assert recorder.said(f"`path: /content/shapes`, which does not exist; {tmp_path} is read")
+    assert recorder.said(f"{tmp_path / 'images/train'} is read")
+
+
+def test_a_coco_file_accounts_for_the_images_beside_it(tmp_path):
+    data = Data.open(write_coco_files(tmp_path) / "train.json", exclude="0.png")
+    recorder = Recorder()
+    history = make_ssd().fit(data, Settings(num_classes="auto", epochs=0), recorder)
+    assert history.info.samples == 2
+    assert recorder.said("0.png): excluded")
+    assert recorder.said("4.png): not in train.json")
