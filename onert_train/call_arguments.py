@@ -39,6 +39,8 @@ def to_prediction_data(data: Data | Sources) -> Data:
     items: Sequence[Any] = data if isinstance(data, list | tuple) else [data]
     if items and all(map(_is_sample_path, items)):
         return Data.open([Path(item) for item in items])
+    if any(type(item).__module__.startswith("PIL.") for item in items):
+        raise DataError("predict takes an image as its path, or as an array with a batch axis")
     return Data(data)
 
 

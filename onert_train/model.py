@@ -270,6 +270,8 @@ class Model:
         Return the largest relative error, or raise an `Error` if it is above 1e-4.
         """
         data, settings, observer = normalize_arguments("check", data, settings, None)
+        # Gradients can be checked even on targets that no training could reach.
+        settings = replace(settings, allow_worse=True)
         setup = prepare_run(self._make_context(data, settings, observer))
         require_parameters(setup.trainable, setup.state.name, settings.train_bias_only)
         return require_agreement(setup, check_gradients(setup, settings))

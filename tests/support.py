@@ -126,7 +126,8 @@ def changed(before, model):
 
 def setup_of(model, x, y, **settings):
     """Return the `TrainingSetup` of a run on these arrays."""
-    return prepare_run(make_context(state_of(model), Data(x, y), Settings(**settings)))
+    settings = Settings(allow_worse=True, **settings)  # Random targets may be out of reach.
+    return prepare_run(make_context(state_of(model), Data(x, y), settings))
 
 
 def make_trainer(model, x, y, passes=None, float_type=np.float32, **settings):

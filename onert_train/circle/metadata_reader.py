@@ -37,6 +37,7 @@ class TFLiteMetadata:
     # For each output, the class names in each of its label files, by file name.
     label_files: dict[int, dict[str, list[str]]] = field(default_factory=dict)
     calibration_files: list[str] = field(default_factory=list)  # Files of score calibration.
+    missing_label_files: list[str] = field(default_factory=list)
     attachments: list[str] = field(default_factory=list)  # The names of all appended files.
     io_names: dict[int, str] = field(default_factory=dict)  # The names of inputs and outputs.
     sample_rates: dict[int, int] = field(default_factory=dict)
@@ -144,6 +145,8 @@ def _add_outputs(
                 declared_files.add(name)
                 if name in lines_by_file:
                     description.label_files.setdefault(index, {})[name] = lines_by_file[name]
+                else:
+                    description.missing_label_files.append(name)
             elif file_type == meta.SCORE_CALIBRATION:
                 declared_files.add(name)
                 description.calibration_files.append(name)

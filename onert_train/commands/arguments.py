@@ -186,6 +186,10 @@ def make_data_from_arguments(state: ModelState, options: Options) -> Data:
     if suffix == ".npy":
         return Data(list(arguments), **keywords)
     if "tokenizer" in options or ModelInfo(state).takes_tokens:
+        if folders := list(filter(os.path.isdir, arguments)):
+            raise click.UsageError(
+                f"{folders[0]} is a folder. Give texts, or a CSV, JSON or .txt file that has them."
+            )
         if files := [argument for argument in arguments if _is_data_file(argument)]:
             raise click.UsageError(f"{files[0]} names a file. Give either files or texts.")
         return Data(TextColumn(arguments, "the arguments"), **keywords)

@@ -1,7 +1,8 @@
 """Accounting for a dataset's files: each is used, or is named as left out, or stops the run."""
 
 import mimetypes
-from collections.abc import Sequence
+import re
+from collections.abc import Sequence, Set
 from pathlib import Path
 
 from ..errors import DataError
@@ -17,6 +18,9 @@ _FAMILIES = {
     "array": (".npy", ".npz"),
     "records": (*CSV_SUFFIXES, *JSON_SUFFIXES),
 }
+
+_DOWNLOAD_SUFFIXES = (".crdownload", ".download", ".part", ".partial")
+_CAPITALS = re.compile("[A-Z_-]+")
 
 
 def account_for_files(data: DataPath, splits: Splits) -> Splits:
@@ -35,7 +39,8 @@ def account_for_files(data: DataPath, splits: Splits) -> Splits:
         require_no_unsupported_annotations(unread)
     families = {_get_family(suffix) for suffix in {path.suffix for path in sample_files}} - {None}
     if suspects := [path for path in unread if _get_family(path.suffix) in families]:
-        raise DataError(_describe_unread(suspects, data.path))
+        raise DataError(_describe_unread(suspects, data.path, sample_files))
+    _require_no_unnamed_samples(unread, {path.parent for path in sample_files} - {data.path})
 
     left_out = [
         *splits.left_out,
@@ -43,6 +48,22 @@ def account_for_files(data: DataPath, splits: Splits) -> Splits:
         *leave_out(unread, "not part of this data format"),
     ]
     return splits._replace(left_out=left_out)
+
+
+def _require_no_unnamed_samples(unread: Sequence[Path], sample_folders: Set[Path]) -> None:
+    """Refuse an unfinished download, and a file without a suffix that lies among the samples."""
+    for path in unread:
+        if path.suffix.lower() in _DOWNLOAD_SUFFIXES:
+            raise DataError(
+                f"{path} is an unfinished download. Finish it, or leave it out with "
+                f"--exclude '*{path.suffix}'"
+            )
+        # Files such as LICENSE and README are named in capitals.
+        if not path.suffix and path.parent in sample_folders and not _CAPITALS.fullmatch(path.name):
+            raise DataError(
+                f"{path} lies among the samples, but has no suffix that names its format. Add "
+                "one, or leave the file out with --exclude"
+            )
 
 
 def _get_family(suffix: str) -> str | None:
@@ -54,11 +75,12 @@ def _get_family(suffix: str) -> str | None:
     return medium if medium in _FAMILIES else None
 
 
-def _describe_unread(files: Sequence[Path], root: Path) -> str:
+def _describe_unread(files: Sequence[Path], root: Path, sample_files: Set[Path]) -> str:
     others = f" and {len(files) - 1:,} more files look" if len(files) > 1 else " looks"
-    relative = files[0].relative_to(root)
-    shares_folder = len(relative.parts) > 1 and len(files) > 1
-    pattern = relative.parent if shares_folder else relative
+    # Suggest the outermost folder that holds no sample.
+    used_folders = {parent for path in sample_files for parent in path.parents}
+    unused = [path for path in (files[0], *files[0].parents) if path not in used_folders]
+    pattern = [path for path in unused if root in path.parents][-1].relative_to(root)
     return (
         f"{files[0]}{others} like data, but would not be read, being in no class or split. Move "
         f"such files into one, or leave them out with --exclude '{pattern.as_posix()}'"

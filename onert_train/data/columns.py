@@ -197,6 +197,8 @@ def _find_releasable_mapping(array: Array) -> mmap.mmap | None:
 class ClassNameColumn(ArrayColumn):
     """Labels that are class names even if they look like numbers, such as the names of folders."""
 
+    doubt = ""  # A reason to think that the names are not classes at all, as a message.
+
 
 class CategoricalColumn(Column):
     """A table's text labels, stored as each distinct label once and each row's index among them."""

@@ -37,6 +37,10 @@ class ClassFoldersFormat(DataFormat):
 
     def read(self, data: DataPath) -> Splits:
         subfolders = data.list_subfolders(data.path)
+        if len(subfolders) == 1:  # Unpacking an archive often adds a folder around the splits.
+            inner = _find_split_folders(data, data.list_subfolders(subfolders[0]))
+            if "train" in inner:
+                return data.read_path(subfolders[0])
         by_split = _find_split_folders(data, subfolders)
         if list(by_split) == [None]:
             return Splits(_read_class_folders(data, data.path, subfolders))
@@ -85,8 +89,8 @@ def _find_split_folders(data: DataPath, subfolders: Sequence[Path]) -> FilesBySp
     names = {normalize_name(folder.name) for folder in subfolders}
     regrouped: FilesBySplit = {}
     for folder in subfolders:
-        split = find_split(folder.name, whole_name=True)
         inner = {normalize_name(inner.name) for inner in data.list_subfolders(folder)}
+        split = find_split(folder.name, whole_name=inner.isdisjoint(names))
         is_held_out = split != "train" and (inner & names or (inner and None not in by_split))
         regrouped.setdefault(split if is_held_out else None, []).append(folder)
     return regrouped
@@ -151,7 +155,24 @@ def _read_class_folders(
         os.fsencode(normalize_accents(subfolder.name)).decode(errors="backslashreplace")
         for subfolder, _ in groups
     ]
-    return column, ClassNameColumn(np.repeat(class_names, counts), str(folder))
+    labels = ClassNameColumn(np.repeat(class_names, counts), str(folder))
+    labels.doubt = _describe_repeated_subfolders(data, class_folders)
+    return column, labels
+
+
+def _describe_repeated_subfolders(data: DataPath, folders: Sequence[Path]) -> str:
+    """Return a message if several folders share subfolders' names, which may be the classes."""
+    if len(folders) < 2:
+        return ""
+    names = [{normalize_name(path.name) for path in data.list_subfolders(f)} for f in folders]
+    shared = sorted(set.intersection(*names))
+    if len(shared) < 2:
+        return ""
+    return (
+        f"{folders[0]} and {folders[1]} both have the subfolders {shared[0]} and {shared[1]}, so "
+        "either level may be the classes. If the outer folders are splits, name them train and "
+        "val; if they are the classes, list them in --labels FILE"
+    )
 
 
 def _open_media(

@@ -23,7 +23,10 @@ _SPLIT_BY_NAME = {
 }
 _ANY_NAME = "|".join(_SPLIT_BY_NAME)
 # A split's name as a word of a longer name, such as `Training`, `valid_set` or `instances_val2017`.
-_SPLIT_WORD = re.compile(rf"(?:^|[_ .-])({_ANY_NAME})(?:_?set)?(?:\d{{4}})?(?=$|[_ .-])")
+_SPLIT_WORD = re.compile(
+    rf"(?:^|[_ .-])({_ANY_NAME})(?:[_ .-]?(?:set|data|dataset|images|split))?\d*(?=$|[_ .-])"
+)
+_CAMEL_CASE_GAP = re.compile("(?<=[a-z])(?=[A-Z])")
 _SPLIT_LIST_FILE = re.compile(rf"(?:autosplit_)?({_ANY_NAME}|trainval)\.txt")
 
 FilesBySplit = dict[str | None, list[Path]]
@@ -36,10 +39,11 @@ def find_split(*names: str, whole_name: bool = False) -> str | None:
     With `whole_name`, a name must consist of the split's word alone.
     """
     for name in reversed(names):
-        if whole_name and not _SPLIT_WORD.fullmatch(name.casefold()):
+        spaced = _CAMEL_CASE_GAP.sub("_", name).casefold()
+        if whole_name and not _SPLIT_WORD.fullmatch(spaced):
             continue
         # In a name such as `dev_data_train`, the last word says the most.
-        if words := _SPLIT_WORD.findall(name.casefold()):
+        if words := _SPLIT_WORD.findall(spaced):
             return _SPLIT_BY_NAME[words[-1]]
     return None
 

@@ -7,15 +7,21 @@ from dataclasses import replace
 import numpy as np
 
 from ..data.columns import Column, FilesColumn
-from ..data.feed import BatchIndex
+from ..data.feed import BatchIndex, Feed
+from ..data.ports import Ports
 from ..data.sampler import Sampler
 from ..kernels.arrays import Array
 from ..runtime.executable import Executable
-from ..tasks.base import TaskContext
+from ..runtime.limits import ResourceLimits
+from ..runtime.memory import release_unused_memory
+from ..settings import Settings
+from ..tasks.base import Task, TaskContext
 from ..tasks.bound_task import make_sampler
 from ..tasks.inputs.binding import bind_inputs
 from ..tasks.objective import average_groups
+from ..tasks.outputs.activations import find_output_head
 from ..tasks.prediction import (
+    Postprocessor,
     Prediction,
     PredictionBatch,
     PredictionIO,
@@ -25,6 +31,8 @@ from ..tasks.prediction import (
 from ..tasks.registry import iterate_tasks
 from ..training.config import Hardware
 from ..training.results import Observer
+
+_MAX_OUTPUT_BYTES = 4 << 20  # Under a memory budget, batches shrink until their outputs fit this.
 
 
 def predict(
@@ -69,37 +77,16 @@ def iterate_predictions(
             yield from batches
             return
 
-    state, dataset, settings = context.state, context.dataset, context.settings
-    outputs = state.find_loss_tensors(settings.loss_at)
-    extra = [tensor for task in tasks for tensor in task.find_prediction_tensors(context)]
-    # This gives the input and output tensors (ports), and a reader (feed) for each input's data.
-    tensors = [*outputs, *extra]
-    inputs = bind_inputs(context.model, tensors, dataset, context.notifier, is_strict=False)
-    sampler = make_sampler(inputs.feeds, dataset)
-    dataset.report_left_out(context.notifier)
-    sampler.inspect(context.notifier)
+    outputs = context.state.find_loss_tensors(context.settings.loss_at)
+    ports, sampler, feed, postprocessor = _bind(context, tasks, outputs, min_score)
+    release_unused_memory(context.state)
     if max_samples:
         sampler = sampler.subset(np.array(spread_positions(len(sampler), max_samples)))
-
-    feed = postprocessor = None
-    if sampler.inputs:  # A model may have no inputs but those that decide shapes.
-        feed = next((feed for feed in sampler.inputs if feed.column.texts), sampler.inputs[0])
-        io = PredictionIO(inputs.ports, inputs.program, feed, min_score)
-        candidates = (task.make_postprocessor(context, io) for task in tasks)
-        postprocessor = next(filter(None, candidates), None)
-
-    # Each rank predicts all samples for itself.
-    hardware = Hardware.from_settings(replace(settings, distributed=False))
-    limits = hardware.make_limits(settings.batch_size)
-    # A batch's outputs are copied out of the arena, and the caller still holds the last batch.
-    sample_bytes = sum(math.prod(p.sample_shape) * p.dtype.itemsize for p in inputs.ports.outputs)
-    limits = replace(limits, reserved_bytes=2 * limits.batch_size * sample_bytes)
-    executable = Executable(state.graph, inputs.ports, sampler, limits)
+    limits = _choose_limits(context.settings, ports)
+    executable = Executable(context.state.graph, ports, sampler, limits)
     done = 0
     for batch in executable.iterate_batches(sampler, sampler.rows):
-        flat_outputs = zip(
-            _run_batch(executable, sampler, batch), inputs.ports.outputs, strict=True
-        )
+        flat_outputs = zip(_run_batch(executable, sampler, batch), ports.outputs, strict=True)
         arrays = [flat.reshape(len(flat), *port.sample_shape) for flat, port in flat_outputs]
         results = Predictions(arrays[: len(outputs)])
         if feed:
@@ -111,6 +98,43 @@ def iterate_predictions(
         yield PredictionBatch(results, done, len(sampler))
         done += len(batch.rows)
         observer.on_progress("Predicting", done, len(sampler))
+
+
+def _bind(
+    context: TaskContext, tasks: Sequence[Task], outputs: Sequence[int], min_score: float | None
+) -> tuple[Ports, Sampler, Feed | None, Postprocessor | None]:
+    """Return the model's ports, the samples, the feed that names them, and their postprocessor.
+
+    The program that is lowered here may hold a float copy of the weights, and is freed on return.
+    """
+    dataset = context.dataset
+    extra = [tensor for task in tasks for tensor in task.find_prediction_tensors(context)]
+    tensors = [*outputs, *extra]
+    inputs = bind_inputs(context.model, tensors, dataset, context.notifier, is_strict=False)
+    sampler = make_sampler(inputs.feeds, dataset)
+    dataset.report_left_out(context.notifier)
+    sampler.inspect(context.notifier)
+    if not sampler.inputs:  # A model may have no inputs but those that decide shapes.
+        return inputs.ports, sampler, None, None
+    feed = next((feed for feed in sampler.inputs if feed.column.texts), sampler.inputs[0])
+    producers = inputs.program.producers()
+    heads = [find_output_head(producers, value) for value in inputs.program.outputs]
+    io = PredictionIO(inputs.ports, heads, feed, min_score)
+    candidates = (task.make_postprocessor(context, io) for task in tasks)
+    return inputs.ports, sampler, feed, next(filter(None, candidates), None)
+
+
+def _choose_limits(settings: Settings, ports: Ports) -> ResourceLimits:
+    """Return the limits of a run that also holds the outputs of its batches."""
+    # Each rank predicts all samples for itself.
+    hardware = Hardware.from_settings(replace(settings, distributed=False))
+    limits = hardware.make_limits(settings.batch_size)
+    # A batch's outputs are copied out of the arena, and the caller still holds the last batch.
+    sample_bytes = 2 * sum(math.prod(p.sample_shape) * p.dtype.itemsize for p in ports.outputs)
+    batch_size = limits.batch_size
+    if limits.memory_budget:
+        batch_size = min(batch_size, max(_MAX_OUTPUT_BYTES // max(sample_bytes, 1), 1))
+    return replace(limits, batch_size=batch_size, reserved_bytes=batch_size * sample_bytes)
 
 
 def _name_samples(column: Column, rows: Array) -> list[str]:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, Protocol
 
-from ..compiler.program import Program
 from ..data.feed import Feed
 from ..data.ports import Ports
 from ..kernels.arrays import Array
+from .outputs.activations import OutputHead
 from .outputs.class_names import make_label_count_error
 
 PixelBox = tuple[float, float, float, float]
@@ -101,7 +101,7 @@ class PredictionIO(NamedTuple):
     """The inputs and outputs of the forward pass that a postprocessor follows."""
 
     ports: Ports
-    program: Program
+    heads: Sequence[OutputHead]  # The last operators before each output.
     feed: Feed  # The input that names the samples: the texts if there are any, or else the first.
     min_score: float | None  # The user's `--min-score`.
 

@@ -70,3 +70,9 @@ def test_class_names_map_to_outputs_by_the_label_file(load_bytes):
     x, y = X[Y > 0], Y[Y > 0]
     names = np.array(["zebra", "yak", "ant"])[y]
     assert model.evaluate(Data(x, names)).loss == model.evaluate(Data(x, y)).loss
+
+
+def test_a_label_file_that_is_not_appended_is_named(load_bytes):
+    recorder = Recorder()
+    load_bytes(make_file_with_labels()).predict(X, None, recorder)
+    assert recorder.said("names the label file names.txt, which is not appended")

@@ -190,5 +190,5 @@ def test_missing_options_are_read_as_zeros(kind):
     x, _ = blobs(6)
     assert_matches_litert(model, x)
     recorder = Recorder()
-    model.fit(Data(x, normal(6, 3)), SHORT_RUN, recorder)
+    model.fit(Data(x, normal(6, 3)), replace(SHORT_RUN, allow_worse=True), recorder)
     assert recorder.said("has no beta") == (kind == "SOFTMAX")

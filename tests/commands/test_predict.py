@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from onert_train import GraphBuilder
+from tests.builders.task_datasets import write_text_dataset
+from tests.builders.task_models import make_text_classifier
 
 
 def test_predict_writes_several_outputs_to_npz_numbered_or_named_files(cli, project):
@@ -66,3 +68,10 @@ def test_the_screen_shows_the_first_and_last_raw_outputs(cli, project):
 def test_a_folder_is_refused_as_the_output(cli, project):
     assert "give a file" in cli("predict", "m.tflite", "x.npy", "-o", "results/", status=1).err
     assert not Path("results").exists()
+
+
+def test_a_folder_is_not_taken_for_a_text(cli, tmp_path):
+    make_text_classifier().save(tmp_path / "m.tflite")
+    write_text_dataset(tmp_path / "d")
+    result = cli("predict", "m.tflite", "d", "--tokenizer", "d/tokenizer.json", status=2)
+    assert "d is a folder" in result.err

@@ -139,3 +139,71 @@ def test_the_names_of_a_folders_files_change_no_metric(tmp_path, seed):
     actual = model.evaluate(Data.open(tmp_path, input_range="-1..1"))
     assert actual.loss == pytest.approx(expected.loss, rel=1e-5)
     np.testing.assert_array_equal(actual.outputs[0].confusion, expected.outputs[0].confusion)
+
+
+def write_images(root, *paths):
+    for path in paths:
+        write_file(root / path, PIXELS)
+    return root
+
+
+@pytest.mark.parametrize(
+    "splits",
+    [
+        ("TrainingData", "Validation Set"),
+        ("TrainImages", "TestImages"),
+        ("train1", "test1"),
+        ("unzipped/train", "unzipped/val"),
+        (".", "Validation_photos"),
+    ],
+)
+def test_split_folders_never_become_classes(tmp_path, splits):
+    write_images(tmp_path, *(f"{split}/{name}/1.png" for split in splits for name in "ab"))
+    data = open_path(tmp_path, FormatHints())
+    assert data.train[1].read_all().tolist() == data.validation[1].read_all().tolist() == ["a", "b"]
+
+
+def test_a_new_head_needs_labels_if_either_level_of_folders_may_be_the_classes(tmp_path):
+    write_images(tmp_path, "day/cat/1.png", "day/dog/1.png", "night/cat/1.png", "night/dog/1.png")
+    settings = Settings(num_classes="auto", epochs=0)
+    model = cnn()
+    with pytest.raises(DataError, match="both have the subfolders cat and dog"):
+        model.fit(Data.open(tmp_path, input_range="0..1"), settings)
+    model.fit(Data.open(tmp_path, input_range="0..1", labels=["day", "night"]), settings)
+    assert model.labels == ["day", "night"]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("a/photo", "has no suffix"), ("a/2.png.part", "unfinished download")]
+)
+def test_a_sample_without_its_suffix_stops_the_run(tmp_path, name, message):
+    write_images(tmp_path, "a/1.png", "b/1.png")
+    (tmp_path / "a/LICENSE").write_text("Public domain")
+    assert len(open_path(tmp_path, FormatHints()).train[0]) == 2
+    (tmp_path / name).write_bytes((tmp_path / "a/1.png").read_bytes())
+    with pytest.raises(DataError, match=message):
+        open_path(tmp_path, FormatHints())
+
+
+def test_the_suggested_exclusion_covers_a_whole_stray_folder(tmp_path):
+    write_images(tmp_path, *(f"{s}/{name}/1.png" for s in ("train", "val", "old") for name in "ab"))
+    with pytest.raises(DataError, match="--exclude 'old'"):
+        open_path(tmp_path, FormatHints())
+
+
+@pytest.mark.parametrize(("column", "expected"), [("text", "text"), ("file", None)])
+def test_a_column_of_splits_stops_the_run(tmp_path, column, expected):
+    write_images(tmp_path, "1.png")
+    cell = "good film" if column == "text" else "1.png"
+    rows = [[column, "label", "part"], [cell, "a", "train"], [cell, "b", "Val"]]
+    path = write_csv(tmp_path / "t.csv", rows)
+    with pytest.raises(DataError, match="marks splits in the column 'part'"):
+        open_path(path, FormatHints(expected=expected))
+    hints = FormatHints(expected=expected, ignored_columns=["part"])
+    assert len(open_path(path, hints).train[0]) == 2
+
+
+def test_a_repeated_header_is_named(tmp_path):
+    path = write_csv(tmp_path / "t.csv", 2 * [["text", "label"], ["good", "a"], ["bad", "b"]])
+    with pytest.raises(DataError, match="line 4 repeats the header"):
+        open_path(path, FormatHints(expected="text"))

@@ -92,6 +92,16 @@ def test_the_budget_covers_writing_predictions(tmp_path, suffix):
     assert measure_peak_mb(tmp_path, *arguments) <= 100
 
 
+def test_the_budget_covers_a_progressive_jpeg(tmp_path):
+    image = require("PIL.Image").new("RGB", (4000, 3000), "red")
+    for name in "abc":
+        (tmp_path / "data" / name).mkdir(parents=True)
+        image.save(tmp_path / "data" / name / "1.jpg", progressive=True)
+    cnn().save(tmp_path / "m.tflite")
+    options = "--data", "data", "--input-range", "0..1", "--num-classes", "auto"
+    assert train_within_budget(tmp_path, 80, *options) < 200
+
+
 def measure_smoke_run(model_path, *options):
     """Train for one epoch in a new process. Return its report and its peak memory in MB."""
     script = (

@@ -23,6 +23,8 @@ BLOCK_FRAMES = 1024  # Decoded audio is stored in blocks of this length.
 DECODE_FRAMES = 1 << 16  # A file is decoded in chunks of this length.
 MAX_AMPLITUDE = 16  # Files of floats may go somewhat beyond 1.
 
+_LIBRARY_BYTES = 4 << 20  # The memory of soundfile and soxr, and of a chunk on its way.
+
 # A model input beyond these limits is taken for features, not a waveform.
 MIN_WAVEFORM_FRAMES = 256
 MAX_CHANNELS = 2
@@ -77,6 +79,7 @@ class AudioColumn(FilesColumn):
 
     def __init__(self, origin: object, paths: Sequence[Path]) -> None:
         super().__init__(origin, paths)
+        self.resident_bytes += _LIBRARY_BYTES
         self.durations: list[float] = []  # In seconds.
         for path in paths:
             with _open_audio(path) as audio:

@@ -57,7 +57,9 @@ def open_image(path: Path) -> Iterator[Any]:
         limit = 2 * pillow.MAX_IMAGE_PIXELS // 10**6
         raise DataError(f"{path} is above the limit of {limit} megapixels; scale it down") from None
     except _DECODING_ERRORS as error:
-        raise DataError(f"{path} cannot be read as an image ({error})") from None
+        raise DataError(
+            f"{path} cannot be read as an image ({error}). Repair it, or give --exclude"
+        ) from None
 
 
 class ImageHeader(NamedTuple):
@@ -69,13 +71,23 @@ class ImageHeader(NamedTuple):
     format: str
     is_upright_and_opaque: bool
     upright_size: tuple[int, int]  # The width and height as a viewer shows the image.
+    is_progressive: bool
 
     @classmethod
     def read(cls, path: Path) -> "ImageHeader":
         with open_image(path) as image:
             is_plain = not (_may_have_orientation(image) or image.has_transparency_data)
             upright_size = ImageGeometry.of(image).upright_size
-            return cls(image.width, image.height, image.mode, image.format, is_plain, upright_size)
+            is_progressive = bool(image.info.get("progressive"))
+            return cls(
+                image.width,
+                image.height,
+                image.mode,
+                image.format,
+                is_plain,
+                upright_size,
+                is_progressive,
+            )
 
     @property
     def has_high_bit_depth(self) -> bool:
@@ -97,12 +109,17 @@ class ImageHeader(NamedTuple):
         if self.format == "WEBP":  # Its decoder has canvases of its own.
             copies += 3
         bytes_per_pixel = 4  # As Pillow stores a colour pixel.
-        return bytes_per_pixel * copies * self.width * self.height // downscale**2
+        pixels = self.width * self.height
+        # A progressive JPEG keeps all its 16-bit coefficients, at any scale.
+        coefficient_bytes = 2 * len(self.mode) * pixels if self.is_progressive else 0
+        return bytes_per_pixel * copies * pixels // downscale**2 + coefficient_bytes
 
 
 def require_complete(path: Path) -> None:
     """Refuse a truncated or damaged image. It is decoded only if a quick check leaves doubt."""
     with open_image(path) as image, suppress(*_DECODING_ERRORS):
+        if image.format == "WEBP":  # Opening it has checked its length.
+            return
         if image.format == "PNG":
             image.verify()
             return

@@ -40,6 +40,8 @@ def read_csv_table(
         start = _count_titles(rows, known_names)
     title_lines = [line for line, _ in rows[:start]]
     rows = rows[start:]
+    if rows and len(_find_known_names(rows[0], known_names)) > 1:
+        _require_single_header(path, rows)
     if not rows or not (has_header or _starts_with_header(path, rows, known_names)):
         return RecordTable(path, [], rows, title_lines=title_lines)
     line, names = rows[0]
@@ -50,6 +52,14 @@ def read_csv_table(
         title_lines=title_lines,
         inferred_header_line=None if _find_known_names(rows[0], known_names) else line,
     )
+
+
+def _require_single_header(path: Path, rows: Sequence[Row]) -> None:
+    """Refuse a table whose header recurs, as it does after files are joined with `cat`."""
+    _, header = rows[0]
+    for line, cells in rows[1:]:
+        if cells == header:
+            raise DataError(f"{path}, line {line} repeats the header; remove that line")
 
 
 def _count_leading(conditions: Iterable[bool]) -> int:

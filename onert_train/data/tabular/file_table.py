@@ -63,6 +63,7 @@ class FileTableFormat(DataFormat):
 
         target_positions = _find_target_positions(table, file_position, label_key)
         used = {file_position, *target_positions}
+        table.require_no_split_column(set(range(table.width)) - used)
         unused = [name for i, name in enumerate(table.header) if i not in used and i not in ignored]
         splits = Splits(
             [inputs], left_out=[*table.list_skipped_lines(), *leave_out_columns(data.path, unused)]

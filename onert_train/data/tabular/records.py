@@ -2,7 +2,7 @@
 
 import unicodedata
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from ..base import LeftOut
 from ..columns import CategoricalColumn
 from ..folders import MEDIA_SUFFIXES
 from ..packed_list import PackedList
+from ..splits import STANDARD_SPLITS, find_split
 from ..text_files import (
     UNDECODABLE,
     require_decoded,
@@ -24,7 +25,7 @@ TABLE_SUFFIXES = (*CSV_SUFFIXES, ".txt")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 LABEL_COLUMN_NAMES = ("label", "labels", "class", "target")
-_MISSING_VALUES = ("", "n/a", "#n/a", "nan", "null")  # Among words, "NA" may be North America.
+_MISSING_VALUES = ("", "n/a", "#n/a", "nan", "null", "?")  # Among words, "NA" may be North America.
 
 
 def is_file_name(cell: str) -> bool:
@@ -81,6 +82,17 @@ class RecordTable(NamedTuple):
         rows = self.rows.map(partial(_blank_cells, positions))
         _, header = _blank_cells(positions, (0, self.header))
         return self._replace(header=header, rows=rows), positions
+
+    def require_no_split_column(self, unused_positions: Iterable[int]) -> None:
+        """Refuse an unused column that marks some rows as held out, since all would be trained."""
+        for position in unused_positions:
+            values = {cells[position] for _, cells in self.rows if position < len(cells)} - {""}
+            if 1 < len(values) <= len(STANDARD_SPLITS) and all(map(find_split, values)):
+                name = self.header[position] if self.header else position
+                raise DataError(
+                    f"{self.path} marks splits in the column '{name}'. Save each split as a file "
+                    f"such as train.csv and val.csv, or use all rows with --ignore-column '{name}'"
+                )
 
     def require_even_rows(self, *, allow_short: bool = False) -> None:
         """Refuse a row with values beyond the table's width or, by default, with too few cells."""

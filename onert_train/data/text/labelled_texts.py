@@ -84,6 +84,7 @@ class TextRecordsFormat(DataFormat):
         text_position, label_position = _find_columns(table, text_key, label_key, ignored)
         texts = _read_texts(table, text_position)
         used = {text_position, label_position, *ignored}
+        table.require_no_split_column(set(range(table.width)) - used)
         names = table.header or list(map(str, range(table.width)))
         unused = [name for position, name in enumerate(names) if position not in used and name]
         left_out = [

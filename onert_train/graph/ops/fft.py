@@ -33,7 +33,7 @@ class RealFFT(Op):
         )
         self.outputs = [TensorSpec(shape, np.promote_types(x.dtype, np.complex64))]
         # An estimate of NumPy's temporaries, in elements per run of the model file.
-        self.scratch_per_lane = 8 * int(np.prod(shape, dtype=np.float64))
+        self.scratch_per_lane = 12 * int(np.prod(shape, dtype=np.float64))
 
     def forward(self, call: Call) -> None:
         call.y[...] = np.fft.rfftn(call.x, self.lengths, self.axes)

@@ -11,7 +11,7 @@ from ...data.ports import Port, squeeze_shape
 from ...graph.ops.base import Decision
 from ...kernels.arrays import Array
 from ..base import TaskContext
-from ..outputs.activations import OutputHead, find_output_head, to_probabilities
+from ..outputs.activations import OutputHead, to_probabilities
 from ..prediction import (
     Canvas,
     Prediction,
@@ -51,7 +51,7 @@ def describe_class_output(context: TaskContext, io: PredictionIO) -> ClassOutput
     if not (task or io.feed.column.texts or isinstance(io.feed.column, FilesColumn)):
         return None
     port = io.ports.outputs[0]
-    head = find_output_head(io.program.producers(), io.program.outputs[0])
+    head = io.heads[0]
     names = context.class_names or context.state.labels(port.index)
     is_argmax = find_output_decision(context.state.graph, port.index) is Decision.ARGMAX
     holds_indices = is_argmax and not port.tensor.is_real

@@ -82,10 +82,11 @@ def _require_classifier(column: Column, output: OutputInfo, context: TaskContext
     if has_evidence or is_declared or size == 1 or not has_one_label or context.synthetic_samples:
         return
     used_count = len(np.unique(column.read_all()))
+    is_features = ends_in_features(context.state, output.port.index)
     uses_few = size >= _MIN_EMBEDDING_SIZE and used_count <= _MAX_USED_SHARE * size
-    if (uses_few and len(column) >= 2 * used_count) or (
-        find_class_names(column) and ends_in_features(context.state, output.port.index)
-    ):
+    has_spare_outputs = used_count < size if is_features else uses_few
+    shows_all_classes = len(column) >= 2 * used_count
+    if (has_spare_outputs and shows_all_classes) or (is_features and find_class_names(column)):
         raise DataError(
             f"{column.origin} has {used_count:,} classes, but nothing shows that the {size:,} "
             f"numbers of '{output.port.name}' are class scores; they may be an embedding or a "

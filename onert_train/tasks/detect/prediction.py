@@ -11,7 +11,6 @@ from ...data.image.decoding import ImageGeometry
 from ...data.image.feed import ImageFeed
 from ...kernels.arrays import Array, Shape
 from ..base import TaskContext
-from ..outputs.activations import find_output_head
 from ..prediction import (
     Canvas,
     PixelBox,
@@ -34,7 +33,7 @@ def make_box_postprocessor(
     context: TaskContext, detector: Detector, io: PredictionIO
 ) -> Postprocessor:
     """Return a postprocessor for a program whose last two outputs are the boxes and scores."""
-    activation = find_output_head(io.program.producers(), io.program.outputs[-1]).activation
+    activation = io.heads[-1].activation
     require_name_count(context.class_names, detector.num_classes)
     decoder = make_decoder(context.state, detector, io.feed.shape, activation)
     names = context.class_names or context.state.labels(detector.class_output)

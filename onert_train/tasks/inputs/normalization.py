@@ -137,6 +137,12 @@ def make_user_normalization(
     if not (options.has_scaling and port.tensor.is_real):
         return None
     scaling = make_scaling(port, options.mean, options.std)
+    if holds_pixels(column, port) and scaling.std.max() < 1:
+        for_pixels = Scaling(scaling.mean * 255, scaling.std * 255)
+        raise DataError(
+            f"{column.origin} holds pixels from 0 to 255, but {format_scaling(scaling)} are for "
+            f"values from 0 to 1. Give {format_scaling(for_pixels)}, or an --input-range"
+        )
     has_pixel_units = max(scaling.mean.max(), scaling.std.max()) > MAX_NORMALIZED_VALUE
     describes_pixels = options.has_pixel_range or (has_pixel_units and scaling.mean.min() >= 0)
     is_for_pixels = holds_pixels(column, port) or (describes_pixels and is_image_input(port))
@@ -201,6 +207,11 @@ def warn_of_damaged_metadata(state: ModelState, notifier: Notifier) -> None:
     with suppress(ModelError):
         if parse_error := state.description.parse_error:
             notifier.warn(f"{parse_error}. The scaling and labels that it states are not used.")
+        if missing := state.description.missing_label_files:
+            notifier.warn(
+                f"the metadata of {state.name} names the label file {missing[0]}, which is not "
+                "appended to it. The file may be cut short."
+            )
 
 
 def format_scaling(scaling: Scaling) -> str:

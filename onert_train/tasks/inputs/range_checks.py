@@ -8,6 +8,7 @@ import numpy as np
 from ...circle.dataset_metadata import InputScaling
 from ...data.arrays.feed import ArrayFeed
 from ...data.feed import BatchIndex
+from ...data.image.feed import ImageFeed
 from ...data.ports import Port
 from ...graph.activation_ranges import quantized_bounds
 from ...kernels.arrays import Array
@@ -24,7 +25,7 @@ from .normalization import (
 MAX_SAMPLED_VALUES = 1 << 18
 MIN_SAMPLED_ROWS = 4
 MAX_SAMPLED_ROWS = 256
-MAX_SAMPLED_IMAGES = 16
+MAX_SAMPLED_FILES = 16
 
 # For a quantized input.
 NOTABLE_CLIPPED_SHARE = 0.05
@@ -46,9 +47,15 @@ class Mismatch(NamedTuple):
 
 
 def sample_values(feed: ArrayFeed) -> Array:
-    """Return a few evenly spaced samples of a feed, as the model gets them."""
+    """Return a few evenly spaced samples of a feed, as the model gets them.
+
+    Image files always hold pixels from 0 to 255, so all grey levels stand in for them.
+    """
+    if isinstance(feed, ImageFeed) and feed.scaling:
+        levels = np.arange(256.0).reshape(-1, *[1] * len(feed.shape))
+        return np.asarray((levels - feed.scaling.mean) / feed.scaling.std)
     sample_size = max(1, math.prod(feed.shape))
-    max_rows = MAX_SAMPLED_IMAGES if feed.is_augmented else MAX_SAMPLED_ROWS
+    max_rows = MAX_SAMPLED_FILES if feed.is_augmented else MAX_SAMPLED_ROWS
     row_budget = max(MIN_SAMPLED_ROWS, MAX_SAMPLED_VALUES // sample_size)
     row_count = min(len(feed.column), max_rows, row_budget)
     rows = np.linspace(0, len(feed.column) - 1, row_count).astype(np.intp)
@@ -76,7 +83,7 @@ def find_mismatch(
         mismatch = _check_normalized_pixels(origin, values, stated)
     if mismatch is None and port.tensor.quantization:
         mismatch = _check_quantized_range(origin, values, port)
-    if mismatch is None and stored and chosen is stated:
+    if mismatch is None and stored and chosen is stated and not holds_pixels(feed.column, port):
         mismatch = _check_training_statistics(origin, values, stored)
     return mismatch
 

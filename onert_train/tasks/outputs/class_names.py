@@ -97,6 +97,8 @@ def assign_class_names(
             f"{column.origin} has the class '{new_names[0]}', but --labels has "
             f"{format_list(old_names)}"
         )
+    if not labels_from_user:
+        _require_no_own_numbering(column, data_names, old_names)
     if new_names:
         _require_unambiguous_classes(column, data_names, indices, old_names)
 
@@ -116,6 +118,21 @@ def assign_class_names(
     return names
 
 
+def _require_no_own_numbering(
+    column: Column, data_names: Sequence[str], model_names: Sequence[str]
+) -> None:
+    """Refuse the names 0, 1, 2 and so on for the first few of a model's many named classes."""
+    count = len(data_names)
+    numberings = ({str(first + i) for i in range(count)} for first in (0, 1))
+    is_few = 1 < count < len(model_names) / 2
+    if is_few and set(data_names) in numberings and set(model_names).isdisjoint(data_names):
+        raise DataError(
+            f"{column.origin} has the classes {format_list(data_names)}, but the model's are "
+            f"{format_list(model_names)}. Give --num-classes auto for a new head, or use the "
+            "model's names"
+        )
+
+
 def _require_unambiguous_classes(
     column: Column,
     data_names: Sequence[str],
@@ -125,8 +142,11 @@ def _require_unambiguous_classes(
     """Refuse data with too many classes, or with unmatched names and only some of the classes."""
     data_count, model_count = len(data_names), len(model_names)
     if data_count > model_count:
+        unknown = format_list(f"'{name}'" for name in data_names if name not in indices)
+        lacking = f" and lacks {unknown}" if indices else ""
         raise DataError(
-            f"{column.origin} has {data_count} classes, but the model has room for {model_count}; "
+            f"{column.origin} has {data_count} classes, but the model has room for {model_count}"
+            f"{lacking}; "
             f"use --num-classes {data_count} for a new head, or --add-classes to keep the old one"
         )
     if len(indices) < data_count < model_count:
@@ -138,7 +158,7 @@ def _require_unambiguous_classes(
         if data_count > 1:
             advice = f"--num-classes auto for a new head, {advice}"
         raise DataError(
-            f"{column.origin} has {data_count} of the model's {model_count} classes{listing}, and "
+            f"{column.origin} has {data_count} classes. The model has {model_count}{listing}, and "
             f"none of them is named {unmatched}. Give {advice}"
         )
 

@@ -13,7 +13,7 @@ import numpy as np
 from ...analysis.gradient_flow import find_output_decision
 from ...analysis.heads import find_head, find_output_and_num_classes
 from ...circle.metadata_reader import default_class_names, has_class_names
-from ...data.columns import Column, make_integer_constraint, require_numeric
+from ...data.columns import ClassNameColumn, Column, make_integer_constraint, require_numeric
 from ...data.dataset import Dataset
 from ...data.labels import (
     ClassIndex,
@@ -58,6 +58,8 @@ def resize_head(
     field = Field("target", output)
     targets = assign_targets({field: state.graph.names(output)}, dataset).get(field)
     user_labels = dataset.read_class_names()
+    if isinstance(targets, ClassNameColumn) and targets.doubt and not user_labels:
+        raise DataError(targets.doubt)
     if targets is not None:
         known_names = user_labels or (state.labels(output) if settings.add_classes else ())
         # With `--add-classes`, a number beyond the model's classes is the index of a new one.

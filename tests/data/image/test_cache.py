@@ -13,7 +13,6 @@ from onert_train.errors import WriteError
 from tests.support import cnn, require
 
 NUM_IMAGES = 45
-SCALING_SAMPLES = 16  # Decoded before the run, to check how the inputs are scaled.
 
 
 @pytest.fixture
@@ -49,7 +48,7 @@ def train(**settings):
 def test_each_image_is_decoded_once_even_with_flips(decoded_rows, memory_limit, monkeypatch):
     monkeypatch.setattr(cache, "MAX_MEMORY_CACHE_BYTES", memory_limit)
     cached_result = train(flip=True)
-    assert len(decoded_rows) == NUM_IMAGES + SCALING_SAMPLES
+    assert len(decoded_rows) == NUM_IMAGES
     monkeypatch.setattr(cache, "has_room", lambda size: False)
     assert train(flip=True) == cached_result
     assert len(decoded_rows) > 4 * NUM_IMAGES
@@ -57,7 +56,7 @@ def test_each_image_is_decoded_once_even_with_flips(decoded_rows, memory_limit, 
 
 def test_random_crops_are_decoded_each_time(decoded_rows, monkeypatch):
     cropped = train(crop=True)
-    assert len(decoded_rows) == 4 * NUM_IMAGES + SCALING_SAMPLES
+    assert len(decoded_rows) == 4 * NUM_IMAGES
     monkeypatch.setattr(cache.ImageCache, "plan_prefetch", lambda *arguments: [])
     assert train(crop=True) == cropped != train()
 
@@ -73,11 +72,8 @@ def test_a_full_disk_does_not_change_the_result(decoded_rows, monkeypatch):
 
 def test_all_threads_decode_and_the_first_error_is_reported(decoded_rows, monkeypatch):
     barrier = threading.Barrier(2, timeout=30)
-    load = ImageColumn.load
 
     def fail_together(self, row, *rest):
-        if len(decoded_rows) < SCALING_SAMPLES:
-            return load(self, row, *rest)
         barrier.wait()
         raise DataError(f"row {row}")
 

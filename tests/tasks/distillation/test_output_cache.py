@@ -35,7 +35,11 @@ def make_left_brightness_model(size):
 
 
 def test_teacher_sees_the_same_flips_and_crops_at_its_own_size(tmp_path):
-    data = Data.open(write_segmentation_dataset(tmp_path / "d") / "images", input_range="0..255")
+    data = Data.open(
+        write_segmentation_dataset(tmp_path / "d") / "images",
+        input_range="0..255",
+        interpolation="antialias",
+    )
     teacher = save(make_left_brightness_model(16), tmp_path / "t.tflite")
     settings = Settings(teacher=teacher, epochs=2, learning_rate=0, flip=True, crop=True)
     history = make_left_brightness_model(32).fit(data, settings)

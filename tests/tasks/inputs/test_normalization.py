@@ -11,6 +11,7 @@ from tests.builders.trained_classifiers import (
     with_normalization,
     write_flower_folders,
 )
+from tests.data.image.test_feed import identity_model
 from tests.number_types import convert_model
 from tests.support import (
     Recorder,
@@ -115,3 +116,9 @@ def test_the_selfie_segmenter_asks_for_its_range():
     model = load(shared_model("selfie_segmentation_landscape"))
     with pytest.raises(DataError, match=r"The likeliest is --input-range 0..1;"):
         model.predict(np.zeros((1, 144, 256, 3), np.uint8))
+
+
+def test_a_mean_and_std_for_unit_values_are_refused_for_pixels():
+    data = Data(np.zeros((1, 8, 8, 3), np.uint8), input_mean=0.5, input_std=0.25)
+    with pytest.raises(DataError, match=r"Give mean 127\.5, std 63\.75"):
+        identity_model((1, 8, 8, 3)).predict(data)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from onert_train import Data, DataError, GraphBuilder, Settings, load
+from tests.builders.task_datasets import write_file
 from tests.builders.trained_classifiers import (
     FLOWER_CLASSES,
     flower_images,
@@ -126,3 +127,28 @@ def test_predict_refuses_a_wrong_number_of_labels():
     x, _ = blobs()
     with pytest.raises(DataError, match="5 names"):
         mlp().predict(Data(x, labels=list("abcde")), Settings(task="classify"))
+
+
+@pytest.mark.parametrize(("folders", "is_refused"), [("01", True), ("12", True), ("25", False)])
+def test_folders_that_number_their_own_classes_do_not_take_named_ones(
+    tmp_path, folders, is_refused
+):
+    b = GraphBuilder()
+    features = b.op("RESHAPE", b.input((1, 8, 8, 1)), [1, 64])
+    model = b.build(b.op("SOFTMAX", b.op("FULLY_CONNECTED", features, np.ones((6, 64)), None)))
+    model.fit(Data(np.zeros((6, 8, 8, 1)), list("abcdef")), Settings(epochs=0))
+    for name in folders:
+        write_file(tmp_path / name / "1.png", np.zeros((8, 8), np.uint8))
+    data = Data.open(tmp_path, input_range="0..1")
+    if is_refused:
+        with pytest.raises(DataError, match="but the model's are a, b, c"):
+            model.evaluate(data)
+    else:
+        assert model.evaluate(data).samples == 2
+
+
+def test_integer_labels_do_not_make_features_into_classes():
+    b = GraphBuilder()
+    features = b.op("FULLY_CONNECTED", b.input((1, 6)), np.ones((16, 6)), None, activation="RELU")
+    with pytest.raises(DataError, match="nothing shows that the 16 numbers"):
+        b.build(features).fit(Data(np.ones((12, 6)), np.arange(12) % 3))
