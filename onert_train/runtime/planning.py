@@ -240,7 +240,8 @@ def _choose_fastest_split(
     weight_bytes = _count_weight_bytes(schedule)
     # A thread's activations should fit into the CPU cache. If the weights do not fit there, every
     # micro-batch reads them from main memory, so the activations may grow to the weights' size.
-    target_bytes = max(_CPU_CACHE_BYTES, weight_bytes)
+    # The same holds for the Python objects of a long unrolled sequence's steps.
+    target_bytes = max(_CPU_CACHE_BYTES, weight_bytes, len(schedule.steps) * STEP_BYTES // 8)
     decoded_bytes = max((value.nbytes(1) for value in _list_decoded_weights(schedule)), default=0)
     activation_bytes = max(1, plan_arena(schedule, span.typical, passes).size - decoded_bytes)
     invocations_per_thread = target_bytes / activation_bytes
