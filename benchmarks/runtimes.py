@@ -158,7 +158,7 @@ def list_cases(run: RuntimeBenchmarks) -> dict[str, Callable[[], Result]]:
         "mobilenet-bare": lambda: run.classify_images(
             strip_metadata(mobilenet), "grocery_packages", in_mediapipe, input_range="-1..1"
         ),
-        "mobilenet-uint8-bare": lambda: run.classify_images(
+        "mobilenet-uint8": lambda: run.classify_images(
             models / MOBILENET_UINT8, "grocery_fruit", in_mediapipe
         ),
         # Its input is 32x32, so these photos shrink as much as a camera's do for a larger model.
