@@ -115,6 +115,6 @@ def test_a_file_that_is_cut_short_is_named(tmp_path, suffix):
 
 def test_an_mp3_file_of_variable_bit_rate_is_decoded_without_dropouts(tmp_path):
     path = tmp_path / "x.mp3"
-    soundfile.write(path, make_tone(440, 3, 48000), 48000, bitrate_mode="VARIABLE")
+    soundfile.write(path, make_tone(440, 3, 48000), 48000)  # A variable rate is the default.
     decoded = np.concatenate(list(AudioColumn("x", [path]).decode(0, 48000, 1)))
     np.testing.assert_allclose(decoded[:, 0], soundfile.read(path)[0], atol=1e-6)
