@@ -40,6 +40,13 @@ def load_in_litert(path: Path) -> tuple[Predictor, tuple[int, ...]]:
     return predict, tuple(detail["shape"])
 
 
+def count_float_tensors(content: bytes) -> int:
+    from ai_edge_litert.interpreter import Interpreter
+
+    details = Interpreter(model_content=content).get_tensor_details()
+    return sum(np.issubdtype(detail["dtype"], np.floating) for detail in details)
+
+
 def read_image(path: Path, shape: Sequence[int]) -> np.ndarray:
     """Read an image as RGB, resized for an input of this NHWC shape."""
     return resize_bilinear(np.asarray(Image.open(path).convert("RGB")), shape[1], shape[2])

@@ -12,6 +12,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from .errors import (
+    BudgetError,
     CheckpointError,
     DataError,
     DivergedError,
@@ -23,9 +24,11 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
+    from .analysis.costs import Costs
     from .builder import GraphBuilder
     from .console.progress_bar import ProgressBar
     from .data.user_data import Data
+    from .diagnostics.targets.check import TargetReport
     from .model import Model, Stepper, TensorInfo, load
     from .settings import Settings
     from .tasks.metrics.results import Evaluation
@@ -33,7 +36,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
+    "BudgetError",
     "CheckpointError",
+    "Costs",
     "Data",
     "DataError",
     "DivergedError",
@@ -50,6 +55,7 @@ __all__ = [
     "Settings",
     "SettingsError",
     "Stepper",
+    "TargetReport",
     "TensorInfo",
     "TrainingWarning",
     "WriteError",
@@ -58,6 +64,8 @@ __all__ = [
 
 # These names are imported on first use, so that `onert-train --help` does not wait for NumPy.
 _MODULE_BY_NAME = {
+    "Costs": ".analysis.costs",
+    "TargetReport": ".diagnostics.targets.check",
     "Data": ".data.user_data",
     "Epoch": ".training.results",
     "Evaluation": ".tasks.metrics.results",

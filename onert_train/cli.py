@@ -20,7 +20,7 @@ import click
 from . import __version__
 from .commands import options
 from .commands.parsing import GroupedCommand
-from .errors import Error, WorseModelError
+from .errors import Error, FailedCheckError
 
 if TYPE_CHECKING:
     from .training.distributed import Cluster
@@ -131,7 +131,8 @@ _add_command(
     "inspect",
     options.CHECK_PARAMETERS,
     "Show what can be trained, and verify the gradients.\n\n"
-    "With --teacher, compare a quantized model with its float model, layer by layer.",
+    "With --teacher, compare a quantized model with its float model, layer by layer. "
+    "With --target, measure the model in a runtime.",
 )
 _add_command("eval", "evaluate", options.EVAL_PARAMETERS, "Measure the loss and metrics on data.")
 _add_command(
@@ -165,7 +166,7 @@ def run(arguments: list[str] | None = None) -> int:
     except (click.Abort, KeyboardInterrupt):
         _print_to_stderr("Interrupted.")
         return _EXIT_INTERRUPTED
-    except WorseModelError as error:
+    except FailedCheckError as error:
         _report_error(str(error))
         return _EXIT_CHECK_FAILED
     except (Error, OSError) as error:

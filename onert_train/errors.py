@@ -33,8 +33,12 @@ class DivergedError(Error):
     """A loss or gradient is not finite. The model keeps the weights from before that step."""
 
 
-class WorseModelError(Error):
-    """The `train` command has finished, but its result is worse than the starting model."""
+class FailedCheckError(Error):
+    """A command has done its work, but the result is a worse model or does not run."""
+
+
+class BudgetError(FailedCheckError):
+    """A model does not fit into `max_size` or `max_arena`."""
 
 
 class TrainingWarning(UserWarning):

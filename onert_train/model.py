@@ -16,13 +16,14 @@ from .call_arguments import normalize_arguments, to_prediction_data
 from .data.text.chats import Tools, make_prompt
 from .data.user_data import Data, Sources
 from .diagnostics.gradient_check import check_gradients, require_agreement
+from .diagnostics.targets.check import TargetReport, check_target
 from .errors import DataError, ModelError, SettingsError, WriteError
 from .files import PathLike
 from .inference.evaluate import evaluate
 from .inference.predict import predict
 from .kernels.arrays import Array, Shape
 from .messages import Notifier
-from .settings import Settings
+from .settings import Settings, TargetName
 from .state import ModelState
 from .tasks.base import TaskContext
 from .tasks.generation import Prompt, Sampling
@@ -276,6 +277,17 @@ class Model:
         require_parameters(setup.trainable, setup.state.name, settings.train_bias_only)
         return require_agreement(setup, check_gradients(setup, settings))
 
+    def check_target(
+        self,
+        target: TargetName,
+        data: Data | PathLike | None = None,
+        settings: Settings | None = None,
+    ) -> TargetReport:
+        """Measure the model in a real runtime. With `data`, also evaluate it there."""
+        has_data = data is not None
+        data, settings, observer = normalize_arguments("check_target", data, settings, None)
+        return check_target(self._make_context(data, settings, observer), target, has_data)
+
     def to_bytes(self) -> bytes:
         """Return the file that `save` writes. For an nnpackage, return only its model file."""
         return b"".join(export.serialize_with_bundle(self._live.state))
@@ -284,7 +296,8 @@ class Model:
         """Write the model atomically, in the file format and tensor types that it was read in.
 
         A path that ends in `.zip` or a slash is written as an nnpackage. For a LiteRT-LM bundle,
-        a path that ends in `.tflite` gets only the model, without the rest of the bundle.
+        a path that ends in `.tflite` gets only the model, without the rest of the bundle. A path
+        that ends in `.h` or `.cc` gets a C array.
         """
         if not isinstance(path, str | os.PathLike):
             raise WriteError("save takes a path; for an open file, write `to_bytes()` to it")

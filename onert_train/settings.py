@@ -24,6 +24,8 @@ QuantizeMode = Literal["int8", "int8-weights", "float16"]
 InputRange = Literal["0..1", "-1..1", "0..255", "imagenet"]
 
 ResizeMode = Literal["stretch", "letterbox", "crop"]
+TargetName = Literal["litert", "onert", "tflite-micro", "ethos-u"]
+IOType = Literal["float32", "int8", "uint8"]
 Interpolation = Literal["bilinear", "antialias"]
 
 INPUT_RANGES: Mapping[str, tuple[Sequence[float], Sequence[float]]] = {
@@ -40,6 +42,7 @@ OTHER_OUTPUTS = "*"
 SELF_TEACHER = "self"
 """The value of `teacher` for self-distillation from the model's starting weights."""
 
+MAX_INPUT_SIDE = 4096
 DEFAULT_EPOCHS = 5
 DEFAULT_BATCH_SIZE = 32
 
@@ -107,6 +110,14 @@ class Settings:
     # Distillation and quantization-aware training.
     teacher: str | os.PathLike[str] | None = None  # A model's path, or "self".
     quantize: QuantizeMode | None = None
+    io_type: IOType | None = None  # Of a quantized model's inputs and outputs.
+    per_tensor: bool = False  # Quantizes each layer's weights with one scale, not one per channel.
+
+    # Fitting a device.
+    input_size: int | Sequence[int] | None = None  # A side, or the height and width.
+    prune: float | None = None  # The share of the multiply-accumulates to remove.
+    max_size: int | None = None  # Of the written model, in bytes.
+    max_arena: int | None = None  # Of its tensor arena in tflite-micro, in bytes.
 
     # Stopping, checkpoints and logging.
     early_stop: int | None = None  # The patience, in epochs.
@@ -130,6 +141,7 @@ class Settings:
         self._set("class_weights", _normalize_class_weights(self.class_weights))
         self._set("loss", _normalize_losses(self.loss))
         self._set("loss_weight", _normalize_loss_weights(self.loss_weight))
+        self._set("input_size", _normalize_input_size(self.input_size))
         self._check_classes()
         self._check_combinations()
 
@@ -184,6 +196,10 @@ class Settings:
             raise SettingsError("--num-classes and --add-classes exclude each other")
         if self.momentum and self.optimizer != "sgd":
             raise SettingsError("--momentum goes with --optimizer sgd")
+        if self.per_tensor and self.quantize not in ("int8", "int8-weights"):
+            raise SettingsError("--per-tensor goes with --quantize int8 or int8-weights")
+        if self.io_type in ("int8", "uint8") and self.quantize not in (None, "int8"):
+            raise SettingsError(f"--io-type {self.io_type} goes with --quantize int8")
         if self.lora_rank and self.train_bias_only:
             raise SettingsError("--lora-rank and --train-bias-only exclude each other")
 
@@ -203,6 +219,7 @@ _CHOICES = {
     "step_scale": get_args(StepScale),
     "backend": get_args(BackendName),
     "quantize": get_args(QuantizeMode),
+    "io_type": get_args(IOType),
 }
 _INTEGER_FIELDS = ("seed", "lora_rank", "train_last", "batch_size", "threads")
 _NUMBER_RULES = (
@@ -219,12 +236,12 @@ _NUMBER_RULES = (
     _NumberRule(
         "above 0",
         lambda value: value > 0,
-        ("epsilon", "clip_norm", "memory_budget", "head_learning_rate"),
+        ("epsilon", "clip_norm", "memory_budget", "head_learning_rate", "max_size", "max_arena"),
     ),
     _NumberRule(
         "at least 0 and below 1",
         lambda value: 0 <= value < 1,
-        ("validation_split", "momentum", "beta1", "beta2", "label_smoothing"),
+        ("validation_split", "momentum", "beta1", "beta2", "label_smoothing", "prune"),
     ),
 )
 
@@ -303,6 +320,17 @@ def split_by_output(setting: Any, name: str = "loss") -> dict[str, Any]:
                 f"outputs, write OUTPUT={value}"
             )
     return by_output
+
+
+def _normalize_input_size(value: Any) -> tuple[int, int] | None:
+    """Return the height and width for one number or two."""
+    if value is None:
+        return None
+    sides = list(value) if isinstance(value, list | tuple) else [value, value]
+    is_valid = (isinstance(side, Integral) and 1 <= int(side) <= MAX_INPUT_SIDE for side in sides)
+    if len(sides) != 2 or not all(is_valid):
+        _reject("input_size", value, f"a side, or a height and width, from 1 to {MAX_INPUT_SIDE:,}")
+    return int(sides[0]), int(sides[1])
 
 
 def _normalize_class_weights(value: Any) -> tuple[float, ...] | str | None:

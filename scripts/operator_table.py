@@ -4,6 +4,7 @@ from pathlib import Path
 
 from onert_train.graph.ops import OP_DEFS
 from onert_train.graph.ops.control_flow import COPY, STATE
+from onert_train.graph.ops.external import EXTERNAL
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/operators.md"
 HEADER = (
@@ -15,7 +16,8 @@ HEADER = (
 def current_page() -> str:
     """Return the page with its prose unchanged and its table up to date."""
     rows = []
-    file_ops = {kind: op_def for kind, op_def in OP_DEFS.items() if kind not in (COPY, STATE)}
+    internal = COPY, STATE, EXTERNAL
+    file_ops = {kind: op_def for kind, op_def in OP_DEFS.items() if kind not in internal}
     for kind, op_def in sorted(file_ops.items(), key=lambda entry: (entry[1].is_custom, entry[0])):
         roles = dict.fromkeys(role.value for _, role in sorted(op_def.roles.items()))
         cells = (

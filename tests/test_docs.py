@@ -21,6 +21,7 @@ from scripts.operator_table import PAGE, current_page
 from tests.builders import task_models
 from tests.builders.language_models import write_bundle, write_chats
 from tests.builders.task_datasets import write_audio_dataset, write_text_dataset
+from tests.builders.task_models import add_conv
 from tests.builders.trained_classifiers import with_normalization
 from tests.graph.subgraph_models import rnn_cell, streaming_model, two_signatures
 from tests.support import ROOT, blobs, cnn, dense, mlp, needs_posix, normal, require
@@ -127,6 +128,11 @@ def folder(project):
     for name in "mobilenet.tflite", "mobilenet_v2_1.0_224_quant.tflite":
         with_normalization(cnn(classes=7), [127.5], [127.5]).save(project / name)
     with_normalization(cnn(classes=4), [0], [255]).save(project / "student.tflite")
+    b = GraphBuilder()
+    features = add_conv(b, add_conv(b, b.input((1, 24, 24, 3)), 16, stride=2), 64, stride=2)
+    scores = b.op("SOFTMAX", dense(b, b.op("MEAN", features, [1, 2]), 3))
+    classifier = with_normalization(b.build(scores, format="tflite"), [127.5], [127.5])
+    classifier.save(project / "classifier.tflite")
     mlp((6, 8, 1), None).save(project / "regressor.tflite")
     csv_options = {"delimiter": ",", "comments": ""}
     houses = np.c_[x, x.mean(axis=1)]
@@ -181,6 +187,8 @@ def test_commands_and_code_run(page, folder):
             pytest.skip("the rest of the page needs Debian's dataset-fashion-mnist")
         if "mpiexec" in program[-1]:
             require("mpiexec", program=True)
+        if "--target tflite-micro" in program[-1]:
+            require("tflite_micro")
         if "--plot" in program[-1]:
             require("matplotlib")
         result = subprocess.run(

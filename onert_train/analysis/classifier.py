@@ -9,9 +9,8 @@ from ..errors import SettingsError
 from ..graph.ir import Graph
 from ..graph.ops import get_op_def, op_label
 from ..graph.ops.activations import Softmax
-from ..graph.ops.base import ParameterRole
+from ..graph.ops.base import ParameterRole, find_stored_tensor
 from .heads import find_head
-from .parameters import find_stored_tensor
 
 
 class LinearClassifier(NamedTuple):

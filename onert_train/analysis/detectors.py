@@ -16,7 +16,7 @@ from ..circle.anchors import AnchorConfig
 from ..graph.ir import Graph, Operation
 from ..graph.ops import get_op_def, op_label
 from ..graph.ops.activations import Softmax
-from ..graph.ops.base import Decision, ValueEffect
+from ..graph.ops.base import Decision, ValueEffect, find_stored_tensor
 from ..graph.ops.detection import NMSConfig
 from ..graph.ops.joining import Concatenation
 from ..graph.ops.site import Site
@@ -24,7 +24,6 @@ from ..graph.storage import real_values
 from ..graph.traversal import downstream_of, execution_order, upstream_of
 from ..kernels.arrays import Array, Shape
 from ..state import ModelState
-from .parameters import find_stored_tensor
 
 # Non-maximum suppression (NMS) for models that leave it to the app: MediaPipe's defaults, and the
 # usual settings of YOLO apps.

@@ -11,12 +11,11 @@ from ..compiler.graph_check import check_graph
 from ..errors import SettingsError
 from ..graph.ir import OMITTED, Graph, Operation
 from ..graph.ops import get_op_def, op_label
-from ..graph.ops.base import ParameterRole, ValueEffect
+from ..graph.ops.base import ParameterRole, ValueEffect, find_stored_tensor
 from ..graph.traversal import execution_order, upstream_of
 from ..state import ModelState
 from .class_axis import ClassAxisTracker
 from .detectors import Detector, find_last_computation, find_last_layers
-from .parameters import find_stored_tensor
 
 
 def find_class_output(state: ModelState, loss_at: str | None) -> int:

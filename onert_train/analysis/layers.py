@@ -13,12 +13,11 @@ import numpy as np
 
 from ..graph.ir import OMITTED, Graph, Operation
 from ..graph.ops import get_op_def
-from ..graph.ops.base import ParameterRole
+from ..graph.ops.base import ParameterRole, find_stored_tensor
 from ..graph.storage import can_slice_rows, real_values, slice_rows
 from ..graph.traversal import execution_order
 from ..kernels.arrays import Array
 from ..state import ModelState
-from .parameters import find_stored_tensor
 
 _MAX_COMPARED_WEIGHTS = 1 << 14  # Per layer.
 _MIN_MEDIAN_SIMILARITY = 0.5  # The cosine similarity above which two files are one network.

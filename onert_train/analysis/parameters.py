@@ -20,7 +20,7 @@ import numpy as np
 from ..graph.ir import Graph, Operation, Tensor
 from ..graph.ops import find_op_def, get_op_def
 from ..graph.ops.activations import Softmax
-from ..graph.ops.base import ParameterRole, ValueEffect
+from ..graph.ops.base import ParameterRole, ValueEffect, find_stored_tensor
 from ..graph.storage import can_slice_rows, real_values, slice_rows
 from ..graph.traversal import execution_order
 from ..kernels.arrays import Array
@@ -108,18 +108,6 @@ def classify_constants(graph: Graph) -> ClassifiedConstants:
     parameters.sort(key=lambda p: (dataflow.position[p.uses[0].operation], p.uses[0].slot))
     non_trainable = {i: reason for i, reason in reasons.items() if i not in uses_by_constant}
     return ClassifiedConstants(parameters, non_trainable, escaping)
-
-
-def find_stored_tensor(graph: Graph, index: int) -> int:
-    """Return the tensor that stores the values of `index`, skipping any Dequantize or Densify.
-
-    A tensor that no such operator produces is returned as it is, whether constant or not.
-    """
-    while (producer := graph.producers.get(index)) and get_op_def(
-        producer
-    ).effect is ValueEffect.DECODE:
-        index = producer.inputs[0]
-    return index
 
 
 class _LayerPosition(NamedTuple):

@@ -29,6 +29,7 @@ _ANCHORS = 0
 _ANCHOR_YXHW = (1, 0, 3, 2)
 # Slots of TensorsDecodingOptions.
 _NUM_CLASSES = 0
+_NUM_BOXES = 1
 _SCALES_YXHW = (7, 6, 9, 8)
 _IS_EXPONENTIAL = 10
 
@@ -89,5 +90,24 @@ def set_num_classes(subgraph: Table, num_classes: int) -> None:
     if entry := _find_entry(subgraph):
         root, decoding = _parse_entry(entry)
         decoding.set(_NUM_CLASSES, "i", num_classes)
-        content = b"".join(serialize(root, _IDENTIFIER))
-        entry.children[meta.CustomField.DATA] = Vector.from_bytes(content)
+        _store_entry(entry, root)
+
+
+def set_anchors(subgraph: Table, anchors: Array) -> None:
+    """Replace the anchors in a SubGraphMetadata table's detector metadata, if it has any."""
+    if entry := _find_entry(subgraph):
+        root, decoding = _parse_entry(entry)
+        decoding.set(_NUM_BOXES, "i", len(anchors))
+        schema = root.table_or_empty(_ANCHOR_OPTIONS).table_or_empty(_FIXED_ANCHORS)
+        tables = [Table() for _ in anchors]
+        for table, anchor in zip(tables, anchors.tolist(), strict=True):
+            for slot, value in zip(_ANCHOR_YXHW, anchor, strict=True):
+                table.set(slot, "f", value)
+        schema.children[_ANCHORS] = tables
+        _store_entry(entry, root)
+
+
+def _store_entry(entry: Table, root: Table) -> None:
+    entry.children[meta.CustomField.DATA] = Vector.from_bytes(
+        b"".join(serialize(root, _IDENTIFIER))
+    )

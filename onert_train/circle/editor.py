@@ -140,6 +140,7 @@ class FileEditor:
         # `signature` is the shape with -1 on dynamic axes.
         if not old or (old.shape, old.signature) != (new.shape, new.signature):
             self._set_ints(table, TensorField.SHAPE, new.shape)
+            self.needs_rewrite = True
             table.children.pop(TensorField.SHAPE_SIGNATURE, None)
             if new.signature:
                 self._set_ints(table, TensorField.SHAPE_SIGNATURE, new.signature)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..errors import ModelError, WriteError
 from ..files import map_temporary_file
+from .c_arrays import is_c_source, read_c_array
 from .packages import Package, is_package, read_package
 
 _MAX_IN_MEMORY_BYTES = 2 << 20
@@ -25,6 +26,8 @@ def load_model_bytes(source: Path | bytes) -> tuple[Package | None, memoryview]:
             return read_package(source)
         if isinstance(source, bytes):
             return None, memoryview(source)
+        if is_c_source(source):
+            return None, memoryview(read_c_array(source)[1])
         if source.stat().st_size > _MAX_IN_MEMORY_BYTES and (mapping := _try_map_copy(source)):
             return None, memoryview(mapping)
         if not (source.is_file() or source.is_fifo()):

@@ -38,6 +38,9 @@ BOX_BOUNDARIES = 1  # The type of a box that is given by its edges.
 
 # Slots in the tables that the unions hold.
 IMAGE_COLOR_SPACE = 0
+IMAGE_DEFAULT_SIZE = 1
+IMAGE_WIDTH = 0
+IMAGE_HEIGHT = 1
 AUDIO_SAMPLE_RATE = 0
 AUDIO_CHANNELS = 1
 BOX_INDEX = 0  # The positions of left, top, right and bottom among a box's four values.

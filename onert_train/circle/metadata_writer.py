@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..kernels.arrays import Shape
+from ..kernels.arrays import Array, Shape
 from . import metadata_schema as meta
-from .anchors import set_num_classes
+from .anchors import set_anchors, set_num_classes
 from .dataset_metadata import InputScaling, Preprocessing
 from .flatbuffer import Table, Vector, serialize
 from .metadata_reader import parse_metadata_table
@@ -85,6 +85,29 @@ def build_tflite_metadata(source: ModelFile, changes: MetadataChanges) -> dict[s
 
     if changes.num_detector_classes:
         set_num_classes(subgraph, changes.num_detector_classes)
+    return _serialize_metadata(root, subgraph)
+
+
+def build_resized_metadata(
+    source: ModelFile, size: Shape, anchors: Array | None
+) -> dict[str, bytes]:
+    """Return the TFLITE_METADATA entry for a new input size, or {} if it stays the same."""
+    root = parse_metadata_table(source)
+    subgraph = next(iter(root.tables(meta.ModelMetadataField.SUBGRAPHS)), Table())
+    has_changed = anchors is not None
+    if anchors is not None:
+        set_anchors(subgraph, anchors)
+    for table in subgraph.tables(meta.SubgraphMetadataField.INPUTS):
+        content = table.table_or_empty(TensorMetadataField.CONTENT)
+        is_image = content.get(UnionField.TYPE, "B") == meta.IMAGE
+        properties = content.table_or_empty(UnionField.VALUE)
+        if is_image and (stated := properties.table(meta.IMAGE_DEFAULT_SIZE)):
+            stated.set(meta.IMAGE_HEIGHT, "I", size[0]).set(meta.IMAGE_WIDTH, "I", size[1])
+            has_changed = True
+    return _serialize_metadata(root, subgraph) if has_changed else {}
+
+
+def _serialize_metadata(root: Table, subgraph: Table) -> dict[str, bytes]:
     for entry in subgraph.tables(meta.SubgraphMetadataField.CUSTOM_METADATA):
         if data := entry.vector(meta.CustomField.DATA):
             data.alignment = meta.CUSTOM_DATA_ALIGNMENT

@@ -51,9 +51,18 @@ def replace_class_names(
     attachments: Mapping[str, bytes], class_names: Sequence[str]
 ) -> dict[str, bytes]:
     """Return the Ultralytics metadata files among `attachments`, with new class names."""
+    return _replace_fields(attachments, names=dict(enumerate(class_names)))
+
+
+def replace_image_size(attachments: Mapping[str, bytes], size: Sequence[int]) -> dict[str, bytes]:
+    """Return the Ultralytics metadata files among `attachments`, with a new height and width."""
+    return _replace_fields(attachments, imgsz=list(size))
+
+
+def _replace_fields(attachments: Mapping[str, bytes], **fields: object) -> dict[str, bytes]:
     files = {}
     for name, metadata in _parse_files(attachments).items():
-        updated = metadata | {"names": dict(enumerate(class_names))}
+        updated = metadata | fields
         text = json.dumps(updated) if name.endswith(".json") else repr(updated)
         files[name] = text.encode()
     return files

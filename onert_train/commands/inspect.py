@@ -4,23 +4,27 @@ from dataclasses import asdict
 
 import click
 
+from ..analysis.costs import Costs, estimate_arena
 from ..console import graph_dump, model_view
+from ..console.costs_view import show_target_report
 from ..console.screen import Screen
 from ..diagnostics.gradient_check import check_gradients, require_agreement
 from ..diagnostics.layer_errors import measure_layer_errors
 from ..diagnostics.summary import ModelSummary, summarize_model
-from ..errors import ModelError
+from ..diagnostics.targets.check import check_target
+from ..errors import BudgetError, FailedCheckError, ModelError
 from ..messages import Notifier
 from ..settings import Settings, flag_for
 from ..tasks.distillation.teacher import Teacher, open_teacher
 from ..tasks.selection import make_context
+from ..training.compression.budgets import list_missed_budgets
 from ..training.live_model import LiveModel
 from ..transforms.freezing import LayerSelection
 from ..transforms.trainable import require_parameters
 from ..upstream.circle_plus import read_stored_info
 from .arguments import Options, apply_num_classes, make_data, make_settings, open_model
 
-# The options that change the model or what trains in it, which `check --teacher` refuses.
+# The options that change the model or what trains in it, which some checks refuse.
 _MODEL_EDIT_OPTIONS = ("num_classes", *LayerSelection._fields)
 
 
@@ -65,6 +69,11 @@ def run_check(options: Options) -> None:
     model = open_model(options)
     screen = Screen()
     settings = make_settings(model, options)
+    if "runtime" in options:
+        _check_in_runtime(model, options, settings, screen)
+        return
+    if settings.max_size or settings.max_arena:
+        raise click.UsageError("Here --max-size and --max-arena go with --target.")
     if teacher := open_teacher(model.state, settings):
         _compare_with_float_model(model, teacher, options, settings, screen)
         return
@@ -87,14 +96,37 @@ def run_check(options: Options) -> None:
     require_agreement(setup, comparisons)
 
 
+def _require_no_edits(options: Options, flag: str) -> None:
+    for name in _MODEL_EDIT_OPTIONS:
+        if options.get(name):
+            raise click.UsageError(
+                f"{flag} checks the files as they are, without {flag_for(name)}."
+            )
+
+
+def _check_in_runtime(
+    model: LiveModel, options: Options, settings: Settings, screen: Screen
+) -> None:
+    """Show the model's costs in the runtime that `--target` names, and fail if it does not fit."""
+    _require_no_edits(options, "--target")
+    if settings.teacher:
+        raise click.UsageError("--target and --teacher exclude each other.")
+    context = make_context(model.state, make_data(options), settings, Notifier(screen.note))
+    report = check_target(context, options["runtime"], has_data="data" in options)
+    show_target_report(screen, report)
+    screen.repeat_warnings()
+    if report.unsupported:
+        raise FailedCheckError(f"{model.state.name} does not run on {report.target}")
+    arena = report.arena or estimate_arena(model.state)
+    costs = Costs(size=report.size, macs=report.macs, arena=arena)
+    if missed := list_missed_budgets(costs, settings):
+        raise BudgetError(f"{model.state.name} has {' and '.join(missed)}")
+
+
 def _compare_with_float_model(
     model: LiveModel, teacher: Teacher, options: Options, settings: Settings, screen: Screen
 ) -> None:
     """Show each layer's quantization error against the float model that `--teacher` names."""
-    for name in _MODEL_EDIT_OPTIONS:
-        if options.get(name):
-            raise click.UsageError(
-                f"--teacher compares the files as they are, without {flag_for(name)}."
-            )
+    _require_no_edits(options, "--teacher")
     context = make_context(model.state, make_data(options), settings, Notifier(screen.note))
     model_view.show_layer_errors(screen, teacher.state.name, measure_layer_errors(context, teacher))

@@ -21,6 +21,7 @@ from .parsing import (
     parse_byte_size,
     parse_class_count,
     parse_class_weights,
+    parse_input_size,
     parse_numbers,
     validate_output_sizes,
 )
@@ -365,7 +366,33 @@ _QUANTIZATION = group(
         "Quantize a float TFLite model to int8, int8-weights or float16, and train the result.",
         "KIND",
     ),
+    option(
+        "--io-type",
+        get_args(settings.IOType),
+        "The type of a quantized model's inputs and outputs: float32, int8 or uint8.",
+        "TYPE",
+    ),
+    option("--per-tensor", bool, "Give each layer's weights one scale, for older runtimes."),
     option("--dequantize", bool, "Convert the model to float32 before training."),
+)
+_BUDGETS = group(
+    "Fitting a device",
+    option("--max-size", parse_byte_size, "The budget for the model file, such as 300KB.", "SIZE"),
+    option("--max-arena", parse_byte_size, "The budget for its arena in tflite-micro.", "SIZE"),
+)
+_STRUCTURE = group(
+    "Fitting a device",
+    option("--input-size", parse_input_size, "Rebuild the model for this image size.", "N|HxW"),
+    option("--prune", float, "Remove channels with this share of the multiply-accumulates.", "F"),
+)
+_TARGET = group(
+    "Fitting a device",
+    option(
+        "--target runtime",
+        get_args(settings.TargetName),
+        "Measure the model in this runtime: litert, onert, tflite-micro or ethos-u.",
+        "RUNTIME",
+    ),
 )
 _REPORTS = group(
     "Output",
@@ -586,6 +613,8 @@ TRAIN_PARAMETERS = [
     *_ADD_CLASSES,
     *_TEACHER,
     *_QUANTIZATION,
+    *_STRUCTURE,
+    *_BUDGETS,
     *_OPTIMIZER,
     *_LOSS,
     *_TRAINING_LOSS,
@@ -599,6 +628,8 @@ CHECK_PARAMETERS = [
     _MODEL,
     *_PLANNED_RUN,
     *_FLOAT_MODEL,
+    *_TARGET,
+    *_BUDGETS,
     *_without(_DATA, "inputs", "targets", "labels"),
     *_ENTRY_POINT,
 ]

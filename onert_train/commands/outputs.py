@@ -14,7 +14,7 @@ from ..console.chat_view import show_examples
 from ..console.plots import check_plot_path, write_plot
 from ..console.report import write_run_report
 from ..console.screen import Screen
-from ..errors import Error, SettingsError, WorseModelError, WriteError
+from ..errors import Error, FailedCheckError, SettingsError, WriteError
 from ..files import check_inputs_not_overwritten, check_outputs_distinct, check_writable, write_file
 from ..inference.preview import predict_preview
 from ..messages import Notifier
@@ -137,7 +137,7 @@ class TrainingOutputs:
     def write(self, history: History, is_rejected: bool) -> None:
         """Write all files of a finished run, and then show a language model's sample answers.
 
-        A rejected run's weights go to NAME.rejected.EXT, and it ends in a `WorseModelError`.
+        A rejected run's weights go to NAME.rejected.EXT, and it ends in a `FailedCheckError`.
         """
         paths = dict(self._paths)
         if is_rejected:
@@ -155,10 +155,12 @@ class TrainingOutputs:
         if history.epochs and self._options:
             self._show_generated_examples(history)
         if is_rejected and self._options:
-            raise WorseModelError(self._describe_rejection(paths))
+            raise FailedCheckError(self._describe_rejection(history, paths))
 
-    def _describe_rejection(self, written_paths: Mapping[str, str]) -> str:
+    def _describe_rejection(self, history: History, written_paths: Mapping[str, str]) -> str:
         message = "the trained model is worse than the one that it started from"
+        if history.misses_budget:
+            message = "the trained model misses its budget"
         if not self._weight_outputs:
             return message
         name = self._weight_outputs[-1]
@@ -215,9 +217,10 @@ class TrainingOutputs:
         show_examples(self._screen, examples)
 
     def _back_up_original(self, history: History) -> None:
-        """Keep a copy of MODEL if a worse or a newly quantized model is about to overwrite it."""
+        """Keep a copy of MODEL if a worse or a smaller model is about to overwrite it."""
         trained_on_noise = history.epochs and not history.before
-        may_lose = history.is_worse or trained_on_noise or "quantize" in self._options
+        is_converted = history.costs_after or "quantize" in self._options
+        may_lose = history.is_worse or trained_on_noise or is_converted
         if may_lose and self._overwrites_source():
             backup = self._find_unused_path(Path(self._original_state.name), "before")
             export.save(self._original_state, backup)

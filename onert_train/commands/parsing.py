@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-_BYTES_PER_UNIT = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+_BYTES_PER_UNIT = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 _METAVAR_BY_TYPE = {int: "N", float: "F"}
 _OTHER_SECTION = "Other"  # For click's own options, such as `--help`.
 
@@ -100,10 +100,18 @@ def parse_class_count(text: str) -> int | str:
 
 def parse_byte_size(text: str) -> int:
     """Parse a size such as "128MB". MB and MiB both mean 2**20 bytes, as in memory monitors."""
-    match = re.fullmatch(r"(\d+\.?\d*)\s*([KMG])(I?B)?", text.strip().upper())
+    match = re.fullmatch(r"(\d+\.?\d*)\s*(?:([KMG])(?:I?B)?|B)", text.strip().upper())
     if not match:
-        raise ValueError(f"'{text}' is not a size such as 128MB or 1.5GB")
-    return int(float(match[1]) * _BYTES_PER_UNIT[match[2]])
+        raise ValueError(f"'{text}' is not a size with a unit, such as 9000B, 256KB or 1.5GB")
+    return int(float(match[1]) * _BYTES_PER_UNIT[match[2] or ""])
+
+
+def parse_input_size(text: str) -> tuple[int, int]:
+    """Parse a side such as "96", or a height and width such as "96x128"."""
+    match = re.fullmatch(r"(\d+)(?:\s*[xX]\s*(\d+))?", text.strip())
+    if not match:
+        raise ValueError(f"'{text}' is not a size such as 96 or 96x128")
+    return int(match[1]), int(match[2] or match[1])
 
 
 def validate_output_sizes(text: str) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from ..console.costs_view import show_cost_change
 from ..console.curves import show_loss_curve
 from ..console.graph_dump import format_graph
 from ..console.profile_view import show_profile
@@ -16,6 +17,7 @@ from ..console.run_view import RunView
 from ..console.screen import Screen
 from ..console.upstream_view import UpstreamView
 from ..data.user_data import Data
+from ..diagnostics.targets.check import measure_latencies
 from ..errors import DivergedError
 from ..messages import Notifier
 from ..settings import Settings
@@ -66,6 +68,7 @@ def run_train(options: Options) -> None:
         settings = disable_auto_tuning(settings)
     view = _make_upstream_view(model, options, screen) if has_raw_data else RunView(screen)
     outputs = TrainingOutputs(model, options if cluster.rank == 0 else {}, view.screen)
+    source = model.state
     outputs.check_paths()
     outputs.check_adapter_options()
     if options.get("dequantize"):
@@ -103,7 +106,10 @@ def run_train(options: Options) -> None:
                 cluster.broadcast_object(None)
             raise
         try:
-            outputs.write(history, is_rejected=history.is_worse and not settings.allow_worse)
+            if history.costs_after and cluster.rank == 0:
+                show_cost_change(view.screen, history, measure_latencies([source, model.state]))
+            has_failed = history.is_worse or history.misses_budget
+            outputs.write(history, is_rejected=has_failed and not settings.allow_worse)
         finally:
             view.screen.repeat_warnings()
     if phases.polls_memory:

@@ -17,7 +17,7 @@ from ..graph.ops.control_flow import ControlFlowOp
 from ..graph.ops.site import NonStaticInputError, UnsupportedError
 from ..graph.ops.views import Densify
 from ..graph.traversal import execution_order, operations_for, upstream_of
-from ..kernels.arrays import Shape
+from ..kernels.arrays import Array, Shape
 from .bindings import Bindings
 from .lowering import Lowering
 
@@ -33,6 +33,8 @@ class GraphReport:
     flops: dict[Operation, int]  # Forward pass only.
     unsupported: dict[Operation, str]  # The operations that cannot run, each with the reason.
     shape_inputs: tuple[int, ...]  # The graph inputs whose values decide shapes.
+    # The small integer tensors that the graph computes from constants and shapes alone.
+    static_values: dict[int, Array]
 
     def list_unsupported(self, graph: Graph, outputs: Iterable[int]) -> list[str]:
         """Return a message for each unsupported operation that these outputs depend on."""
@@ -60,7 +62,15 @@ def check_graph(graph: Graph) -> GraphReport:
             flops[node.operation] += node.op.flops
     shapes = {index: tensor.shape for index, tensor in enumerate(graph.tensors)}
     shapes |= {index: value.shape for index, value in checker.lowering.values.items()}
-    return GraphReport(shapes, flops, checker.unsupported, checker.shape_inputs)
+    static_values = {
+        index: value.array[0]
+        for index, value in checker.lowering.values.items()
+        if index in graph.producers
+        and value.is_constant
+        and not graph.tensors[index].is_real
+        and value.size <= _MAX_SHAPE_INPUT_ELEMENTS
+    }
+    return GraphReport(shapes, flops, checker.unsupported, checker.shape_inputs, static_values)
 
 
 class _GraphChecker:

@@ -38,6 +38,10 @@ def write_run_report(path: Path, history: History, command_options: Mapping[str,
         after=_evaluation_to_dict(history.after),
         final=_evaluation_to_dict(history.final),
         is_worse=history.is_worse,
+        costs_before=asdict(history.costs_before) if history.costs_before else None,
+        costs_after=asdict(history.costs_after) if history.costs_after else None,
+        unpruned=_evaluation_to_dict(history.unpruned),
+        misses_budget=history.misses_budget if history.costs_after else None,
         profile=[asdict(entry) for entry in history.profile] or None,
     )
 

@@ -3,7 +3,7 @@
 A table header that starts with ">" right-aligns its column.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from rich.text import Text
@@ -79,6 +79,13 @@ def _show_before_and_after(
     title = f"On {format_count(before.samples, noun)}"
     if not info.validation_samples and before.samples < info.samples:
         title += f" of {info.samples:,}"
+    screen.line()
+    show_comparison(screen, title, {"Before": before, "After": after})
+
+
+def show_comparison(screen: Screen, title: str, evaluations: Mapping[str, Evaluation]) -> None:
+    """Print two evaluations side by side, each below its heading."""
+    before, after = evaluations.values()
     rows = [("Loss", format_number(before.loss), format_number(after.loss))]
     for (name, loss), output in zip((before.losses or {}).items(), after.outputs, strict=False):
         rows.append((f"Loss at '{name}'", format_number(loss), format_number(output.loss)))
@@ -88,8 +95,7 @@ def _show_before_and_after(
         rows.append((label, format_metric_value(key, initial), format_metric_value(key, value)))
     if before.accuracy is not None:
         rows.append(("Accuracy", format_percent(before.accuracy), format_percent(after.accuracy)))
-    screen.line()
-    screen.table([title, ">Before", ">After"], rows)
+    screen.table([title, *(f">{heading}" for heading in evaluations)], rows)
 
 
 def _show_class_metrics(screen: Screen, output: OutputMetrics) -> None:

@@ -66,7 +66,7 @@ class Data:
     def __init__(
         self,
         inputs: Sources | Chats,
-        targets: Sources = (),
+        targets: Sources | None = None,
         *,
         validation: "Data | None" = None,
         input_mean: ChannelValues = None,
@@ -79,7 +79,7 @@ class Data:
     ) -> None:
         _require_count("sequence_length", sequence_length)
         self._inputs = _name_sources(_wrap_texts(inputs))
-        self._targets = _name_sources(_wrap_labels(targets))
+        self._targets = [] if targets is None else _name_sources(_wrap_labels(targets))
         self._validation = validation
         self._sample_weights = sample_weights
         mean, std = _resolve_scaling(input_mean, input_std, input_range)

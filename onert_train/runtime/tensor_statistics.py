@@ -4,7 +4,7 @@ An observer reduces a tensor to a few numbers, such as its minimum and maximum. 
 nodes that is appended to the compiled model, and a `Sampler` holds the samples.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -49,10 +49,18 @@ def collect_statistics(
     A tensor has one row for each sample and each time that it is computed. A tensor that is never
     computed is missing from the result.
     """
-    tail = _ObserverTail(observers, executable.model_batch_size)
     statistics: dict[int, list[Array]] = {}
+    for tensor, result in iterate_statistics(executable, sampler, observers):
+        statistics.setdefault(tensor, []).append(result)
+    return {tensor: np.concatenate(batches) for tensor, batches in statistics.items()}
+
+
+def iterate_statistics(
+    executable: Executable, sampler: Sampler, observers: Mapping[int, TensorObserver]
+) -> Iterator[tuple[int, Array]]:
+    """Yield a tensor's index and its statistics for one batch, for all tensors and batches."""
+    tail = _ObserverTail(observers, executable.model_batch_size)
     with executable.limit_threads():
         for batch_index in executable.iterate_batches(sampler, sampler.rows):
-            for position, result in enumerate(executable.run(sampler, batch_index, tail)):
-                statistics.setdefault(tail.output_tensors[position], []).append(result)
-    return {tensor: np.concatenate(batches) for tensor, batches in statistics.items()}
+            results = executable.run(sampler, batch_index, tail)
+            yield from zip(tail.output_tensors, results, strict=True)

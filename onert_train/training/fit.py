@@ -12,6 +12,7 @@ from ..messages import Notifier
 from ..settings import Settings
 from ..state import ModelState
 from ..tasks.base import TaskContext
+from ..tasks.distillation.teacher import Teacher
 from ..tasks.metrics.results import Evaluation
 from ..tasks.selection import make_context
 from .absent_classes import prepare_run_keeping_classes
@@ -35,17 +36,17 @@ from .comparison import (
 from .config import Hardware, RunConfig, resolve_config
 from .distributed import get_cluster
 from .evaluator import Evaluator
-from .exporter import ModelExporter
 from .finalize import FallbackWeights, finalize_run
 from .imprinting.fit_classes import imprint, lacks_old_classes
 from .loop import run_epochs
 from .mirroring import choose_mirroring
-from .qat.convert import prepare_quantized_run, require_quantizable
+from .qat.convert import prepare_quantized_run
 from .qat.init_from_float import init_from_float
 from .qat.range_observer import RangeObserver
 from .results import History, Observer
 from .run import Run
-from .setup import TrainingSetup, split_samples, validate_run
+from .setup import TrainingSetup, prepare_run, split_samples, validate_run
+from .stages import StageResult, run_stages
 from .task_defaults import report_task_settings
 from .trainer import Trainer
 
@@ -69,52 +70,20 @@ def fit(
     # A teacher is compiled before the config exists, and must keep to the same threads.
     settings = replace(settings, threads=Hardware.from_settings(settings).threads)
     context = make_context(state, data, settings, Notifier(observer.on_note))
-    if settings.quantize:
-        require_quantizable(context)
-        if settings.num_classes or settings.add_classes or state.has_untrained_head:
-            _make_log(settings)  # Refuses a log that cannot be written, before the first stage.
-            context, first = _train_head_in_float(context, observer, extensions)
-            history, _ = _fit_stage(context, observer, extensions, is_second_stage=True)
-            return replace(history, is_worse=history.is_worse or first.is_worse)
-    history, _ = _fit_stage(context, observer, extensions)
-    return history
-
-
-def _train_head_in_float(
-    context: TaskContext, observer: Observer, extensions: RunExtensions
-) -> tuple[TaskContext, History]:
-    """Run without `--quantize` first, since a float model with a new head can teach nothing yet.
-
-    Return the context for the quantization-aware run that follows, and this run's history.
-    """
-    settings = context.settings
-    float_settings = replace(settings, quantize=None)
-    if settings.checkpoint_dir:
-        folder = str(Path(settings.checkpoint_dir, "float"))
-        float_settings = replace(float_settings, checkpoint_dir=folder)
-    if settings.log:
-        log = Path(settings.log)
-        float_settings = replace(float_settings, log=log.with_stem(f"{log.stem}.float"))
-    context.notifier.info("The model first learns its new classes in float.")
-    history, result = _fit_stage(replace(context, settings=float_settings), observer, extensions)
-    trained = result.export() if isinstance(result, ModelExporter) else result
-
-    remaining = replace(settings, teacher=None, num_classes=None, add_classes=False)
-    if not history.info.settings.epochs:
-        # If the classes were imprinted, the data lacks the old ones, and training would lose them.
-        remaining = replace(remaining, epochs=0)
-    return replace(context.with_state(trained), settings=remaining), history
+    _make_log(settings)  # Refuses a log that cannot be written, before the first stage.
+    return run_stages(context, partial(_fit_stage, observer, extensions))
 
 
 def _fit_stage(
-    context: TaskContext,
     observer: Observer,
     extensions: RunExtensions,
-    is_second_stage: bool = False,
-) -> tuple[History, ModelState | ModelExporter]:
-    """Make one run, and return its history and its result."""
+    context: TaskContext,
+    teacher: Teacher | None,
+    is_second_stage: bool,
+) -> StageResult:
+    """Make one run. `teacher` replaces any that the settings name."""
     log = _make_log(context.settings)
-    setup, config = _prepare(context, extensions)
+    setup, config = _prepare(context, teacher, extensions)
     # If classes are added and the data lacks the old ones, training would forget those. The new
     # classes' weights are then fitted directly (imprinted), and no epoch runs.
     imprints = config.epochs > 0 and lacks_old_classes(setup)
@@ -169,7 +138,7 @@ def _fit_stage(
     review_result(run, history)
     warn_of_quantization_loss(setup.task, history.after, teacher_evaluation, run.notifier)
     assert run.result is not None
-    return history, run.result
+    return StageResult(history, run.result, teacher_evaluation)
 
 
 def _make_log(settings: Settings) -> JsonLog | None:
@@ -179,11 +148,15 @@ def _make_log(settings: Settings) -> JsonLog | None:
     return JsonLog(Path(settings.log))
 
 
-def _prepare(context: TaskContext, extensions: RunExtensions) -> tuple[TrainingSetup, RunConfig]:
+def _prepare(
+    context: TaskContext, teacher: Teacher | None, extensions: RunExtensions
+) -> tuple[TrainingSetup, RunConfig]:
     """Settle what trains, on which samples and how, and refuse a run that cannot work."""
     settings, notifier = context.settings, context.notifier
     if settings.quantize:
         setup, settings = prepare_quantized_run(context)
+    elif teacher:
+        setup = prepare_run(context, teacher)
     else:
         folder = settings.checkpoint_dir
         may_distill = extensions.keeps_classes and not (

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ..analysis.costs import Costs
 from ..errors import TrainingWarning
 from ..messages import Message
 from ..runtime.step_hooks import OperatorTime
@@ -73,6 +74,11 @@ class History:
     after: Evaluation | None = None  # The model as `save` writes it.
     head: Epoch | None = None  # The last of any earlier epochs that trained only the last layer.
     is_worse: bool = False  # Whether `after` is worse than `before`, beyond noise.
+    # These are set if the run fits the model to a device.
+    costs_before: Costs | None = None
+    costs_after: Costs | None = None
+    unpruned: Evaluation | None = None  # The model before pruning, on the samples of `after`.
+    misses_budget: bool = False  # Whether `costs_after` exceeds `max_size` or `max_arena`.
 
 
 class Observer:

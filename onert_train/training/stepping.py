@@ -17,6 +17,7 @@ from ..transforms.set_weights import validate_weights
 from .config import resolve_config
 from .exporter import ModelExporter
 from .setup import prepare_run, validate_run
+from .stages import DEVICE_SETTINGS
 from .task_defaults import report_task_settings
 from .trainer import Trainer
 
@@ -33,6 +34,7 @@ _WHOLE_RUN_SETTINGS = (
     "log",
     "profile",
     "quantize",
+    *DEVICE_SETTINGS,
 )
 _LOOP_SETTINGS = ("epochs", "batch_size", "shuffle")
 

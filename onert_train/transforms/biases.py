@@ -15,13 +15,12 @@ from itertools import count
 import numpy as np
 
 from ..analysis.layers import weights_input
-from ..analysis.parameters import find_stored_tensor
 from ..circle.reader import ModelFile
 from ..graph.activation_ranges import with_activation
 from ..graph.ir import OMITTED, Graph, Operation, Quantization, Tensor
 from ..graph.ops import get_op_def
 from ..graph.ops.arithmetic import make_add_operation
-from ..graph.ops.base import ParameterRole
+from ..graph.ops.base import ParameterRole, find_stored_tensor
 from ..graph.ops.linear import integer_bias_type
 from ..graph.sharing import FileLocation
 from .graph_editor import GraphEditor, float_constant

@@ -10,11 +10,11 @@ from dataclasses import replace
 
 from ..analysis.detectors import find_detector
 from ..analysis.heads import find_class_heads, find_class_output, find_head
-from ..analysis.parameters import find_stored_tensor
 from ..circle.metadata_reader import default_class_names
 from ..compiler.graph_check import check_graph
 from ..errors import SettingsError
 from ..graph.ir import OMITTED, Operation
+from ..graph.ops.base import find_stored_tensor
 from ..graph.storage import with_values
 from ..graph.traversal import downstream_of
 from ..kernels.arrays import Array

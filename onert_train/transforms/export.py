@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from ..circle import c_arrays
 from ..circle.bundles import BUNDLE_SUFFIX, replace_bundle_model
 from ..circle.flatbuffer import Chunk
 from ..circle.packages import (
@@ -32,6 +33,8 @@ from .export_metadata import ExtraMetadata, build_extra_metadata, update_label_f
 from .quantization.dequantize import remove_conversions
 
 _MAX_RESIDENT_BYTES = 16 << 20  # Of the source file, while it is copied to the output.
+
+_C_CHARACTERS_PER_BYTE = 7
 
 _FOREIGN_SUFFIXES = (".onnx", ".keras", ".h5", ".pt", ".pth", ".pb", ".gguf")
 
@@ -84,7 +87,12 @@ def reload_model(state: ModelState, chunks: list[Chunk]) -> ModelState:
 def save(state: ModelState, path: PathLike) -> None:
     """Write the model to `path`. A `.tflite` path gets the bare model, without its bundle."""
     _check_suffix(state, path)
-    if should_write_package(os.fspath(path), state.package):
+    if c_arrays.is_c_source(Path(path)):
+        name = c_arrays.choose_array_name(Path(path))
+        is_header = Path(path).suffix.lower() in c_arrays.HEADER_SUFFIXES
+        content = b"".join(serialize_model(state))
+        write_file(path, [c_arrays.format_c_array(content, name, is_header)])
+    elif should_write_package(os.fspath(path), state.package):
         package = state.package or create_package(state.file.identifier)
         write_package(Path(path), package, serialize_model(state))
     else:
@@ -98,7 +106,9 @@ def check_savable(state: ModelState, path: str) -> None:
     """Raise `WriteError` if saving to `path` would fail, so that a run can stop before training."""
     _check_suffix(state, path)
     size = len((state.bundle or state.file).data)
-    if should_write_package(path, state.package):
+    if c_arrays.is_c_source(Path(path)):
+        check_writable(Path(path), _C_CHARACTERS_PER_BYTE * size)
+    elif should_write_package(path, state.package):
         check_package_writable(Path(path), size)
     else:
         check_writable(Path(path), size)
@@ -109,6 +119,8 @@ def _check_suffix(state: ModelState, path: PathLike) -> None:
     suffix = Path(path).suffix.lower()
     if suffix == BUNDLE_SUFFIX and not state.bundle:
         raise WriteError(f"cannot write {path}: {state.name} is no bundle, only a bare model")
+    if suffix in c_arrays.C_SUFFIXES and state.bundle:
+        raise WriteError(f"cannot write {path}: a LiteRT-LM bundle does not run from a C array")
     if suffix in _FOREIGN_SUFFIXES:
         raise WriteError(
             f"cannot write {path}: a model is saved in the format that it was read in, such as "

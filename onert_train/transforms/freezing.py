@@ -5,11 +5,11 @@ from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from ..analysis.parameters import WEIGHT_ROLES, Parameter, find_stored_tensor
+from ..analysis.parameters import WEIGHT_ROLES, Parameter
 from ..errors import SettingsError
 from ..graph.ir import OMITTED, Graph, Operation
 from ..graph.ops import op_display_name, op_label
-from ..graph.ops.base import ParameterRole
+from ..graph.ops.base import ParameterRole, find_stored_tensor
 from ..graph.traversal import operations_for
 
 _INDEX_RANGE = re.compile(r"@?(\d+)(?:(-|\.\.)@?(\d+)?)?")  # Such as 3, @3, 3-7, 3..7 or 3-.

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..analysis.parameters import find_stored_tensor
 from ..graph.ir import OMITTED, Graph, Operation, Tensor
+from ..graph.ops.base import find_stored_tensor
 
 
 class GraphEditor:

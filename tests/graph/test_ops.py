@@ -125,7 +125,7 @@ def has_gradient(row):
 def test_the_table_has_every_operator():
     # These have their own tests, with quantized models and with several subgraphs.
     quantization_ops = {"QUANTIZE", "DEQUANTIZE", "DENSIFY", "FAKE_QUANT"}
-    subgraph_ops = {*INLINED_KINDS, COPY, STATE, "STABLEHLO_SCATTER"}
+    subgraph_ops = {*INLINED_KINDS, COPY, STATE, "EXTERNAL", "STABLEHLO_SCATTER"}
     assert set(OP_DEFS) - {row.kind for row in ROWS} == quantization_ops | subgraph_ops
 
 

@@ -12,6 +12,7 @@ from . import (  # noqa: F401 - importing a module registers its operators
     convolution_3d,
     creation,
     detection,
+    external,
     fft,
     indexing,
     joining,

@@ -31,6 +31,7 @@ from .base import (
     define,
     op,
 )
+from .channels import pass_channels
 from .site import Site
 
 
@@ -95,11 +96,12 @@ for _kind, _bounds in RELU_BOUNDS.items():
         # LiteRT rescales here, but tflite-micro's ReLU6 does not: equal scales must stay equal.
         scale=ScaleConstraint.SAME,
         interval=partial(_clamp_interval, _bounds),
+        channels=pass_channels,
         is_activation=True,
     )
 
 
-@op("FAKE_QUANT", "FakeQuant")
+@op("FAKE_QUANT", "FakeQuant", channels=pass_channels)
 class FakeQuant(Clamp):
     """TensorFlow's fake quantization. Its range is nudged so that it represents zero exactly.
 
@@ -169,6 +171,7 @@ def _define_unary(kind: str, name: str, formula: FormulaSource, **traits: Unpack
         formula.derivative or formula.derivative_from_output
     ):
         traits["gradient"] = False
+    traits["channels"] = pass_channels
     define(kind, name, partial(Unary, formula=formula), **traits)
 
 
@@ -270,7 +273,14 @@ _define_unary(
     is_activation=True,
     scale=ScaleConstraint.FREE,
 )
-define("GELU", "GELU", _build_gelu, scale=ScaleConstraint.FREE, is_activation=True)
+define(
+    "GELU",
+    "GELU",
+    _build_gelu,
+    scale=ScaleConstraint.FREE,
+    is_activation=True,
+    channels=pass_channels,
+)
 _define_unary(
     "LEAKY_RELU", "LeakyRelu", _leaky_relu_formula, scale=ScaleConstraint.FREE, is_activation=True
 )

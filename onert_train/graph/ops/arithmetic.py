@@ -31,6 +31,8 @@ from .base import (
     op,
     with_rank,
 )
+from .channels import tie_operands
+from .grids import follow_operands
 from .site import Site
 
 
@@ -128,6 +130,8 @@ def _define_binary(
 ) -> Callable[[Site], Op]:
     """Register a `Binary` operator, and return the function that builds it."""
     traits["gradient"] = bool(derivatives)
+    traits["channels"] = tie_operands
+    traits["resize"] = follow_operands
     op_class = _KernelBinary if function in (np.add, np.subtract, np.multiply) else Binary
     build = partial(
         op_class, function=function, derivatives=derivatives, kinds=kinds, algebra=algebra
@@ -290,7 +294,7 @@ _define_binary("LOGICAL_AND", "LogicalAnd", np.logical_and, kinds="b")
 _define_binary("LOGICAL_OR", "LogicalOr", np.logical_or, kinds="b")
 
 
-@op("ADD_N", "AddN", scale=ScaleConstraint.FREE)
+@op("ADD_N", "AddN", scale=ScaleConstraint.FREE, channels=tie_operands)
 class AddN(Broadcasting):
     """Sums any number of tensors. Each one's gradient is `dy`, so there is no `backward`."""
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import count
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar, Unpack, cast
 
 import numpy as np
 
@@ -22,8 +22,12 @@ from ...kernels.backend import Backend
 from ...kernels.epilogue import NO_EPILOGUE
 from ..algebra import SymbolicFunction
 from ..intervals import IntervalRule, keep_interval
-from ..ir import Operation, Tensor
+from ..ir import Graph, Operation, Tensor
 from .site import Site
+
+if TYPE_CHECKING:
+    from .channels import ChannelTracer
+    from .resizing_rules import ResizedGraph
 
 OUTPUT = -1
 """A marker in the result of `Op.reads`: the gradient needs the operator's own outputs."""
@@ -280,6 +284,13 @@ It must cover every change that this package's edits can make, such as adding a 
 """
 
 
+ChannelRule = Callable[["ChannelTracer", Operation], None]
+"""Tells pruning which channels of the operator's tensors go together. See `channels`."""
+
+ResizeRule = Callable[["ResizedGraph", Operation], None]
+"""Rewrites the operator's constants and options for a new input size. See `resizing_rules`."""
+
+
 class LayerSlots(NamedTuple):
     """The input slots of one matrix product. Quantized, bias scale = data scale * weight scale."""
 
@@ -297,6 +308,8 @@ class Traits(TypedDict, total=False):
     effect: ValueEffect
     interval: IntervalRule
     is_activation: bool
+    channels: ChannelRule
+    resize: ResizeRule
     scale: ScaleConstraint
     reads_values: bool
     fusing: ActivationFusion
@@ -323,6 +336,8 @@ class OpDef:
     effect: ValueEffect = ValueEffect.COMPUTE
     interval: IntervalRule | None = None  # Bounds its output, before any fused activation.
     is_activation: bool = False  # Whether it is a hidden layer's activation or L2 normalization.
+    channels: ChannelRule | None = None  # Without a rule, pruning keeps the operator's channels.
+    resize: ResizeRule | None = None  # Without a rule, its output shape is just inferred again.
     scale: ScaleConstraint = ScaleConstraint.UNKNOWN
     reads_values: bool = True  # False if it needs only its input's shape.
     fusing: ActivationFusion = ActivationFusion.AFTER
@@ -424,6 +439,18 @@ def get_op_def(operation: Operation) -> OpDef:
             f"Custom<{operation.options.get('code', '')}>", Op, scale=ScaleConstraint.FIXED_OUTPUT
         )
     return OpDef(operation.kind.title().replace("_", ""), Op)
+
+
+def find_stored_tensor(graph: Graph, index: int) -> int:
+    """Return the tensor that stores the values of `index`, skipping any Dequantize or Densify.
+
+    A tensor that no such operator produces is returned as it is, whether constant or not.
+    """
+    while (producer := graph.producers.get(index)) and get_op_def(
+        producer
+    ).effect is ValueEffect.DECODE:
+        index = producer.inputs[0]
+    return index
 
 
 def op_display_name(operation: Operation) -> str:

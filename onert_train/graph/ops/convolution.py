@@ -15,8 +15,11 @@ from ...kernels.arrays import Array, Shape, blocks, scratch
 from ...kernels.epilogue import NO_EPILOGUE, Epilogue
 from ...kernels.window import POINTWISE, Window
 from ..ir import OMITTED, Operation, Tensor, format_shape
-from .base import Call, OpVersion, ParameterRole, ScaleConstraint, custom, define, op
+from .base import Call, OpVersion, ParameterRole, ScaleConstraint, custom, define, get_op_def, op
+from .channels import ChannelTracer, trace_layer
+from .joining import Pad
 from .linear import Dense, WeightedLayer
+from .resizing_rules import IMAGE_AXES, ResizedGraph, require_same_axes
 from .site import Site
 from .windows import as_nhwc, sliding_window
 
@@ -102,6 +105,16 @@ class GroupedConv2D(WeightedLayer):
                 call.backend.copy(group_dx, dx_groups[group])
 
 
+def _resize_convolution(resized: ResizedGraph, operation: Operation) -> None:
+    """Refuse a filter that covers its whole input, and so acts as a dense layer."""
+    image, weights = (resized.old_shapes[index] for index in operation.inputs[:2])
+    is_valid = operation.options.get("padding") == "VALID"
+    producer = resized.graph.producers.get(operation.inputs[0])
+    is_padded = producer is not None and get_op_def(producer).is_a(Pad)
+    if is_valid and not is_padded and image[1:3] == weights[1:3] != (1, 1):
+        require_same_axes(resized, operation, IMAGE_AXES)
+
+
 def _contiguous_copy(call: Call, name: str, array: Array) -> Array:
     """Copy `array` into the scratch buffer called `name`, and return the copy."""
     copy = scratch(name, array.shape, array.dtype)
@@ -112,7 +125,14 @@ def _contiguous_copy(call: Call, name: str, array: Array) -> Array:
 _DEPTHWISE_ROLES = {1: ParameterRole.DEPTHWISE_FILTER, 2: ParameterRole.BIAS}
 
 
-@op("DEPTHWISE_CONV_2D", "DepthwiseConv2D", roles=_DEPTHWISE_ROLES, scale=ScaleConstraint.CLAMPING)
+@op(
+    "DEPTHWISE_CONV_2D",
+    "DepthwiseConv2D",
+    roles=_DEPTHWISE_ROLES,
+    scale=ScaleConstraint.CLAMPING,
+    channels=trace_layer,
+    resize=_resize_convolution,
+)
 class DepthwiseConv2D(WeightedLayer):
     """A depthwise convolution. With a depth multiplier, the input's channels are repeated first."""
 
@@ -201,12 +221,27 @@ define(
     _build_conv_2d,
     roles=_CONV_ROLES,
     scale=ScaleConstraint.CLAMPING,
+    channels=trace_layer,
+    resize=_resize_convolution,
 )
 
 
 def _transposed_version(operation: Operation, tensors: Sequence[Tensor]) -> OpVersion:
     """Return the version that a TRANSPOSE_CONV needs: a bias requires version 3."""
     return OpVersion() if operation.input(3) == OMITTED else OpVersion(3, "2.3.0")
+
+
+def _trace_transposed(tracer: ChannelTracer, operation: Operation) -> None:
+    trace_layer(tracer, operation)
+    tracer.count_channels(operation, 0, 3, tracer.get_ids(operation.outputs[0], -1))
+
+
+def _resize_transposed(resized: ResizedGraph, operation: Operation) -> None:
+    shape = resized.read_ints(operation, 0)
+    extents = resized.get_extents(operation.inputs[2])
+    for axis, side in zip(IMAGE_AXES, "hw", strict=True):
+        shape[axis] += (extents[axis].new - extents[axis].old) * operation.options[f"stride_{side}"]
+    resized.set_constant(operation, 0, shape)
 
 
 @op(
@@ -217,6 +252,8 @@ def _transposed_version(operation: Operation, tensors: Sequence[Tensor]) -> OpVe
     scale=ScaleConstraint.FREE,
     version=_transposed_version,
     onert_takes_bias=False,
+    channels=_trace_transposed,
+    resize=_resize_transposed,
 )
 class TransposeConv(WeightedLayer):
     """A transposed convolution. Its inputs are the output shape, filter, data and bias.
@@ -304,5 +341,9 @@ class TransposeConvWithBias(TransposeConv):
 
 _STRUCT_OPTIONS = ("padding", "stride_w", "stride_h")
 custom(
-    "Convolution2DTransposeBias", TransposeConvWithBias, roles=_CONV_ROLES, struct=_STRUCT_OPTIONS
+    "Convolution2DTransposeBias",
+    TransposeConvWithBias,
+    roles=_CONV_ROLES,
+    struct=_STRUCT_OPTIONS,
+    channels=trace_layer,
 )

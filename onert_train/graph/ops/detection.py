@@ -13,8 +13,21 @@ from typing import NamedTuple
 import numpy as np
 
 from ...kernels.arrays import Array
-from ..ir import format_shape
-from .base import OUTPUT, Call, Decision, Op, ScaleConstraint, TensorSpec, custom, define
+from ..ir import Operation, format_shape
+from ..storage import real_values
+from .base import (
+    OUTPUT,
+    Call,
+    Decision,
+    Op,
+    ScaleConstraint,
+    TensorSpec,
+    custom,
+    define,
+    find_stored_tensor,
+)
+from .grids import find_levels, resize_anchors
+from .resizing_rules import ResizedGraph, refuse
 from .site import Site
 
 
@@ -174,9 +187,18 @@ class DetectionPostProcess(Op):
             np.add.at(dclass_scores[:, 0], index, dscores[lanes, 0, rows])
 
 
+def _resize_post_process(resized: ResizedGraph, operation: Operation) -> None:
+    levels = find_levels(resized, resized.get_extents(operation.inputs[0])[1])
+    anchors = resized.graph.tensors[find_stored_tensor(resized.graph, operation.inputs[2])]
+    if levels is None or anchors.data is None:
+        refuse(operation, "its anchors are not a constant with a grid for each feature map")
+    resized.set_constant(operation, 2, resize_anchors(real_values(anchors), levels, resized.size))
+
+
 custom(
     "TFLite_Detection_PostProcess",
     DetectionPostProcess,
+    resize=_resize_post_process,
     scale=ScaleConstraint.FIXED_OUTPUT,  # Only its inputs' quantization may change.
     decision=Decision.DETECTIONS,  # Marks the model as a detector that selects its own boxes.
 )

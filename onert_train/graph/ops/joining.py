@@ -11,7 +11,7 @@ from itertools import accumulate, chain
 import numpy as np
 
 from ...kernels.arrays import Array, Shape
-from ..ir import format_shape
+from ..ir import Operation, format_shape
 from .base import (
     ActivationFusion,
     Call,
@@ -20,10 +20,13 @@ from .base import (
     ScaleConstraint,
     TensorSpec,
     ValueEffect,
+    get_op_def,
     index_along,
     op,
     replace_axis,
 )
+from .channels import ChannelTracer, pass_last_axis, trace_extension
+from .resizing_rules import Extent, ResizedGraph
 from .site import Site
 
 
@@ -44,7 +47,38 @@ class Placement(Op):
                 call.backend.copy(call.dy[place], dx)
 
 
-@op("CONCATENATION", "Concat", scale=ScaleConstraint.SAME, fusing=ActivationFusion.NEVER)
+def _trace_concatenation(tracer: ChannelTracer, operation: Operation) -> None:
+    traced = [tracer.channels[index] for index in operation.inputs if index in tracer.channels]
+    if not traced:
+        return
+    output = operation.outputs[0]
+    axis = traced[0].axis
+    parts = [tracer.get_ids(index, axis) for index in operation.inputs]
+    if axis == operation.options.get("axis", 0) % len(tracer.shapes[output]):
+        tracer.set_ids(output, axis, np.concatenate(parts))
+        return
+    for part in parts[1:]:
+        tracer.tie(parts[0], part)
+    tracer.set_ids(output, axis, parts[0])
+
+
+def _record_pieces(resized: ResizedGraph, operation: Operation) -> None:
+    """Remember what the joined axis is made of, since a detector joins its levels this way."""
+    axis = operation.options.get("axis", 0)
+    pieces = [resized.get_extents(index)[axis] for index in operation.inputs]
+    joined = Extent(sum(piece.old for piece in pieces), sum(piece.new for piece in pieces))
+    if joined.old != joined.new:
+        resized.pieces[joined] = pieces
+
+
+@op(
+    "CONCATENATION",
+    "Concat",
+    scale=ScaleConstraint.SAME,
+    fusing=ActivationFusion.NEVER,
+    channels=_trace_concatenation,
+    resize=_record_pieces,
+)
 class Concatenation(Placement):
     """Joins tensors along an existing axis."""
 
@@ -99,8 +133,22 @@ def _fill_value_gradient(call: Call, interior: tuple[int | slice, ...]) -> None:
     call.dx.reshape(-1)[...] = border.reshape(len(border), -1).sum(axis=1)
 
 
-@op("PAD", "Pad", static=[1], scale=ScaleConstraint.SAME)
-@op("PADV2", "Pad", static=[1], scale=ScaleConstraint.SAME)
+def _trace_pad(tracer: ChannelTracer, operation: Operation) -> None:
+    """Trace a padding, which may add channels to widen a residual connection, as in BlazeFace."""
+    channels = tracer.channels.get(operation.inputs[0])
+    amounts = tracer.read_ints(operation, 1)
+    if not (channels and amounts):
+        tracer.keep(operation.inputs)
+        return
+    axis, ids = channels
+    before, after = map(tracer.create_ids, amounts[2 * axis : 2 * axis + 2])
+    tracer.count_channels(operation, 1, 2 * axis, before)
+    tracer.count_channels(operation, 1, 2 * axis + 1, after)
+    tracer.set_ids(operation.outputs[0], axis, np.concatenate([before, ids, after]))
+
+
+@op("PAD", "Pad", static=[1], scale=ScaleConstraint.SAME, channels=_trace_pad)
+@op("PADV2", "Pad", static=[1], scale=ScaleConstraint.SAME, channels=_trace_pad)
 class Pad(Placement):
     """Pads with zeros, or with the scalar at input 2."""
 
@@ -179,7 +227,14 @@ class Dilate(InteriorPad):
         self.configure(site, 2, [0] * len(between), [0] * len(between), between)
 
 
-@op("TILE", "Tile", static=[1], scale=ScaleConstraint.SAME, effect=ValueEffect.COPY)
+@op(
+    "TILE",
+    "Tile",
+    static=[1],
+    scale=ScaleConstraint.SAME,
+    effect=ValueEffect.COPY,
+    channels=trace_extension,
+)
 class Tile(Op):
     """Repeats a tensor along each axis, like `np.tile`."""
 
@@ -253,7 +308,34 @@ class _SpaceBatchOp(Op):
         images[...] = inner
 
 
-@op("SPACE_TO_BATCH_ND", "SpaceToBatchND", static=[1, 2], scale=ScaleConstraint.SAME)
+def _resize_space_to_batch(resized: ResizedGraph, operation: Operation) -> None:
+    """Pad the ends just enough that the blocks divide the new size, as a dilated layer needs."""
+    blocks = resized.read_ints(operation, 1)
+    paddings = resized.read_ints(operation, 2)
+    extents = resized.get_extents(operation.inputs[0])[1:]
+    for block, padding, extent in zip(blocks, paddings, extents, strict=False):
+        padding[1] = padding[0] + -(extent.new + 2 * padding[0]) % block
+    resized.set_constant(operation, 2, paddings)
+
+
+def _resize_batch_to_space(resized: ResizedGraph, operation: Operation) -> None:
+    """Crop as much more from the ends as the matching SpaceToBatchND now pads."""
+    source: Operation | None = operation
+    while source and not get_op_def(source).is_a(SpaceToBatch):
+        source = resized.graph.producers.get(source.inputs[0])
+    if source and (source.index, 2) in resized.constants:
+        growth = resized.constants[source.index, 2] - resized.read_ints(source, 2)
+        resized.set_constant(operation, 2, resized.read_ints(operation, 2) + growth)
+
+
+@op(
+    "SPACE_TO_BATCH_ND",
+    "SpaceToBatchND",
+    static=[1, 2],
+    scale=ScaleConstraint.SAME,
+    channels=pass_last_axis,
+    resize=_resize_space_to_batch,
+)
 class SpaceToBatch(_SpaceBatchOp):
     """Pads images, and moves each position within a block to the batch axis."""
 
@@ -269,7 +351,14 @@ class SpaceToBatch(_SpaceBatchOp):
         self.to_space(call.dy, call.dx)
 
 
-@op("BATCH_TO_SPACE_ND", "BatchToSpaceND", static=[1, 2], scale=ScaleConstraint.SAME)
+@op(
+    "BATCH_TO_SPACE_ND",
+    "BatchToSpaceND",
+    static=[1, 2],
+    scale=ScaleConstraint.SAME,
+    channels=pass_last_axis,
+    resize=_resize_batch_to_space,
+)
 class BatchToSpace(_SpaceBatchOp):
     """Interleaves images of a batch into blocks, and crops the result."""
 

@@ -31,6 +31,8 @@ from .base import (
     op,
     with_rank,
 )
+from .channels import trace_layer
+from .resizing_rules import ResizedGraph, require_same_axes
 from .site import Site
 
 # From this many rows, packing the filters for each micro-batch costs next to nothing.
@@ -206,6 +208,13 @@ def integer_bias_type(
 _DENSE_ROLES = {0: ParameterRole.MATRIX, 1: ParameterRole.FILTER, 2: ParameterRole.BIAS}
 
 
+def _resize_dense(resized: ResizedGraph, operation: Operation) -> None:
+    """Refuse a change to the features, including any axes that the layer flattens into them."""
+    data, weights = (resized.old_shapes[index] for index in operation.inputs[:2])
+    axes = [axis for axis in range(len(data)) if math.prod(data[axis:]) <= weights[-1]]
+    require_same_axes(resized, operation, axes)
+
+
 def make_dense_operation(index: int, data: int, weights: int, output: int) -> Operation:
     """Return a new FULLY_CONNECTED without a bias, for a graph edit."""
     return Operation(index, "FULLY_CONNECTED", (data, weights), (output,), {})
@@ -215,6 +224,8 @@ def make_dense_operation(index: int, data: int, weights: int, output: int) -> Op
     "FULLY_CONNECTED",
     "FullyConnected",
     roles=_DENSE_ROLES,
+    channels=trace_layer,
+    resize=_resize_dense,
     scale=ScaleConstraint.CLAMPING,
     fusing=ActivationFusion.ALWAYS,
 )

@@ -10,8 +10,9 @@ import numpy as np
 
 from ...errors import DataError
 from ...kernels.arrays import Array, Shape
-from ..ir import format_shape
+from ..ir import Operation, format_shape
 from .base import Call, Op, ParameterRole, Row, ScaleConstraint, TensorSpec, ValueEffect, op
+from .resizing_rules import ResizedGraph, require_same_axes
 from .site import Site
 
 
@@ -96,9 +97,14 @@ class Lookup(Op):
         return self._gradient_rows(call) * self.table[3], self.table[3]
 
 
+def _resize_gather(resized: ResizedGraph, operation: Operation) -> None:
+    require_same_axes(resized, operation, [operation.options.get("axis", 0)])
+
+
 @op(
     "GATHER",
     "Gather",
+    resize=_resize_gather,
     roles={0: ParameterRole.EMBEDDING},
     scale=ScaleConstraint.SAME,
     effect=ValueEffect.COPY,
@@ -130,7 +136,13 @@ class Gather(Lookup):
         return [rows[index] for index in self.picked]
 
 
-@op("GATHER_ND", "GatherNd", roles={0: ParameterRole.EMBEDDING}, scale=ScaleConstraint.SAME)
+@op(
+    "GATHER_ND",
+    "GatherNd",
+    roles={0: ParameterRole.EMBEDDING},
+    scale=ScaleConstraint.SAME,
+    resize=require_same_axes,
+)
 class GatherNd(Lookup):
     """Selects slices at N-dimensional indices, like `tf.gather_nd`."""
 

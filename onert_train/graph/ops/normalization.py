@@ -11,7 +11,7 @@ import numpy as np
 from ...kernels.arrays import Array, Shape, scratch
 from ...kernels.reduce import sum_to
 from ...kernels.special import sum_last
-from ..ir import format_shape
+from ..ir import Operation, format_shape
 from .arithmetic import Broadcasting
 from .base import (
     OUTPUT,
@@ -26,6 +26,7 @@ from .base import (
     op,
     with_rank,
 )
+from .channels import ChannelTracer, tie_operands
 from .site import Site
 
 
@@ -102,7 +103,20 @@ class Norm(Op):
                 dx -= self._mean(dx)
 
 
-@op("INSTANCE_NORM", "InstanceNorm", roles={1: ParameterRole.SCALE, 2: ParameterRole.OFFSET})
+def _trace_instance_norm(tracer: ChannelTracer, operation: Operation) -> None:
+    if len(tracer.shapes[operation.inputs[0]]) == 4:  # With three axes, the channels are second.
+        tracer.get_ids(operation.inputs[0], -1)  # Keeps any channels on another axis.
+        tie_operands(tracer, operation)
+    else:
+        tracer.keep(operation.inputs)
+
+
+@op(
+    "INSTANCE_NORM",
+    "InstanceNorm",
+    roles={1: ParameterRole.SCALE, 2: ParameterRole.OFFSET},
+    channels=_trace_instance_norm,
+)
 class InstanceNorm(Norm):
     """Normalizes each channel of each sample over its spatial axes."""
 
@@ -175,6 +189,7 @@ define(
     "L2_NORMALIZATION",
     "L2Normalization",
     is_activation=True,
+    interval=lambda _: (-1, 1),
     scale=ScaleConstraint.FIXED_OUTPUT,
     fusing=ActivationFusion.NEVER,
 )

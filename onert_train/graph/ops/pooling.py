@@ -13,7 +13,10 @@ from ...kernels.arrays import Array, scratch
 from ...kernels.epilogue import NO_EPILOGUE
 from ...kernels.reduce import sum_to
 from ..intervals import keep_interval
+from ..ir import Operation
 from .base import OUTPUT, Call, Op, ScaleConstraint, TensorSpec, op
+from .channels import pass_last_axis
+from .resizing_rules import IMAGE_AXES, ResizedGraph
 from .site import Site
 from .windows import as_nhwc, sliding_window
 
@@ -29,7 +32,24 @@ class Pool(Op):
         self.outputs = [TensorSpec((x.shape[0], *size, x.shape[3]), x.dtype)]
 
 
-@op("MAX_POOL_2D", "MaxPool2D", scale=ScaleConstraint.SAME, interval=keep_interval)
+def _resize_pool(resized: ResizedGraph, operation: Operation) -> None:
+    """Let a global pooling, which leaves one cell, cover the new size."""
+    if resized.old_shapes[operation.outputs[0]][1:3] != (1, 1):
+        return
+    extents = resized.get_extents(operation.inputs[0])
+    for axis, side in zip(IMAGE_AXES, "hw", strict=True):
+        resized.set_options(operation, **{f"filter_{side}": extents[axis].new, f"stride_{side}": 1})
+    resized.set_options(operation, padding="VALID")
+
+
+@op(
+    "MAX_POOL_2D",
+    "MaxPool2D",
+    scale=ScaleConstraint.SAME,
+    interval=keep_interval,
+    channels=pass_last_axis,
+    resize=_resize_pool,
+)
 class MaxPool2D(Pool):
     """Max pooling. The gradient goes to the first maximum of each window."""
 
@@ -48,7 +68,14 @@ class MaxPool2D(Pool):
         call.backend.max_pool_gradient(x, y, dy, dx, self.window, call.epilogue)
 
 
-@op("AVERAGE_POOL_2D", "AvgPool2D", scale=ScaleConstraint.SAME, interval=keep_interval)
+@op(
+    "AVERAGE_POOL_2D",
+    "AvgPool2D",
+    scale=ScaleConstraint.SAME,
+    interval=keep_interval,
+    channels=pass_last_axis,
+    resize=_resize_pool,
+)
 class AveragePool2D(Pool):
     """Average pooling, which leaves padding out of the count.
 
@@ -118,7 +145,7 @@ class AveragePool2D(Pool):
         self.average_gradient(call, call.dy)
 
 
-@op("L2_POOL_2D", "L2Pool2D")
+@op("L2_POOL_2D", "L2Pool2D", channels=pass_last_axis, resize=_resize_pool)
 class L2Pool2D(AveragePool2D):
     """Outputs the root mean square of each window."""
 

@@ -27,6 +27,8 @@ from .base import (
     op,
     replace_axis,
 )
+from .channels import ChannelTracer
+from .resizing_rules import ResizedGraph, require_same_axes
 from .site import Site
 
 
@@ -56,7 +58,31 @@ class Reduction(Op):
         self.ufunc.reduce(call.x, axis=self.axes, keepdims=True, out=self.with_reduced_axes(call.y))
 
 
-@op("SUM", "ReduceSUM", static=[1], scale=ScaleConstraint.FREE)
+def _trace_reduction(tracer: ChannelTracer, operation: Operation) -> None:
+    source = operation.inputs[0]
+    channels = tracer.channels.get(source)
+    listed = tracer.read_ints(operation, 1)
+    axes = {axis % len(tracer.shapes[source]) for axis in listed or ()} if channels else set()
+    if not channels or listed is None or channels.axis in axes:
+        tracer.keep([source])
+        return
+    dropped = 0 if operation.options.get("keep_dims") else sum(a < channels.axis for a in axes)
+    tracer.set_ids(operation.outputs[0], channels.axis - dropped, channels.ids)
+
+
+def _require_same_reduced_axes(resized: ResizedGraph, operation: Operation) -> None:
+    """Refuse a change to the axes whose length a sum or an index depends on."""
+    require_same_axes(resized, operation, resized.read_ints(operation, 1).ravel().tolist())
+
+
+@op(
+    "SUM",
+    "ReduceSUM",
+    static=[1],
+    scale=ScaleConstraint.FREE,
+    channels=_trace_reduction,
+    resize=_require_same_reduced_axes,
+)
 class Sum(Reduction):
     """Sums along static axes."""
 
@@ -72,7 +98,14 @@ def make_mean_operation(index: int, data: int, axes: int, output: int) -> Operat
     return Operation(index, "MEAN", (data, axes), (output,), {})
 
 
-@op("MEAN", "ReduceMean", static=[1], scale=ScaleConstraint.FREE, interval=keep_interval)
+@op(
+    "MEAN",
+    "ReduceMean",
+    static=[1],
+    scale=ScaleConstraint.FREE,
+    interval=keep_interval,
+    channels=_trace_reduction,
+)
 class Mean(Sum):
     """Averages along static axes."""
 
@@ -122,6 +155,7 @@ define(
     "REDUCE_MAX",
     "ReduceMax",
     partial(ReduceExtreme, ufunc=np.maximum),
+    channels=_trace_reduction,
     static=[1],
     scale=ScaleConstraint.SAME,
 )
@@ -129,6 +163,7 @@ define(
     "REDUCE_MIN",
     "ReduceMin",
     partial(ReduceExtreme, ufunc=np.minimum),
+    channels=_trace_reduction,
     static=[1],
     scale=ScaleConstraint.SAME,
 )
@@ -165,12 +200,23 @@ for _kind, _find, _decision in (
     ("ARG_MIN", np.argmin, Decision.ARGMIN),
 ):
     _traits = Traits(
-        static=[1], gradient=False, scale=ScaleConstraint.FIXED_OUTPUT, decision=_decision
+        static=[1],
+        gradient=False,
+        scale=ScaleConstraint.FIXED_OUTPUT,
+        decision=_decision,
+        resize=_require_same_reduced_axes,
     )
     define(_kind, "ArgMinMax", partial(ArgExtreme, find=_find), **_traits)
 
 
-@op("TOPK_V2", "TopKV2", static=[1], decision=Decision.ARGMAX, scale=ScaleConstraint.SAME)
+@op(
+    "TOPK_V2",
+    "TopKV2",
+    static=[1],
+    decision=Decision.ARGMAX,
+    scale=ScaleConstraint.SAME,
+    resize=partial(require_same_axes, axes=[-1]),
+)
 class TopK(Ranking):
     """Outputs the k largest values on the last axis, and their indices. Ties stay in order."""
 

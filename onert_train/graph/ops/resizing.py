@@ -13,8 +13,10 @@ import numpy as np
 from ...kernels.arrays import Array
 from ...kernels.resample import AxisMap
 from ..intervals import keep_interval
-from ..ir import format_shape
+from ..ir import Operation, format_shape
 from .base import Call, Op, ScaleConstraint, TensorSpec, op
+from .channels import pass_last_axis, trace_extension
+from .resizing_rules import IMAGE_AXES, ResizedGraph
 from .site import Site
 
 
@@ -59,7 +61,7 @@ class Resampling(Op):
         call.dx[...] = array
 
 
-@op("MIRROR_PAD", "MirrorPad", static=[1], scale=ScaleConstraint.SAME)
+@op("MIRROR_PAD", "MirrorPad", static=[1], scale=ScaleConstraint.SAME, channels=trace_extension)
 class MirrorPad(Resampling):
     """Pads by mirroring. REFLECT does not repeat the edge element, and SYMMETRIC does."""
 
@@ -108,10 +110,26 @@ class Resize(Resampling):
         return (np.arange(output_size, dtype=np.float32) + self.pixel_offset) * scale
 
 
+def _follow_size(resized: ResizedGraph, operation: Operation) -> None:
+    """Resize to the new size of the feature map that had the old size, or else as much."""
+    size = resized.read_ints(operation, 1)
+    extents = resized.get_extents(operation.inputs[0])
+    for position, axis in enumerate(IMAGE_AXES):
+        old, new = extents[axis]
+        if size[position] == old:
+            size[position] = new
+        else:
+            scaled = max(1, round(size[position] * new / old))
+            size[position] = resized.feature_sizes[position].get(size[position], scaled)
+    resized.set_constant(operation, 1, size)
+
+
 @op(
     "RESIZE_BILINEAR",
     "ResizeBilinear",
     static=[1],
+    channels=pass_last_axis,
+    resize=_follow_size,
     scale=ScaleConstraint.SAME,
     interval=keep_interval,
 )
@@ -136,6 +154,8 @@ class ResizeBilinear(Resize):
     "RESIZE_NEAREST_NEIGHBOR",
     "ResizeNearestNeighbor",
     static=[1],
+    channels=pass_last_axis,
+    resize=_follow_size,
     scale=ScaleConstraint.SAME,
     interval=keep_interval,
 )

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...kernels.arrays import Array, Shape
 from ..intervals import keep_interval
-from ..ir import format_shape
+from ..ir import Operation, format_shape
 from ..value import Value
 from .base import (
     Call,
@@ -26,6 +26,8 @@ from .base import (
     op,
     replace_axis,
 )
+from .channels import ChannelTracer, split_ids
+from .resizing_rules import ResizedGraph, require_same_axes
 from .site import Site
 
 Index = tuple[int | slice | EllipsisType | None, ...]
@@ -91,7 +93,36 @@ class Selection(Op):
                 call.backend.copy(dy.reshape(part.shape), part)
 
 
-@op("SLICE", "Slice", static=[1, 2], scale=ScaleConstraint.SAME, effect=ValueEffect.COPY)
+def _trace_slice(tracer: ChannelTracer, operation: Operation) -> None:
+    channels = tracer.channels.get(operation.inputs[0])
+    begin, sizes = tracer.read_ints(operation, 1), tracer.read_ints(operation, 2)
+    if not (channels and begin and sizes):
+        tracer.keep(operation.inputs)
+        return
+    axis, ids = channels
+    selected = ids[begin[axis] :][: tracer.shapes[operation.outputs[0]][axis]]
+    tracer.count_channels(operation, 1, axis, ids[: begin[axis]])
+    if sizes[axis] != -1:
+        tracer.count_channels(operation, 2, axis, selected)
+    tracer.set_ids(operation.outputs[0], axis, selected)
+
+
+def _resize_slice(resized: ResizedGraph, operation: Operation) -> None:
+    """Keep the margins that a slice cuts off."""
+    sizes = resized.read_ints(operation, 2)
+    growth = [new - old for old, new in resized.get_extents(operation.inputs[0])]
+    resized.set_constant(operation, 2, np.where(sizes == -1, -1, sizes + growth))
+
+
+@op(
+    "SLICE",
+    "Slice",
+    static=[1, 2],
+    scale=ScaleConstraint.SAME,
+    effect=ValueEffect.COPY,
+    channels=_trace_slice,
+    resize=_resize_slice,
+)
 class Slice(Selection):
     """Slices by a static begin and size. A size of -1 means the rest of the axis."""
 
@@ -110,9 +141,54 @@ class Slice(Selection):
         self.select_one(x, tuple(index))
 
 
+def _keeps_axes(operation: Operation) -> bool:
+    """Return whether each of a strided slice's ranges is a plain one, for the axis at its place."""
+    names = ("ellipsis_mask", "new_axis_mask", "shrink_axis_mask", "offset")
+    return not any(map(operation.options.get, names))
+
+
+def _trace_strided_slice(tracer: ChannelTracer, operation: Operation) -> None:
+    channels = tracer.channels.get(operation.inputs[0])
+    begin, end, strides = (tracer.read_ints(operation, slot) for slot in (1, 2, 3))
+    if not (channels and begin and end and strides and _keeps_axes(operation)):
+        tracer.keep(operation.inputs)
+        return
+    axis, ids = channels
+    if axis < len(strides):
+        if strides[axis] != 1:
+            tracer.keep(operation.inputs)
+            return
+        bounds: list[int | None] = []
+        for slot, name, values in (1, "begin", begin), (2, "end", end):
+            is_masked = operation.options.get(f"{name}_mask", 0) >> axis & 1
+            bounds.append(None if is_masked else values[axis])
+            if values[axis] < 0 and not is_masked:
+                tracer.keep_ids(ids[values[axis] :])  # It counts from the end.
+            elif not is_masked:
+                tracer.count_channels(operation, slot, axis, ids[: values[axis]])
+        ids = ids[slice(*bounds)]
+    tracer.set_ids(operation.outputs[0], axis, ids)
+
+
+def _resize_strided_slice(resized: ResizedGraph, operation: Operation) -> None:
+    """Keep the margin that an explicit end leaves."""
+    end = resized.read_ints(operation, 2)
+    extents = resized.get_extents(operation.inputs[0])
+    for axis in resized.list_changed_axes(operation.inputs[0]):
+        is_masked = operation.options.get("end_mask", 0) >> axis & 1
+        if axis >= len(end) or is_masked or end[axis] < 0:
+            continue
+        if operation.options.get("ellipsis_mask") or operation.options.get("new_axis_mask"):
+            require_same_axes(resized, operation)
+        end[axis] = min(end[axis], extents[axis].old) + extents[axis].new - extents[axis].old
+    resized.set_constant(operation, 2, end)
+
+
 @op(
     "STRIDED_SLICE",
     "StridedSlice",
+    channels=_trace_strided_slice,
+    resize=_resize_strided_slice,
     static=[1, 2, 3],
     scale=ScaleConstraint.SAME,
     effect=ValueEffect.COPY,
@@ -162,7 +238,29 @@ class Splitting(Selection):
         self.select(x, [index_along(axis, slice(*span)) for span in spans])
 
 
-@op("SPLIT", "Split", static=[0], scale=ScaleConstraint.SAME)
+def _trace_split(tracer: ChannelTracer, operation: Operation) -> None:
+    axis = tracer.read_ints(operation, 0)
+    if axis is None:
+        tracer.keep(operation.inputs)
+        return
+    parts = split_ids(tracer, operation.inputs[1], axis[0], operation.outputs)
+    for part in parts[1:]:  # The parts must stay equally large.
+        tracer.tie(parts[0], part)
+
+
+def _trace_split_v(tracer: ChannelTracer, operation: Operation) -> None:
+    sizes, axis = tracer.read_ints(operation, 1), tracer.read_ints(operation, 2)
+    if sizes is None or axis is None:
+        tracer.keep(operation.inputs)
+        return
+    for position, part in enumerate(
+        split_ids(tracer, operation.inputs[0], axis[0], operation.outputs)
+    ):
+        if sizes[position] != -1:
+            tracer.count_channels(operation, 1, position, part)
+
+
+@op("SPLIT", "Split", static=[0], scale=ScaleConstraint.SAME, channels=_trace_split)
 class Split(Splitting):
     """Splits input 1 into equal parts along the axis in input 0."""
 
@@ -178,7 +276,7 @@ class Split(Splitting):
         self.split(x, axis, [x.shape[axis] // count] * count)
 
 
-@op("SPLIT_V", "SplitV", static=[1, 2], scale=ScaleConstraint.SAME)
+@op("SPLIT_V", "SplitV", static=[1, 2], scale=ScaleConstraint.SAME, channels=_trace_split_v)
 class SplitV(Splitting):
     """Splits into parts of static sizes. One size may be -1, which takes the rest."""
 
@@ -234,6 +332,16 @@ class Transpose(Permutation):
         super().__init__(x, x.shape, order, tuple(x.shape[axis] for axis in order))
 
 
+def _trace_transpose(tracer: ChannelTracer, operation: Operation) -> None:
+    channels = tracer.channels.get(operation.inputs[0])
+    order = tracer.read_ints(operation, 1)
+    if channels and order:
+        axes = [axis % len(order) for axis in order]
+        tracer.set_ids(operation.outputs[0], axes.index(channels.axis), channels.ids)
+    else:
+        tracer.keep(operation.inputs)
+
+
 @op(
     "TRANSPOSE",
     "Transpose",
@@ -241,6 +349,7 @@ class Transpose(Permutation):
     scale=ScaleConstraint.SAME,
     effect=ValueEffect.COPY,
     interval=keep_interval,
+    channels=_trace_transpose,
 )
 class _TransposeFromFile(Transpose):
     """The TRANSPOSE operator. An empty permutation reverses the axes."""

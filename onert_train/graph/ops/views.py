@@ -7,9 +7,13 @@ whether integer kernels need the SAME quantization on input and output, or leave
 
 import math
 
+import numpy as np
+
 from ...kernels.arrays import Shape
 from ..ir import Operation, format_shape
 from .base import Call, Op, ScaleConstraint, TensorSpec, ValueEffect, define, op
+from .channels import ChannelTracer, pass_channels, trace_view
+from .resizing_rules import ResizedGraph, follow_reshape
 from .site import Site
 
 
@@ -32,10 +36,27 @@ class View(Op):
 
 
 # Quantized tensors are computed as floats too, so these two only pass their input on.
-define("QUANTIZE", "Quantize", View, scale=ScaleConstraint.FREE, effect=ValueEffect.ENCODE)
 define(
-    "DEQUANTIZE", "Dequantize", View, scale=ScaleConstraint.FLOAT_OUTPUT, effect=ValueEffect.DECODE
+    "QUANTIZE",
+    "Quantize",
+    View,
+    scale=ScaleConstraint.FREE,
+    effect=ValueEffect.ENCODE,
+    channels=pass_channels,
 )
+define(
+    "DEQUANTIZE",
+    "Dequantize",
+    View,
+    scale=ScaleConstraint.FLOAT_OUTPUT,
+    effect=ValueEffect.DECODE,
+    channels=pass_channels,
+)
+
+
+def make_quantize_operation(index: int, source: int, output: int) -> Operation:
+    """Return a new QUANTIZE operation for a graph edit. It also converts between integer types."""
+    return Operation(index, "QUANTIZE", (source,), (output,))
 
 
 def make_dequantize_operation(index: int, stored: int, output: int) -> Operation:
@@ -48,7 +69,28 @@ class Densify(View):
     """Expands a sparse constant. The output keeps the input's quantization, even per channel."""
 
 
-@op("RESHAPE", "Reshape", static=[1], scale=ScaleConstraint.SAME, effect=ValueEffect.RESHAPE)
+def _trace_reshape(tracer: ChannelTracer, operation: Operation) -> None:
+    trace_view(tracer, operation)
+    if channels := tracer.channels.get(operation.outputs[0]):
+        sizes = tracer.read_ints(operation, 1)
+        if sizes is None or sizes[channels.axis] != -1:
+            tracer.count_channels(operation, 1, channels.axis, channels.ids)
+
+
+def _resize_reshape(resized: ResizedGraph, operation: Operation) -> None:
+    old = resized.read_ints(operation, 1)
+    resized.set_constant(operation, 1, np.where(old == -1, -1, follow_reshape(resized, operation)))
+
+
+@op(
+    "RESHAPE",
+    "Reshape",
+    static=[1],
+    resize=_resize_reshape,
+    channels=_trace_reshape,
+    scale=ScaleConstraint.SAME,
+    effect=ValueEffect.RESHAPE,
+)
 class Reshape(View):
     """Reshapes to the static shape in input 1 or in the option `new_shape`. One size may be -1."""
 
@@ -74,7 +116,13 @@ class Reshape(View):
         super().__init__(site, shape)
 
 
-@op("SQUEEZE", "Squeeze", scale=ScaleConstraint.SAME, effect=ValueEffect.RESHAPE)
+@op(
+    "SQUEEZE",
+    "Squeeze",
+    scale=ScaleConstraint.SAME,
+    effect=ValueEffect.RESHAPE,
+    channels=trace_view,
+)
 class Squeeze(View):
     """Removes the listed axes of length 1, or all of them."""
 
@@ -90,7 +138,14 @@ class Squeeze(View):
         super().__init__(site, tuple(n for i, n in enumerate(shape) if n != 1 or i not in axes))
 
 
-@op("EXPAND_DIMS", "ExpandDims", static=[1], scale=ScaleConstraint.SAME, effect=ValueEffect.RESHAPE)
+@op(
+    "EXPAND_DIMS",
+    "ExpandDims",
+    static=[1],
+    scale=ScaleConstraint.SAME,
+    effect=ValueEffect.RESHAPE,
+    channels=trace_view,
+)
 class ExpandDims(View):
     """Inserts an axis of length 1."""
 

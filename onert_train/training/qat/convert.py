@@ -11,6 +11,8 @@ from ...analysis.layers import iter_layers
 from ...analysis.model_info import ModelInfo
 from ...compiler.observers import MIN_MAX_OBSERVER
 from ...data.dataset import Dataset
+from ...data.image.column import ImageColumn
+from ...data.image.feed import ImageFeed
 from ...errors import DataError, DivergedError, SettingsError
 from ...graph.ops import get_op_def
 from ...machine import format_size
@@ -24,11 +26,13 @@ from ...tasks.base import TaskContext
 from ...tasks.bound_task import make_sampler
 from ...tasks.distillation.teacher import Teacher, open_teacher
 from ...tasks.inputs.binding import bind_inputs
+from ...tasks.inputs.normalization import compute_pixel_range
 from ...tasks.outputs.class_names import format_list
 from ...tasks.selection import count_synthetic_samples
 from ...transforms.entry_point import select_entry_point
+from ...transforms.quantization.full_integer import ActivationRanges, list_float_operators
+from ...transforms.quantization.io_types import convert_io, prepare_for_io_type, record_pixel_ranges
 from ...transforms.quantization.post_training import (
-    ActivationRanges,
     quantize_model,
     reload_as_float32,
     require_float_tflite,
@@ -37,6 +41,7 @@ from ..config import Hardware
 from ..setup import TrainingSetup, prepare_run
 
 _CALIBRATION_SAMPLES = 512
+_TRIAL_SAMPLES = 4
 
 
 def require_quantizable(context: TaskContext) -> None:
@@ -59,12 +64,8 @@ def prepare_quantized_run(context: TaskContext) -> tuple[TrainingSetup, Settings
     settings, notifier = context.settings, context.notifier
     mode = settings.quantize
     assert mode is not None
-    entry_point = settings.signature, tuple(settings.state)
     quantizes_activations = mode == "int8"
-    float_model = ModelInfo(select_entry_point(reload_as_float32(context.state), *entry_point))
-    ranges = _calibrate(float_model, context.dataset, settings) if quantizes_activations else {}
-    quantized = select_entry_point(quantize_model(float_model.state, mode, ranges), *entry_point)
-
+    float_model, quantized = _convert(context, _CALIBRATION_SAMPLES)
     _report_file_size(context.state, quantized, mode, notifier)
     if operators := _list_float_operators(quantized, quantizes_activations):
         names = format_list(dict.fromkeys(operators))
@@ -87,14 +88,58 @@ def prepare_quantized_run(context: TaskContext) -> tuple[TrainingSetup, Settings
     return replace(setup, float_source=float_model.state), replace(settings, keep_best=True)
 
 
-def _calibrate(model: ModelInfo, dataset: Dataset, settings: Settings) -> ActivationRanges:
+def _convert(context: TaskContext, num_samples: int) -> tuple[ModelInfo, ModelState]:
+    """Return the float model, and its conversion with ranges from this many samples."""
+    settings = context.settings
+    assert settings.quantize is not None
+    entry_point = settings.signature, tuple(settings.state)
+    state = reload_as_float32(context.state)
+    io_type = None if settings.io_type == "float32" else settings.io_type
+    if io_type:
+        state = prepare_for_io_type(state, io_type)
+    float_model = ModelInfo(select_entry_point(state, *entry_point))
+    ranges: ActivationRanges = {}
+    if settings.quantize == "int8":
+        ranges = _calibrate(float_model, context.dataset, settings, num_samples)
+    quantized = quantize_model(float_model.state, settings.quantize, ranges, settings.per_tensor)
+    if io_type:
+        quantized = convert_io(quantized, io_type, {})
+    return float_model, select_entry_point(quantized, *entry_point)
+
+
+def convert_for_trial(context: TaskContext) -> ModelState:
+    """Return a quick conversion of the model, which has the costs of the real one."""
+    _, quantized = _convert(context, _TRIAL_SAMPLES)
+    return quantized
+
+
+def convert_quantized_io(context: TaskContext) -> ModelState:
+    """Return a model that is quantized already, with the inputs and outputs of `--io-type`."""
+    settings = context.settings
+    assert settings.io_type is not None
+    state = context.state
+    has_images = any(isinstance(column, ImageColumn) for _, column in context.dataset.inputs)
+    if has_images and settings.io_type == "float32":
+        state = record_pixel_ranges(state)
+    state = prepare_for_io_type(state, settings.io_type)
+    ranges: ActivationRanges = {}
+    has_float_operators = settings.io_type != "float32" and list_float_operators(state.graph)
+    if has_float_operators and not count_synthetic_samples(context):
+        model = ModelInfo(select_entry_point(state, settings.signature, tuple(settings.state)))
+        ranges = _calibrate(model, context.dataset, settings, _CALIBRATION_SAMPLES)
+    return convert_io(state, settings.io_type, ranges)
+
+
+def _calibrate(
+    model: ModelInfo, dataset: Dataset, settings: Settings, num_samples: int
+) -> ActivationRanges:
     """Return the minimum and maximum of each float tensor over a sample of the data."""
     graph = model.state.graph
     hardware = Hardware.from_settings(settings)
     inputs = bind_inputs(model, graph.outputs, dataset, SILENT)
     # Each window of a long recording counts as a sample.
     sampler = make_sampler(inputs.feeds, dataset).split_into_parts()
-    sampler = sampler.random_subset(_CALIBRATION_SAMPLES, settings.seed + Subsample.CALIBRATION)
+    sampler = sampler.random_subset(num_samples, settings.seed + Subsample.CALIBRATION)
     executable = Executable(graph, inputs.ports, sampler, hardware.make_limits(settings.batch_size))
     observers = {
         index: MIN_MAX_OBSERVER for index, tensor in enumerate(graph.tensors) if tensor.is_real
@@ -105,6 +150,9 @@ def _calibrate(model: ModelInfo, dataset: Dataset, settings: Settings) -> Activa
         if not np.isfinite(values).all():
             raise DivergedError(f"{graph.describe(index)} is not finite for some of the samples")
         ranges[index] = float(values.min()), float(values.max())
+    for field, feed in inputs.feeds.items():
+        if isinstance(feed, ImageFeed) and feed.scaling:  # Each grey level gets its own integer.
+            ranges[field.tensor] = compute_pixel_range(feed.scaling)
     return hardware.cluster.broadcast_object(ranges)
 
 
@@ -131,9 +179,4 @@ def _list_float_operators(state: ModelState, quantizes_activations: bool) -> lis
             for layer in iter_layers(graph)
             if graph.tensors[layer.weights].dtype == np.float32
         ]
-    floats = {index for index, tensor in enumerate(graph.tensors) if tensor.dtype.kind == "f"}
-    return [
-        get_op_def(operation).name
-        for operation in filter(graph.entry_contains, graph.operations)
-        if floats.intersection(operation.inputs) and floats.intersection(operation.outputs)
-    ]
+    return [get_op_def(operation).name for operation in list_float_operators(graph)]

@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from ...analysis.heads import find_head
-from ...analysis.parameters import find_stored_tensor
 from ...errors import SettingsError
 from ...graph.ir import OMITTED, Graph, Tensor
 from ...graph.ops import get_op_def
+from ...graph.ops.base import find_stored_tensor
 from ...graph.storage import real_values, with_values
 from ...kernels.arrays import Array
 from ..biases import make_zero_bias

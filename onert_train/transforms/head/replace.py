@@ -15,14 +15,13 @@ from ...analysis.activation_ranges import find_shared_scale_group
 from ...analysis.class_axis import ClassAxisTracker, untrackable_error
 from ...analysis.detectors import Detector
 from ...analysis.heads import find_class_heads, find_head
-from ...analysis.parameters import find_stored_tensor
 from ...compiler.graph_check import check_graph
 from ...errors import ModelError, SettingsError
 from ...graph.bit_packing import integer_limits, pack_values
 from ...graph.ir import OMITTED, Graph, Operation, Quantization, Tensor
 from ...graph.ops import get_op_def, op_label
 from ...graph.ops.activations import Softmax
-from ...graph.ops.base import ParameterRole, ValueEffect
+from ...graph.ops.base import ParameterRole, ValueEffect, find_stored_tensor
 from ...graph.storage import quantization_for_values, with_values
 from ...kernels.arrays import Array
 from ..biases import make_zero_bias

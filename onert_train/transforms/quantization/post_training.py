@@ -32,9 +32,8 @@ from ...settings import QuantizeMode
 from ...state import ModelState
 from ..changes import dequantize_model
 from ..export import reload_model, serialize_model
-
-ActivationRanges = Mapping[int, tuple[float, float]]
-"""The (minimum, maximum) of each activation, by tensor index."""
+from ..structure.editing import reload_with_main_subgraph
+from .full_integer import ActivationRanges, quantize_float_operators
 
 # An output stays float if its minimum is this many times further below 0 than its maximum is above.
 _MAX_RANGE_ASYMMETRY = 100
@@ -63,7 +62,7 @@ def reload_as_float32(state: ModelState) -> ModelState:
 
 
 def quantize_model(
-    state: ModelState, mode: QuantizeMode, calibration: ActivationRanges
+    state: ModelState, mode: QuantizeMode, calibration: ActivationRanges, per_tensor: bool = False
 ) -> ModelState:
     """Return the quantized model. Its inputs and outputs stay float, so apps need no change.
 
@@ -74,7 +73,7 @@ def quantize_model(
     float_tensors = _float_tensor_names(state, names, calibration)
     try:
         with warnings.catch_warnings(action="ignore"):
-            result = _run_quantizer(content, mode, statistics, float_tensors)
+            result = _run_quantizer(content, mode, statistics, float_tensors, per_tensor)
     except (ValueError, RuntimeError, LookupError, TypeError) as error:
         advice = "; int8-weights needs no ranges" if mode == "int8" else ""
         raise ModelError(f"the quantizer cannot convert {state.name} ({error}){advice}") from None
@@ -82,6 +81,13 @@ def quantize_model(
     quantized = _quantize_embeddings(quantized, mode)
     if all(tensor.type_name == "float32" for tensor in quantized.graph.tensors if tensor.is_real):
         raise ModelError(f"the quantizer knows none of the layers of {state.name}")
+    if mode == "int8" and len(state.file.subgraphs) == 1:
+        # The quantizer knows only some of the operators with an integer kernel.
+        wide_tensors = _find_wide_range_tensors(state.graph, calibration)
+        ranges = _complete_ranges(state.graph, calibration)
+        graph = quantize_float_operators(quantized.file.subgraphs[0], ranges, wide_tensors)
+        if graph.operations != quantized.file.subgraphs[0].operations:
+            quantized = reload_with_main_subgraph(quantized, graph)
     return reload_model(quantized, write_with_required_versions(quantized.file))
 
 
@@ -185,14 +191,18 @@ def _complete_ranges(graph: Graph, calibration: ActivationRanges) -> ActivationR
 
 
 def _run_quantizer(
-    content: bytes, mode: QuantizeMode, statistics: Mapping[str, Any], float_tensors: Sequence[str]
+    content: bytes,
+    mode: QuantizeMode,
+    statistics: Mapping[str, Any],
+    float_tensors: Sequence[str],
+    per_tensor: bool,
 ) -> bytes:
     """Quantize a serialized model.
 
     This calls the library's stages directly, because its `Quantizer` class would also load the
     model into LiteRT, which fails on custom operators.
     """
-    recipe = _make_recipe(mode, float_tensors)
+    recipe = _make_recipe(mode, float_tensors, per_tensor)
     model = _import_quantizer("utils.tfl_flatbuffer_utils").read_model(memoryview(content))
     model.signatureDefs = model.signatureDefs or []
     generator = _import_quantizer("params_generator").ParamsGenerator(model)
@@ -202,7 +212,7 @@ def _run_quantizer(
     return bytes(modifier.modify_model(parameters, None, False))
 
 
-def _make_recipe(mode: QuantizeMode, float_tensors: Sequence[str]) -> Any:
+def _make_recipe(mode: QuantizeMode, float_tensors: Sequence[str], per_tensor: bool) -> Any:
     """Return the quantizer's configuration for `mode`.
 
     In full-integer mode `float_tensors` stay float, and their layers get only int8 weights. Each
@@ -212,16 +222,18 @@ def _make_recipe(mode: QuantizeMode, float_tensors: Sequence[str]) -> Any:
     recipe = _import_quantizer("recipe_manager").RecipeManager()
     algorithms = _import_quantizer("algorithm_manager").AlgorithmName
     all_operators = operators.ALL_SUPPORTED
+    granularities = _import_quantizer("qtyping").QuantGranularity
+    granularity = granularities.TENSORWISE if per_tensor else granularities.CHANNELWISE
     if mode == "float16":
         casting = algorithms.FLOAT_CASTING
         recipe.add_weight_only_config(".*", all_operators, 16, algorithm_key=casting)
     elif mode == "int8-weights":
-        recipe.add_dynamic_config(".*", all_operators, 8)
+        recipe.add_dynamic_config(".*", all_operators, 8, granularity)
     else:
-        recipe.add_static_config(".*", all_operators, 8, 8)
+        recipe.add_static_config(".*", all_operators, 8, 8, granularity)
         if pattern := "|".join(f"^{re.escape(name)};" for name in float_tensors):
             recipe.add_quantization_config(pattern, all_operators, None, algorithms.NO_QUANTIZE)
-            recipe.add_dynamic_config(f"({pattern})", all_operators, 8)
+            recipe.add_dynamic_config(f"({pattern})", all_operators, 8, granularity)
         for operator in operators.INPUT, operators.OUTPUT, operators.STABLEHLO_COMPOSITE:
             recipe.add_quantization_config(".*", operator, algorithm_key=algorithms.NO_QUANTIZE)
     return recipe
