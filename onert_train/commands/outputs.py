@@ -9,12 +9,13 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
+from ..circle.c_arrays import is_c_source
 from ..console import gallery
 from ..console.chat_view import show_examples
 from ..console.plots import check_plot_path, write_plot
 from ..console.report import write_run_report
 from ..console.screen import Screen
-from ..errors import Error, FailedCheckError, SettingsError, WriteError
+from ..errors import Error, SettingsError, WriteError
 from ..files import check_inputs_not_overwritten, check_outputs_distinct, check_writable, write_file
 from ..inference.preview import predict_preview
 from ..messages import Notifier
@@ -23,6 +24,7 @@ from ..training.live_model import LiveModel
 from ..training.results import History
 from ..training.run import Run
 from ..training.run_info import describe_run
+from ..training.stages import DEVICE_SETTINGS
 from ..transforms import export
 from ..transforms.lora.adapter_file import require_only_adapters, save_adapter
 from ..upstream.checkpoint import serialize_checkpoint
@@ -95,7 +97,7 @@ class TrainingOutputs:
         """Refuse `--save-adapter` if the adapter would fit no file that the user is left with."""
         if "save_adapter" not in self._paths:
             return
-        for name in ("quantize", "dequantize", "add_bias"):
+        for name in ("quantize", "dequantize", "add_bias", *DEVICE_SETTINGS):
             if name in self._options:
                 raise SettingsError(
                     f"{flag_for(name)} changes the model that --save-adapter's file would be for. "
@@ -134,10 +136,10 @@ class TrainingOutputs:
         if self._run and "export_checkpoint" in self._paths:
             write_file(self._paths["export_checkpoint"], serialize_checkpoint(self._run.trainer))
 
-    def write(self, history: History, is_rejected: bool) -> None:
+    def write(self, history: History, is_rejected: bool) -> str | None:
         """Write all files of a finished run, and then show a language model's sample answers.
 
-        A rejected run's weights go to NAME.rejected.EXT, and it ends in a `FailedCheckError`.
+        A rejected run's weights go to NAME.rejected.EXT, and a message that says so is returned.
         """
         paths = dict(self._paths)
         if is_rejected:
@@ -155,7 +157,8 @@ class TrainingOutputs:
         if history.epochs and self._options:
             self._show_generated_examples(history)
         if is_rejected and self._options:
-            raise FailedCheckError(self._describe_rejection(history, paths))
+            return self._describe_rejection(history, paths)
+        return None
 
     def _describe_rejection(self, history: History, written_paths: Mapping[str, str]) -> str:
         message = "the trained model is worse than the one that it started from"
@@ -217,13 +220,17 @@ class TrainingOutputs:
         show_examples(self._screen, examples)
 
     def _back_up_original(self, history: History) -> None:
-        """Keep a copy of MODEL if a worse or a smaller model is about to overwrite it."""
+        """Keep a copy of MODEL if overwriting it loses accuracy, weights or the user's C code."""
+        source = Path(self._original_state.name)
         trained_on_noise = history.epochs and not history.before
         is_converted = history.costs_after or "quantize" in self._options
-        may_lose = history.is_worse or trained_on_noise or is_converted
+        may_lose = history.is_worse or trained_on_noise or is_converted or is_c_source(source)
         if may_lose and self._overwrites_source():
-            backup = self._find_unused_path(Path(self._original_state.name), "before")
-            export.save(self._original_state, backup)
+            backup = self._find_unused_path(source, "before")
+            if is_c_source(source):
+                write_file(backup, [source.read_bytes()])
+            else:
+                export.save(self._original_state, backup)
             self._screen.line(
                 f"The source is overwritten, so a copy of it is in {backup}", "yellow"
             )

@@ -18,7 +18,7 @@ from ..console.screen import Screen
 from ..console.upstream_view import UpstreamView
 from ..data.user_data import Data
 from ..diagnostics.targets.check import measure_latencies
-from ..errors import DivergedError
+from ..errors import DivergedError, FailedCheckError
 from ..messages import Notifier
 from ..settings import Settings
 from ..training.callbacks.base import Callback
@@ -106,10 +106,13 @@ def run_train(options: Options) -> None:
                 cluster.broadcast_object(None)
             raise
         try:
+            has_failed = history.is_worse or history.misses_budget
+            rejection = outputs.write(history, is_rejected=has_failed and not settings.allow_worse)
+            # The files are safe before a runtime is started.
             if history.costs_after and cluster.rank == 0:
                 show_cost_change(view.screen, history, measure_latencies([source, model.state]))
-            has_failed = history.is_worse or history.misses_budget
-            outputs.write(history, is_rejected=has_failed and not settings.allow_worse)
+            if rejection:
+                raise FailedCheckError(rejection)
         finally:
             view.screen.repeat_warnings()
     if phases.polls_memory:

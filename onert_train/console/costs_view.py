@@ -31,6 +31,7 @@ def show_cost_change(
         rows.append(
             (f"Latency in {runtime}, one thread", _format_latency(old), _format_latency(new))
         )
+    screen.line()
     screen.table(["Cost", ">Before", ">After"], rows)
     screen.line()
     if history.unpruned and history.after:

@@ -79,7 +79,7 @@ def _fit_stage(
     extensions: RunExtensions,
     context: TaskContext,
     teacher: Teacher | None,
-    is_second_stage: bool,
+    follows_earlier_stage: bool,
 ) -> StageResult:
     """Make one run. `teacher` replaces any that the settings name."""
     log = _make_log(context.settings)
@@ -92,7 +92,7 @@ def _fit_stage(
     # A setting is open if the user has not given it.
     is_automatic = config.is_open("learning_rate") and config.epochs and not setup.task.is_synthetic
 
-    with Checkpoints(setup, config, context.notifier, is_second_stage) as checkpoints:
+    with Checkpoints(setup, config, context.notifier, follows_earlier_stage) as checkpoints:
         rereads_samples = config.epochs > 1 or config.is_open("learning_rate")
         trainer = Trainer(setup, config, "repeated" if rereads_samples else "once")
         setup.inspect_data(context.notifier)

@@ -15,7 +15,7 @@ from ..analysis.costs import Costs, compute_costs
 from ..analysis.model_info import ModelInfo
 from ..errors import SettingsError
 from ..messages import SILENT
-from ..settings import Settings, flag_for, list_non_default
+from ..settings import SELF_TEACHER, Settings, flag_for, list_non_default
 from ..state import ModelState
 from ..tasks.base import TaskContext
 from ..tasks.distillation.teacher import Teacher, open_teacher
@@ -35,6 +35,9 @@ from .results import History
 
 DEVICE_SETTINGS = ("input_size", "prune", "max_size", "max_arena", "io_type")
 """The settings that fit a model to a device. A run with any of them reports the model's costs."""
+
+
+_NO_RECOVERY = "It may have lost much of its accuracy."
 
 
 class StageResult(NamedTuple):
@@ -74,6 +77,7 @@ def run_stages(context: TaskContext, fit_stage: FitStage) -> History:
     unpruned = None
     if prunes:
         context, teacher = _prune(context)
+        is_own_teacher = teacher is not None
         if settings.quantize:
             context = _run_early_stage(context, "pruned", teacher, fit_stage, results)
             unpruned = results[-1].teacher_evaluation
@@ -93,12 +97,12 @@ def run_stages(context: TaskContext, fit_stage: FitStage) -> History:
         history,
         costs_before=_compute_written_costs(source),
         costs_after=costs,
-        unpruned=None if settings.teacher else unpruned,
+        unpruned=unpruned if prunes and is_own_teacher else None,
         misses_budget=bool(missed),
     )
 
 
-def _enter(context: TaskContext, state: ModelState) -> TaskContext:
+def _with_model(context: TaskContext, state: ModelState) -> TaskContext:
     """Return the context for a new file of the model, with the run's signature and states."""
     settings = context.settings
     return context.with_state(select_entry_point(state, settings.signature, tuple(settings.state)))
@@ -112,15 +116,12 @@ def _change_inputs(context: TaskContext) -> TaskContext:
         raise SettingsError(f"{flag_for(name)} does not apply to a language model")
     if settings.input_size:
         assert isinstance(settings.input_size, tuple)
-        context = _enter(context, with_input_size(context.state, settings.input_size))
+        context = _with_model(context, with_input_size(context.state, settings.input_size))
     if settings.io_type and not settings.quantize:
-        context = _enter(context, convert_quantized_io(context))
+        context = _with_model(context, convert_quantized_io(context))
     if count_synthetic_samples(context) and settings.epochs is None:
-        if settings.input_size or settings.prune:
-            context.notifier.warn(
-                "without --data, the model is only rebuilt, and nothing measures what it has lost "
-                "or wins it back."
-            )
+        if settings.input_size:
+            context.notifier.warn(f"without --data, the model is only resized. {_NO_RECOVERY}")
         context = replace(context, settings=replace(settings, epochs=0))
     return context
 
@@ -133,7 +134,7 @@ def _check_plan(context: TaskContext) -> bool:
         return False
     quiet = replace(context, notifier=SILENT)
     task = select_task(quiet, open_teacher(context.state, settings))
-    quiet = _enter(quiet, fold_shape_operators(task.adapt_head(quiet).state))
+    quiet = _with_model(quiet, fold_shape_operators(task.adapt_head(quiet).state))
     measure = partial(_measure_costs, quiet)
     is_over_budget = bool(list_missed_budgets(measure(quiet.state), settings))
     if settings.prune:
@@ -148,7 +149,7 @@ def _check_plan(context: TaskContext) -> bool:
 def _measure_costs(context: TaskContext, state: ModelState) -> Costs:
     """Return the costs of a model once `--quantize` has converted it."""
     if context.settings.quantize:
-        state = convert_for_trial(_enter(context, state))
+        state = convert_for_trial(_with_model(context, state))
     return compute_costs(state)
 
 
@@ -157,17 +158,19 @@ def _compute_written_costs(state: ModelState) -> Costs:
 
 
 def _choose_source_as_teacher(context: TaskContext, source: ModelState) -> Teacher | None:
-    """Return the model as it was read, if it has changed and the data has no labels."""
-    has_targets = context.settings.teacher or find_labelled_dataset(context) is context.dataset
-    if has_targets or context.state is source or count_synthetic_samples(context):
+    """Return the model as it was read, if it has changed and is to teach or there are no labels."""
+    named = context.settings.teacher
+    if context.state is source or count_synthetic_samples(context):
         return None
-    return Teacher(ModelInfo(source))
+    if named == SELF_TEACHER or not (named or find_labelled_dataset(context) is context.dataset):
+        return Teacher(ModelInfo(source))
+    return None
 
 
 def _prune(context: TaskContext) -> tuple[TaskContext, Teacher | None]:
     """Return the context with the pruned model, and the unpruned one as its teacher."""
     settings = context.settings
-    context = _enter(context, fold_shape_operators(context.state))
+    context = _with_model(context, fold_shape_operators(context.state))
     quiet = replace(context, notifier=SILENT)
     context.notifier.info("Choosing the channels to prune.")
     pruned = Pruner(quiet).prune(settings, partial(_measure_costs, quiet))
@@ -176,8 +179,14 @@ def _prune(context: TaskContext) -> tuple[TaskContext, Teacher | None]:
     pruned = reload_model(pruned, [content])
     removed = 1 - compute_costs(pruned).macs / compute_costs(context.state).macs
     context.notifier.info(f"Pruning has removed {removed:.0%} of the multiply-accumulates.")
-    needs_teacher = not (settings.teacher or count_synthetic_samples(context))
-    return _enter(context, pruned), Teacher(context.model) if needs_teacher else None
+    has_data = not count_synthetic_samples(context)
+    if settings.epochs == 0 or not has_data:
+        reason = "no epoch runs" if has_data else "there is no --data"
+        context.notifier.warn(f"the pruned model is not trained, since {reason}. {_NO_RECOVERY}")
+    if not has_data or settings.teacher not in (None, SELF_TEACHER):
+        return _with_model(context, pruned), None
+    pruned_context = replace(_with_model(context, pruned), settings=replace(settings, teacher=None))
+    return pruned_context, Teacher(context.model)
 
 
 def _run_early_stage(

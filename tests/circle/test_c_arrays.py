@@ -81,6 +81,13 @@ def test_an_overwritten_array_keeps_its_name(tmp_path):
     assert "g_net[]" in (tmp_path / "m.h").read_text()
 
 
+def test_training_a_header_in_place_keeps_the_users_code(cli, project):
+    source = f"#define CLASSES 3\nchar g_net[] = {{{CELLS}}};"
+    (project / "m.h").write_text(source)
+    cli("m.h", "--data", "d.npz", "-o", "m.h")
+    assert (project / "m.before.h").read_text() == source
+
+
 @needs_shared
 def test_arduinos_header_holds_its_model():
     folder = SHARED / "data/arduino_gestures"

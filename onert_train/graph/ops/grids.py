@@ -55,16 +55,25 @@ def resize_anchors(anchors: Array, levels: Sequence[Level], size: Sequence[Exten
     parts = np.split(anchors, np.cumsum([level.old_size for level in levels])[:-1])
     resized = []
     for part, (rows, columns, anchors_per_cell) in zip(parts, levels, strict=True):
-        if rows.old == rows.new and columns.old == columns.new:
-            resized.append(part * [1, 1, *pixel_ratio])
-            continue
         cells = part.reshape(rows.old, columns.old, anchors_per_cell, 4)
         new = np.empty((rows.new, columns.new, anchors_per_cell, 4))
-        new[..., 0] = (np.arange(rows.new)[:, None, None] + 0.5) / rows.new
-        new[..., 1] = (np.arange(columns.new)[:, None] + 0.5) / columns.new
+        new[..., 0] = _resize_centres(cells[:, 0, :, 0], rows, pixel_ratio[0])[:, None]
+        new[..., 1] = _resize_centres(cells[0, :, :, 1], columns, pixel_ratio[1])
         new[..., 2:] = cells[..., 2:].mean(axis=(0, 1)) * pixel_ratio
         resized.append(new.reshape(-1, 4))
     return np.concatenate(resized, dtype=np.float32)
+
+
+def _resize_centres(centres: Array, cells: Extent, pixel_ratio: float) -> Array:
+    """Return the anchors' centres along one axis. They have a row per cell, before and after."""
+    new_cells = np.arange(cells.new)[:, None]
+    step = np.diff(centres, axis=0).mean() if cells.old > 1 else 1
+    if math.isclose(step * cells.old, 1, rel_tol=_NORMALIZER_TOLERANCE):
+        # The cells divide the image evenly. Rounding is undone for anchors in their middle.
+        offsets = (centres * cells.old - np.arange(cells.old)[:, None]).mean(axis=0)
+        offsets[np.abs(offsets - 0.5) < _UNIT_TOLERANCE] = 0.5
+        return np.asarray((new_cells + offsets) / cells.new)
+    return np.asarray((centres[0] + new_cells * step) * pixel_ratio)  # A fixed stride in pixels.
 
 
 def follow_operands(resized: ResizedGraph, operation: Operation) -> None:
@@ -159,7 +168,8 @@ def _follow_normalizer(
     if axes and height != width:
         per_coordinate = np.resize([width, height], (shape[axes[-1]], 2)).T
         sizes = per_coordinate.reshape(2, -1, *[1] * (len(shape) - 1 - axes[-1])).astype(float)
-    for old, new in sizes, 1 / sizes:
+    multipliers, divisors = sizes, 1 / sizes  # Each has the old value, and then the new one.
+    for old, new in multipliers, divisors:
         if np.allclose(values, old, rtol=_NORMALIZER_TOLERANCE, atol=0):
             if height != width and not axes:
                 refuse(operation, "it scales x and y alike, so the input must stay square")

@@ -26,7 +26,7 @@ from .base import (
     replace_axis,
 )
 from .channels import ChannelTracer, pass_last_axis, trace_extension
-from .resizing_rules import Extent, ResizedGraph
+from .resizing_rules import Extent, ResizedGraph, require_visible_change
 from .site import Site
 
 
@@ -67,6 +67,7 @@ def _record_pieces(resized: ResizedGraph, operation: Operation) -> None:
     axis = operation.options.get("axis", 0)
     pieces = [resized.get_extents(index)[axis] for index in operation.inputs]
     joined = Extent(sum(piece.old for piece in pieces), sum(piece.new for piece in pieces))
+    require_visible_change(operation, joined, pieces)
     if joined.old != joined.new:
         resized.pieces[joined] = pieces
 

@@ -92,6 +92,19 @@ def require_same_axes(
         refuse(operation, f"it is made for the shape {format_shape(resized.old_shapes[source])}")
 
 
+def require_visible_change(operation: Operation, extent: Extent, parts: Sequence[Extent]) -> None:
+    """Refuse an axis whose parts change while its length does not, as later rules would miss it."""
+    if extent.old == extent.new and any(old != new for old, new in parts):
+        refuse(operation, f"it would hold the same {extent.old} positions in another layout")
+
+
+def grow_slice(operation: Operation, extent: Extent, start: int, end: int) -> int:
+    """Return the new end of a slice, which keeps the margin that it cuts off."""
+    if extent.old != extent.new and 2 * (end - start) <= extent.old:
+        refuse(operation, f"it takes {end - start} of {extent.old} positions")
+    return end + extent.new - extent.old
+
+
 def follow_reshape(resized: ResizedGraph, operation: Operation) -> Shape:
     """Return a Reshape's new output shape, by dealing the input's axes out to the output's."""
     remaining = [
@@ -115,6 +128,7 @@ def follow_reshape(resized: ResizedGraph, operation: Operation) -> Shape:
     shape = []
     for factors in axes:
         extent = Extent(math.prod(f.old for f in factors), math.prod(f.new for f in factors))
+        require_visible_change(operation, extent, factors)
         if len(factors) > 1 and extent.old != extent.new:
             resized.factors[extent] = factors
         shape.append(extent.new)

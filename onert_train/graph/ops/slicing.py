@@ -27,7 +27,7 @@ from .base import (
     replace_axis,
 )
 from .channels import ChannelTracer, split_ids
-from .resizing_rules import ResizedGraph, require_same_axes
+from .resizing_rules import ResizedGraph, grow_slice, require_same_axes
 from .site import Site
 
 Index = tuple[int | slice | EllipsisType | None, ...]
@@ -110,8 +110,10 @@ def _trace_slice(tracer: ChannelTracer, operation: Operation) -> None:
 def _resize_slice(resized: ResizedGraph, operation: Operation) -> None:
     """Keep the margins that a slice cuts off."""
     sizes = resized.read_ints(operation, 2)
-    growth = [new - old for old, new in resized.get_extents(operation.inputs[0])]
-    resized.set_constant(operation, 2, np.where(sizes == -1, -1, sizes + growth))
+    for axis, extent in enumerate(resized.get_extents(operation.inputs[0])):
+        if sizes[axis] != -1:
+            sizes[axis] = grow_slice(operation, extent, 0, sizes[axis])
+    resized.set_constant(operation, 2, sizes)
 
 
 @op(
@@ -180,7 +182,8 @@ def _resize_strided_slice(resized: ResizedGraph, operation: Operation) -> None:
             continue
         if operation.options.get("ellipsis_mask") or operation.options.get("new_axis_mask"):
             require_same_axes(resized, operation)
-        end[axis] = min(end[axis], extents[axis].old) + extents[axis].new - extents[axis].old
+        start = resized.read_ints(operation, 1)[axis]
+        end[axis] = grow_slice(operation, extents[axis], start, min(end[axis], extents[axis].old))
     resized.set_constant(operation, 2, end)
 
 

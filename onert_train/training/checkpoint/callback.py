@@ -41,13 +41,17 @@ class Checkpoints(Callback):
     """
 
     def __init__(
-        self, setup: TrainingSetup, config: RunConfig, notifier: Notifier, is_second_stage: bool
+        self,
+        setup: TrainingSetup,
+        config: RunConfig,
+        notifier: Notifier,
+        follows_earlier_stage: bool,
     ) -> None:
-        """`is_second_stage` says that the model comes from an earlier stage of the same command.
+        """`follows_earlier_stage` says that an earlier stage of this command made the model.
 
         If that stage has trained on since, this one's checkpoints are stale, and it starts afresh.
         """
-        self._is_second_stage = is_second_stage
+        self._follows_earlier_stage = follows_earlier_stage
         self._setup = setup
         self._config = config
         self._notifier = notifier
@@ -112,7 +116,7 @@ class Checkpoints(Callback):
 
     def _is_stale(self, checkpoint: CheckpointFile) -> bool:
         saved_model = _get_identity(checkpoint).get("model")
-        return self._is_second_stage and saved_model != self._identity["model"]
+        return self._follows_earlier_stage and saved_model != self._identity["model"]
 
     def _check_header(self, checkpoint: CheckpointFile) -> SavedRun:
         """Parse a checkpoint's header, and refuse it if it belongs to another run."""

@@ -125,10 +125,12 @@ def find_first_sufficient(steps: Sequence[Array], is_enough: Callable[[Array], b
     """
     required = steps[0]
     last = len(steps) - 1
+    is_first_pass = True
     while True:
         candidates = [np.minimum(step, required) for step in steps[: last + 1]]
         first = bisect_left(candidates, True, hi=last, key=is_enough)
-        if first == 0 or (first == last and required is not steps[0]):
+        if first == 0 or (first == last and not is_first_pass):
             return candidates[first]
         required = np.where(steps[first] < steps[first - 1], steps[first], required)
         last = first - 1
+        is_first_pass = False

@@ -88,13 +88,18 @@ def measure_input_moments(
     sampler: Sampler,
 ) -> dict[int, Moments]:
     """Return the moments of each prunable layer's input, by tensor index."""
-    inputs = dict.fromkeys(map(get_layer_input, groups.readers))
-    accumulators = {index: _Accumulator(shapes[index]) for index in inputs}
-    by_source = {_skip_views(graph, index): item for index, item in accumulators.items()}
-    observers = {source: accumulator.observer for source, accumulator in by_source.items()}
-    for source, observed in iterate_statistics(executable, sampler, observers):
-        by_source[source].add(observed)
-    return {index: accumulator.compute_moments() for index, accumulator in accumulators.items()}
+    pending = list(dict.fromkeys(map(get_layer_input, groups.readers)))
+    moments = {}
+    while pending:  # A pass observes each tensor once, so a second view of one waits for the next.
+        by_source = {_skip_views(graph, index): index for index in pending}
+        accumulators = {source: _Accumulator(shapes[index]) for source, index in by_source.items()}
+        observers = {source: accumulator.observer for source, accumulator in accumulators.items()}
+        for source, observed in iterate_statistics(executable, sampler, observers):
+            accumulators[source].add(observed)
+        for source, index in by_source.items():
+            moments[index] = accumulators[source].compute_moments()
+            pending.remove(index)
+    return moments
 
 
 def _skip_views(graph: Graph, index: int) -> int:

@@ -11,6 +11,7 @@ from ...graph.intervals import UNBOUNDED
 from ...graph.ir import OMITTED, Graph, Operation, Quantization, Tensor
 from ...graph.ops import get_op_def
 from ...graph.ops.base import Decision, ScaleConstraint, ValueEffect, find_stored_tensor
+from ...graph.ops.integer_kernels import lacks_integer_kernel
 from ...graph.ops.views import make_dequantize_operation, make_quantize_operation
 from ...graph.storage import real_values, scale_and_zero_point, with_values
 from ...graph.traversal import execution_order
@@ -68,16 +69,17 @@ class _Rewriter:
 
 
 class _IslandQuantizer(_Rewriter):
-    """Gives each float activation a quantized twin, and moves operators onto the twins."""
+    """Gives each float activation a quantized version, and moves operators onto those."""
 
-    def __init__(self, graph: Graph, ranges: ActivationRanges, keep_float: Collection[int]) -> None:
+    def __init__(
+        self, graph: Graph, ranges: ActivationRanges, keep_float: Collection[int], dtype: np.dtype
+    ) -> None:
         super().__init__(graph)
         self._ranges = ranges
         self._keep_float = set(keep_float)
-        self._twins: dict[int, int] = {}
+        self._quantized: dict[int, int] = {}
         self._aliases: dict[int, int] = {}  # For the results of dropped Quantize operators.
-        activations = (graph.tensors[index] for index in graph.producers)
-        self._dtype = next((t.dtype for t in activations if t.quantization), np.dtype(np.int8))
+        self._dtype = dtype
 
     def add(self, operation: Operation) -> None:
         """Append an operator, in integers if that is possible."""
@@ -92,21 +94,21 @@ class _IslandQuantizer(_Rewriter):
         else:
             self.operations.append(operation)
             if effect is ValueEffect.DECODE and self._is_quantized_activation(inputs[0]):
-                self._twins[operation.outputs[0]] = inputs[0]
+                self._quantized[operation.outputs[0]] = inputs[0]
 
     def _is_quantized_activation(self, index: int) -> bool:
         return bool(self.tensors[index].quantization) and self.tensors[index].data is None
 
     def _add_quantize(self, operation: Operation) -> None:
         source, output = operation.inputs[0], operation.outputs[0]
-        twin = self._twins.get(source)
-        if twin is None:
-            self._twins[source] = output
+        quantized = self._quantized.get(source)
+        if quantized is None:
+            self._quantized[source] = output
             self.operations.append(operation)
-        elif self._is_alike(twin, self.tensors[output]) and output not in self.graph.outputs:
-            self._aliases[output] = twin
+        elif self._is_alike(quantized, self.tensors[output]) and output not in self.graph.outputs:
+            self._aliases[output] = quantized
         else:
-            self.operations.append(operation.with_input(0, twin))
+            self.operations.append(operation.with_input(0, quantized))
 
     def _is_alike(self, index: int, other: Tensor) -> bool:
         tensor = self.tensors[index]
@@ -122,13 +124,15 @@ class _IslandQuantizer(_Rewriter):
         return None if tensor.data is None else tensor
 
     def _can_convert(self, operation: Operation) -> bool:
+        if lacks_integer_kernel(operation, self._dtype):
+            return False
         op_def = get_op_def(operation)
         activations = [i for i in self._list_floats(operation.inputs) if not self._get_constant(i)]
         outputs = self._list_floats(operation.outputs)
         if op_def.has_weights or not activations or self._keep_float.intersection(outputs):
             return False
         if not all(
-            index in self._twins or self._find_quantized_form(index) for index in activations
+            index in self._quantized or self._find_quantized_form(index) for index in activations
         ):
             return False
         if op_def.decision in (Decision.ARGMAX, Decision.ARGMIN):
@@ -166,20 +170,20 @@ class _IslandQuantizer(_Rewriter):
         output = self.tensors[operation.outputs[0]]
         return _with_range(output, self._dtype, low, high - (high - low) / 256)
 
-    def _get_twin(self, index: int) -> int:
-        if index not in self._twins:
+    def _get_quantized(self, index: int) -> int:
+        if index not in self._quantized:
             form = self._find_quantized_form(index)
             assert form is not None
-            self._twins[index] = self.add_tensor(form)
-            self.operations.append(self.make_conversion(index, self._twins[index]))
-        return self._twins[index]
+            self._quantized[index] = self.add_tensor(form)
+            self.operations.append(self.make_conversion(index, self._quantized[index]))
+        return self._quantized[index]
 
     def _convert(self, operation: Operation) -> None:
         floats = self._list_floats(operation.inputs)
         activations = [index for index in floats if not self._get_constant(index)]
         shared = None  # The quantization of all inputs and outputs, if the kernel needs only one.
         if get_op_def(operation).scale is ScaleConstraint.SAME:
-            shared = self.tensors[self._get_twin(activations[0])]
+            shared = self.tensors[self._get_quantized(activations[0])]
             if len(floats) > 1 and self._list_floats(operation.outputs):
                 shared = self._find_quantized_form(operation.outputs[0]) or shared
         inputs = tuple(
@@ -191,10 +195,12 @@ class _IslandQuantizer(_Rewriter):
             form = _with_type_of(tensor, shared) if shared else self._find_fixed_form(operation)
             form = form or self._find_quantized_form(index)
             assert form is not None
-            self._twins[index] = self.add_tensor(form)
-        outputs = tuple(self._twins[i] if i in results else i for i in operation.outputs)
+            self._quantized[index] = self.add_tensor(form)
+        outputs = tuple(self._quantized[i] if i in results else i for i in operation.outputs)
         self.operations.append(replace(operation, inputs=inputs, outputs=outputs))
-        self.operations += [self.make_conversion(self._twins[index], index) for index in results]
+        self.operations += [
+            self.make_conversion(self._quantized[index], index) for index in results
+        ]
 
     def _quantize_input(self, index: int, shared: Tensor | None) -> int:
         if constant := self._get_constant(index):
@@ -204,23 +210,29 @@ class _IslandQuantizer(_Rewriter):
                 _with_type_of(constant, form), data=None, positions=None, stored_as=None
             )
             return self.add_tensor(with_values(typed, values))
-        twin = self._get_twin(index)
-        if shared is None or self._is_alike(twin, shared):
-            return twin
-        rescaled = self.add_tensor(_with_type_of(self.tensors[twin], shared))
-        self.operations.append(self.make_conversion(twin, rescaled))
+        quantized = self._get_quantized(index)
+        if shared is None or self._is_alike(quantized, shared):
+            return quantized
+        rescaled = self.add_tensor(_with_type_of(self.tensors[quantized], shared))
+        self.operations.append(self.make_conversion(quantized, rescaled))
         return rescaled
 
 
 def quantize_float_operators(
-    graph: Graph, ranges: ActivationRanges, keep_float: Collection[int] = ()
+    graph: Graph,
+    ranges: ActivationRanges,
+    keep_float: Collection[int] = (),
+    dtype: np.dtype | None = None,
 ) -> Graph:
     """Return a subgraph in which every operator without weights runs on integers, if it can.
 
     It needs an integer kernel and, unless it only moves data, the `ranges` of its tensors. The
-    operators that write `keep_float` are left as they are.
+    operators that write `keep_float` are left as they are. `dtype` defaults to that of the layers.
     """
-    quantizer = _IslandQuantizer(graph, ranges, keep_float)
+    if dtype is None:
+        activations = (graph.tensors[index] for index in graph.producers)
+        dtype = next((t.dtype for t in activations if t.quantization), np.dtype(np.int8))
+    quantizer = _IslandQuantizer(graph, ranges, keep_float, dtype)
     for operation in execution_order(graph):
         quantizer.add(operation)
     return remove_dead_operations(quantizer.build())

@@ -69,17 +69,20 @@ def with_input_size(state: ModelState, size: Shape) -> ModelState:
     editor = GraphEditor(graph)
     for index in graph.inputs:
         _resize_input(resized, editor, index)
+    is_dynamic = any(graph.tensors[index].dynamic_axes for index in graph.inputs)
     try:
-        if any(graph.tensors[index].dynamic_axes for index in graph.inputs):
-            return fold_shape_operators(reload_with_graph(state, _infer_shapes(editor.build())))
-        for operation in execution_order(graph):
-            _resize_operation(resized, editor, operation)
-        result = reload_with_graph(state, editor.build())
+        if is_dynamic:
+            result = fold_shape_operators(reload_with_graph(state, _infer_shapes(editor.build())))
+        else:
+            for operation in execution_order(graph):
+                _resize_operation(resized, editor, operation)
+            result = reload_with_graph(state, editor.build())
     except ModelError as error:
         raise ModelError(
             f"{state.name} cannot take an input of {size[0]}x{size[1]}. {error}"
         ) from None
-    return _resize_metadata(result, size, _resize_stored_anchors(state, resized))
+    anchors = None if is_dynamic else _resize_stored_anchors(state, resized)
+    return _resize_metadata(result, size, anchors)
 
 
 def _resize_input(resized: ResizedGraph, editor: GraphEditor, index: int) -> None:

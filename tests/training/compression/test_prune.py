@@ -103,6 +103,18 @@ def test_a_budget_is_met_with_little_to_spare(cost):
     assert not history.misses_budget
 
 
+def test_the_unpruned_model_is_the_self_teacher():
+    default, named = trained_model(), trained_model()
+    default.fit(Data(X, Y), Settings(prune=0.5, epochs=1))
+    named.fit(Data(X, Y), Settings(prune=0.5, epochs=1, teacher="self"))
+    assert named.to_bytes() == default.to_bytes()
+
+
+def test_a_budget_without_data_warns_that_nothing_recovers(cli):
+    trained_model().save("m.tflite")
+    assert "is not trained" in cli("m.tflite", "--max-size", "40KB", "-o", "out.tflite").out
+
+
 def test_a_model_within_its_budget_is_not_pruned():
     model, recorder = trained_model(), Recorder()
     model.fit(Data(X, Y), Settings(max_size=1 << 20, epochs=1), recorder)

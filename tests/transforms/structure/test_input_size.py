@@ -7,6 +7,8 @@ import pytest
 
 from onert_train import GraphBuilder, ModelError, Settings, SettingsError, load
 from onert_train.analysis.detectors import find_detector
+from onert_train.graph.ops.grids import Level, resize_anchors
+from onert_train.graph.ops.resizing_rules import Extent
 from onert_train.transforms.structure.input_size import with_input_size
 from tests.builders import task_models
 from tests.builders.task_models import add_conv
@@ -85,6 +87,25 @@ def test_a_flattened_image_is_refused_by_its_operator():
     x = b.op("RESHAPE", add_conv(b, b.input((1, 8, 8, 3)), 4), [1, -1])
     with pytest.raises(ModelError, match=r"cannot take an input of 16x16.*FullyConnected"):
         resize(b.build(dense(b, x, 3)), 16, 16)
+
+
+def test_the_same_positions_in_another_layout_are_refused():
+    with pytest.raises(ModelError, match=r"Reshape.*another layout"):
+        resize(resize(task_models.make_yolo(), 64, 96), 96, 64)
+
+
+def test_a_slice_of_half_the_image_is_refused():
+    b = GraphBuilder()
+    x = b.op("SLICE", b.input((1, 8, 8, 3)), [0, 0, 0, 0], [1, 4, 8, 3])
+    with pytest.raises(ModelError, match=r"Slice.*4 of 8"):
+        resize(b.build(b.op("MEAN", x, [1, 2])), 16, 16)
+
+
+def test_anchors_at_a_fixed_stride_keep_it():
+    anchors = np.array([[y, x, 0.5, 0.5] for y in (0, 0.4, 0.8) for x in (0, 0.4, 0.8)])
+    level = Level(Extent(3, 5), Extent(3, 5))
+    resized = resize_anchors(anchors, [level], [Extent(320, 640)] * 2)
+    assert_close(resized[:5, 1] * 640, [0, 128, 256, 384, 512])
 
 
 def test_a_model_without_an_image_input_is_refused():
