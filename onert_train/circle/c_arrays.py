@@ -77,6 +77,18 @@ def choose_array_name(path: Path) -> str:
     return f"model_{name}" if name[0].isdigit() or name in _RESERVED_WORDS.split() else name
 
 
+def has_other_code(path: Path) -> bool:
+    """Return whether a path is an existing C file with anything that `format_c_array` lacks."""
+    if not (is_c_source(path) and path.is_file()):
+        return False
+    try:
+        name, content = read_c_array(path)
+    except ModelError:
+        return True
+    is_header = path.suffix.lower() in HEADER_SUFFIXES
+    return path.read_bytes() != format_c_array(content, name, is_header)
+
+
 def format_c_array(content: bytes, name: str, is_header: bool) -> bytes:
     """Return C and C++ source that defines the aligned array `name`, and `name_len`."""
     lines = ["#pragma once", ""] if is_header else []

@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 import click
 
-from ..analysis.costs import Costs, estimate_arena
+from ..analysis.costs import Costs
 from ..console import graph_dump, model_view
 from ..console.costs_view import show_target_report
 from ..console.screen import Screen
@@ -12,7 +12,7 @@ from ..diagnostics.gradient_check import check_gradients, require_agreement
 from ..diagnostics.layer_errors import measure_layer_errors
 from ..diagnostics.summary import ModelSummary, summarize_model
 from ..diagnostics.targets.check import check_target
-from ..errors import BudgetError, FailedCheckError, ModelError
+from ..errors import BudgetError, FailedCheckError, ModelError, SettingsError
 from ..messages import Notifier
 from ..settings import Settings, flag_for
 from ..tasks.distillation.teacher import Teacher, open_teacher
@@ -117,8 +117,12 @@ def _check_in_runtime(
     screen.repeat_warnings()
     if report.unsupported:
         raise FailedCheckError(f"{model.state.name} does not run on {report.target}")
-    arena = report.arena or estimate_arena(model.state)
-    costs = Costs(size=report.size, macs=report.macs, arena=arena)
+    if settings.max_arena and report.arena is None:
+        raise SettingsError(
+            f"{report.target} gives no arena for {model.state.name}; check --max-arena with "
+            "--target tflite-micro"
+        )
+    costs = Costs(size=report.size, macs=report.macs, arena=report.arena or 0)
     if missed := list_missed_budgets(costs, settings):
         raise BudgetError(f"{model.state.name} has {' and '.join(missed)}")
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from ..circle.c_arrays import is_c_source
+from ..circle.c_arrays import has_other_code, is_c_source
 from ..console import gallery
 from ..console.chat_view import show_examples
 from ..console.plots import check_plot_path, write_plot
@@ -220,12 +220,17 @@ class TrainingOutputs:
         show_examples(self._screen, examples)
 
     def _back_up_original(self, history: History) -> None:
-        """Keep a copy of MODEL if overwriting it loses accuracy, weights or the user's C code."""
+        """Keep a copy of a file if overwriting it loses the user's C code or a better MODEL."""
+        with_code = list(filter(has_other_code, self._model_paths))
+        for path in with_code:
+            backup = self._find_unused_path(path, "before")
+            write_file(backup, [path.read_bytes()])
+            self._screen.line(f"{path} is overwritten, so a copy of it is in {backup}", "yellow")
         source = Path(self._original_state.name)
         trained_on_noise = history.epochs and not history.before
         is_converted = history.costs_after or "quantize" in self._options
-        may_lose = history.is_worse or trained_on_noise or is_converted or is_c_source(source)
-        if may_lose and self._overwrites_source():
+        may_lose = history.is_worse or trained_on_noise or is_converted
+        if may_lose and self._overwrites_source() and not with_code:
             backup = self._find_unused_path(source, "before")
             if is_c_source(source):
                 write_file(backup, [source.read_bytes()])

@@ -56,6 +56,7 @@ def show_target_report(screen: Screen, report: TargetReport) -> None:
         screen.heading("Operators that stay on the CPU")
         counts = Counter(report.not_offloaded)
         screen.table(["Operator", ">Count"], [(name, str(n)) for name, n in counts.items()])
+        screen.line("The NPU takes only integers, as --quantize int8 --io-type int8 makes them.")
     if report.unsupported:
         screen.heading("What cannot run")
         screen.lines(f"{name}: {reason}" for name, reason in report.unsupported.items())

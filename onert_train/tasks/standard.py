@@ -112,7 +112,7 @@ class StandardTask(Task):
         for _, target_feeds in fed_objectives:
             feeds.update(target_feeds)
         sampler = make_sampler(feeds, dataset)
-        if context.synthetic_samples:
+        if context.synthetic_samples and context.settings.epochs != 0:
             announce_smoke_run(context.synthetic_samples, context.notifier)
         return task, sampler
 

@@ -133,6 +133,19 @@ def loses_old_classes(after: Evaluation, before: Evaluation, num_old: int) -> bo
     return bool(lost > _MAX_OLD_CLASS_DROP * count)
 
 
+def warn_of_pruning_loss(
+    after: Evaluation | None, unpruned: Evaluation | None, notifier: Notifier
+) -> None:
+    """Warn if a pruned model is still clearly worse than the unpruned one after training."""
+    score = _get_score(after) if after else None
+    unpruned_score = _get_score(unpruned) if unpruned else None
+    if score and unpruned_score and unpruned_score.value - score.value > _SCORE_NOISE:
+        notifier.warn(
+            f"the pruned model has {score.definition.title} {score.value:.1%}, and the unpruned "
+            f"one {unpruned_score.value:.1%}. More --epochs or more samples win back more."
+        )
+
+
 def warn_of_quantization_loss(
     task: BoundTask, after: Evaluation | None, teacher: Evaluation | None, notifier: Notifier
 ) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ..analysis.costs import Costs, compute_costs
 from ..analysis.model_info import ModelInfo
-from ..errors import SettingsError
+from ..errors import DataError, SettingsError
 from ..messages import SILENT
 from ..settings import SELF_TEACHER, Settings, flag_for, list_non_default
 from ..state import ModelState
@@ -26,6 +26,7 @@ from ..transforms.entry_point import select_entry_point
 from ..transforms.export import reload_model, serialize_model
 from ..transforms.structure.editing import fold_shape_operators
 from ..transforms.structure.input_size import with_input_size
+from .comparison import warn_of_pruning_loss
 from .compression.budgets import list_missed_budgets, require_reachable_budgets
 from .compression.prune import Pruner
 from .distributed import get_cluster
@@ -66,6 +67,11 @@ def run_stages(context: TaskContext, fit_stage: FitStage) -> History:
     if fits_device:
         context = _change_inputs(context)
         prunes = _check_plan(context)
+        if prunes and settings.epochs != 0 and count_synthetic_samples(context):
+            raise DataError(
+                "a pruned model is useless until it is trained again; give --data, which needs no "
+                "labels. --epochs 0 writes it untrained, to measure its costs"
+            )
         teacher = _choose_source_as_teacher(context, source)
 
     results: list[StageResult] = []
@@ -89,6 +95,9 @@ def run_stages(context: TaskContext, fit_stage: FitStage) -> History:
 
     if prunes and not settings.quantize:
         unpruned = last.teacher_evaluation
+    if not (prunes and is_own_teacher):
+        unpruned = None
+    warn_of_pruning_loss(history.after, unpruned, context.notifier)
     costs = _compute_written_costs(last.export())
     missed = list_missed_budgets(costs, settings)
     if missed:
@@ -97,7 +106,7 @@ def run_stages(context: TaskContext, fit_stage: FitStage) -> History:
         history,
         costs_before=_compute_written_costs(source),
         costs_after=costs,
-        unpruned=unpruned if prunes and is_own_teacher else None,
+        unpruned=unpruned,
         misses_budget=bool(missed),
     )
 
@@ -180,9 +189,8 @@ def _prune(context: TaskContext) -> tuple[TaskContext, Teacher | None]:
     removed = 1 - compute_costs(pruned).macs / compute_costs(context.state).macs
     context.notifier.info(f"Pruning has removed {removed:.0%} of the multiply-accumulates.")
     has_data = not count_synthetic_samples(context)
-    if settings.epochs == 0 or not has_data:
-        reason = "no epoch runs" if has_data else "there is no --data"
-        context.notifier.warn(f"the pruned model is not trained, since {reason}. {_NO_RECOVERY}")
+    if settings.epochs == 0:
+        context.notifier.warn(f"the pruned model is not trained. {_NO_RECOVERY}")
     if not has_data or settings.teacher not in (None, SELF_TEACHER):
         return _with_model(context, pruned), None
     pruned_context = replace(_with_model(context, pruned), settings=replace(settings, teacher=None))

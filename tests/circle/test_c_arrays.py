@@ -88,6 +88,13 @@ def test_training_a_header_in_place_keeps_the_users_code(cli, project):
     assert (project / "m.before.h").read_text() == source
 
 
+def test_only_a_header_with_other_code_is_backed_up(cli, project):
+    (project / "config.h").write_text("#define PIN 3")
+    for _ in range(2):
+        cli("m.tflite", "--epochs", 0, "-o", "config.h")
+    assert [path.read_text() for path in project.glob("*.before*")] == ["#define PIN 3"]
+
+
 @needs_shared
 def test_arduinos_header_holds_its_model():
     folder = SHARED / "data/arduino_gestures"

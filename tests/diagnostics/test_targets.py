@@ -6,7 +6,17 @@ import pytest
 from onert_train import Data, GraphBuilder, SettingsError
 from tests.builders.trained_classifiers import blob_model
 from tests.number_types import convert_model
-from tests.support import blobs, cnn, dense, mlp, normal, require, run_litert
+from tests.support import (
+    blobs,
+    cnn,
+    dense,
+    mlp,
+    needs_shared,
+    normal,
+    require,
+    run_litert,
+    shared_model,
+)
 
 MODULES = {
     "litert": "ai_edge_litert",
@@ -53,6 +63,12 @@ def test_a_budget_is_compared_with_the_real_arena(cli):
     command = "check", "m.tflite", "--target", "tflite-micro", "--max-arena"
     assert f"{arena:,} bytes" in cli(*command, f"{arena}B").out
     assert "above --max-arena" in cli(*command, f"{arena - 1}B", status=3).err
+
+
+@needs_shared
+def test_a_file_that_vela_has_compiled_is_refused(cli):
+    path = shared_model("person_detect_vela")
+    assert "Vela has compiled" in cli("check", path, "--target", "ethos-u", status=1).err
 
 
 def test_only_onert_reads_a_circle_file():

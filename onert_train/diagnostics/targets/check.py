@@ -9,7 +9,7 @@ from typing import get_args
 from ...analysis.costs import compute_costs
 from ...circle import schema
 from ...circle.compaction import write_excerpt
-from ...errors import SettingsError
+from ...errors import ModelError, SettingsError
 from ...graph.ir import OMITTED, Graph, Operation
 from ...graph.ops import op_label
 from ...settings import TargetName
@@ -49,6 +49,8 @@ def check_target(context: TaskContext, target: str, has_data: bool) -> TargetRep
         raise SettingsError(f"--target must be one of {', '.join(get_args(TargetName))}")
     if context.state.bundle:
         raise SettingsError("--target does not apply to a LiteRT-LM bundle")
+    if any(map(ethos_u.is_on_npu, context.state.graph.operations)):
+        raise ModelError(f"Vela has compiled {context.state.name}; check the file from before that")
     name = _NPU_HOST if target == _NPU_TARGET else target
     runtime = RUNTIMES[name]
     state = reload_model(context.state, serialize_model(context.state))

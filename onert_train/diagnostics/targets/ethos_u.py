@@ -52,7 +52,7 @@ def compile_with_vela(path: Path) -> VelaResult:
     with summaries[0].open(encoding="utf-8", newline="") as file:
         summary = next(csv.DictReader(file))
     compiled = ModelState.open(compiled_path.name, compiled_path.read_bytes()).file
-    on_cpu = [op for op in compiled.subgraphs[0].operations if not _is_on_npu(op)]
+    on_cpu = [op for op in compiled.subgraphs[0].operations if not is_on_npu(op)]
     uses_npu = len(on_cpu) < len(compiled.subgraphs[0].operations)
     return VelaResult(
         size=len(compiled.data),
@@ -62,5 +62,5 @@ def compile_with_vela(path: Path) -> VelaResult:
     )
 
 
-def _is_on_npu(operation: Operation) -> bool:
+def is_on_npu(operation: Operation) -> bool:
     return operation.options.get("code") == _NPU_OPERATOR

@@ -74,8 +74,8 @@ class Pruner:
         if share > removable or not total:
             raise SettingsError(
                 f"--prune {share:g} is out of reach: {self._state.name} can lose at most "
-                f"{removable if total else 0:.0%} of its multiply-accumulates. A layer keeps at "
-                f"least {CHANNEL_MULTIPLE} channels, and those of an output"
+                f"{removable if total else 0:.0%} of its multiply-accumulates, since every "
+                f"layer keeps at least {CHANNEL_MULTIPLE} channels and the outputs keep all theirs"
             )
 
     def prune(self, settings: Settings, measure: MeasureCosts) -> ModelState:

@@ -110,9 +110,11 @@ def test_the_unpruned_model_is_the_self_teacher():
     assert named.to_bytes() == default.to_bytes()
 
 
-def test_a_budget_without_data_warns_that_nothing_recovers(cli):
+def test_pruning_without_data_must_be_asked_for(cli):
     trained_model().save("m.tflite")
-    assert "is not trained" in cli("m.tflite", "--max-size", "40KB", "-o", "out.tflite").out
+    command = "m.tflite", "--max-size", "40KB", "-o", "out.tflite"
+    assert "give --data" in cli(*command, status=1).err
+    assert "is not trained" in cli(*command, "--epochs", 0).out
 
 
 def test_a_model_within_its_budget_is_not_pruned():
