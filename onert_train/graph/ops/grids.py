@@ -17,6 +17,7 @@ from .resizing_rules import Extent, ResizedGraph, refuse
 
 _UNIT_TOLERANCE = 0.2  # Relative. Strides differ by factors of 2, and units by far more.
 _NORMALIZER_TOLERANCE = 0.02
+_STEP_TOLERANCE = 0.05  # Anchors in 8 bits are only good to about 0.01.
 _COORDINATE_COUNTS = (2, 4)  # An axis of this length alternates between x and y.
 
 
@@ -68,7 +69,7 @@ def _resize_centres(centres: Array, cells: Extent, pixel_ratio: float) -> Array:
     """Return the anchors' centres along one axis. They have a row per cell, before and after."""
     new_cells = np.arange(cells.new)[:, None]
     step = np.diff(centres, axis=0).mean() if cells.old > 1 else 1
-    if math.isclose(step * cells.old, 1, rel_tol=_NORMALIZER_TOLERANCE):
+    if math.isclose(step * cells.old, 1, rel_tol=_STEP_TOLERANCE):
         # The cells divide the image evenly. Rounding is undone for anchors in their middle.
         offsets = (centres * cells.old - np.arange(cells.old)[:, None]).mean(axis=0)
         offsets[np.abs(offsets - 0.5) < _UNIT_TOLERANCE] = 0.5
