@@ -11,7 +11,7 @@ from ..compiler.graph_check import check_graph
 from ..errors import SettingsError
 from ..graph.ir import OMITTED, Graph, Operation
 from ..graph.ops import get_op_def, op_label
-from ..graph.ops.base import ParameterRole, ValueEffect, find_stored_tensor
+from ..graph.ops.base import ParameterRole, ValueEffect, find_stored_tensor, is_stored_constant
 from ..graph.traversal import execution_order, upstream_of
 from ..state import ModelState
 from .class_axis import ClassAxisTracker
@@ -118,7 +118,7 @@ def _activation_inputs(graph: Graph, operation: Operation) -> list[int]:
         for slot, index in enumerate(operation.inputs)
         if slot not in get_op_def(operation).static
         and index != OMITTED
-        and graph.tensors[find_stored_tensor(graph, index)].data is None
+        and not is_stored_constant(graph, index)
     ]
 
 

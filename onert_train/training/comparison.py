@@ -133,17 +133,24 @@ def loses_old_classes(after: Evaluation, before: Evaluation, num_old: int) -> bo
     return bool(lost > _MAX_OLD_CLASS_DROP * count)
 
 
+def _describe_score_gap(
+    after: Evaluation | None, reference: Evaluation | None, reference_name: str
+) -> str | None:
+    """Return a phrase with both scores, if `after` is below `reference` by more than noise."""
+    score = _get_score(after) if after else None
+    other = _get_score(reference) if reference else None
+    if score and other and other.value - score.value > _SCORE_NOISE:
+        title = score.definition.title
+        return f"has {title} {score.value:.1%}, and {reference_name} {other.value:.1%}"
+    return None
+
+
 def warn_of_pruning_loss(
     after: Evaluation | None, unpruned: Evaluation | None, notifier: Notifier
 ) -> None:
     """Warn if a pruned model is still clearly worse than the unpruned one after training."""
-    score = _get_score(after) if after else None
-    unpruned_score = _get_score(unpruned) if unpruned else None
-    if score and unpruned_score and unpruned_score.value - score.value > _SCORE_NOISE:
-        notifier.warn(
-            f"the pruned model has {score.definition.title} {score.value:.1%}, and the unpruned "
-            f"one {unpruned_score.value:.1%}. More --epochs or more samples win back more."
-        )
+    if gap := _describe_score_gap(after, unpruned, "the unpruned one"):
+        notifier.warn(f"the pruned model {gap}. More --epochs or more samples win back more.")
 
 
 def warn_of_quantization_loss(
@@ -152,17 +159,11 @@ def warn_of_quantization_loss(
     """Warn if a quantized model is still clearly worse than its float source after training."""
     if not (after and task.recovers_precision):
         return
-    score = _get_score(after)
-    float_score = _get_score(teacher) if teacher else None
+    gap = _describe_score_gap(after, teacher, "the float model")
     agreement = (after.metrics or {}).get(AGREEMENT, 1)
-    if score and float_score and float_score.value - score.value > _SCORE_NOISE:
-        gap = (
-            f"has {score.definition.title} {score.value:.1%}, and the float model "
-            f"{float_score.value:.1%}"
-        )
-    elif agreement < _MIN_AGREEMENT:
+    if not gap and agreement < _MIN_AGREEMENT:
         gap = f"gives the float model's answer for only {agreement:.1%} of the samples"
-    else:
+    if not gap:
         return
     notifier.warn(
         f"the written model {gap}. Give more samples or --epochs, or keep more bits "

@@ -23,7 +23,7 @@ from ..tasks.distillation.wrapper import find_labelled_dataset
 from ..tasks.metrics.results import Evaluation
 from ..tasks.selection import count_synthetic_samples, select_task
 from ..transforms.entry_point import select_entry_point
-from ..transforms.export import reload_model, serialize_model
+from ..transforms.export import reload_as_saved, reload_model
 from ..transforms.structure.editing import fold_shape_operators
 from ..transforms.structure.input_size import with_input_size
 from .comparison import warn_of_pruning_loss
@@ -80,31 +80,28 @@ def run_stages(context: TaskContext, fit_stage: FitStage) -> History:
         goal = "its new classes" if has_new_head else "its new input size"
         context.notifier.info(f"The model first learns {goal}, before it is made smaller.")
         context = _run_early_stage(context, "float", teacher, fit_stage, results)
-    unpruned = None
     if prunes:
         context, teacher = _prune(context)
-        is_own_teacher = teacher is not None
         if settings.quantize:
             context = _run_early_stage(context, "pruned", teacher, fit_stage, results)
-            unpruned = results[-1].teacher_evaluation
     last = fit_stage(context, None if settings.quantize else teacher, bool(results))
     is_worse = any(result.history.is_worse for result in (*results, last))
     history = replace(last.history, is_worse=is_worse)
     if not fits_device:
         return history
 
-    if prunes and not settings.quantize:
-        unpruned = last.teacher_evaluation
-    if not (prunes and is_own_teacher):
-        unpruned = None
+    unpruned = None
+    if prunes and teacher is not None:  # The teacher is then the unpruned model.
+        pruned_stage = results[-1] if settings.quantize else last
+        unpruned = pruned_stage.teacher_evaluation
     warn_of_pruning_loss(history.after, unpruned, context.notifier)
-    costs = _compute_written_costs(last.export())
+    costs = compute_costs(reload_as_saved(last.export()))
     missed = list_missed_budgets(costs, settings)
     if missed:
         context.notifier.warn(f"the trained model has {' and '.join(missed)}.")
     return replace(
         history,
-        costs_before=_compute_written_costs(source),
+        costs_before=compute_costs(reload_as_saved(source)),
         costs_after=costs,
         unpruned=unpruned,
         misses_budget=bool(missed),
@@ -160,10 +157,6 @@ def _measure_costs(context: TaskContext, state: ModelState) -> Costs:
     if context.settings.quantize:
         state = convert_for_trial(_with_model(context, state))
     return compute_costs(state)
-
-
-def _compute_written_costs(state: ModelState) -> Costs:
-    return compute_costs(reload_model(state, serialize_model(state)))
 
 
 def _choose_source_as_teacher(context: TaskContext, source: ModelState) -> Teacher | None:

@@ -84,6 +84,11 @@ def reload_model(state: ModelState, chunks: list[Chunk]) -> ModelState:
     return replace(ModelState.read(state.name, memoryview(data), state.package), edits=edits)
 
 
+def reload_as_saved(state: ModelState) -> ModelState:
+    """Return the model as it would be read back after `save`."""
+    return reload_model(state, serialize_model(state))
+
+
 def save(state: ModelState, path: PathLike) -> None:
     """Write the model to `path`. A `.tflite` path gets the bare model, without its bundle."""
     _check_suffix(state, path)

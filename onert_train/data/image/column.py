@@ -10,7 +10,7 @@ from ...machine import MB
 from ...messages import Notifier
 from ...settings import Interpolation
 from ..augmentation import CropWindow
-from ..columns import FilesColumn
+from ..columns import FilesColumn, NamedColumn
 from .decoding import ImageHeader, crop_and_resize, decode_image, open_image, require_complete
 
 _MODE_BY_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -97,3 +97,8 @@ def find_image_layout(sample_shape: Shape) -> tuple[Shape, bool] | None:
     if len(sample_shape) == 3 and sample_shape[0] in _MODE_BY_CHANNELS:
         return (*sample_shape[1:], sample_shape[0]), True
     return None
+
+
+def has_images(columns: Sequence[NamedColumn]) -> bool:
+    """Return whether any of these columns holds image files."""
+    return any(isinstance(column, ImageColumn) for _, column in columns)

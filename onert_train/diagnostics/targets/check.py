@@ -16,7 +16,7 @@ from ...settings import TargetName
 from ...state import ModelState
 from ...tasks.base import TaskContext
 from ...tasks.metrics.results import Evaluation
-from ...transforms.export import reload_model, serialize_model
+from ...transforms.export import reload_as_saved, serialize_model
 from . import ethos_u
 from .metrics import evaluate_in_runtime
 from .runtimes import RUNTIMES
@@ -53,7 +53,7 @@ def check_target(context: TaskContext, target: str, has_data: bool) -> TargetRep
         raise ModelError(f"Vela has compiled {context.state.name}; check the file from before that")
     name = _NPU_HOST if target == _NPU_TARGET else target
     runtime = RUNTIMES[name]
-    state = reload_model(context.state, serialize_model(context.state))
+    state = reload_as_saved(context.state)
     costs = compute_costs(state)
     title = ethos_u.TITLE if target == _NPU_TARGET else runtime.title
     report = TargetReport(target=title, size=costs.size, macs=costs.macs)

@@ -453,6 +453,11 @@ def find_stored_tensor(graph: Graph, index: int) -> int:
     return index
 
 
+def is_stored_constant(graph: Graph, index: int) -> bool:
+    """Return whether a tensor is a constant, or is decoded from one."""
+    return graph.tensors[find_stored_tensor(graph, index)].data is not None
+
+
 def op_display_name(operation: Operation) -> str:
     """Return the display name of the operation's type, such as `Conv2D`."""
     return get_op_def(operation).name

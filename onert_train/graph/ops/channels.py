@@ -14,7 +14,7 @@ import numpy as np
 
 from ...kernels.arrays import Array, Shape
 from ..ir import OMITTED, Graph, Operation
-from .base import ParameterRole, find_stored_tensor, get_op_def
+from .base import ParameterRole, find_stored_tensor, get_op_def, is_stored_constant
 
 KEPT = 0
 """The id of every channel that cannot be removed."""
@@ -99,9 +99,6 @@ class ChannelTracer:
     def set_ids(self, index: int, axis: int, ids: Array) -> None:
         self.channels[index] = Channels(axis % len(self.shapes[index]), ids)
 
-    def is_constant(self, index: int) -> bool:
-        return self.graph.tensors[find_stored_tensor(self.graph, index)].data is not None
-
     def read_ints(self, operation: Operation, slot: int) -> list[int] | None:
         """Return the values of a static input, or None if the graph computes them."""
         index = operation.input(slot)
@@ -156,7 +153,7 @@ def tie_operands(tracer: ChannelTracer, operation: Operation) -> None:
         shape = tracer.shapes[index]
         if len(shape) < -axis or shape[axis] != len(ids):
             tracer.keep([index])  # It is broadcast over the channels.
-        elif tracer.is_constant(index):
+        elif is_stored_constant(tracer.graph, index):
             tracer.slice_constant(operation, slot, axis, ids)
         else:
             tracer.tie(ids, tracer.get_ids(index, axis))

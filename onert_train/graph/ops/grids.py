@@ -12,7 +12,7 @@ import numpy as np
 from ...kernels.arrays import Array
 from ..ir import Operation, Tensor
 from ..storage import real_values
-from .base import find_stored_tensor
+from .base import find_stored_tensor, is_stored_constant
 from .resizing_rules import Extent, ResizedGraph, refuse
 
 _UNIT_TOLERANCE = 0.2  # Relative. Strides differ by factors of 2, and units by far more.
@@ -79,7 +79,7 @@ def _resize_centres(centres: Array, cells: Extent, pixel_ratio: float) -> Array:
 
 def follow_operands(resized: ResizedGraph, operation: Operation) -> None:
     """Resize the constant operands of element-wise arithmetic that have a value for each cell."""
-    constants = [i for i in operation.inputs if resized.is_constant(i)]
+    constants = [i for i in operation.inputs if is_stored_constant(resized.graph, i)]
     if len(constants) != 1 or len(operation.inputs) != 2:
         return
     slot = operation.inputs.index(constants[0])

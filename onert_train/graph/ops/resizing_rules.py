@@ -14,7 +14,7 @@ import numpy as np
 from ...errors import ModelError
 from ...kernels.arrays import Array, Shape
 from ..ir import Graph, Operation, format_shape
-from .base import find_stored_tensor, op_label
+from .base import op_label
 
 IMAGE_AXES = (1, 2)  # The height and width of an NHWC tensor.
 
@@ -48,9 +48,6 @@ class ResizedGraph:
 
     def list_changed_axes(self, index: int) -> list[int]:
         return [axis for axis, (old, new) in enumerate(self.get_extents(index)) if old != new]
-
-    def is_constant(self, index: int) -> bool:
-        return self.graph.tensors[find_stored_tensor(self.graph, index)].data is not None
 
     def read_ints(self, operation: Operation, slot: int) -> Array:
         """Return a copy of a static input's values."""

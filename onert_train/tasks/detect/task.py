@@ -10,7 +10,7 @@ from ...circle import ultralytics
 from ...data.base import DataKind
 from ...data.dataset import Dataset
 from ...data.image.boxes import BoxColumn
-from ...data.image.column import ImageColumn
+from ...data.image.column import has_images
 from ...data.labels import find_class_names
 from ...errors import DataError, ModelError
 from ...settings import Settings
@@ -64,9 +64,8 @@ class DetectTask(StandardTask):
             return False
         if isinstance(context.dataset.first_target, BoxColumn):
             return True
-        has_images = any(isinstance(column, ImageColumn) for _, column in context.dataset.inputs)
         is_detector = _find_detector(context) is not None or _is_other_yolo(context)
-        return has_images and is_detector
+        return has_images(context.dataset.inputs) and is_detector
 
     def check(self, context: TaskContext) -> None:
         _require_boxes_and_detector(context)

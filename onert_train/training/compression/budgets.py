@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from ...analysis.costs import Costs
-from ...data.image.column import ImageColumn
+from ...data.image.column import has_images
 from ...errors import BudgetError, ModelError
 from ...machine import format_size
 from ...settings import Settings
@@ -67,8 +67,7 @@ def _list_smaller_sizes(context: TaskContext) -> Iterator[tuple[int, int]]:
     """Yield ever smaller sizes of about the input's aspect ratio."""
     size = get_input_size(context.state)
     # Quantizing reads the data, and only image files can be read at another size.
-    has_images = any(isinstance(column, ImageColumn) for _, column in context.dataset.inputs)
-    if size is None or (context.settings.quantize and not has_images):
+    if size is None or (context.settings.quantize and not has_images(context.dataset.inputs)):
         return
     step = _SIZE_STEP if min(size) > 2 * _SIZE_STEP else _SMALL_SIZE_STEP
     for side in range((min(size) - 1) // step * step, _MIN_SUGGESTED_SIDE - 1, -step):

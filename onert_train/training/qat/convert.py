@@ -11,7 +11,7 @@ from ...analysis.layers import iter_layers
 from ...analysis.model_info import ModelInfo
 from ...compiler.observers import MIN_MAX_OBSERVER
 from ...data.dataset import Dataset
-from ...data.image.column import ImageColumn
+from ...data.image.column import has_images
 from ...data.image.feed import ImageFeed
 from ...errors import DataError, DivergedError, SettingsError
 from ...graph.ops import get_op_def
@@ -118,8 +118,7 @@ def convert_quantized_io(context: TaskContext) -> ModelState:
     settings = context.settings
     assert settings.io_type is not None
     state = context.state
-    has_images = any(isinstance(column, ImageColumn) for _, column in context.dataset.inputs)
-    if has_images and settings.io_type == "float32":
+    if has_images(context.dataset.inputs) and settings.io_type == "float32":
         state = record_pixel_ranges(state)
     state = prepare_for_io_type(state, settings.io_type)
     ranges: ActivationRanges = {}

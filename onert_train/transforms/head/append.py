@@ -15,7 +15,7 @@ from ...graph.ops.reductions import make_mean_operation
 from ...kernels.arrays import Shape
 from ...state import ModelState
 from ..biases import make_zero_bias
-from ..export import reload_model, serialize_model
+from ..export import reload_as_saved, reload_model
 from ..graph_editor import float_constant
 
 _PLACEHOLDER_CLASSES = 2
@@ -41,7 +41,7 @@ def ensure_head(state: ModelState, may_pool: bool) -> ModelState:
         raise SettingsError(f"{state.name} has no head, and needs --dequantize to get one")
 
     # Operators can only be added to a file's own graph, so the edits so far are written first.
-    state = reload_model(state, serialize_model(state))
+    state = reload_as_saved(state)
     graph = state.file.subgraphs[0]
     pooled_axes: Shape = ()
     if not is_vector:

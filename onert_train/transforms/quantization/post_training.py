@@ -31,7 +31,7 @@ from ...graph.traversal import downstream_of, execution_order, upstream_of
 from ...settings import QuantizeMode
 from ...state import ModelState
 from ..changes import dequantize_model
-from ..export import reload_model, serialize_model
+from ..export import reload_as_saved, reload_model, serialize_model
 from ..structure.editing import reload_with_main_subgraph
 from .full_integer import ActivationRanges, quantize_float_operators
 
@@ -58,7 +58,7 @@ def reload_as_float32(state: ModelState) -> ModelState:
     """Write the model in float32 and read it back, to get the tensor indices the quantizer sees."""
     if any(tensor.is_real and tensor.type_name != "float32" for tensor in state.graph.tensors):
         return reload_model(state, serialize_model(dequantize_model(state)))
-    return reload_model(state, serialize_model(state))
+    return reload_as_saved(state)
 
 
 def quantize_model(

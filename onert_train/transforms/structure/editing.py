@@ -16,7 +16,7 @@ from ...graph.storage import real_values
 from ...graph.traversal import upstream_of
 from ...kernels.arrays import Array, Shape
 from ...state import ModelState
-from ..export import reload_model, serialize_model
+from ..export import reload_as_saved, reload_model, serialize_model
 from ..graph_editor import GraphEditor, decoding_chain, float_constant, has_single_consumer
 
 _DYNAMIC = -1
@@ -92,7 +92,7 @@ def fold_shape_operators(state: ModelState, keeps_dynamic_batch: bool = True) ->
 
     Keras computes the target of a Reshape with a few operators, which no NPU runs.
     """
-    state = reload_model(state, serialize_model(state))
+    state = reload_as_saved(state)
     graph, report = state.file.subgraphs[0], state.report
     if len(state.file.subgraphs) > 1 or any(graph.tensors[i].dynamic_axes for i in graph.inputs):
         return state
