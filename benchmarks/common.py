@@ -2,15 +2,26 @@
 
 import argparse
 import csv
+import re
 import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import IO
 
+from onert_train.kernels.backend import load_backend
+from onert_train.machine import count_usable_cores
+
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 ONERT_TRAIN = (sys.executable, "-m", "onert_train")
+
+
+def describe_processor() -> str:
+    """Return the processor's name and family on Linux, its cores, and the kernels that it runs."""
+    info = dict(re.findall(r"^(.*?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    name = f"{info.get('model name')}, family {info.get('cpu family')}"
+    return f"{name}; {count_usable_cores()} cores; {load_backend('auto').description}"
 
 
 def time_command(*command: object, stdout: IO[str] | int = subprocess.DEVNULL) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 
 from onert_train import GraphBuilder
 
-from . import smollm2
+from . import smollm2, yolo
 from .common import ROOT, run_example
 
 VOCABULARY_SIZE = 1000
@@ -50,11 +50,13 @@ def find_model(name: str, models: Path, build_folder: Path) -> Path | None:
         return next(models.glob(f"*/{name}"), None)
     if name.startswith("smollm2_"):
         return smollm2.bundle(name.removeprefix("smollm2_"), build_folder)
-    path = build_folder / f"{name}.circle"
+    path = build_folder / (f"{name}.tflite" if name == "yolov8n" else f"{name}.circle")
     if path.exists():
         return path
     if name == "transformer":
         write_transformer(path)
+    elif name == "yolov8n":
+        yolo.write_model(models / "public/openmv_yolov8n_192.tflite", path)
     elif name == "distilgpt2":
         run_example("distilgpt2/export_model.py", path, "--tokens", smollm2.SEQUENCE_LENGTH)
     elif name == "minilm":

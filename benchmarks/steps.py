@@ -6,6 +6,7 @@ several rounds, and each result is the median of the rounds.
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -22,21 +23,30 @@ from onert_train.machine import count_usable_cores
 from onert_train.tasks.causal_lm.signature import find_language_signature
 from tests.support import state_of
 
-from .common import ROOT, add_models_option
+from . import yolo
+from .common import ROOT, add_models_option, describe_processor
 from .models import VOCABULARY_SIZE, find_model
 from .smollm2 import SEQUENCE_LENGTH
 from .time_engine import BACKENDS, Job
 
 BASELINES = ("onert", "pytorch", "tensorflow")
 ENGINES = (*BACKENDS, *BASELINES)
+OURS = ("native", "native, mixed", "numpy")
 VARIANTS = {  # A table row's title, and the fields of `Job` that it sets.
     **{engine: {"engine": engine} for engine in ENGINES},
+    "native, mixed": {"engine": "native", "precision": "mixed"},
     "native, 1 thread": {"engine": "native", "threads": 1},
     "native, 140MB budget": {"engine": "native", "memory_budget": 140 << 20},
     "native, 400MB budget": {"engine": "native", "memory_budget": 400 << 20},
 }
 MAX_BASELINE_SLOWDOWN = 1.5  # A baseline this much slower than the fastest gets no more rounds.
 BERT_VOCABULARY_SIZE = 30522
+# These keep PyTorch, TensorFlow and the libraries that they call to AVX2.
+AVX2_VARIABLES = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
 
 
 class Case(NamedTuple):
@@ -45,7 +55,7 @@ class Case(NamedTuple):
     model: str
     batch_size: int
     num_batches: int
-    variants: tuple[str, ...] = ENGINES
+    variants: tuple[str, ...] = (*OURS, *BASELINES)
     optimizer: str = "adam"
     learning_rate: float = 1e-4
     rounds: int = 3
@@ -53,17 +63,18 @@ class Case(NamedTuple):
     lora_rank: int | None = None
 
 
-MINILM = Case("minilm", 16, 8, (*BACKENDS, "pytorch"), vocabulary_size=BERT_VOCABULARY_SIZE)
+MINILM = Case("minilm", 16, 8, (*OURS, "pytorch"), vocabulary_size=BERT_VOCABULARY_SIZE)
 CASES = {
     "mobilenetv2": Case(
-        "mobilenetv2", 8, 2, ("native, 1 thread", "native, 140MB budget", *ENGINES)
+        "mobilenetv2", 8, 2, ("native, 1 thread", "native, 140MB budget", *OURS, *BASELINES)
     ),
-    "mobilenetv2-batch1": Case("mobilenetv2", 1, 4, ("native, 1 thread", *ENGINES), rounds=2),
+    "mobilenetv2-batch1": Case("mobilenetv2", 1, 4, ("native, 1 thread", *OURS, *BASELINES), rounds=2),
     "mobilenetv2-batch64": Case("mobilenetv2", 64, 1, BACKENDS, rounds=1),
     "inceptionv3": Case("inceptionv3", 4, 2, rounds=2),
     "inceptionv3-sgd": Case("inceptionv3", 4, 1, ("native", "pytorch"), "sgd", 1e-3, rounds=1),
-    "mobilenetv2-uint8": Case("mobilenet_v2_1.0_224_quant.tflite", 8, 2, BACKENDS, rounds=2),
+    "mobilenetv2-uint8": Case("mobilenet_v2_1.0_224_quant.tflite", 8, 2, OURS, rounds=2),
     "resnet18": Case("resnet18", 8, 2),
+    "yolov8n": Case("yolov8n", 8, 1, ("native", "native, mixed", "pytorch"), rounds=2),
     "keras_cnn_flatten": Case("keras_cnn_flatten.tflite", 32, 50, rounds=5),
     "keras_mlp": Case("keras_mlp.tflite", 32, 50, rounds=5),
     "transformer": Case("transformer", 32, 10, rounds=2),
@@ -92,7 +103,10 @@ def measure_sgemm_peak() -> float:
 def measure(job: Job) -> dict | None:
     """Run a job in a new process. Return its results, or None if the engine cannot run it."""
     command = [sys.executable, "-m", "benchmarks.time_engine", json.dumps(job._asdict())]
-    process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    environment = os.environ | (AVX2_VARIABLES if job.uses_avx2 else {})
+    process = subprocess.run(
+        command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False
+    )
     if process.returncode:
         reason = (process.stderr.strip().splitlines() or [f"status {process.returncode}"])[-1]
         print(f"  {job.engine} did not run: {reason[:150]}", file=sys.stderr)
@@ -125,8 +139,14 @@ def make_job(case: Case, model: Path, folder: Path, seconds: float) -> tuple[Job
         )
         if state.decoder():  # The graph computes one token.
             calls_per_sample = SEQUENCE_LENGTH
-    np.save(folder / "x.npy", x)
-    np.save(folder / "y.npy", y)
+    inputs, targets = folder / "x.npy", folder / "y.npy"
+    if ModelInfo(state).detector:
+        task = "detect"
+        inputs = targets = folder / "images with boxes"
+        yolo.write_images(inputs, num_samples)
+    else:
+        np.save(inputs, x)
+        np.save(targets, y)
 
     # Training does each product three times: forward, and for the gradients of the input and the
     # weights. LoRA needs no gradient of the weights, and the first layer none of its input.
@@ -136,8 +156,8 @@ def make_job(case: Case, model: Path, folder: Path, seconds: float) -> tuple[Job
         sample_flops += forward_flops * calls_per_sample * num_products
     job = Job(
         model=str(model),
-        inputs=str(folder / "x.npy"),
-        targets=str(folder / "y.npy"),
+        inputs=str(inputs),
+        targets=str(targets),
         num_classes=num_classes,
         task=task,
         batch_size=case.batch_size,
@@ -208,11 +228,12 @@ def main() -> None:
     parser.add_argument("--engines", nargs="+", default=ENGINES, choices=ENGINES)
     parser.add_argument("--rounds", type=int, help="overrides each case's number of rounds")
     parser.add_argument("--seconds", type=float, default=2, help="timed per engine and round")
+    parser.add_argument("--avx2", action="store_true", help="keep all engines from using AVX-512")
     add_models_option(parser)
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the built models")
     arguments = parser.parse_args()
     sgemm_peak = measure_sgemm_peak()
-    print(f"{count_usable_cores()} cores, sgemm peak {sgemm_peak:.0f} GFLOP/s")
+    print(f"{describe_processor()}, sgemm peak {sgemm_peak:.0f} GFLOP/s")
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.cases or CASES:
             case = CASES[name]
@@ -221,6 +242,7 @@ def main() -> None:
                 print(f"\n{name}: skipped, since {arguments.models} lacks the file")
                 continue
             job, gflop = make_job(case, model, Path(folder), arguments.seconds)
+            job = job._replace(uses_avx2=arguments.avx2)
             title = f"{name}: batch {case.batch_size}, {case.optimizer}, {gflop:.3g} GFLOP a step"
             print(f"\n{title}\n", flush=True)
             variants = [v for v in case.variants if VARIANTS[v]["engine"] in arguments.engines]

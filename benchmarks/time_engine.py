@@ -25,7 +25,7 @@ class Job(NamedTuple):
     """What to train, and with which engine."""
 
     model: str
-    inputs: str  # The paths of .npy files.
+    inputs: str  # The paths of .npy files. For a detector, both are its folder of images.
     targets: str
     num_classes: int
     task: str | None
@@ -37,6 +37,8 @@ class Job(NamedTuple):
     seconds: float  # How long to keep timing steps.
     engine: str = "native"
     memory_budget: int | None = None
+    precision: str = "float32"
+    uses_avx2: bool = False  # Whether onert-train leaves any wider instructions unused.
 
 
 def peak_megabytes() -> float:
@@ -74,7 +76,12 @@ def run_onert_train(job: Job, timer: StepTimer) -> dict[str, Any]:
     import onert_train
     import onert_train.commands.train  # So that the peak memory includes the command line.
 
-    result = {}
+    from onert_train.kernels.backend import load_backend
+
+    result = {"losses": []}
+    if job.uses_avx2:
+        extension = load_backend("native").extension
+        extension.instruction_sets(extension.instruction_sets().index("AVX2"))
 
     class TimingObserver(onert_train.Observer):
         def on_start(self, info):
@@ -82,6 +89,8 @@ def run_onert_train(job: Job, timer: StepTimer) -> dict[str, Any]:
 
         def on_step(self, step, loss):
             timer.record_step()
+            if step <= WARMUP_STEPS:
+                result["losses"].append(loss)
 
         def should_stop(self):
             return timer.is_done()
@@ -97,15 +106,16 @@ def run_onert_train(job: Job, timer: StepTimer) -> dict[str, Any]:
         memory_budget=job.memory_budget,
         lora_rank=job.lora_rank,
         task=job.task,
+        precision=job.precision,
+        augment=False,
     )
+    if job.task == "detect":
+        data = onert_train.Data.open(job.inputs)
+    else:
+        data = onert_train.Data(job.inputs, job.targets)
     with contextlib.suppress(KeyboardInterrupt):
-        onert_train.load(job.model).fit(
-            onert_train.Data(job.inputs, job.targets), settings, TimingObserver()
-        )
+        onert_train.load(job.model).fit(data, settings, TimingObserver())
     result["peak_mb"] = peak_megabytes()
-    stepper = onert_train.load(job.model).stepper(settings)
-    first_batches = itertools.islice(cycle_batches(job), WARMUP_STEPS)
-    result["losses"] = [stepper.step(*batch) for batch in first_batches]
     return result
 
 
@@ -134,11 +144,11 @@ def make_baseline_step(job: Job) -> Callable[[np.ndarray, np.ndarray], float]:
 
         return MiniLmBaseline(job.learning_rate, job.threads, job.lora_rank).step
 
-    from onert_train.model import load, state_of
+    from onert_train import load
 
     from .baselines import TensorFlowBaseline, TorchBaseline
 
-    state = state_of(load(job.model))
+    state = load(job.model)._live.state  # Importing the tests' `state_of` would add to the peak.
     baseline_type = TorchBaseline if job.engine == "pytorch" else TensorFlowBaseline
     baseline = baseline_type(state.graph, job.optimizer, job.learning_rate, job.threads)
     state.release_mapped_pages()  # The baseline has copied the weights.
@@ -146,9 +156,16 @@ def make_baseline_step(job: Job) -> Callable[[np.ndarray, np.ndarray], float]:
 
 
 def run_baseline(job: Job, timer: StepTimer) -> dict[str, Any]:
-    step = make_baseline_step(job)
+    if job.task == "detect":
+        from .yolo import UltralyticsBaseline
+
+        step = UltralyticsBaseline(job.learning_rate, job.threads, job.batch_size).step
+        batches = itertools.repeat(())
+    else:
+        step = make_baseline_step(job)
+        batches = cycle_batches(job)
     losses = []
-    for batch in cycle_batches(job):
+    for batch in batches:
         losses.append(step(*batch))
         timer.record_step()
         if timer.is_done():

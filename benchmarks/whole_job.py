@@ -58,7 +58,8 @@ class ImageFolder:
 def train_in_pytorch(model: str, photos: str, epochs: int, output: str) -> None:
     import torch
 
-    from onert_train.model import load, state_of
+    from onert_train import load
+    from tests.support import state_of
 
     from .baselines import TorchBaseline
 

@@ -6,10 +6,8 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
-from xml.etree import ElementTree
 
 import numpy as np
-from PIL import Image
 
 from examples.mobilenetv2.prepare_data import (
     CLASSES,
@@ -23,6 +21,7 @@ from examples.mobilenetv2.prepare_data import (
 from onert_train import Data, Model, Settings, load
 
 from .common import ROOT, read_banking77, run_example
+from .image_sets import write_blood_cells
 from .models import write_transformer
 
 # The keys are the methods of `WorkloadBuilder` that build them.
@@ -207,24 +206,8 @@ class WorkloadBuilder:
         return Workload(self._load_model("keypoint_classifier"), *data, epochs=1)
 
     def blood_cells(self) -> Workload:
-        source = self.shared / "data/blood_cells_voc"
-        counts = Counter[str]()
-        for path in sorted(source.glob("Annotations/*.xml")):
-            image = Image.open(source / "JPEGImages" / f"{path.stem}.jpg")
-            for cell in ElementTree.parse(path).iter("object"):
-                name = cell.findtext("name")
-                counts[name] += 1
-                if counts[name] > 180:
-                    continue
-                left, top, right, bottom = (int(edge.text) for edge in cell.find("bndbox"))
-                x = (left + right) // 2
-                y = (top + bottom) // 2
-                # All crops have one size, so that the size does not reveal the class.
-                crop = image.crop((x - 80, y - 80, x + 80, y + 80))
-                folder = self.folder / ("train" if counts[name] <= 80 else "test") / name
-                folder.mkdir(parents=True, exist_ok=True)
-                crop.save(folder / f"{counts[name]}.png")
-        data = Data.open(self.folder / "train"), Data.open(self.folder / "test")
+        write_blood_cells(self.shared, self.folder)
+        data = Data.open(self.folder / "train"), Data.open(self.folder / "val")
         model = self._load_model("mobilenet_v2_1.0_224_quant")
         return Workload(model, *data, epochs=3, num_classes=3)
 

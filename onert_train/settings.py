@@ -20,6 +20,7 @@ Reduction = Literal["mean", "sum"]
 ScheduleName = Literal["constant", "cosine", "linear"]
 StepScale = Literal["none", "rms"]
 BackendName = Literal["auto", "numpy", "native"]
+Precision = Literal["float32", "mixed"]
 QuantizeMode = Literal["int8", "int8-weights", "float16"]
 InputRange = Literal["0..1", "-1..1", "0..255", "imagenet"]
 
@@ -128,6 +129,7 @@ class Settings:
     log: str | os.PathLike[str] | None = None  # A JSON Lines file.
 
     # Speed and memory.
+    precision: Precision | None = None  # Of the matrix products in training steps.
     threads: int | None = None  # None uses all available cores.
     backend: BackendName = "auto"
     memory_budget: int | None = None  # In bytes.
@@ -218,6 +220,7 @@ _CHOICES = {
     "schedule": get_args(ScheduleName),
     "step_scale": get_args(StepScale),
     "backend": get_args(BackendName),
+    "precision": get_args(Precision),
     "quantize": get_args(QuantizeMode),
     "io_type": get_args(IOType),
 }

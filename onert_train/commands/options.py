@@ -447,8 +447,14 @@ _RESOURCES = group(
         "SIZE",
     ),
 )
-_PROFILING_AND_MPI = group(
+_TRAINING_SPEED = group(
     "Speed and memory",
+    option(
+        "--precision",
+        get_args(settings.Precision),
+        "mixed rounds the operands of large matrix products to 16 bits in training steps "
+        "(default: automatic, or float32 with --lr).",
+    ),
     option("--profile", bool, "Show the time of each operator."),
     option("--distributed", bool, "Split each batch among the MPI ranks that mpiexec starts."),
 )
@@ -619,7 +625,7 @@ TRAIN_PARAMETERS = [
     *_LOSS,
     *_TRAINING_LOSS,
     *_RESOURCES,
-    *_PROFILING_AND_MPI,
+    *_TRAINING_SPEED,
     *_UPSTREAM,
     *_ENTRY_POINT,
 ]

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import cache, partial
 from typing import Literal
 
@@ -43,6 +44,10 @@ class Backend:
     # Winograd's algorithm exists only in C. Its definition is the ordinary convolution.
     winograd = staticmethod(convolution.convolve)
     winograd_gradients = staticmethod(convolution.convolve_gradients)
+    # So do the products that round their operands to int16 (native/compute/mixed_precision.h).
+    matmul_mixed = matmul
+    convolve_mixed = convolve
+    convolve_gradients_mixed = convolve_gradients
     # This comes first because the next line hides the module's name.
     depthwise_gradients = staticmethod(depthwise.depthwise_gradients)
     depthwise = staticmethod(depthwise.depthwise)
@@ -82,6 +87,13 @@ class Backend:
 
         return run_all
 
+    def with_mixed_precision(self) -> "Backend":
+        """Return this backend with the mixed-precision products in place of the float32 ones."""
+        mixed = copy(self)
+        for name in "matmul", "convolve", "convolve_gradients":
+            setattr(mixed, name, getattr(self, f"{name}_mixed"))
+        return mixed
+
     # The remaining methods do nothing in NumPy, which has no thread pool of ours.
 
     def set_num_threads(self, threads: int) -> None:
@@ -108,7 +120,7 @@ NUMPY = Backend()
 
 
 class NativeBackend(Backend):
-    """The C backend, for float32 only. Every public method is the extension's function."""
+    """The C backend, for float32 only. The extension's functions replace the methods."""
 
     name = "native"
     has_compiled_kernels = True
@@ -117,7 +129,7 @@ class NativeBackend(Backend):
         self.extension = importlib.import_module("._native", __package__)
         self.description = f"native ({self.extension.instruction_sets()[0]})"
         for name in vars(Backend):
-            if not name.startswith("_") and callable(getattr(Backend, name)):
+            if not name.startswith("_") and hasattr(self.extension, name):
                 setattr(self, name, getattr(self.extension, name))
 
 

@@ -51,7 +51,7 @@ class Engine:
     ) -> None:
         self._backend = backend
         self._kernels_have_threads = backend.has_compiled_kernels
-        self._shared = SharedWorkerState(backend, gradient_slices, dtype, has_memory_budget)
+        self._shared = SharedWorkerState(gradient_slices, dtype, has_memory_budget)
         self._workers = [Worker(self._shared) for _ in range(threads)]
         self.gradient_bytes = self._workers[0].gradient.nbytes
         self.touched_weights = self._shared.touched_weights

@@ -193,9 +193,10 @@ class Executable:
         else:  # A forward pass writes no gradient, but the summed one stays in memory.
             gradient_bytes_per_worker = 0
             fixed_bytes += self._engine.gradient_bytes
+        is_mixed = limits.is_mixed_precision and seeds
         constraints = PlanConstraints(
             threads=limits.threads,
-            backend=self.backend,
+            backend=self.backend.with_mixed_precision() if is_mixed else self.backend,
             memory_budget=limits.memory_budget,
             feeds=feeds,
             fixed_bytes=fixed_bytes,

@@ -68,6 +68,7 @@ class Plan:
     segments: int  # For gradient checkpointing. With 1, no segment is recomputed.
     total_bytes: int  # The predicted peak memory of the whole process.
     passes: Passes
+    backend: Backend
     prepacked_slices: Mapping[Node, slice]  # Each layer's place in the buffer of prepacked weights.
 
     @cached_property
@@ -206,6 +207,7 @@ def _generate_candidates(
             segments=segments,
             total_bytes=total_bytes,
             passes=passes,
+            backend=backend,
             prepacked_slices=prepacked_slices,
         )
 

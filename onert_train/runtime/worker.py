@@ -75,13 +75,8 @@ class SharedWorkerState:
     """What all workers of an engine share."""
 
     def __init__(
-        self,
-        backend: Backend,
-        gradient_slices: Mapping[int, slice],
-        dtype: np.dtype[Any],
-        has_memory_budget: bool,
+        self, gradient_slices: Mapping[int, slice], dtype: np.dtype[Any], has_memory_budget: bool
     ) -> None:
-        self.backend = backend
         self.has_memory_budget = has_memory_budget
         self.gradient_slices = gradient_slices  # Each tensor's place in the flat gradient.
         self.dtype = dtype
@@ -120,7 +115,7 @@ class Worker:
         return np.ndarray(shape, value.dtype, self.arena, plan.arena.offsets[owner])
 
     def _bind(self, plan: Plan, lanes: int) -> _BoundPlan:
-        backend = self._shared.backend
+        backend = plan.backend
         get_array = partial(self._get_array, plan=plan, lanes=lanes)
         recorder = RecordingBackend(backend)
         steps = []

@@ -12,6 +12,7 @@ from ..settings import (
     DEFAULT_EPOCHS,
     BackendName,
     ClassWeights,
+    Precision,
     QuantizeMode,
     Reduction,
     Settings,
@@ -67,6 +68,7 @@ class RunConfig:
     label_smoothing: float
     class_weights: ClassWeights
 
+    precision: Precision
     quantize: QuantizeMode | None
     early_stop: int | None
     keep_best: bool
@@ -122,6 +124,7 @@ def resolve_config(settings: Settings) -> RunConfig:
         reduction=settings.reduction,
         label_smoothing=settings.label_smoothing,
         class_weights=settings.class_weights,
+        precision=settings.precision or "float32",
         quantize=settings.quantize,
         early_stop=settings.early_stop,
         keep_best=settings.keep_best,

@@ -44,6 +44,7 @@ def plan_memory(
     samples_vary = config.has_augmentation or setup.training.fetch is not None
     return replace(
         config.hardware.make_limits(config.batch_size),
+        is_mixed_precision=config.precision == "mixed",
         reserved_bytes=reserved,
         export_bytes=weights.merged_bytes
         + estimate_merge_bytes(trainable.graph, trainable.deferred_merges),

@@ -417,6 +417,10 @@ DATA_MOVEMENT = [
         for size in ([12, 3], [1, 14])
         for corners in RESIZE_OPTIONS
     ),
+    *(
+        row("RESIZE_NEAREST_NEIGHBOR", x(2, 3, 4, 5), [6, 8], **corners)
+        for corners in RESIZE_OPTIONS
+    ),
     row("SPACE_TO_DEPTH", x(1, 4, 6, 3), block_size=2),
     row("DEPTH_TO_SPACE", x(1, 3, 5, 8), block_size=2),
     row("SPACE_TO_BATCH_ND", x(2, 5, 7, 4), [2, 3], [[1, 0], [2, 3]]),

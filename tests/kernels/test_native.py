@@ -33,6 +33,7 @@ WINDOWS = [  # (window, input size, output size)
     (Window(1, 1, 2, 3), (5, 7), (3, 3)),
     (Window(3, 5, top=-2, left=2), (9, 3), (3, 3)),
 ]
+MATMULS = ("matmul", "matmul_mixed")
 ROUNDING = 2.0**-24  # The largest relative error of one float32 operation.
 rng = np.random.default_rng(0)
 
@@ -214,6 +215,59 @@ def test_convolutions():
             panels = pack_panels(w.reshape(o, -1)) if epilogue.step else None
             compare("convolve", x, w, y, window, epilogue, panels)
         compare_gradients("convolve_gradients", x, w, dy, window)
+
+
+def mixed_precision_bound(a, b):
+    """Return the error that rounding to int16 may cause in each element of `a @ b`.
+
+    Each of the two factors has rounding errors of 0.3 steps on average, and a step is at most
+    1/32,000 of its vector's length. The bound is six standard deviations.
+    """
+    lengths = np.outer(np.linalg.norm(a, axis=1), np.linalg.norm(b, axis=0))
+    return 6 * 0.3 * np.sqrt(2) / 32000 * lengths
+
+
+def test_mixed_precision_matmul_keeps_each_row_and_column_precise():
+    sizes = [(32, 32, 48), (33, 101, 49), (70, 459, 300), (131, 800, 65), (40, 33, 2100)]
+    for (m, k, n), (left, right) in itertools.product(sizes, ("CC", "CF", "FC", "FF")):
+        a = np.asarray(normal(m, k) * mixed_scales(m)[:, None], order=left)
+        b = np.asarray(normal(k, n) * mixed_scales(n), order=right)
+        arguments = a, b, nans(m, n), NO_EPILOGUE
+        compare_with_float64("matmul_mixed", arguments, {2: mixed_precision_bound(a, b)})
+        outputs = (run_on_copies(native, name, arguments, np.float32)[2] for name in MATMULS)
+        assert not np.array_equal(*outputs)
+
+
+def test_mixed_precision_neither_overflows_nor_hides_nan():
+    sizes = np.resize(np.float32([1e-12, 1, 1e15, 0, -3, np.nan]), (36, 1))
+    y = nans(36, 48)
+    native.matmul_mixed(sizes.repeat(768, 1), np.ones((768, 48), np.float32), y, NO_EPILOGUE)
+    np.testing.assert_allclose(y, 768 * sizes.repeat(48, 1), rtol=1e-3)
+    one_large = np.eye(48, dtype=np.float32)
+    native.matmul_mixed(one_large[:36], -one_large, y, NO_EPILOGUE)
+    np.testing.assert_allclose(y, -one_large[:36], rtol=1e-6)
+
+
+def test_mixed_precision_does_not_depend_on_the_threads():
+    a, b = normal(300, 400), normal(400, 200)
+    for left, right in (a, b), (b.T, a.T):
+        results = nans(2, len(left), right.shape[1])
+        for threads, out in zip((1, 3), results, strict=True):
+            native.set_num_threads(threads)
+            native.matmul_mixed(left, right, out, NO_EPILOGUE)
+        np.testing.assert_array_equal(*results)
+
+
+def test_mixed_precision_convolutions():
+    channels = [(50, 64), (8, 100), (200, 171)]
+    for (window, image, output), (c, o) in itertools.product(WINDOWS[:3] + LARGE_WINDOWS, channels):
+        x, dy, w = normal(2, *image, c), normal(2, *output, o), normal(o, *window[:2], c)
+        y, dx = normal(*dy.shape), normal(*x.shape)
+        for panels in None, pack_panels(w.reshape(o, -1)):
+            epilogue = Epilogue(normal(o), y, None, 0)
+            compare("convolve_mixed", x, w, y, window, epilogue, panels, tolerance=3e-4)
+        arguments = x, w, dy, dx, normal(*w.shape), normal(o), window, Epilogue(None, dx, x, 0, 1)
+        compare("convolve_gradients_mixed", *arguments, tolerance=3e-4)
 
 
 def test_quantized_convolution_is_exact():

@@ -118,7 +118,10 @@ def _resize_grid(
     moved = np.moveaxis(values, axes, last_axes)
     outer_shape = moved.shape[: -len(axes)]
     ends = np.cumsum([level.old_size for level in levels])
-    rounding = float(tensor.quantization.scale.max()) if tensor.quantization else 0
+    if tensor.quantization:
+        rounding = float(tensor.quantization.scale.max())
+    else:  # The file may have been dequantized from 8 bits.
+        rounding = float(np.ptp(np.append(values, 0))) / 255
     alternates = bool(outer_shape) and outer_shape[-1] in _COORDINATE_COUNTS
     rows = []
     for position, row in enumerate(moved.reshape(-1, ends[-1])):

@@ -166,6 +166,34 @@ class ResizeNearestNeighbor(Resize):
         super().__init__(site)
         if self.align_corners and self.half_pixel:  # Half a pixel is added and then rounded up.
             self.shifted_axes = (1, 2)
+        _, height, width, _ = self.input_shape
+        # The usual case of a feature pyramid needs only the backend's copies and additions.
+        self.is_doubling = self.recordable = (
+            self.outputs[0].shape[1:3] == (2 * height, 2 * width)
+            and self.outputs[0].dtype.kind == "f"
+            and not self.align_corners
+        )
+
+    def _split_pixels(self, array: Array) -> Array:
+        """Return a view of the output as (input rows, 2, input columns, 2, channels)."""
+        return array.reshape(-1, 2, self.input_shape[2], 2, self.input_shape[3])
+
+    def forward(self, call: Call) -> None:
+        if not self.is_doubling:
+            super().forward(call)
+            return
+        x = call.x.reshape(-1, 1, self.input_shape[2], 1, self.input_shape[3])
+        call.backend.copy(x, self._split_pixels(call.y))
+
+    def backward(self, call: Call) -> None:
+        if not self.is_doubling:
+            super().backward(call)
+            return
+        dy = self._split_pixels(call.dy)
+        dx = call.dx.reshape(-1, *self.input_shape[2:])
+        call.backend.add(dy[:, 0, :, 0], dy[:, 0, :, 1], dx)
+        call.backend.add(dx, dy[:, 1, :, 0], dx)
+        call.backend.add(dx, dy[:, 1, :, 1], dx)
 
     def axis_map(self, axis: int, input_size: int, output_size: int) -> AxisMap:
         positions = self.source_positions(input_size, output_size).astype(np.float64)

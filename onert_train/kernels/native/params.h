@@ -64,6 +64,7 @@ typedef struct {
     Index m, n, k;
     Strided a, b, out;
     Epilogue epilogue;
+    int is_mixed; /* whether large products may round their operands to int16; see mixed_precision.h */
 } MatmulParams;
 
 /* `y = x @ w.T` if `transpose`, else `y = x @ w`, for int8 or int4 weights; see quantized_weights.py. */
@@ -88,6 +89,7 @@ typedef struct {
     float *panels;       /* the filter as packed by `pack_filters`, or NULL */
     const float *scales; /* per output channel, if the panels hold pairs of int16; else NULL */
     float step;          /* with `scales`: the quantization step of `x` */
+    int is_mixed;        /* as in MatmulParams */
     Epilogue epilogue;
 } WindowParams;
 
@@ -166,6 +168,7 @@ enum {
     B_BLOCK = 64 << 10,   /* floats in a packed block of a GEMM's right operand */
     A_BLOCK = 8 << 10,    /* floats in a copied block of its left operand */
     GEMM_SCRATCH = B_BLOCK + 2 * A_BLOCK,
+    MAX_BY_ROWS_SIDE = 768, /* filters, and floats in each, for `convolve_gradients_by_rows` */
     QUERY_BLOCK = 48,      /* queries whose attention weights exist at once */
     QUANTIZED_ROWS = 256,  /* input rows in a block of a quantized matmul */
     QUANTIZED_DEPTH = 768, /* length of that block along the summed axis */

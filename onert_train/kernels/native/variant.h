@@ -14,7 +14,9 @@
  * MASK_OF, LOAD_MASKED, STORE_MASKED the same, with a bit mask of those floats
  * LOAD_QUADS(src, step)              a vector from groups of four floats that lie `step` apart
  * DOT_INT16_PAIRS(a, b)              a0 * b0 + a1 * b1, for the two int16 in each 32-bit element
- * FUSED_DOT_INT16_PAIRS(sum, a, b)   adds that to `sum` in one instruction (VNNI)
+ * ADD_INT16_PAIRS(sum, a, b)         `sum` plus that, where that takes no separate addition
+ * FUSED_DOT_INT16_PAIRS(sum, a, b)   adds that to `sum` in one instruction, if the processor has VNNI
+ * STORE_TWO_AS_INT16(dst, x, y)      rounds two vectors to int16, and stores them one after the other
  * ORDERED_ADD(sum, term)             an int32 `sum += term` that the compiler cannot reorder
  *
  * The headers below depend on their order. */
@@ -37,6 +39,7 @@ PRAGMA(GCC target(TARGET))
 #include "compute/epilogue.h"
 #include "compute/microkernel.h"
 #include "compute/packing.h"
+#include "compute/mixed_precision.h"
 #include "compute/matmul.h"
 #include "compute/quantized_matmul.h"
 #include "compute/im2col.h"

@@ -27,5 +27,10 @@
 #define ORDERED_ADD(sum, term) __asm__ volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(term))
 /* a0 * b0 + a1 * b1, for the two int16 in each 32-bit element. */
 #define DOT_INT16_PAIRS(a, b) _mm256_madd_epi16((__m256i)(a), (__m256i)(b))
+/* Rounds two vectors to int16, and stores them one after the other. */
+#define STORE_TWO_AS_INT16(dst, x, y) \
+    _mm256_storeu_si256((__m256i *)(dst), \
+                        _mm256_permute4x64_epi64( \
+                            _mm256_packs_epi32(_mm256_cvtps_epi32(x), _mm256_cvtps_epi32(y)), 0xd8))
 #include "variant.h"
 #endif

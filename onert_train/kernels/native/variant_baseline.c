@@ -9,6 +9,11 @@
 #define ISA_NAME "NEON"
 #define MULTIPLY_ADD(a, b, c) vfmaq_f32(c, a, b)
 #define ROUND vrndnq_f32
+#define LOW_INT16(x) vmovn_s32((int32x4_t)(x))
+#define HIGH_INT16(x) vshrn_n_s32((int32x4_t)(x), 16)
+/* sum + a0 * b0 + a1 * b1, for the two int16 in each 32-bit element. */
+#define ADD_INT16_PAIRS(sum, a, b) \
+    vmlal_s16(vmlal_s16(sum, LOW_INT16(a), LOW_INT16(b)), HIGH_INT16(a), HIGH_INT16(b))
 #define MR 6
 #define NR_VECTORS 4
 #else

@@ -16,13 +16,18 @@ static LaunchPlan gemm_plan(double count, double m, double n, double k) {
     return (LaunchPlan){count * (m * n * k / 16 + n * k + m * n), GEMM_SCRATCH, one_chunk_per_thread};
 }
 
-BINDING(matmul) {
+/* Defines the bindings `name` and `name_mixed` from the function `run_name`. */
+#define BINDINGS_FOR_BOTH_PRECISIONS(name) \
+    BINDING(name) { return run_##name(args, 0); } \
+    BINDING(name##_mixed) { return run_##name(args, 1); }
+
+static PyObject *run_matmul(PyObject *args, int is_mixed) {
     PyObject *left, *right, *result, *epilogue;
     PARSE_ARGS("OOOO", &left, &right, &result, &epilogue);
     const Array a = borrow(call, left, ANY_RANK, STRIDED);
     const Array b = borrow(call, right, ANY_RANK, STRIDED);
     const Array out = borrow(call, result, ANY_RANK, WRITE);
-    MatmulParams params = {outer_axes(call, out, 2)};
+    MatmulParams params = {outer_axes(call, out, 2), .is_mixed = is_mixed};
     params.m = out.shape[params.batch.rank];
     params.n = out.shape[params.batch.rank + 1];
     params.k = b.shape[params.batch.rank];
@@ -34,6 +39,8 @@ BINDING(matmul) {
            gemm_plan(params.batch.count, params.m, params.n, params.k));
     return end_call(call);
 }
+
+BINDINGS_FOR_BOTH_PRECISIONS(matmul)
 
 BINDING(quantized_matmul) {
     PyObject *x, *weights, *scales, *y, *epilogue;
@@ -127,12 +134,13 @@ BINDING(pack_filters) {
     return end_call(call);
 }
 
-BINDING(convolve) {
+static PyObject *run_convolve(PyObject *args, int is_mixed) {
     PyObject *x, *w, *y, *window, *epilogue, *panels;
     PARSE_ARGS("OOOOOO", &x, &w, &y, &window, &epilogue, &panels);
     WindowParams conv = parse_forward(call, x, y, window, epilogue);
     conv.filter = borrow_sized(call, w, conv.o * patch_size(&conv), READ);
     conv.panels = borrow_panels(call, panels, patch_size(&conv), conv.o, OPTIONAL);
+    conv.is_mixed = is_mixed;
     LaunchPlan plan = gemm_plan(1, output_pixels(&conv), conv.o, patch_size(&conv));
     /* Without `panels`, every further chunk may pack the filters again. With them, allow more
      * chunks if there are at least 16 output pixels per filter. */
@@ -140,6 +148,8 @@ BINDING(convolve) {
     launch(call, best_kernels()->convolve, &conv, sizeof conv, plan);
     return end_call(call);
 }
+
+BINDINGS_FOR_BOTH_PRECISIONS(convolve)
 
 /* Convolves in integers. `x` holds whole multiples of `step`, its quantization step. `panels` holds
  * the filters as int16, two in each 32-bit element, so one filter is `pairs` elements long.
@@ -160,18 +170,18 @@ BINDING(convolve_quantized) {
 
 /* For small filters on large images, the kernel that goes by rows computes `dfilter`, `dbias` and,
  * for a 1x1 convolution, `dx`. The general kernel computes the gradients that remain. */
-BINDING(convolve_gradients) {
+static PyObject *run_convolve_gradients(PyObject *args, int is_mixed) {
     Call call_state;
     Call *call = &call_state;
     WindowParams conv = parse_backward(call, args, 1);
+    conv.is_mixed = is_mixed;
     const Index patch = patch_size(&conv);
     const Index weights = conv.o * patch;
     const int is_pointwise = conv.kh * conv.kw * conv.stride_h * conv.stride_w == 1 && !conv.pad_top &&
                              !conv.pad_left && conv.h == conv.oh && conv.w == conv.ow;
-    /* Small: all filters fit in half a packed block, and neither their number nor their length
-     * exceeds 768. Large: at least 384 output pixels in the batch. */
-    const int by_rows = conv.dfilter && weights <= B_BLOCK / 2 && max_index(patch, conv.o) <= 768 &&
-                        output_pixels(&conv) >= 384;
+    /* Small: all filters fit in half a packed block. Large: at least 384 output pixels in the batch. */
+    const int by_rows = conv.dfilter && weights <= B_BLOCK / 2 &&
+                        max_index(patch, conv.o) <= MAX_BY_ROWS_SIDE && output_pixels(&conv) >= 384;
     if (by_rows) {
         WindowParams row_params = conv;
         if (is_pointwise) {
@@ -194,6 +204,8 @@ BINDING(convolve_gradients) {
     }
     return end_call(call);
 }
+
+BINDINGS_FOR_BOTH_PRECISIONS(convolve_gradients)
 
 /* Checks that the Winograd kernels support the convolution, and returns their plan. */
 static LaunchPlan winograd_plan(Call *call, const WindowParams *conv) {

@@ -45,6 +45,7 @@ static void convolve(const void *params, Chunk chunk) {
         .scales = conv->scales,
         .step = conv->step,
         .features = patch_size(conv),
+        .is_mixed = conv->is_mixed,
     };
     run_gemm(&gemm, chunk);
 }
@@ -110,6 +111,7 @@ INLINE Gemm pointwise_input_gradient(const WindowParams *conv) {
         .a = {{conv->dy, conv->o, 1}},
         .b = {{conv->filter, conv->c, 1}},
         .target = {conv->dx, .row_stride = conv->c, .epilogue = conv->epilogue},
+        .is_mixed = conv->is_mixed,
     };
 }
 
@@ -167,6 +169,7 @@ INLINE Gemm weight_gradient_gemm(const WindowParams *conv, float *total) {
         .a = {{conv->dy, 1, conv->o}},
         .b = im2col_operand(conv),
         .target = {total, .row_stride = patch_size(conv), .epilogue = NO_EPILOGUE},
+        .is_mixed = conv->is_mixed,
     };
     gemm.target.epilogue.addend = total;
     return gemm;
@@ -213,16 +216,23 @@ static void convolve_gradients_by_rows(const void *params, Chunk chunk) {
     const Gemm dx = pointwise_input_gradient(conv);
     float *buffer = take_scratch(&chunk, 2 * A_BLOCK);
     float *panels = take_scratch(&chunk, B_BLOCK);
-    const Panels filters =
-        conv->dx ? pack_panels(&dx.b, outputs, inputs, panel_width(conv->c), chunk.scratch) : (Panels){0};
+    float filter_steps[MAX_BY_ROWS_SIDE], patch_steps[MAX_BY_ROWS_SIDE];
+    Panels filters = {0};
+    if (conv->dx) {
+        filters = pack_panels(&dx.b, outputs, inputs, panel_width(conv->c), chunk.scratch);
+        if (uses_mixed_precision(&dx) && conv->o <= MAX_DEPTH) {
+            filters = round_panels(filters, chunk.scratch, filter_steps);
+        }
+    }
     const Index width = panel_width(patch.stop);
     const Index max_rows = B_BLOCK / 2 / round_up(patch.stop, width);
     FOR_EACH_BLOCK(rows, range,
                     even_block_size(length(range), min_index(max_rows, 96), max_rows < MR ? 1 : MR)) {
         Gemm block = dw;
         block.k = rows.stop;
-        multiply_block(&block, outputs, rows, patch, pack_panels(&dw.b, rows, patch, width, panels),
-                       buffer);
+        Panels patches = pack_panels(&dw.b, rows, patch, width, panels);
+        if (uses_mixed_precision(&dw)) patches = round_panels(patches, panels, patch_steps);
+        multiply_block(&block, outputs, rows, patch, patches, buffer);
         if (chunk.sums[1]) add_column_sums(chunk.sums[1], conv->dy, conv->o, rows, outputs);
         if (conv->dx) multiply_block(&dx, rows, outputs, inputs, filters, buffer);
     }

@@ -30,6 +30,7 @@ typedef struct {
     const float *scales;
     float step;          /* with `scales`: the quantization step of `a` */
     Index features;      /* with `scales`: the floats in a row of `a` */
+    int is_mixed;        /* whether both operands may be rounded to int16, if that saves time */
 } Gemm;
 
 typedef union {
@@ -40,7 +41,6 @@ typedef union {
 /* Converts rows of `a`, whose values are whole multiples of `step`, to int16 in `buffer`. Adding 1.5 *
  * 2^23 leaves the integer in the low bits of the float. */
 NOINLINE Matrix to_int16_pairs(Matrix a, Index rows, Index count, float step, float *buffer) {
-    typedef int16_t Int16 __attribute__((may_alias));
     const float inverse = 1 / step;
     const Index pairs = ceil_div(count, 2);
     for (Index r = 0; r < rows; r++) {
@@ -108,14 +108,46 @@ INLINE Output partial_output(const Gemm *gemm, Range inner, Index column) {
     return target;
 }
 
+/* Returns whether a product runs in mixed precision. In a small one, rounding the operands takes as long
+ * as the integers save. The answer is the same for all chunks. */
+INLINE int uses_mixed_precision(const Gemm *gemm) {
+    return gemm->is_mixed && gemm->m >= MIN_MIXED_ROWS && gemm->n >= MIN_MIXED_COLUMNS &&
+           gemm->k >= MIN_MIXED_DEPTH;
+}
+
+INLINE int has_transposed_left(const Gemm *gemm) {
+    return !gemm->a.fetch && gemm->a.matrix.row_stride == 1 && gemm->a.matrix.column_stride > 1;
+}
+
+/* Rounds a block of `a` to int16 pairs in `buffer`, and writes the step of each row to `steps`. */
+INLINE Matrix round_left_block(const Gemm *gemm, Range rows, Range inner, float *buffer, float *steps) {
+    if (has_transposed_left(gemm)) {
+        const Operand columns = {transposed(gemm->a.matrix)};
+        round_panels(pack_panels(&columns, inner, rows, TRANSPOSED_MIXED_ROWS, buffer), buffer, steps);
+        return (Matrix){buffer, 1, round_up(length(rows), LANES)};
+    }
+    Matrix a = {buffer, round_up(length(inner), LANES), 1};
+    if (gemm->a.fetch || gemm->a.matrix.column_stride != 1) {
+        fetch_block(&gemm->a, rows, inner, buffer, a.row_stride);
+    } else {
+        a = submatrix(gemm->a.matrix, rows.start, inner.start);
+    }
+    return round_rows(a, length(rows), length(inner), buffer + A_BLOCK, steps);
+}
+
 /* Multiplies a block of `a` by the packed block `b`, in groups of rows that fit `buffer`. */
 static void multiply_block(const Gemm *gemm, Range rows, Range inner, Range columns, Panels b,
                            float *buffer) {
     Output target = partial_output(gemm, inner, columns.start);
     const OutputGrid grid = gemm->grid;
     const Index row_size = round_up(max_index(1, length(inner)) * (gemm->scales ? 2 : 1), LANES);
+    const int is_mixed = b.scales && !gemm->scales;
+    float row_steps[TRANSPOSED_MIXED_ROWS];
+    if (is_mixed) b.row_scales = row_steps;
     Index max_height;
-    if (should_pack_left(gemm, b.columns)) {
+    if (is_mixed) {
+        max_height = has_transposed_left(gemm) ? TRANSPOSED_MIXED_ROWS : 2 * MR;
+    } else if (should_pack_left(gemm, b.columns)) {
         max_height = 2 * MR;
     } else if (gemm->a.fetch || gemm->scales) {
         max_height = max_index(1, fast_div(A_BLOCK / 2, row_size) / MR) * MR;
@@ -141,18 +173,20 @@ static void multiply_block(const Gemm *gemm, Range rows, Range inner, Range colu
             height = max_height;
         }
         target.offset = gemm->target.offset + first + columns.start;
-        multiply_panels(height, prepare_left_block(gemm, (Range){m, m + height}, inner, b.columns, buffer),
-                        &b, &target);
+        const Range group = {m, m + height};
+        const Matrix a = is_mixed ? round_left_block(gemm, group, inner, buffer, row_steps)
+                                  : prepare_left_block(gemm, group, inner, b.columns, buffer);
+        multiply_panels(height, a, &b, &target);
     }
 }
 
 /* Computes the given rows and columns of the product: the loops over blocks of columns and of k. */
 static void multiply_in_blocks(const Gemm *gemm, Range rows, Range columns, float *scratch) {
-    const int is_transposed =
-        !gemm->a.fetch && gemm->a.matrix.row_stride == 1 && gemm->a.matrix.column_stride > 1;
-    const Index depth = even_block_size(gemm->k, is_transposed ? MAX_TRANSPOSED_DEPTH : MAX_DEPTH,
-                                        gemm->k < CACHE_LINE ? 1 : CACHE_LINE);
+    const int is_mixed = uses_mixed_precision(gemm);
+    const Index max_depth = has_transposed_left(gemm) && !is_mixed ? MAX_TRANSPOSED_DEPTH : MAX_DEPTH;
+    const Index depth = even_block_size(gemm->k, max_depth, gemm->k < CACHE_LINE ? 1 : CACHE_LINE);
     const Index width = panel_width(gemm->packed ? gemm->n : length(columns));
+    float column_steps[B_BLOCK / MIN_MIXED_DEPTH];
     FOR_EACH_BLOCK(block, columns, even_block_size(length(columns), fast_div(B_BLOCK, depth), width)) {
         for (Index k = 0; k < max_index(gemm->k, 1); k += depth) {
             const Range inner = {k, min_index(k + depth, gemm->k)};
@@ -167,6 +201,7 @@ static void multiply_in_blocks(const Gemm *gemm, Range rows, Range columns, floa
                 b = pack_panels(&gemm->b, inner, block, width, scratch);
             }
             b.scales = gemm->scales ? gemm->scales + gemm->target.channel + block.start : NULL;
+            if (is_mixed) b = round_panels(b, scratch, column_steps);
             multiply_block(gemm, rows, inner, block, b, scratch + B_BLOCK);
         }
     }
@@ -270,6 +305,7 @@ static void matmul(const void *params, Chunk chunk) {
                                args->out.row_stride, args->epilogue};
         const Operand a = {matrix_at(&args->batch, &args->a, i)};
         const Operand b = {matrix_at(&args->batch, &args->b, i)};
-        run_gemm(&(Gemm){args->m, args->n, args->k, a, b, target}, split_batch ? whole_work(chunk) : chunk);
+        const Gemm gemm = {args->m, args->n, args->k, a, b, target, .is_mixed = args->is_mixed};
+        run_gemm(&gemm, split_batch ? whole_work(chunk) : chunk);
     }
 }

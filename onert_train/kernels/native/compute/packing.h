@@ -58,12 +58,18 @@ INLINE void transpose_quads(const float *src, Index step, float *dst, Index dst_
     VECTOR_AT(dst + 3 * dst_stride) = SHUFFLE(ab_high, cd_high, 2, 3, 6, 7);
 }
 
+/* Contiguous rows are packed this many at a time, so that memory is read nearly in order. */
+enum { PACKED_ROWS = 16 };
+
 /* Copies a matrix with any strides to row-major `dst`, with fast paths for contiguous rows and
- * contiguous columns. */
+ * contiguous columns. Those prefetch for the next panel, since weights are rarely in cache. */
 NOINLINE void copy_matrix(Matrix m, Index rows, Index columns, float *dst, Index dst_stride) {
     if (m.column_stride == 1 && columns == NR) {
         for (Index r = 0; r < rows; r++, dst += dst_stride, m.data += m.row_stride) {
-            UNROLL for (int v = 0; v < NR; v += LANES) VECTOR_AT(dst + v) = VECTOR_AT(m.data + v);
+            UNROLL for (int v = 0; v < NR; v += LANES) {
+                if (v % CACHE_LINE == 0) __builtin_prefetch(m.data + PACKED_ROWS * m.row_stride + v, 0, 2);
+                VECTOR_AT(dst + v) = VECTOR_AT(m.data + v);
+            }
         }
         return;
     }
@@ -78,6 +84,9 @@ NOINLINE void copy_matrix(Matrix m, Index rows, Index columns, float *dst, Index
         const Index column = min_index(c, columns - LANES); /* the last blocks overlap */
         for (Index r = 0; r < rows; r += 4) {
             const Index row = min_index(r, rows - 4);
+            /* Four steps read one cache line of each column, and prefetch that of the next columns. */
+            const float *next = submatrix(m, r, column + LANES + r / 4 % 4 * (LANES / 4)).data;
+            UNROLL for (int i = 0; i < LANES / 4; i++) __builtin_prefetch(next + i * m.column_stride, 0, 2);
             transpose_quads(submatrix(m, row, column).data, m.column_stride,
                             dst + row * dst_stride + column, dst_stride);
         }
@@ -103,8 +112,7 @@ INLINE void fetch_block(const Operand *operand, Range rows, Range columns, float
  * columns, with the columns rounded up to whole vectors. */
 NOINLINE Panels pack_panels(const Operand *operand, Range rows, Range columns, Index width, float *buffer) {
     const Index depth = length(rows);
-    /* Contiguous rows go a few at a time, so that memory is read nearly in order. */
-    FOR_EACH_BLOCK(block, rows, operand->fetch || operand->matrix.column_stride != 1 ? depth : 16) {
+    FOR_EACH_BLOCK(block, rows, operand->fetch || operand->matrix.column_stride != 1 ? depth : PACKED_ROWS) {
         FOR_EACH_BLOCK(panel, columns, width) {
             const Index row_stride = round_up(length(panel), LANES);
             float *dst =

@@ -8,16 +8,12 @@
  * A Chunk is one thread's part of a kernel call. Panels are a product's right operand, copied
  * into strips of a few columns for the microkernel. */
 
-typedef int16_t Int16 __attribute__((may_alias));
-typedef int16_t Int16Vector __attribute__((vector_size(2 * LANES), aligned(1), may_alias));
-
 enum {
     BLOCK_MULTIPLE = 32,     /* row lengths and block sizes are multiples of this */
     MAX_REQUANTIZED = 2048,  /* a row with several scales is requantized to one, with values up to this */
     QUANTIZED_COLUMNS = 192, /* output columns in a block */
     MAX_UNPACKED_ROWS = 4,   /* the most input rows for which packing is skipped */
 };
-#define USE_INT16_GEMM (HAS_INTEGER_MICROKERNEL && LANES > 4)
 
 /* Returns whether the weights are int8 with one scale per row, and so need no requantization. */
 INLINE int is_per_row_int8(const QuantizedMatmulParams *args) {
@@ -35,8 +31,6 @@ INLINE float weight_step(const QuantizedMatmulParams *args, Index row) {
     return max_lane(largest) * (1 << (args->bits - 1)) / MAX_REQUANTIZED;
 }
 
-/* Rounds to the nearest integer, which adding 1.5 * 2^23 leaves in the low bits. */
-INLINE UintVector rounded_bits(Vector x) { return (UintVector)(x + 0x1.8p23f); }
 INLINE Vector as_floats(IntVector x) { return __builtin_convertvector(x, Vector); }
 
 /* Widens LANES small integers to 32 bits each. This loop compiles to one instruction, and a vector cast
@@ -79,8 +73,7 @@ INLINE void unpack_row(const QuantizedMatmulParams *args, Index row, Range colum
         const Vector first = as_floats((IntVector)((UintVector)pairs << unused_bits) >> unused_bits);
         const Vector second = as_floats(pairs >> args->bits);
         const float factor = *scale * inverse;
-        VECTOR_AT(dst + i) =
-            (Vector)((rounded_bits(first * factor) & 0xffff) | rounded_bits(second * factor) << 16);
+        VECTOR_AT(dst + i) = round_to_pairs(first * factor, second * factor);
     }
 }
 
@@ -125,10 +118,7 @@ INLINE float quantize_input(const QuantizedMatmulParams *args, const float *x, c
         sum_lanes(sum) * ((is_per_row_int8(args) ? 128 : MAX_REQUANTIZED) / 2e9f);
     const float step = int16_step > no_overflow_step ? int16_step : no_overflow_step;
     const float inverse = 1 / step; /* NaN stays NaN */
-    FOR_EACH_VECTOR(i, count) {
-        *(Int16Vector *)(dst + i) =
-            __builtin_convertvector((IntVector)rounded_bits(VALUE * inverse), Int16Vector);
-    }
+    FOR_EACH_VECTOR(i, count) store_as_int16(dst + i, VALUE * inverse);
     return step;
 #undef VALUE
 }
@@ -276,53 +266,17 @@ static void multiply_few_rows(const QuantizedMatmulParams *args, const Gemm *gem
     }
 }
 
-/* Writes a block of the weights as floats, for the float GEMM on processors where int16 is no faster. */
-static void fetch_dequantized(const Operand *operand, Range rows, Range columns, float *dst,
-                              Index dst_stride) {
-    const QuantizedMatmulParams *args = operand->source;
-    const Range weight_columns = args->transpose ? rows : columns;
-    const Range weight_rows = args->transpose ? columns : rows;
-    const Range aligned = {weight_columns.start / BLOCK_MULTIPLE * BLOCK_MULTIPLE,
-                           round_up(weight_columns.stop, BLOCK_MULTIPLE)};
-    Int16 quantized[MAX_DEPTH + 2 * BLOCK_MULTIPLE];
-    float values[LANES][MAX_DEPTH];
-    FOR_EACH_BLOCK(block, weight_rows, LANES) {
-        for (Index row = block.start; row < block.stop; row++) {
-            const float step = weight_step(args, row);
-            float *row_values =
-                args->transpose ? values[row - block.start] : dst + (row - weight_rows.start) * dst_stride;
-            unpack_row(args, row, aligned, step, quantized);
-            for (Index i = 0; i < length(weight_columns); i++) {
-                row_values[i] = step * quantized[weight_columns.start - aligned.start + i];
-            }
-        }
-        if (args->transpose) {
-            copy_matrix((Matrix){*values, 1, MAX_DEPTH}, length(weight_columns), length(block),
-                        dst + block.start - weight_rows.start, dst_stride);
-        }
-    }
-}
-
 /* Kernel: product with quantized weights. Threads split the output columns. */
 static void quantized_matmul(const void *params, Chunk chunk) {
     const QuantizedMatmulParams *args = params;
     const Index n = args->transpose ? args->rows : args->columns;
     const Index k = args->transpose ? args->columns : args->rows;
-    const Gemm gemm = {
-        .m = args->m,
-        .n = n,
-        .k = k,
-        .a = {{args->x, k, 1}},
-        .b = {.fetch = fetch_dequantized, .source = args},
-        .target = {args->y, .row_stride = n, .epilogue = args->epilogue},
-    };
+    const Gemm gemm = {args->m, n, k, .target = {args->y, .row_stride = n, .epilogue = args->epilogue}};
     const Range columns = chunk_range(chunk, n, BLOCK_MULTIPLE);
     if (!length(columns)) return;
     if (args->transpose && args->m <= MAX_UNPACKED_ROWS) {
         multiply_few_rows(args, &gemm, columns);
-    } else if (USE_INT16_GEMM) {
-        multiply_int16(args, &gemm, columns, chunk);
     } else {
-        multiply_in_blocks(&gemm, (Range){0, args->m}, columns, chunk.scratch);
+        multiply_int16(args, &gemm, columns, chunk);
     }
 }

@@ -53,7 +53,7 @@ INLINE Vector round_lanes(Vector x) {
 
 /* DOT_INT16_PAIRS reads each 32-bit lane as two int16, and returns the sum of their two products (x86's
  * pmaddwd). */
-#ifdef DOT_INT16_PAIRS
+#if defined(DOT_INT16_PAIRS) || defined(ADD_INT16_PAIRS)
 #define HAS_INTEGER_MICROKERNEL 1
 #else
 #define HAS_INTEGER_MICROKERNEL 0
@@ -80,12 +80,14 @@ INLINE IntVector accumulate_int16_pairs(const int kind, Vector a, Vector b, IntV
         return sum;
     }
 #endif
+#if defined(ADD_INT16_PAIRS)
+    return ADD_INT16_PAIRS(sum, a, b);
+#elif defined(ORDERED_ADD) /* forces the order: compilers would compute all products first, and spill */
     const IntVector products = (IntVector)DOT_INT16_PAIRS(a, b);
-#ifdef ORDERED_ADD /* forces the order: compilers would compute all products first, and spill */
     ORDERED_ADD(sum, products);
     return sum;
 #else
-    return sum + products;
+    return sum + (IntVector)DOT_INT16_PAIRS(a, b);
 #endif
 }
 
