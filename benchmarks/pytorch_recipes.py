@@ -32,7 +32,9 @@ def prepare_images(folder: Path):
     training = datasets.ImageFolder(folder / "train", transforms.Compose(augment + normalize))
     resize = transforms.Resize((224, 224))
     validation = datasets.ImageFolder(folder / "val", transforms.Compose([resize, *normalize]))
-    model = timm.create_model(MODEL_ID, pretrained=True, num_classes=len(training.classes))
+    model = timm.create_model(MODEL_ID, pretrained=True)
+    # timm's own new head starts with large weights, from which five epochs do not recover.
+    model.classifier = torch.nn.Linear(model.num_features, len(training.classes))
 
     def collate(samples):
         images, labels = torch.utils.data.default_collate(samples)

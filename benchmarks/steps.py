@@ -68,7 +68,9 @@ CASES = {
     "mobilenetv2": Case(
         "mobilenetv2", 8, 2, ("native, 1 thread", "native, 140MB budget", *OURS, *BASELINES)
     ),
-    "mobilenetv2-batch1": Case("mobilenetv2", 1, 4, ("native, 1 thread", *OURS, *BASELINES), rounds=2),
+    "mobilenetv2-batch1": Case(
+        "mobilenetv2", 1, 4, ("native, 1 thread", *OURS, *BASELINES), rounds=2
+    ),
     "mobilenetv2-batch64": Case("mobilenetv2", 64, 1, BACKENDS, rounds=1),
     "inceptionv3": Case("inceptionv3", 4, 2, rounds=2),
     "inceptionv3-sgd": Case("inceptionv3", 4, 1, ("native", "pytorch"), "sgd", 1e-3, rounds=1),

@@ -75,7 +75,6 @@ def run_onert_train(job: Job, timer: StepTimer) -> dict[str, Any]:
     """Time `fit`, as the command line runs it, so loading batches and the accuracy count too."""
     import onert_train
     import onert_train.commands.train  # So that the peak memory includes the command line.
-
     from onert_train.kernels.backend import load_backend
 
     result = {"losses": []}

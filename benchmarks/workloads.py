@@ -73,6 +73,12 @@ def load_fashion(count: int, preprocess: Callable[[np.ndarray], np.ndarray]) -> 
     return [Data(preprocess(images), labels) for images, labels in splits]
 
 
+def _take_classes_in_turn(labels: np.ndarray, num_classes: int, count: int) -> np.ndarray:
+    """Return the first `count` rows that have the first classes equally often, or nearly so."""
+    by_class = [np.flatnonzero(labels == label) for label in range(num_classes)]
+    return np.array([by_class[i % num_classes][i // num_classes] for i in range(count)])
+
+
 def load_intents(
     shared: Path, num_intents: int, length: int, vocabulary: dict[str, int] | int
 ) -> list[Data]:
@@ -126,14 +132,63 @@ class WorkloadBuilder:
         model = self._load_model("mobilenet_v1_0.25")
         return Workload(model, *data, epochs=3, num_classes=len(CLASSES))
 
-    def few_images(self) -> Workload:
+    def _tune_on_five_classes(self) -> Model:
         model = self._load_model("mobilenet_v1_0.25")
         model.replace_head(5)
         head_only = Settings(train_last=1, learning_rate=3e-3, epochs=30, schedule="cosine")
         model.fit(self._write_fashion("first", "train", slice(300), 5), head_only)
+        return load(model.to_bytes())
+
+    def few_images(self) -> Workload:
         training = self._write_fashion("more", "train", slice(300, 315), 5)
-        test = self._write_fashion("test", "t10k", slice(600), 5)
-        return Workload(load(model.to_bytes()), training, test, epochs=5)
+        test = self._write_fashion("test", "t10k", slice(500), 5)
+        return Workload(self._tune_on_five_classes(), training, test, epochs=5)
+
+    def _personalize(self, count: int) -> Workload:
+        """Return the tuned model with a few images in negative, and many of those to test on."""
+        data = []
+        for split, wanted in ("train", count), ("t10k", 500):
+            images, labels = read_split(DATASET_FOLDER, split, 2000)
+            rows = _take_classes_in_turn(labels, 5, wanted)
+            write_images(self.folder / split, 255 - images[rows], labels[rows])
+            data.append(Data.open(self.folder / split))
+        return Workload(self._tune_on_five_classes(), *data, epochs=20)
+
+    def personal_8(self) -> Workload:
+        return self._personalize(8)
+
+    def personal_30(self) -> Workload:
+        return self._personalize(30)
+
+    def _learn_from_few(self, count: int, num_classes: int) -> Workload:
+        images, labels = read_split(DATASET_FOLDER, "train", 2000)
+        rows = _take_classes_in_turn(labels, num_classes, count)
+        write_images(self.folder / "train", images[rows], labels[rows])
+        test = self._write_fashion("test", "t10k", slice(500), num_classes)
+        model = self._load_model("mobilenet_v1_0.25")
+        return Workload(model, Data.open(self.folder / "train"), test, 20, num_classes)
+
+    def new_head_8(self) -> Workload:
+        return self._learn_from_few(8, num_classes=4)
+
+    def new_head_30(self) -> Workload:
+        return self._learn_from_few(30, num_classes=10)
+
+    def _turn_hands(self, count: int) -> Workload:
+        """Return the gesture model with a few hands that are turned by 60 degrees."""
+        rows = self._read_gestures()
+        labels = rows[:, 0].astype(int)
+        cos, sin = np.cos(np.pi / 3), np.sin(np.pi / 3)
+        points = (rows[:, 1:].reshape(-1, 21, 2) @ [[cos, sin], [-sin, cos]]).reshape(-1, 42)
+        few = _take_classes_in_turn(labels, 3, count)
+        data = Data(points[few], labels[few]), Data(points[-2000:], labels[-2000:])
+        return Workload(self._load_model("keypoint_classifier"), *data, epochs=20)
+
+    def gestures_8(self) -> Workload:
+        return self._turn_hands(8)
+
+    def gestures_30(self) -> Workload:
+        return self._turn_hands(30)
 
     def wake_words(self) -> Workload:
         data = load_fashion(1000, lambda images: (standardize(images, 96) * STD + MEAN) / 255)
@@ -190,11 +245,14 @@ class WorkloadBuilder:
             x, y, test_x, test_y = arrays.values()
         return Workload(load(path), Data(x, y), Data(test_x, test_y), epochs=5)
 
-    def gestures(self) -> Workload:
-        # The first column is the label.
+    def _read_gestures(self) -> np.ndarray:
+        """Return shuffled rows of a label and 21 points of a hand."""
         rows = np.loadtxt(find_shared_model(self.shared, "keypoint.csv"), delimiter=",")
-        shuffled = np.random.default_rng(0).permutation(rows[rows[:, 0] < 3])
-        data = [Data(split[:, 1:], split[:, 0].astype(int)) for split in np.split(shuffled, [3600])]
+        return np.random.default_rng(0).permutation(rows[rows[:, 0] < 3])
+
+    def gestures(self) -> Workload:
+        splits = np.split(self._read_gestures(), [3600])
+        data = [Data(split[:, 1:], split[:, 0].astype(int)) for split in splits]
         return Workload(self._load_model("keypoint_classifier"), *data, epochs=5)
 
     def many_rows(self) -> Workload:

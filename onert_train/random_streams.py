@@ -26,3 +26,4 @@ class Subsample(IntEnum):
     RANGE_OBSERVER = 2
     INIT_FROM_FLOAT = 3
     CALIBRATION = 4
+    INPUT_MOMENTS = 5

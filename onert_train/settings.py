@@ -18,7 +18,7 @@ LossChoice = LossName | LossFunction
 ClassWeights = Sequence[float] | Mapping[int, float] | Literal["balanced"] | None
 Reduction = Literal["mean", "sum"]
 ScheduleName = Literal["constant", "cosine", "linear"]
-StepScale = Literal["none", "rms"]
+StepScale = Literal["none", "rms", "centered"]
 BackendName = Literal["auto", "numpy", "native"]
 Precision = Literal["float32", "mixed"]
 QuantizeMode = Literal["int8", "int8-weights", "float16"]
@@ -67,6 +67,8 @@ class Settings:
     flip: bool = False  # Random horizontal flips of images.
     crop: bool = False  # Random crops of images.
     augment: bool | None = None  # All image or audio augmentation. None is the task's default.
+    views: int | None = None  # The epochs after which augmentation repeats. 0 is never.
+    low_res_epochs: int | None = None  # The first epochs, which train on smaller images.
 
     # The optimizer.
     optimizer: OptimizerName = "adam"
@@ -80,6 +82,8 @@ class Settings:
     schedule: ScheduleName | None = None  # How the learning rate decays.
     warmup: int | None = None  # In steps.
     step_scale: StepScale | None = None  # "rms" scales a filter's update by its weights' RMS.
+    layer_decay: float | None = None  # Each layer's learning rate over that of the next.
+    l2_sp: float | None = None  # The weight of a penalty on the distance from the start.
     head_first: int | None = None  # Epochs in which only the head trains, before the others.
     head_learning_rate: float | None = None  # For those epochs.
 
@@ -90,7 +94,7 @@ class Settings:
     loss_weight: Mapping[str, float] | Sequence[str] | None = field(default=None, hash=False)
     ignore_label: int | None = None  # A label to exclude from losses and metrics.
     reduction: Reduction = "mean"  # Over the samples of a batch.
-    label_smoothing: float = 0.0
+    label_smoothing: float | None = None
     class_weights: ClassWeights = None
     loss_at: Sequence[str] = ()  # Tensors to use in place of the model's outputs.
 
@@ -123,6 +127,7 @@ class Settings:
     # Stopping, checkpoints and logging.
     early_stop: int | None = None  # The patience, in epochs.
     keep_best: bool = False  # Ends with the weights that had the lowest loss.
+    time_budget: float | None = None  # In seconds. The run chooses its epochs to fit.
     allow_worse: bool = False  # Accepts a result that is worse than the starting model.
     checkpoint_dir: str | None = None
     checkpoint_every: float = 300.0  # In seconds.
@@ -196,6 +201,8 @@ class Settings:
     def _check_combinations(self) -> None:
         if self.num_classes and self.add_classes:
             raise SettingsError("--num-classes and --add-classes exclude each other")
+        if self.time_budget and self.epochs is not None:
+            raise SettingsError("--time-budget chooses the epochs, so it does not go with --epochs")
         if self.momentum and self.optimizer != "sgd":
             raise SettingsError("--momentum goes with --optimizer sgd")
         if self.per_tensor and self.quantize not in ("int8", "int8-weights"):
@@ -224,13 +231,24 @@ _CHOICES = {
     "quantize": get_args(QuantizeMode),
     "io_type": get_args(IOType),
 }
-_INTEGER_FIELDS = ("seed", "lora_rank", "train_last", "batch_size", "threads")
+_INTEGER_FIELDS = (
+    "seed",
+    "lora_rank",
+    "train_last",
+    "batch_size",
+    "threads",
+    "views",
+    "low_res_epochs",
+)
 _NUMBER_RULES = (
     _NumberRule(
         "0 or more",
         lambda value: value >= 0,
         ("epochs", "seed", "warmup", "head_first", "train_last", "lora_rank"),
     ),
+    _NumberRule("0 or more", lambda value: value >= 0, ("views", "low_res_epochs", "l2_sp")),
+    _NumberRule("above 0 and at most 1", lambda value: 0 < value <= 1, ("layer_decay",)),
+    _NumberRule("above 0", lambda value: value > 0, ("time_budget",)),
     _NumberRule(
         "0 or more", lambda value: value >= 0, ("learning_rate", "weight_decay", "checkpoint_every")
     ),
@@ -261,6 +279,14 @@ def require_number(name: str, value: Any, is_valid: Callable[[float], bool], exp
 def flag_for(name: str) -> str:
     """Return a setting's command-line flag, such as `--batch-size` for `batch_size`."""
     return "--" + name.replace("_", "-")
+
+
+def format_flags(values: Mapping[str, Any]) -> str:
+    """Return settings by name as command-line flags, such as "--epochs 3 --augment"."""
+    return " ".join(
+        flag_for(name) if value is True else f"{flag_for(name)} {value}"
+        for name, value in values.items()
+    )
 
 
 def _get_default(name: str) -> object:

@@ -21,6 +21,7 @@ from .parsing import (
     parse_byte_size,
     parse_class_count,
     parse_class_weights,
+    parse_duration,
     parse_input_size,
     parse_numbers,
     validate_output_sizes,
@@ -184,18 +185,35 @@ _AUGMENTATION = group(
     option(
         "--augment",
         bool,
-        "Flip, crop and scale images at random (default: on for boxes and masks).",
+        "Flip, crop, scale and recolour images at random (default: on for boxes and masks).",
     ),
     option(
         "--no-augment",
         bool,
         "Turn augmentation off. For audio, use each clip's loudest window, not a random one.",
     ),
+    option(
+        "--views",
+        int,
+        "Repeat the augmentation every N epochs, so that frozen layers can be cached (default: "
+        "automatic, or 0 with --lr, which never repeats it).",
+    ),
+    option(
+        "--low-res-epochs",
+        int,
+        "Train the first N epochs on smaller images (default: automatic, or 0 with --lr).",
+    ),
 )
 _TRAINING_LOOP = group(
     "Training loop",
     option(
         "--epochs", int, f"Passes over the data (default: {settings.DEFAULT_EPOCHS}, or by task)."
+    ),
+    option(
+        "--time-budget",
+        parse_duration,
+        "Choose the epochs so that the run ends within this time, such as 90s or 10m.",
+        "DURATION",
     ),
     option(
         "--batch-size",
@@ -244,8 +262,21 @@ _OPTIMIZER = group(
     option(
         "--step-scale",
         get_args(settings.StepScale),
-        "rms scales each filter's update by the root mean square of its weights (default: "
-        "automatic, or none with --lr).",
+        "rms scales each filter's update by the root mean square of its weights, and centered "
+        "also subtracts the mean of its inputs (default: automatic, or none with --lr).",
+        "NAME",
+    ),
+    option(
+        "--layer-decay",
+        float,
+        "Give each layer F times the learning rate of the next (default: automatic, or 1 with "
+        "--lr).",
+    ),
+    option(
+        "--l2-sp",
+        float,
+        "The weight of a penalty on the distance from the starting weights, against forgetting "
+        "(default: automatic, or 0 with --lr).",
     ),
     option(
         "--head-first",
@@ -297,7 +328,8 @@ _TRAINING_LOSS = group(
     option(
         "--label-smoothing",
         float,
-        "Mix this fraction of the uniform distribution into the labels (default: 0).",
+        "Mix this fraction of the uniform distribution into the labels (default: automatic, or 0 "
+        "with --lr).",
     ),
     option(
         "--class-weights", parse_class_weights, "One loss weight per class, or 'balanced'.", "W,W.."

@@ -106,6 +106,14 @@ def parse_byte_size(text: str) -> int:
     return int(float(match[1]) * _BYTES_PER_UNIT[match[2] or ""])
 
 
+def parse_duration(text: str) -> float:
+    """Parse a time such as "90s", "10m" or "1.5h", and return its seconds."""
+    match = re.fullmatch(r"(\d+\.?\d*)\s*(s|m|min|h)", text.strip().lower())
+    if not match:
+        raise ValueError(f"'{text}' is not a time with a unit, such as 90s, 10m or 1.5h")
+    return float(match[1]) * {"s": 1, "m": 60, "min": 60, "h": 3600}[match[2]]
+
+
 def parse_input_size(text: str) -> tuple[int, int]:
     """Parse a side such as "96", or a height and width such as "96x128"."""
     match = re.fullmatch(r"(\d+)(?:\s*[xX]\s*(\d+))?", text.strip())

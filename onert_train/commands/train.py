@@ -23,8 +23,8 @@ from ..messages import Notifier
 from ..settings import Settings
 from ..training.callbacks.base import Callback
 from ..training.distributed import get_cluster
-from ..training.fit import RunExtensions
 from ..training.live_model import LiveModel
+from ..training.preparation import RunExtensions
 from ..training.results import Epoch, History, StopRequested
 from ..training.run import Run
 from ..transforms.changes import dequantize_model

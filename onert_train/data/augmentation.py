@@ -1,9 +1,10 @@
-"""Data augmentation: random flips and crops of images, and random windows of audio."""
+"""Data augmentation: random flips, crops and colours of images, and random windows of audio."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from ..kernels.arrays import Array
 from ..random_streams import Stream
 
 CropWindow = tuple[float, float, float, float]
@@ -12,6 +13,29 @@ CropWindow = tuple[float, float, float, float]
 MIN_CROP_SIDE = 0.8  # As a fraction of the image's side.
 MAX_ZOOM = 1.4
 MAX_STRETCH = 1.15
+MAX_COLOUR_CHANGE = 0.2  # Of brightness, contrast and saturation. Hue stays, as it may be a class.
+
+_LUMA = np.array([[0.299], [0.587], [0.114]])  # The share of red, green and blue in grey.
+_MID_GREY = 128
+
+
+class ColourJitter(NamedTuple):
+    """Factors on an image's brightness, contrast and saturation."""
+
+    brightness: float = 1
+    contrast: float = 1
+    saturation: float = 1
+
+    def to_matrix(self, channels: int) -> Array:
+        """Return the change as a matrix for grey, RGB or RGBA pixels, with a last row to add."""
+        matrix = np.eye(channels + 1, channels, dtype=np.float32)
+        colours = min(channels, len(_LUMA))
+        if colours > 1:
+            matrix[:colours, :colours] *= self.saturation
+            matrix[:colours, :colours] += (1 - self.saturation) * _LUMA
+        matrix[:colours, :colours] *= self.brightness * self.contrast
+        matrix[-1, :colours] = self.brightness * (1 - self.contrast) * _MID_GREY
+        return matrix
 
 
 class AugmentParams(NamedTuple):
@@ -20,6 +44,7 @@ class AugmentParams(NamedTuple):
     flip: bool = False  # Horizontally.
     crop_window: CropWindow | None = None
     audio_offset: float | None = None  # From 0, the start of the clip, to 1, its last window.
+    colour: ColourJitter = ColourJitter()
 
 
 class Augmentation(NamedTuple):
@@ -29,7 +54,7 @@ class Augmentation(NamedTuple):
     epoch: int
     flip: bool
     crop: bool
-    jitter: bool = False  # Zoom and stretch for images; a random window for audio.
+    jitter: bool = False  # Zoom, stretch and colour for images; a random window for audio.
 
     @property
     def crops(self) -> bool:
@@ -54,4 +79,7 @@ class Augmentation(NamedTuple):
             height = width = 1 - (1 - MIN_CROP_SIDE) * size_draw
         top, left = top_draw * (1 - height), left_draw * (1 - width)
         window = (top, left, top + height, left + width)
-        return AugmentParams(flip, window, audio_offset=size_draw if self.jitter else None)
+        if not self.jitter:
+            return AugmentParams(flip, window)
+        colour = ColourJitter(*(1 + MAX_COLOUR_CHANGE * rng.uniform(-1, 1, 3)))
+        return AugmentParams(flip, window, size_draw, colour)

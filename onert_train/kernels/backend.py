@@ -8,6 +8,7 @@ from typing import Literal
 
 from ..errors import SettingsError
 from . import attention, convolution, depthwise, elementwise, matmul, norms, pooling, special
+from .augment import augment_image
 from .epilogue import apply_epilogue, bias_gradient
 from .optimizers import accumulate_and_clear, adam, sgd, sum_squares
 from .quantized_weights import quantized_matmul
@@ -33,6 +34,7 @@ class Backend:
     # prepacked weights, and include a Winograd convolution. NumPy's kernels get threads only from
     # BLAS, and allocate temporary arrays.
     has_compiled_kernels = False
+    gains_from_mixed_precision = False  # Whether `with_mixed_precision` is faster.
     fallback_reason = ""  # Why the C kernels could not be loaded, if "auto" fell back to NumPy.
 
     matmul = staticmethod(matmul.matmul)
@@ -70,6 +72,7 @@ class Backend:
     normalize_gradients = staticmethod(norms.normalize_gradients)
     attend = staticmethod(attention.attend)
     attend_gradients = staticmethod(attention.attend_gradients)
+    augment_image = staticmethod(augment_image)
     accumulate_and_clear = staticmethod(accumulate_and_clear)
     sum_squares = staticmethod(sum_squares)
     sgd = staticmethod(sgd)
@@ -127,7 +130,10 @@ class NativeBackend(Backend):
 
     def __init__(self) -> None:
         self.extension = importlib.import_module("._native", __package__)
-        self.description = f"native ({self.extension.instruction_sets()[0]})"
+        instruction_set = self.extension.instruction_sets()[0]
+        self.description = f"native ({instruction_set})"
+        # NEON takes as many instructions for int16 products as for float32 ones.
+        self.gains_from_mixed_precision = instruction_set.startswith("AVX")
         for name in vars(Backend):
             if not name.startswith("_") and hasattr(self.extension, name):
                 setattr(self, name, getattr(self.extension, name))

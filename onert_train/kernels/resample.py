@@ -1,10 +1,14 @@
 """Linear resampling along one axis, for resizing and mirror padding."""
 
+import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from .arrays import Array
+
+_MAX_DENSE_SIZE = 96  # Up to this input length, a matrix product is faster than a scatter.
 
 
 class AxisMap:
@@ -26,9 +30,17 @@ class AxisMap:
             y += self._apply_weights(x.take(self.indices[term], axis), term, axis)
         return y
 
+    @cached_property
+    def _transposed_matrix(self) -> Array:
+        return self.apply(np.eye(self.size), axis=1)
+
     def transpose(self, dy: Array, axis: int) -> Array:
         """Return the transposed map applied to `dy`, which is the input gradient of `apply`."""
-        dx = np.zeros((*dy.shape[:axis], self.size, *dy.shape[axis + 1 :]), dy.dtype)
+        shape = (*dy.shape[:axis], self.size, *dy.shape[axis + 1 :])
+        if self.size <= _MAX_DENSE_SIZE:
+            columns = dy.reshape(math.prod(shape[:axis]), dy.shape[axis], -1)
+            return np.reshape(self._transposed_matrix.astype(dy.dtype) @ columns, shape)
+        dx = np.zeros(shape, dy.dtype)
         leading_axes: tuple[Any, ...] = (slice(None),) * axis
         for term, indices in enumerate(self.indices):
             weighted = self._apply_weights(dy, term, axis)

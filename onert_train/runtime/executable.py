@@ -45,7 +45,7 @@ class Executable:
 
     The memory is planned for `sampler`, but any other with the same inputs and targets can be run.
     `bindings` supplies the trainable weights, and `gradient_slices` maps each one's tensor index to
-    its place in the flat gradient.
+    its place in the flat gradient. An `engine` shares another executable's threads and memory.
     """
 
     def __init__(
@@ -56,14 +56,15 @@ class Executable:
         limits: ResourceLimits,
         bindings: Bindings | None = None,
         gradient_slices: Mapping[int, slice] | None = None,
+        engine: Engine | None = None,
     ) -> None:
-        bindings = bindings or Bindings()
+        bindings = self._bindings = bindings or Bindings()
         float_type = bindings.float_type
         self.backend = load_backend(limits.backend) if float_type == np.float32 else NUMPY
         self._ports = ports
         self._sampler = sampler
         self._limits = limits
-        self._engine = Engine(
+        self._engine = engine or Engine(
             self.backend,
             limits.threads,
             gradient_slices or {},
@@ -112,9 +113,12 @@ class Executable:
             export_bytes=0,
             may_cache_features=False,
         )
-        executable = Executable(graph, ports, self._sampler, limits)
-        executable._engine = self._engine
-        return executable
+        return Executable(graph, ports, self._sampler, limits, engine=self._engine)
+
+    def make_variant(self, graph: Graph, ports: Ports, sampler: Sampler) -> "Executable":
+        """Return an executable for this model at another input size, with the same gradient."""
+        limits = replace(self._limits, max_workers=self._max_workers)
+        return Executable(graph, ports, sampler, limits, self._bindings, engine=self._engine)
 
     def set_graph(self, graph: Graph) -> None:
         """Continue with a graph that differs only in quantization, outside the cached backbone."""
@@ -235,7 +239,7 @@ class Executable:
         """
         input_feeds: Sequence[Feed] = sampler.inputs
         if self._backbone:
-            input_feeds = self._backbone.get_feature_feeds(sampler.inputs, batch_index.rows)
+            input_feeds = self._backbone.get_feature_feeds(sampler.inputs, batch_index)
         tail_feeds = _get_tail_feeds(sampler, tail)
         batching = choose_batching(self._ports, sampler)
         results: list[Array] = []

@@ -13,6 +13,7 @@ import numpy as np
 from ..compiler.program import Program
 from ..data.arrays import disk_array
 from ..data.arrays.feed import ArrayFeed
+from ..data.augmentation import Augmentation
 from ..data.columns import MAX_IN_MEMORY_BYTES
 from ..data.feed import BatchIndex, Feed
 from ..kernels.arrays import Array
@@ -95,7 +96,7 @@ class FeatureCache:
 
 
 class CachedBackbone:
-    """Runs a frozen backbone's plan, and keeps one cache of its features for each dataset.
+    """Runs a frozen backbone's plan, and caches its features for each dataset and augmentation.
 
     A dataset is identified by the feeds of the model's inputs. `revisits_rows` tells those feeds
     that rows will be read again, so that they keep what they decode, such as images.
@@ -106,29 +107,32 @@ class CachedBackbone:
         self._specs = [(value.size, value.dtype) for value in backbone.outputs]
         self._engine = engine
         self._revisits_rows = revisits_rows
-        self._caches: dict[tuple[Feed, ...], FeatureCache] = {}
+        self._caches: dict[tuple[tuple[Feed, ...], Augmentation | None], FeatureCache] = {}
 
-    def get_feature_feeds(self, inputs: tuple[Feed, ...], rows: Array) -> Sequence[Feed]:
-        """Make sure that the features of these rows are cached, and return the feeds for them."""
-        if inputs not in self._caches:
-            self._caches[inputs] = self._make_cache(inputs)
-        self._caches[inputs].fill(rows)
-        return self._caches[inputs].feeds
+    def get_feature_feeds(self, inputs: tuple[Feed, ...], batch: BatchIndex) -> Sequence[Feed]:
+        """Make sure that the batch's features are cached, and return the feeds for them."""
+        key = inputs, batch.augmentation
+        if key not in self._caches:
+            self._caches[key] = self._make_cache(*key)
+        self._caches[key].fill(batch.rows)
+        return self._caches[key].feeds
 
     def get_compute_seconds(self, inputs: tuple[Feed, ...]) -> float:
-        """Return the time that the backbone has run on this dataset so far."""
-        return self._caches[inputs].compute_seconds if inputs in self._caches else 0.0
+        """Return the time that the backbone has run on this dataset, without augmentation."""
+        cache = self._caches.get((inputs, None))
+        return cache.compute_seconds if cache else 0.0
 
-    def _make_cache(self, inputs: tuple[Feed, ...]) -> FeatureCache:
+    def _make_cache(
+        self, inputs: tuple[Feed, ...], augmentation: Augmentation | None
+    ) -> FeatureCache:
         # The closure avoids `self`: a reference cycle would keep the features alive after the run.
         plan = self.plan
         engine = self._engine
         revisits_rows = self._revisits_rows
 
         def compute(rows: Array) -> list[Array]:
-            job = BatchJob(
-                plan, inputs, BatchIndex(rows), model_batch_size=1, revisits_rows=revisits_rows
-            )
+            batch = BatchIndex(rows, augmentation)
+            job = BatchJob(plan, inputs, batch, model_batch_size=1, revisits_rows=revisits_rows)
             return engine.run(job)
 
         num_samples = max(len(feed.column) for feed in inputs)

@@ -20,7 +20,7 @@ from ..data.feed import BatchIndex, Feed
 from ..graph.ops.base import Call, Op
 from ..graph.value import Value
 from ..kernels.arrays import Array, aligned_bytes, aligned_zeros
-from ..kernels.backend import Backend, BoundCall, RecordingBackend
+from ..kernels.backend import BoundCall, RecordingBackend
 from .planning import Plan
 from .touched_weights import MIN_TRACKED_TABLE_SIZE, TouchedWeights
 

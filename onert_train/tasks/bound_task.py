@@ -73,6 +73,11 @@ class BoundTask:
         return names.pop() if len(names) == 1 else None
 
     @property
+    def has_class_labels(self) -> bool:
+        """Whether all targets, other than a teacher's, are one class each under a softmax."""
+        return all(objective.has_class_labels for objective in self.primary_task.objectives)
+
+    @property
     def outputs(self) -> list[int]:
         return [port.index for port in self.ports.outputs]
 

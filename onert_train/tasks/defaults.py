@@ -9,5 +9,5 @@ class TaskDefaults(NamedTuple):
     samples_seen: int = 0  # The default number of epochs shows the model about this many samples.
     batch_size: int | None = None
     augment: bool = False
-    # How many class labels one sample counts as when judging whether a dataset is small.
-    labels_per_sample: int = 1
+    is_dense: bool = False  # Whether a sample has labels all over it, as with boxes or a mask.
+    allows_low_resolution: bool = False  # Whether smaller images teach it nearly as much.

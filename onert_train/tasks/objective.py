@@ -53,6 +53,11 @@ class Objective:
         return len(self.class_names)
 
     @property
+    def has_class_labels(self) -> bool:
+        """Whether each sample has one class, with a loss that takes label smoothing."""
+        return False
+
+    @property
     def label_output(self) -> int:
         """The output under which the model's file stores the class names."""
         return self.ports[0].index

@@ -63,6 +63,8 @@ class RunConfig:
     flip: bool
     crop: bool
     augment: bool
+    views: int
+    low_res_epochs: int
 
     reduction: Reduction
     label_smoothing: float
@@ -92,7 +94,7 @@ class RunConfig:
         The automatic recipe may turn that on by itself, but not under a memory budget, because the
         multipliers take as much memory as the weights.
         """
-        if self.recipe.step_scale == "rms":
+        if self.recipe.scales_steps:
             return True
         is_automatic = self.is_open("learning_rate") and self.is_open("step_scale")
         return is_automatic and not self.hardware.memory_budget
@@ -121,8 +123,10 @@ def resolve_config(settings: Settings) -> RunConfig:
         flip=settings.flip,
         crop=settings.crop,
         augment=bool(settings.augment),
+        views=settings.views or 0,
+        low_res_epochs=settings.low_res_epochs or 0,
         reduction=settings.reduction,
-        label_smoothing=settings.label_smoothing,
+        label_smoothing=settings.label_smoothing or 0.0,
         class_weights=settings.class_weights,
         precision=settings.precision or "float32",
         quantize=settings.quantize,

@@ -10,7 +10,7 @@ from ..state import ModelState
 from .input_statistics import measure_input_statistics
 from .trainer import Trainer
 
-_CALIBRATION_SAMPLES = 1024
+CALIBRATION_SAMPLES = 1024
 
 
 class ModelExporter:
@@ -30,7 +30,7 @@ class ModelExporter:
         # not clamp them, so their ranges are measured here.
         if draft.open_ranges and not draft.is_calibrated:
             draft.reset_ranges()
-            stride = math.ceil(len(setup.training) / _CALIBRATION_SAMPLES)
+            stride = math.ceil(len(setup.training) / CALIBRATION_SAMPLES)
             self.observe_ranges(setup.training.subset(slice(None, None, stride)))
             draft.is_calibrated = True
         if trainer.weights.merged_bytes or setup.trainable.deferred_merges:

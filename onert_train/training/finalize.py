@@ -64,7 +64,7 @@ def _choose_and_evaluate(
     """
     setup, before, progress = run.setup, run.initial_evaluation, run.progress
     is_lossy = run.trainer.draft.is_lossy  # Whether saving can change the results, by rounding.
-    if progress.epoch < run.config.epochs:
+    if progress.epoch < run.config.epochs and run.config.early_stop:
         best_epoch = progress.get_best_epoch().epoch
         run.notifier.info(f"Stopped early: no lower loss since epoch {best_epoch}.")
     after = progress.final

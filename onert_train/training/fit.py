@@ -1,13 +1,11 @@
 """`fit`: a whole training run, from a model and data to its history."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from ..data.sampler import Sampler
 from ..data.user_data import Data
-from ..files import check_inputs_not_overwritten
 from ..messages import Notifier
 from ..settings import Settings
 from ..state import ModelState
@@ -15,17 +13,16 @@ from ..tasks.base import TaskContext
 from ..tasks.distillation.teacher import Teacher
 from ..tasks.metrics.results import Evaluation
 from ..tasks.selection import make_context
-from .absent_classes import prepare_run_keeping_classes
 from .auto_recipe.choose import start_automatic_recipe, start_manual_recipe
 from .auto_recipe.lr_finder import LRFinder
 from .auto_recipe.rollback import DivergenceRollback
-from .callbacks.base import Callback
+from .auto_recipe.time_budget import Deadline, TimeLimit
 from .callbacks.best_score import BestScore
 from .callbacks.best_weights import BestWeights
 from .callbacks.early_stopping import EarlyStopping
 from .callbacks.log import JsonLog
 from .callbacks.observer import ObserverCallback
-from .checkpoint.callback import Checkpoints, has_run_without_kept_classes
+from .checkpoint.callback import Checkpoints
 from .comparison import (
     choose_comparison_samples,
     evaluate_initial_model,
@@ -33,34 +30,19 @@ from .comparison import (
     review_result,
     warn_of_quantization_loss,
 )
-from .config import Hardware, RunConfig, resolve_config
+from .config import Hardware, resolve_config
 from .distributed import get_cluster
 from .evaluator import Evaluator
 from .finalize import FallbackWeights, finalize_run
 from .imprinting.fit_classes import imprint, lacks_old_classes
 from .loop import run_epochs
-from .mirroring import choose_mirroring
-from .qat.convert import prepare_quantized_run
+from .preparation import RunExtensions, prepare_stage
 from .qat.init_from_float import init_from_float
 from .qat.range_observer import RangeObserver
 from .results import History, Observer
 from .run import Run
-from .setup import TrainingSetup, prepare_run, split_samples, validate_run
 from .stages import StageResult, run_stages
-from .task_defaults import report_task_settings
 from .trainer import Trainer
-
-SplitSamples = Callable[[TrainingSetup, RunConfig, Notifier], TrainingSetup]
-
-
-@dataclass(frozen=True)
-class RunExtensions:
-    """What the caller of `fit` adds to a run, or replaces in it."""
-
-    callbacks: Sequence[Callback] = ()
-    split: SplitSamples = split_samples
-    keeps_classes: bool = True  # Whether classes that the data lacks are kept by distillation.
-    allow_frozen: bool = False  # Whether a run is allowed in which no weight trains.
 
 
 def fit(
@@ -69,9 +51,10 @@ def fit(
     """Train a model. Its new state reaches the caller through a callback, as `run.result`."""
     # A teacher is compiled before the config exists, and must keep to the same threads.
     settings = replace(settings, threads=Hardware.from_settings(settings).threads)
+    deadline = Deadline(settings.time_budget)
     context = make_context(state, data, settings, Notifier(observer.on_note))
     _make_log(settings)  # Refuses a log that cannot be written, before the first stage.
-    return run_stages(context, partial(_fit_stage, observer, extensions))
+    return run_stages(context, partial(_fit_stage, observer, extensions), deadline)
 
 
 def _fit_stage(
@@ -80,10 +63,11 @@ def _fit_stage(
     context: TaskContext,
     teacher: Teacher | None,
     follows_earlier_stage: bool,
+    deadline: Deadline,
 ) -> StageResult:
     """Make one run. `teacher` replaces any that the settings name."""
     log = _make_log(context.settings)
-    setup, config = _prepare(context, teacher, extensions)
+    setup, config = prepare_stage(context, teacher, extensions, deadline)
     # If classes are added and the data lacks the old ones, training would forget those. The new
     # classes' weights are then fitted directly (imprinted), and no epoch runs.
     imprints = config.epochs > 0 and lacks_old_classes(setup)
@@ -105,9 +89,10 @@ def _fit_stage(
         # The starting model has no adapter to save, but these weights give one that is neutral.
         initial_adapters = trainer.snapshot() if setup.trainable.deferred_merges else None
         stopping = EarlyStopping(config.early_stop) if config.early_stop else None
+        time_limit = TimeLimit(deadline) if context.settings.time_budget else None
         # Callbacks that change the model come first. `checkpoints` is last, to save their changes.
         callbacks = [rollback, ranges, lowest_loss, best_score, stopping, *extensions.callbacks]
-        callbacks += [log, ObserverCallback(), checkpoints]
+        callbacks += [time_limit, log, ObserverCallback(), checkpoints]
         run = Run(trainer, config, observer, [callback for callback in callbacks if callback])
         for callback in run.callbacks:
             callback.on_setup(run)
@@ -146,31 +131,6 @@ def _make_log(settings: Settings) -> JsonLog | None:
     if not settings.log or get_cluster(settings.distributed).rank > 0:
         return None
     return JsonLog(Path(settings.log))
-
-
-def _prepare(
-    context: TaskContext, teacher: Teacher | None, extensions: RunExtensions
-) -> tuple[TrainingSetup, RunConfig]:
-    """Settle what trains, on which samples and how, and refuse a run that cannot work."""
-    settings, notifier = context.settings, context.notifier
-    if settings.quantize:
-        setup, settings = prepare_quantized_run(context)
-    elif teacher:
-        setup = prepare_run(context, teacher)
-    else:
-        folder = settings.checkpoint_dir
-        may_distill = extensions.keeps_classes and not (
-            folder and has_run_without_kept_classes(Path(folder))
-        )
-        setup = prepare_run_keeping_classes(context, may_distill)
-    if settings.epochs != 0:
-        report_task_settings(setup.task_settings, notifier)
-    config = resolve_config(replace(settings, **setup.task_settings))
-    setup = extensions.split(setup, config, notifier)
-    if settings.log:
-        check_inputs_not_overwritten([settings.log], context.dataset.list_files())
-    validate_run(setup, config, notifier, extensions.allow_frozen)
-    return setup, choose_mirroring(setup, config, notifier)
 
 
 def _start_fresh(

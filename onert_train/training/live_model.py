@@ -17,7 +17,8 @@ from ..transforms.entry_point import (
 )
 from .callbacks.base import Callback, StepResult
 from .exporter import ModelExporter
-from .fit import RunExtensions, fit
+from .fit import fit
+from .preparation import RunExtensions
 from .results import History, Observer
 from .run import Run
 

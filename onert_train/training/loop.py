@@ -30,7 +30,9 @@ def run_epochs(run: Run, sampler: Sampler, validate: Validate) -> None:
     try:
         with run.trainer.executable.limit_threads():
             while not run.is_finished:
-                _run_steps(run, _arrange_for_epoch(sampler, run.config, run.progress.epoch))
+                epoch = run.progress.epoch
+                low_resolution = run.trainer.use_low_resolution(epoch < run.config.low_res_epochs)
+                _run_steps(run, arrange_for_epoch(low_resolution or sampler, run.config, epoch))
                 _end_epoch(run, validate)
     except (StopRequested, Exception) as error:
         for callback in run.callbacks:
@@ -38,14 +40,15 @@ def run_epochs(run: Run, sampler: Sampler, validate: Validate) -> None:
         raise
 
 
-def _arrange_for_epoch(sampler: Sampler, config: RunConfig, epoch: int) -> Sampler:
+def arrange_for_epoch(sampler: Sampler, config: RunConfig, epoch: int) -> Sampler:
     """Shuffle and augment from the seed and the epoch alone, so that resuming repeats both."""
     rows = sampler.rows
     if config.shuffle:
         rows = np.random.default_rng([config.seed, Stream.SHUFFLE, epoch]).permutation(rows)
     augmentation = None
     if config.has_augmentation:
-        augmentation = Augmentation(config.seed, epoch, config.flip, config.crop, config.augment)
+        view = epoch % config.views if config.views else epoch
+        augmentation = Augmentation(config.seed, view, config.flip, config.crop, config.augment)
     return replace(sampler, rows=rows, augmentation=augmentation)
 
 

@@ -31,6 +31,8 @@ def plan_memory(
     optimizer_arrays = config.recipe.state_array_count
     if config.may_scale_steps:  # `--step-scale rms` keeps a factor for each weight.
         optimizer_arrays += 1
+    if config.recipe.l2_sp:  # The penalty keeps the starting weights.
+        optimizer_arrays += 1
     reserved = weights.nbytes + optimizer_arrays * weights.flat.nbytes
     # Stored weights of other types are converted to float32 through temporary arrays.
     reserved += estimate_conversion_bytes(trainable.graph, weights.materialized)
@@ -41,7 +43,7 @@ def plan_memory(
     chooses_learning_rate = config.is_open("learning_rate") and not setup.task.is_synthetic
     if chooses_learning_rate:
         reserved += _AUTO_RECIPE_BYTES
-    samples_vary = config.has_augmentation or setup.training.fetch is not None
+    samples_vary = (config.has_augmentation and not config.views) or bool(setup.training.fetch)
     return replace(
         config.hardware.make_limits(config.batch_size),
         is_mixed_precision=config.precision == "mixed",

@@ -2,6 +2,7 @@
 
 Adam: Kingma and Ba 2015, "Adam: A Method for Stochastic Optimization".
 AdamW: Loshchilov and Hutter 2019, "Decoupled Weight Decay Regularization".
+L2-SP: Li et al. 2018, "Explicit Inductive Bias for Transfer Learning with Convolutional Networks".
 """
 
 import math
@@ -13,6 +14,7 @@ from ..kernels.arrays import Array, aligned_zeros, blocks
 from ..kernels.backend import Backend
 from .recipe import Recipe
 
+_MIN_SQUARED_SCALE = 1e-20  # A filter of zeros has the step scale 0.
 _BLOCK_SIZE = 1 << 16  # Keeps the temporary arrays small.
 
 
@@ -25,16 +27,40 @@ class Optimizer:
         self._step_scale: Array | None = None  # A factor on each weight's step.
         self.state: list[Array] = []  # SGD's velocity, or Adam's two moments.
 
-    def restart(self, recipe: Recipe, compute_step_scale: Callable[[], Array]) -> None:
-        """Switch to this recipe, with a state of zeros."""
+    def restart(
+        self, recipe: Recipe, compute_step_scale: Callable[[], Array], num_penalized: int
+    ) -> None:
+        """Switch to this recipe, with a state of zeros.
+
+        Any L2-SP penalty holds the first `num_penalized` weights near their present values.
+        """
         self._recipe = recipe
         # The old arrays go first, so that old and new are never in memory together.
         self._step_scale = None
         self.state = []
-        if recipe.step_scale == "rms":
+        self._start = self._weights[: num_penalized if recipe.l2_sp else 0].copy()
+        if recipe.scales_steps:
             self._step_scale = compute_step_scale()
         for _ in range(recipe.state_array_count):
             self.state.append(aligned_zeros(len(self._weights), self._weights.dtype))
+
+    def add_penalty(self, gradient: Array) -> None:
+        """Add the gradient of any L2-SP penalty. Distances are measured in the step scale."""
+        for block in blocks(len(self._start), _BLOCK_SIZE):
+            pull = (self._weights[block] - self._start[block]) * self._recipe.l2_sp
+            if self._step_scale is not None:
+                pull /= np.maximum(np.square(self._step_scale[block]), _MIN_SQUARED_SCALE)
+            gradient[block] += pull
+
+    def compute_scaled_square(self, gradient: Array) -> float:
+        """Return the sum of squares of a gradient times the step scale."""
+        total = 0.0
+        for block in blocks(len(gradient), _BLOCK_SIZE):
+            values = gradient[block].astype(np.float64)
+            if self._step_scale is not None:
+                values *= self._step_scale[block]
+            total += float(values @ values)
+        return total
 
     def apply(
         self,

@@ -7,7 +7,7 @@ import math
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
-from ..settings import OptimizerName, ScheduleName, Settings, StepScale, flag_for
+from ..settings import OptimizerName, ScheduleName, Settings, StepScale
 
 # These are Keras's defaults.
 _SGD_LEARNING_RATE = 0.01
@@ -19,6 +19,8 @@ AUTOMATIC_FIELDS = (
     "schedule",
     "warmup",
     "step_scale",
+    "layer_decay",
+    "l2_sp",
     "head_first",
     "head_learning_rate",
 )
@@ -40,6 +42,8 @@ class Recipe:
     schedule: ScheduleName = "constant"
     warmup: int = 0
     step_scale: StepScale = "none"
+    layer_decay: float = 1.0
+    l2_sp: float = 0.0
     head_first: int = 0
     head_learning_rate: float = 0.001
 
@@ -59,6 +63,11 @@ class Recipe:
     def fill_settings(self, settings: Settings) -> Settings:
         """Return the settings with this recipe's values in them."""
         return replace(settings, **asdict(self))
+
+    @property
+    def scales_steps(self) -> bool:
+        """Whether each weight has a factor on its step, which takes an array of their size."""
+        return self.step_scale != "none" or self.layer_decay != 1
 
     @property
     def state_array_count(self) -> int:
@@ -85,9 +94,8 @@ class Recipe:
             return self.learning_rate * (1 - progress)
         return self.learning_rate
 
-    def format_flags(self) -> str:
-        """Return the automatic fields as the flags that give the same run, without defaults."""
+    def list_automatic_values(self) -> dict[str, Any]:
+        """Return the fields that a run may choose for itself, without those at their defaults."""
         values = asdict(self)
         defaults = {field.name: field.default for field in fields(self)}
-        changed = [name for name in AUTOMATIC_FIELDS if values[name] != defaults[name]]
-        return " ".join(f"{flag_for(name)} {values[name]}" for name in changed)
+        return {name: values[name] for name in AUTOMATIC_FIELDS if values[name] != defaults[name]}

@@ -51,6 +51,8 @@ class TrainingSetup:
     validation: Sampler | None = None
     kept_classes: int = 0  # How many classes the model had before `--add-classes`.
     task_settings: Mapping[str, Any] = field(default_factory=dict)  # Chosen by the task.
+    workload: Mapping[str, Any] = field(default_factory=dict)  # Chosen by the automatic recipe.
+    low_resolution: "TrainingSetup | None" = None  # For `--low-res-epochs`.
     teacher: Teacher | None = None
     keeps_absent_classes: bool = False  # Whether the teacher was added for that purpose.
     float_source: ModelState | None = None  # The model that `--quantize` has converted.
@@ -58,11 +60,6 @@ class TrainingSetup:
     @property
     def state(self) -> ModelState:
         return self.model.state
-
-    @property
-    def label_count(self) -> int:
-        """The number of training samples, where one with boxes or a mask counts as several."""
-        return len(self.training) * self.task.defaults.labels_per_sample
 
     def count_flops(self) -> int:
         """Return the cost of a forward pass, over all time steps of a sample."""
@@ -99,8 +96,22 @@ def prepare_run(context: TaskContext, teacher: Teacher | None = None) -> Trainin
     context = context.with_state(state)
     bound, sampler = task.bind(context)
     task_settings = choose_task_settings(context, bound, sampler)
+    return TrainingSetup(
+        model=context.model,
+        dataset=context.dataset,
+        task=bound,
+        trainable=select_trainable(context, bound, replace(settings, **task_settings)),
+        training=sampler,
+        kept_classes=kept_classes,
+        task_settings=task_settings,
+        teacher=teacher,
+    )
 
-    selection = make_layer_selection(replace(settings, **task_settings))
+
+def select_trainable(context: TaskContext, bound: BoundTask, settings: Settings) -> TrainableGraph:
+    """Return the context's model with the layers that these settings train."""
+    state = context.state
+    selection = make_layer_selection(settings)
     frozen = {*bound.frozen_operators, *_protect_other_signatures(context)}
     selection = selection._replace(
         head_operators=bound.head_operators, non_trainable_operators=frozen
@@ -118,16 +129,7 @@ def prepare_run(context: TaskContext, teacher: Teacher | None = None) -> Trainin
                 trainable.graph, bound.gradient_tensors, trainable.without_gradient, nothing_trains
             )
         )
-    return TrainingSetup(
-        model=context.model,
-        dataset=context.dataset,
-        task=bound,
-        trainable=trainable,
-        training=sampler,
-        kept_classes=kept_classes,
-        task_settings=task_settings,
-        teacher=teacher,
-    )
+    return trainable
 
 
 def _protect_other_signatures(context: TaskContext) -> set[int]:

@@ -26,6 +26,7 @@ from ..transforms.entry_point import select_entry_point
 from ..transforms.export import reload_as_saved, reload_model
 from ..transforms.structure.editing import fold_shape_operators
 from ..transforms.structure.input_size import with_input_size
+from .auto_recipe.time_budget import Deadline
 from .comparison import warn_of_pruning_loss
 from .compression.budgets import list_missed_budgets, require_reachable_budgets
 from .compression.prune import Pruner
@@ -52,11 +53,11 @@ class StageResult(NamedTuple):
         return self.model.export() if isinstance(self.model, ModelExporter) else self.model
 
 
-FitStage = Callable[[TaskContext, Teacher | None, bool], StageResult]
-"""Makes one run. It takes a teacher to use, if any, and whether an earlier run made its model."""
+FitStage = Callable[[TaskContext, Teacher | None, bool, Deadline], StageResult]
+"""Makes one run. It takes any teacher, whether an earlier run made its model, and when to end."""
 
 
-def run_stages(context: TaskContext, fit_stage: FitStage) -> History:
+def run_stages(context: TaskContext, fit_stage: FitStage, deadline: Deadline) -> History:
     """Make the runs that the settings call for, and return the history of the last."""
     settings, source = context.settings, context.state
     fits_device = bool(list_non_default(settings, DEVICE_SETTINGS))
@@ -79,12 +80,12 @@ def run_stages(context: TaskContext, fit_stage: FitStage) -> History:
     if (has_new_head or settings.input_size) and (prunes or settings.quantize):
         goal = "its new classes" if has_new_head else "its new input size"
         context.notifier.info(f"The model first learns {goal}, before it is made smaller.")
-        context = _run_early_stage(context, "float", teacher, fit_stage, results)
+        context = _run_early_stage(context, "float", teacher, fit_stage, results, deadline)
     if prunes:
         context, teacher = _prune(context)
         if settings.quantize:
-            context = _run_early_stage(context, "pruned", teacher, fit_stage, results)
-    last = fit_stage(context, None if settings.quantize else teacher, bool(results))
+            context = _run_early_stage(context, "pruned", teacher, fit_stage, results, deadline)
+    last = fit_stage(context, None if settings.quantize else teacher, bool(results), deadline)
     is_worse = any(result.history.is_worse for result in (*results, last))
     history = replace(last.history, is_worse=is_worse)
     if not fits_device:
@@ -128,7 +129,7 @@ def _change_inputs(context: TaskContext) -> TaskContext:
     if count_synthetic_samples(context) and settings.epochs is None:
         if settings.input_size:
             context.notifier.warn(f"without --data, the model is only resized. {_NO_RECOVERY}")
-        context = replace(context, settings=replace(settings, epochs=0))
+        context = replace(context, settings=replace(settings, epochs=0, time_budget=None))
     return context
 
 
@@ -196,18 +197,18 @@ def _run_early_stage(
     teacher: Teacher | None,
     fit_stage: FitStage,
     results: list[StageResult],
+    deadline: Deadline,
 ) -> TaskContext:
     """Make a run before the last, add it to `results`, and return the context for the next."""
     settings = context.settings
-    result = fit_stage(
-        replace(context, settings=_name_stage(settings, name)), teacher, bool(results)
-    )
+    stage = replace(context, settings=_name_stage(settings, name))
+    result = fit_stage(stage, teacher, bool(results), deadline.halve())
     trained = result.export()
     results.append(result._replace(model=trained))  # An exporter would keep the trainer in memory.
     remaining = replace(settings, teacher=None, num_classes=None, add_classes=False)
     if not result.history.info.settings.epochs:
         # If the classes were imprinted, the data lacks the old ones, and training would lose them.
-        remaining = replace(remaining, epochs=0)
+        remaining = replace(remaining, epochs=0, time_budget=None)
     return replace(context.with_state(trained), settings=remaining)
 
 

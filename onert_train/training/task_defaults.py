@@ -6,7 +6,7 @@ from typing import Any
 
 from ..data.sampler import Sampler
 from ..messages import Notifier
-from ..settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, flag_for
+from ..settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, format_flags
 from ..tasks.base import TaskContext
 from ..tasks.bound_task import BoundTask
 from ..tasks.defaults import TaskDefaults
@@ -43,12 +43,8 @@ def choose_task_settings(context: TaskContext, task: BoundTask, sampler: Sampler
 
 def report_task_settings(chosen: Mapping[str, Any], notifier: Notifier) -> None:
     """Show the chosen settings as the flags that would give the same run."""
-    flags = [
-        flag_for(name) if value is True else f"{flag_for(name)} {value}"
-        for name, value in chosen.items()
-    ]
-    if flags:
-        notifier.info(f"Chosen for this task: {' '.join(flags)}")
+    if chosen:
+        notifier.info(f"Chosen for this task: {format_flags(chosen)}")
 
 
 def _apply_defaults(context: TaskContext, task: BoundTask, sampler: Sampler) -> dict[str, Any]:

@@ -10,19 +10,25 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from ..compiler.bindings import Bindings
+from ..compiler.observers import TensorObserver
 from ..compiler.passes import Passes
+from ..data.feed import Feed
 from ..data.sampler import Sampler
 from ..errors import DivergedError
 from ..graph.ops.base import op_label
 from ..kernels.arrays import Array
 from ..kernels.backend import load_backend
+from ..random_streams import Subsample
 from ..runtime.executable import Executable
 from ..runtime.memory import release_unused_memory
 from ..runtime.step_hooks import Profiler
+from ..runtime.tensor_statistics import collect_statistics
+from ..tasks.scoring.scoring import Scoring
 from ..transforms.quantization.requantize import QuantizationOverrides, with_quantization_overrides
 from .config import RunConfig
 from .draft import ModelDraft
@@ -32,9 +38,26 @@ from .optimizers import Optimizer
 from .recipe import Recipe
 from .setup import TrainingSetup
 from .snapshot import Snapshot
+from .step_scaling import (
+    InputCentering,
+    InputMoments,
+    compute_step_scale,
+    list_measurable_layers,
+    make_moment_observer,
+    summarize_moments,
+)
 from .weights import Weights
 
+_MOMENT_SAMPLES = 32
 _MAX_STEP = 1e30  # Leaves float32 enough room that an update cannot overflow a weight.
+
+
+class _CompiledTask(NamedTuple):
+    """A model at one input size, with the losses and the input feeds that go with that size."""
+
+    executable: Executable
+    scoring: Scoring
+    inputs: tuple[Feed, ...]
 
 
 class Trainer:
@@ -88,6 +111,7 @@ class Trainer:
             self.weights.slices,
         )
         self.plan = self.executable.plan_gradient(self.scoring)
+        self._low_resolution: _CompiledTask | None = None
         self.optimizer = Optimizer(self.executable.backend, self.weights.flat)
         self.start_recipe(config.recipe)
 
@@ -97,11 +121,63 @@ class Trainer:
         self.step_count = 0
         self.optimizer_reset_step = 0  # Adam's bias correction counts steps from here.
         self.profiler = Profiler() if self.config.profile else None
-        self.optimizer.restart(recipe, self.weights.compute_rms_scale)
-        if recipe.weight_decay or self._cluster.size > 1:
+        moments = self._measure_layer_inputs() if recipe.step_scale == "centered" else []
+        self.centering = InputCentering(self.weights, moments, self.executable.backend)
+        compute_scale = partial(compute_step_scale, self.setup, self.weights, moments, recipe)
+        self.optimizer.restart(recipe, compute_scale, self._count_pretrained_weights())
+        if recipe.weight_decay or recipe.l2_sp or self._cluster.size > 1:
             # The optimizer skips weights that have never had a gradient in this process. Weight
             # decay and other ranks' gradients change those too.
             self.executable.mark_all_weights_touched()
+
+    def _count_pretrained_weights(self) -> int:
+        """Return the length of the flat weights before a head that is new, or was trained anew."""
+        head = self.setup.trainable.restrict_to_head().parameters
+        if head and (self.setup.state.has_untrained_head or self.recipe.head_first):
+            return int(self.weights.slices[head[0].tensor].start)
+        return len(self.weights.flat)
+
+    def use_low_resolution(self, is_on: bool) -> Sampler | None:
+        """Return the training samples at the smaller input size, and accept them in steps.
+
+        With `is_on` False, free that model and its cached features, and return None.
+        """
+        setup = self.setup.low_resolution
+        if not (is_on and setup):
+            self._low_resolution = None
+            return None
+        if self._low_resolution is None:
+            config, samples = self.config, setup.training
+            graph = with_quantization_overrides(setup.trainable.graph, self.quantization)
+            executable = self.executable.make_variant(graph, setup.task.ports, samples)
+            task = setup.task.for_training(samples, config.label_smoothing, config.class_weights)
+            scoring = task.make_scoring()
+            executable.plan_gradient(scoring)
+            self._low_resolution = _CompiledTask(executable, scoring, samples.inputs)
+        return setup.training
+
+    def _get_compiled_task(self, sampler: Sampler) -> _CompiledTask:
+        if self._low_resolution and self._low_resolution.inputs == sampler.inputs:
+            return self._low_resolution
+        return _CompiledTask(self.executable, self.scoring, sampler.inputs)
+
+    def _measure_layer_inputs(self) -> list[InputMoments]:
+        layers = list_measurable_layers(self.setup)
+        observers = {
+            layer.input: make_moment_observer(self.graph.tensors[layer.weights].shape[-1])
+            for layer in layers
+        }
+        seed = self.config.seed + Subsample.INPUT_MOMENTS
+        samples = self.setup.training.random_subset(_MOMENT_SAMPLES, seed)
+        return summarize_moments(layers, self.measure_tensors(samples, observers) if layers else {})
+
+    def measure_tensors(
+        self, sampler: Sampler, observers: Mapping[int, TensorObserver]
+    ) -> dict[int, Array]:
+        """Return statistics of inner tensors. All ranks get rank 0's, so that they decide alike."""
+        return self._cluster.broadcast_object(
+            collect_statistics(self.executable, sampler, observers)
+        )
 
     def reset_optimizer(self) -> None:
         """Clear the optimizer's moments, but keep counting steps."""
@@ -114,7 +190,7 @@ class Trainer:
 
         The gradient is None if none of the rows counts for a loss.
         """
-        scoring = self.scoring
+        executable, scoring, _ = self._get_compiled_task(sampler)
         batch = sampler.make_batch(self._cluster.take_share(rows))
         sample_weights = sampler.get_weights(batch.rows)
         sums = scoring.make_sums()
@@ -135,7 +211,7 @@ class Trainer:
             for weight, total in zip(scoring.loss_weights, totals, strict=True)
         ]
         with self.executable.limit_threads():
-            gradient, results = self.executable.compute_gradient(
+            gradient, results = executable.compute_gradient(
                 sampler, batch, scoring, factors, self.profiler
             )
             self.weights.mask_sparse_gradient(gradient)
@@ -160,9 +236,13 @@ class Trainer:
                 raise self._explain_divergence(sampler.with_rows(rows), gradient)
             self.step_count += 1
             optimizer_step = self.step_count - self.optimizer_reset_step
-            self.executable.for_each_weight_slice(
-                partial(self.optimizer.apply, gradient, optimizer_step, learning_rate, clip_factor)
+            update = partial(
+                self.optimizer.apply, gradient, optimizer_step, learning_rate, clip_factor
             )
+            self.optimizer.add_penalty(gradient)
+            self.centering.center_gradient(gradient)
+            with self.centering.use_centered_biases(self.weights.flat):
+                self.executable.for_each_weight_slice(update)
             self.mark_weights_changed()
         if self.profiler:
             seconds = time.perf_counter() - started
@@ -197,7 +277,8 @@ class Trainer:
             if parameter.tensor in gradients
         }
         # Rerun the samples one by one, with the backward pass.
-        location = self.executable.locate_non_finite(batch, self.scoring, factors, True)
+        executable, scoring, _ = self._get_compiled_task(batch)
+        location = executable.locate_non_finite(batch, scoring, factors, True)
         if magnitudes and not location:
             operation, _ = max(magnitudes, key=magnitudes.__getitem__).uses[0]
             location = f"first in the update of {op_label(operation)}"
@@ -224,6 +305,9 @@ class Trainer:
         self.draft.set_graph(self.graph)
         self.executable.set_graph(self.graph)
         self.plan = self.executable.plan_gradient(self.scoring)
+        if self._low_resolution and (setup := self.setup.low_resolution):
+            graph = with_quantization_overrides(setup.trainable.graph, overrides)
+            self._low_resolution.executable.set_graph(graph)
         self.mark_weights_changed()
 
     def snapshot(self) -> Snapshot:

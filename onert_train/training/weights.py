@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from ..graph.ir import Graph, Tensor
-from ..graph.ops.base import ParameterRole
 from ..graph.ops.lora import LoRAAdapter, LoRAFactors
 from ..graph.storage import real_values
 from ..kernels.arrays import Array, aligned_zeros
@@ -253,26 +252,6 @@ class Weights:
         for index, mask in self._sparsity_masks.items():
             if index in self._views:
                 gradient[self.slices[index]] *= mask
-
-    def compute_rms_scale(self) -> Array:
-        """Return each weight's step size for `--step-scale rms`: its filter's root mean square.
-
-        Folding BatchNorm into the filters spreads their sizes over many orders of magnitude, so
-        one step size cannot suit them all. Biases, adapters and the head get the factor 1.
-        """
-        scale = np.ones_like(self.flat)
-        head = {parameter.tensor for parameter in self._trainable.restrict_to_head().parameters}
-        for parameter in self._trainable.parameters:
-            index = parameter.tensor
-            is_depthwise = parameter.role is ParameterRole.DEPTHWISE_FILTER
-            is_filter = is_depthwise or parameter.role is ParameterRole.FILTER
-            if is_filter and index in self._views and index not in head:
-                values = self._views[index]
-                axes = tuple(range(values.ndim - 1) if is_depthwise else range(1, values.ndim))
-                rms = np.sqrt(np.mean(values * values, axis=axes, keepdims=True))
-                if rms.any():  # A layer of zeros could otherwise never move.
-                    scale[self.slices[index]].reshape(values.shape)[...] = rms
-        return scale
 
 
 def _make_sparsity_mask(tensor: Tensor) -> Array:

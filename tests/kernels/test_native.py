@@ -373,6 +373,15 @@ def test_winograd_with_relu_gives_exact_zeros_for_zero_input():
     assert not y[:, :, 5:].any()
 
 
+def test_augment_image():
+    windows = [(0, 0, 1, 1), (0.1, 0.9, 0.7, 0.2), (-0.3, -0.2, 1.4, 0.8), (2, 2, 3, 3)]
+    sizes = [((1, 1), (5, 3)), ((20, 33), (20, 33)), ((130, 70), (97, 101))]
+    for window, (size, out_size), channels in itertools.product(windows, sizes, (1, 3, 4)):
+        image = rng.integers(256, size=(*size, channels), dtype=np.uint8)
+        colour = normal(channels + 1, channels)
+        compare("augment_image", image, window, colour, 114, nans(*out_size, channels))
+
+
 def test_attention():
     sizes = [(1, 1, 1, 1), (5, 7, 3, 9), (49, 100, 32, 16), (97, 33, 50, 64)]
     for (s, t, d, width), heads in itertools.product(sizes, (1, 4)):

@@ -40,6 +40,11 @@ class ImageColumn(FilesColumn):
         """Return an image's width and height as a viewer shows it."""
         return self._headers[row].upright_size
 
+    def get_largest_size(self) -> tuple[int, int]:
+        """Return the largest width and the largest height among the upright images."""
+        widths, heights = zip(*(header.upright_size for header in set(self._headers)), strict=True)
+        return max(widths), max(heights)
+
     def load(
         self,
         row: int,

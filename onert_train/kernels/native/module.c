@@ -100,6 +100,7 @@ static PyMethodDef functions[] = {
     ENTRY(cross_entropy),
     ENTRY(normalize),
     ENTRY(normalize_gradients),
+    ENTRY(augment_image),
     ENTRY(fake_quantize),
     ENTRY(accumulate_and_clear),
     ENTRY(sum_squares),

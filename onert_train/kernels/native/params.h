@@ -151,6 +151,15 @@ typedef struct {
     float *y;
 } FakeQuantParams;
 
+/* See `augment_image` in augment.py. */
+typedef struct {
+    Index height, width, channels, out_height, out_width;
+    const uint8_t *image;
+    double top, left, bottom, right;
+    const float *colour;
+    float fill, *out;
+} AugmentParams;
+
 enum { WEIGHTS_PER_FLAG = 64 };
 
 /* Flat weights `w`, gradients `g` and moments `m` and `v`; see optimizers.py. */
@@ -204,7 +213,8 @@ typedef void Kernel(const void *params, Chunk chunk);
     KERNEL(copy) KERNEL(add) KERNEL(subtract) KERNEL(multiply) KERNEL(scatter_add_rows) \
     KERNEL(gelu) KERNEL(swish) KERNEL(softmax) KERNEL(softmax_gradient) KERNEL(cross_entropy) \
     KERNEL(normalize) KERNEL(normalize_gradient) KERNEL(attend) KERNEL(attend_gradients) \
-    KERNEL(fake_quantize) KERNEL(accumulate_and_clear) KERNEL(sum_squares) KERNEL(sgd) KERNEL(adam)
+    KERNEL(augment_image) KERNEL(fake_quantize) \
+    KERNEL(accumulate_and_clear) KERNEL(sum_squares) KERNEL(sgd) KERNEL(adam)
 
 /* All kernels, compiled for one instruction set. */
 typedef struct {

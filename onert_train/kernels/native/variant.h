@@ -54,6 +54,7 @@ PRAGMA(GCC target(TARGET))
 #include "compute/softmax.h"
 #include "compute/norms.h"
 #include "compute/attention.h"
+#include "compute/augment.h"
 #include "compute/optimizers.h"
 
 #if defined(TARGET) && defined(__clang__)

@@ -110,6 +110,11 @@ class ClassificationObjective(Objective):
             return []
         return sorted(set(range(self.class_count)).difference(classes.tolist()))
 
+    @property
+    def has_class_labels(self) -> bool:
+        is_single_label = self.encoding.is_exclusive and self.loss.activation == "softmax"
+        return is_single_label and self.loss.definition.takes_smoothing
+
     def for_training(
         self, sampler: Sampler, label_smoothing: float, class_weights: ClassWeights
     ) -> Self:

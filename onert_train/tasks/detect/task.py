@@ -40,9 +40,7 @@ class DetectTask(StandardTask):
     """Trains a detector on images with annotated boxes."""
 
     name = "detect"
-    # By default, train for enough epochs to see about 6000 images. In judging whether a dataset is
-    # small, an image with its boxes counts as 8 labels.
-    defaults = TaskDefaults(samples_seen=6000, batch_size=8, augment=True, labels_per_sample=8)
+    defaults = TaskDefaults(samples_seen=6000, batch_size=8, augment=True, is_dense=True)
     is_per_output = False  # One loss covers two tensors: the boxes and the scores.
     unsupported_options = ("loss", "loss_at", "ignore_label", "add_classes", "state")
     unsupported_reason = "does not go with boxes as targets"

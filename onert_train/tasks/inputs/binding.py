@@ -149,7 +149,7 @@ def _make_unbound_pipeline(
     # Ports take the file's tensors, whose quantization explains integer data after --dequantize.
     file_graph = state.file.graph
     model_inputs = {
-        index: make_port(file_graph, index, file_graph.tensors[index].shape, _UNKNOWN_BATCH_SIZE)
+        index: make_port(file_graph, index, state.graph.tensors[index].shape, _UNKNOWN_BATCH_SIZE)
         for index in state.graph.inputs
     }
     used_inputs = {index: port for index, port in model_inputs.items() if index in used_tensors}

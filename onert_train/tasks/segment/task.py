@@ -31,9 +31,9 @@ class SegmentTask(StandardTask):
     """Semantic segmentation, from mask images or from arrays with a class for each pixel."""
 
     name = "segment"
-    # By default, train for enough epochs to see about 3000 images. In judging whether a dataset is
-    # small, an image with its mask counts as 8 labels.
-    defaults = TaskDefaults(samples_seen=3000, batch_size=8, augment=True, labels_per_sample=8)
+    defaults = TaskDefaults(
+        samples_seen=3000, batch_size=8, augment=True, is_dense=True, allows_low_resolution=True
+    )
     predicts_classes = True
     is_per_output = False  # It trains one output, and shares the model with no other task.
 

@@ -50,7 +50,7 @@ class HeadStage:
             run.trainer.release_memory()
             if run.trainer.quantization:  # Keep the scales and zero points that it has changed.
                 head = head._replace(graph=run.exporter.export().graph)
-            head_setup = replace(setup, trainable=head, training=self._samples)
+            head_setup = replace(setup, trainable=head, training=self._samples, low_resolution=None)
             self.trainer = Trainer(head_setup, self._config, "repeated")  # Samples are reread.
         self.trainer.start_recipe(self._config.recipe)
 
@@ -97,6 +97,8 @@ def _make_head_config(config: RunConfig, epochs: int) -> RunConfig:
         schedule="cosine",
         warmup=0,
         step_scale="none",
+        layer_decay=1.0,
+        l2_sp=0.0,
     )
     return replace(
         config,
@@ -106,5 +108,6 @@ def _make_head_config(config: RunConfig, epochs: int) -> RunConfig:
         flip=False,
         crop=False,
         augment=False,
+        low_res_epochs=0,
         profile=False,
     )

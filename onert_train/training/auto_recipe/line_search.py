@@ -45,7 +45,9 @@ def trace_first_update(trainer: Trainer, batch: Sampler) -> Iterator[LossLine]:
             if config.reduction == "sum":  # The gradient then grows with the size of the batch.
                 update *= config.batch_size / len(batch)
             clip_factor = trainer.recipe.get_clip_factor(trainer.compute_norm(update))
+            trainer.centering.center_gradient(update)
             slope = trainer.optimizer.convert_to_first_update(update, clip_factor)
+            trainer.centering.shift_biases(update, -1)
             if config.reduction == "sum":
                 slope /= config.batch_size
             yield LossLine(trainer.scoring.get_total_loss(sums), slope, compute_loss_at)

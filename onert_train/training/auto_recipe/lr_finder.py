@@ -23,16 +23,8 @@ from ..config import RunConfig
 from ..measurement import sum_scores
 from ..setup import TrainingSetup
 from ..trainer import Trainer
+from . import constants
 from .line_search import LossLine, trace_first_update
-
-# To stay cheap, the finder uses this share of the samples that all epochs see, within limits.
-_SAMPLE_SHARE = 1 / 32
-_MIN_SAMPLES = 24
-_MAX_SAMPLES = 64
-_MIN_BATCH_SIZE = 5
-_MAX_BATCH_SIZE = 32
-
-_OVERCONFIDENT_LOSS_RATIO = 1.5  # Relative to the loss of outputs that are all zero.
 
 _MAX_TRIALS = 6
 _FALLBACK_FIRST_LR = 1e-3  # The first trial if the loss is 0.
@@ -50,11 +42,12 @@ class LRFinder:
 
     def __init__(self, setup: TrainingSetup, config: RunConfig) -> None:
         task = setup.task
-        budget = round(len(setup.training) * config.epochs * _SAMPLE_SHARE)
-        subset = setup.training.random_subset(_MAX_SAMPLES, config.seed)
+        budget = round(len(setup.training) * config.epochs * constants.PROBE_SHARE)
+        min_samples, max_samples = constants.PROBE_SAMPLES
+        subset = setup.training.random_subset(max_samples, config.seed)
         self._task = task
-        self._samples = _store_samples(subset.subset(slice(max(budget, _MIN_SAMPLES))))
-        batch_size = min(max(budget, _MIN_BATCH_SIZE), _MAX_BATCH_SIZE)
+        self._samples = _store_samples(subset.subset(slice(max(budget, min_samples))))
+        batch_size = int(np.clip(budget, *constants.PROBE_BATCH_SIZES))
         self.batch = self._samples.subset(slice(batch_size))  # For line searches and for rollback.
         mismatched = [
             replace(objective, fields=[_mismatched_field(field) for field in objective.fields])
@@ -97,6 +90,19 @@ class LRFinder:
                     return False
         return True
 
+    def measure_gradient(self, trainer: Trainer) -> tuple[float, float]:
+        """Return the mean loss, and the squared length of its gradient in the step scale."""
+        samples = self._samples
+        gradient, sums = trainer.compute_gradient(samples, samples.rows)
+        if gradient is None:
+            return 0.0, 0.0
+        squared_norm = trainer.optimizer.compute_scaled_square(gradient)
+        gradient.fill(0)  # The next backward pass adds to this array.
+        if trainer.config.reduction == "sum":  # Both gradients then grow with their batches.
+            batch_size = min(trainer.config.batch_size, len(trainer.setup.training))
+            squared_norm *= batch_size / len(samples) ** 2
+        return trainer.scoring.get_total_loss(sums), squared_norm
+
     def find_max_stable_lr(self, trainer: Trainer, limit: float = math.inf) -> float | None:
         """Return the learning rate at which one update overshoots so far that it gains nothing.
 
@@ -116,7 +122,7 @@ class LRFinder:
         return self._is_overconfident_loss(trainer.compute_loss(self.batch))
 
     def _is_overconfident_loss(self, loss: float) -> bool:
-        return loss > _OVERCONFIDENT_LOSS_RATIO * self._loss_of_zeros
+        return loss > constants.OVERCONFIDENT_LOSS_RATIO * self._loss_of_zeros
 
 
 def _mismatched_field(field: Field) -> Field:

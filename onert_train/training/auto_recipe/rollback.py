@@ -6,16 +6,8 @@ from ..callbacks.base import Callback, CallbackState, StepResult
 from ..run import Run
 from ..snapshot import Snapshot
 from ..trainer import Trainer
+from . import constants
 from .lr_finder import LRFinder
-
-_CHECKS_PER_RUN = 20
-_MIN_STEPS_BETWEEN_CHECKS = 12
-_SUSPICIOUS_RISE = 1.3  # Weights are good while the loss is below this multiple of its lowest.
-# The run has diverged once the loss has risen this share of the way from its lowest to that of
-# guessing. At the last step the learning rate is near 0, so noise excuses less.
-_DIVERGED_SHARE = 0.35
-_DIVERGED_SHARE_AT_END = 0.1
-_LR_DIVISOR = 3
 
 
 class DivergenceRollback(Callback):
@@ -39,18 +31,18 @@ class DivergenceRollback(Callback):
 
     def on_step_end(self, run: Run, step: StepResult) -> None:
         is_last = step.number == step.total
-        interval = max(_MIN_STEPS_BETWEEN_CHECKS, step.total // _CHECKS_PER_RUN)
+        interval = max(constants.MIN_STEPS_BETWEEN_CHECKS, step.total // constants.CHECKS_PER_RUN)
         if self._good_weights is None or (step.number % interval and not is_last):
             return
         loss = run.trainer.compute_loss(self.finder.batch)
         lowest = self._lowest_loss
-        if loss <= lowest + (_SUSPICIOUS_RISE - 1) * abs(lowest):
+        if loss <= lowest + (constants.SUSPICIOUS_RISE - 1) * abs(lowest):
             self._good_weights = run.trainer.snapshot()
             self._lowest_loss = min(loss, lowest)
             return
         rise_to_guessing = self.finder.compute_guessing_loss(run.trainer) - lowest
-        allowed_rise = rise_to_guessing * (_DIVERGED_SHARE_AT_END if is_last else _DIVERGED_SHARE)
-        if not loss - lowest < allowed_rise:  # Also true for NaN.
+        share = constants.DIVERGED_SHARE_AT_END if is_last else constants.DIVERGED_SHARE
+        if not loss - lowest < share * rise_to_guessing:  # Also true for NaN.
             self._roll_back(run, f"has risen from {lowest:.3g} to {loss:.3g}")
 
     def on_divergence(self, run: Run) -> bool:
@@ -63,7 +55,7 @@ class DivergenceRollback(Callback):
         assert self._good_weights is not None
         run.trainer.restore(self._good_weights)
         run.trainer.reset_optimizer()
-        self._lr_scale /= _LR_DIVISOR
+        self._lr_scale /= constants.ROLLBACK_LR_DIVISOR
         run.learning_rate_scale = self._lr_scale
         run.notifier.info(
             f"After step {run.trainer.step_count} the loss {symptom}. The run goes back to its "

@@ -137,6 +137,11 @@ class Checkpoints(Callback):
             )
         return saved
 
+    @property
+    def is_in_head_stage(self) -> bool:
+        """Whether the run is to be resumed in the stage that trains only the last layer."""
+        return self._loaded is not None and self._loaded[1].progress.stage == "head"
+
     def resume(self, run: Run) -> bool:
         """Load the latest checkpoint if it is of this run's stage, and return whether it was."""
         if self._loaded is None:
@@ -255,10 +260,27 @@ def has_run_without_kept_classes(folder: Path) -> bool:
 
     Such a run must resume with the same loss. Those of release 0.1.0 never kept them.
     """
+    checkpoint = _peek_at_latest(folder)
+    return checkpoint is not None and not _get_identity(checkpoint).get("keeps classes")
+
+
+def read_saved_workload(folder: Path) -> dict[str, Any] | None:
+    """Return the settings that the run in a folder chose for itself, or None if there is no run.
+
+    A resumed run must not choose again, since the choice depends on the machine and the release.
+    """
+    checkpoint = _peek_at_latest(folder)
+    if checkpoint is None:
+        return None
+    workload = checkpoint.header.get("workload")
+    return workload if isinstance(workload, dict) else {}
+
+
+def _peek_at_latest(folder: Path) -> CheckpointFile | None:
     for path in sorted(folder.glob("checkpoint-*.otc"), reverse=True):
         with suppress(CheckpointError, DamagedCheckpointError):
-            return not _get_identity(read_checkpoint(path)).get("keeps classes")
-    return False
+            return read_checkpoint(path)
+    return None
 
 
 def _get_identity(checkpoint: CheckpointFile) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from ...errors import CheckpointError
 from ...files import open_atomic
 from ...kernels.arrays import Array
 
-FORMAT = 3
+FORMAT = 4
 _MAGIC = b"ONERTCKP"
 _PREFIX = struct.Struct("<8sIQ")  # The magic, the format and the header's length.
 _DIGEST_BYTES = 32

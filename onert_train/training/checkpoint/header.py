@@ -49,6 +49,7 @@ def identify_run(setup: TrainingSetup, settings: Settings) -> dict[str, Any]:
             digests.append(hashlib.sha256(sampler.sample_weights.data).hexdigest())
         return digests
 
+    settings = replace(settings, label_smoothing=settings.label_smoothing or 0.0)
     fixed = {k: v for k, v in settings_to_dict(settings).items() if k not in _CHANGEABLE_SETTINGS}
     return {
         "model": (setup.float_source or setup.state).digest(),
@@ -63,7 +64,7 @@ def list_differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> li
     """Describe how two identities differ. A setting that a checkpoint lacks had its default."""
     parts = ("model", "data", "validation data")
     differences = [f"the {part} differs" for part in parts if saved[part] != current[part]]
-    defaults = settings_to_dict(Settings())
+    defaults = settings_to_dict(Settings(label_smoothing=0.0))
     old = defaults | saved["settings"]
     new = defaults | current["settings"]
     if "input_mean" not in old and (new.get("input_mean"), new.get("input_std")) == ([0], [1]):
@@ -99,6 +100,7 @@ def make_header(run: Run, states: Mapping[str, CallbackState]) -> dict[str, Any]
     return {
         "grids": {name: overrides for name, overrides in quantization.items() if overrides},
         "recipe": {name: getattr(trainer.recipe, name) for name in AUTOMATIC_FIELDS},
+        "workload": run.setup.workload,
         "progress": {
             "stage": progress.stage,
             "head": progress.head and asdict(progress.head),

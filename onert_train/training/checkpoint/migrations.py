@@ -16,7 +16,14 @@ def migrate_header(checkpoint: CheckpointFile, setup: TrainingSetup) -> dict[str
         header = _migrate_format_1(header, setup)
     if checkpoint.format < 3:
         header = _migrate_format_2(header)
+    if checkpoint.format < 4:
+        header = _migrate_format_3(header)
     return header
+
+
+def _migrate_format_3(header: dict[str, Any]) -> dict[str, Any]:
+    """Add the recipe's layer decay and L2-SP penalty, which were off."""
+    return header | {"recipe": header["recipe"] | {"layer_decay": 1.0, "l2_sp": 0.0}}
 
 
 def _migrate_format_2(header: dict[str, Any]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from ...state import ModelState
 from ...transforms.quantization.requantize import QuantizationOverrides, can_rescale
 from ..setup import TrainingSetup
 from ..trainer import Trainer
-from .range_observer import RangeObserver, measure_tensors
+from .range_observer import RangeObserver
 
 _CALIBRATION_SAMPLES = 32
 _MAX_RANGE_UPDATES = 4
@@ -108,7 +108,7 @@ def _measure_input_moments(
         layer.input: _make_moments_observer(tensors[layer.weights].shape[-1]) for layer in layers
     }
     with _use_unrounded_weights(trainer):
-        statistics = measure_tensors(trainer, samples, observers)
+        statistics = trainer.measure_tensors(samples, observers)
     return {index: rows.mean(0).reshape(2, -1) for index, rows in statistics.items()}
 
 

@@ -5,14 +5,13 @@ the model's outputs are not handled here, but by `ModelDraft`. A `RangeGroup` is
 that must share one scale and zero point; its `measured` tensors determine the range.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ...analysis.activation_ranges import RangeGroup, find_inner_range_groups
 from ...compiler.observers import TensorObserver
-from ...data.sampler import Sampler
 from ...graph.activation_ranges import implied_activations, quantized_bounds
 from ...graph.ir import Graph
 from ...graph.ops import get_op_def
@@ -21,7 +20,6 @@ from ...graph.ops.base import ScaleConstraint
 from ...graph.storage import scale_and_zero_point
 from ...kernels.arrays import Array
 from ...random_streams import Subsample
-from ...runtime.tensor_statistics import collect_statistics
 from ...transforms.quantization.requantize import QuantizationOverrides
 from ..callbacks.base import Callback, StepResult
 from ..run import Run
@@ -80,7 +78,7 @@ class RangeObserver(Callback):
             for group in self._groups
             for index in group.measured
         }
-        statistics = measure_tensors(trainer, self._samples, observers)
+        statistics = trainer.measure_tensors(self._samples, observers)
         changes: dict[int, tuple[float, int]] = {}
         for group in self._groups:
             if observed := [statistics[index] for index in group.measured if index in statistics]:
@@ -164,11 +162,3 @@ def _summarize_ends(statistics: Sequence[Array]) -> tuple[_EndStatistics, _EndSt
         )
 
     return summarize(minima, low_shares), summarize(maxima, high_shares)
-
-
-def measure_tensors(
-    trainer: Trainer, sampler: Sampler, observers: Mapping[int, TensorObserver]
-) -> dict[int, Array]:
-    """Return statistics of inner tensors. All ranks get rank 0's, so that they decide alike."""
-    statistics = collect_statistics(trainer.executable, sampler, observers)
-    return trainer.config.hardware.cluster.broadcast_object(statistics)

@@ -45,8 +45,12 @@ def find_image_axes(shape: Shape) -> tuple[int, int] | None:
 
 def get_input_size(state: ModelState) -> Shape | None:
     """Return the height and width of the model's first image input, if it has one."""
-    for index in state.graph.inputs:
-        shape = state.graph.tensors[index].shape
+    return _find_input_size(state.graph)
+
+
+def _find_input_size(graph: Graph) -> Shape | None:
+    for index in graph.inputs:
+        shape = graph.tensors[index].shape
         if axes := find_image_axes(shape):
             return tuple(shape[axis] for axis in axes)
     return None
@@ -83,6 +87,21 @@ def with_input_size(state: ModelState, size: Shape) -> ModelState:
         ) from None
     anchors = None if is_dynamic else _resize_stored_anchors(state, resized)
     return _resize_metadata(result, size, anchors)
+
+
+def resize_graph(graph: Graph, size: Shape) -> Graph:
+    """Return a graph for another image size, in which all tensors keep their indices.
+
+    Unlike `with_input_size`, it leaves the metadata alone, and the result is not for saving.
+    """
+    shapes = check_graph(graph).shapes
+    resized = ResizedGraph(graph, shapes, list(map(Extent, _find_input_size(graph) or (), size)))
+    editor = GraphEditor(graph)
+    for index in graph.inputs:
+        _resize_input(resized, editor, index)
+    for operation in execution_order(graph):
+        _resize_operation(resized, editor, operation)
+    return editor.build()
 
 
 def _resize_input(resized: ResizedGraph, editor: GraphEditor, index: int) -> None:

@@ -230,3 +230,25 @@ BINDING(fake_quantize) {
     LAUNCH(best_kernels()->fake_quantize, params, values.size);
     return end_call(call);
 }
+
+BINDING(augment_image) {
+    PyObject *image, *colour, *out;
+    AugmentParams params;
+    PARSE_ARGS("O(dddd)OfO", &image, &params.top, &params.left, &params.bottom, &params.right, &colour,
+               &params.fill, &out);
+    const Array input = borrow(call, image, 3, AS_UINT8);
+    const Array output = borrow(call, out, 3, WRITE);
+    params.height = input.shape[0];
+    params.width = input.shape[1];
+    params.channels = input.shape[2];
+    params.out_height = output.shape[0];
+    params.out_width = output.shape[1];
+    require(call, params.channels <= 4 && params.channels == output.shape[2], "the channels do not match");
+    require(call, max_index(params.height, params.width) <= INT32_MAX, "the image is too large");
+    params.image = input.data;
+    params.out = output.data;
+    params.colour = borrow_sized(call, colour, (params.channels + 1) * params.channels, READ);
+    /* The scratch holds an input row, an output row, and three numbers for each output column. */
+    LAUNCH(best_kernels()->augment_image, params, output.size, 4 * params.width + 7 * params.out_width + 64);
+    return end_call(call);
+}
