@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import json
 import re
 import subprocess
 import sys
@@ -35,6 +36,30 @@ def time_training(model: Path, data: Path, output: Path, *flags: object) -> floa
     """Run `onert-train`, save what it prints beside `output`, and return the seconds it took."""
     with output.with_suffix(".log").open("w") as log:
         return time_command(*ONERT_TRAIN, model, "--data", data, "-o", output, *flags, stdout=log)
+
+
+def time_epochs(*arguments: object, output: Path) -> tuple[list[tuple[float, dict]], float]:
+    """Run `onert-train` with these arguments, and save what it prints beside `output`.
+
+    Return each epoch's line of `--log` with the seconds until it appeared, and the total seconds.
+    """
+    log = output.with_suffix(".jsonl")
+    log.write_text("")
+    command = [*ONERT_TRAIN, *map(str, arguments), "-o", output, "--log", log]
+    moments: list[float] = []
+    start = time.perf_counter()
+    with output.with_suffix(".log").open("w") as screen:
+        process = subprocess.Popen(command, stdout=screen)
+        has_ended = False
+        while not has_ended:
+            time.sleep(0.2)
+            has_ended = process.poll() is not None
+            count = log.read_text().count('"val_loss"')
+            moments += [time.perf_counter() - start] * (count - len(moments))
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    epochs = [json.loads(line) for line in log.read_text().splitlines() if '"val_loss"' in line]
+    return list(zip(moments, epochs, strict=True)), time.perf_counter() - start
 
 
 def run_example(script: str, *arguments: object) -> None:

@@ -15,11 +15,10 @@ from typing import Any
 from unittest.mock import patch
 
 from onert_train import DivergedError, Settings
-from onert_train.training import comparison
 from onert_train.training.auto_recipe.lr_finder import LRFinder
 from onert_train.training.auto_recipe.rollback import DivergenceRollback
 
-from .common import add_shared_option
+from .common import add_shared_option, describe_processor
 from .workloads import HELD_OUT_WORKLOADS, WORKLOAD_TITLES, Workload, WorkloadBuilder
 
 LEARNING_RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
@@ -30,7 +29,7 @@ OVERHEAD_METHODS = (
     (LRFinder, LRFinder.measure_skill),
     (LRFinder, LRFinder.find_max_stable_lr),
     (DivergenceRollback, DivergenceRollback.on_step_end),
-    (comparison, comparison.check_input_range),
+    (LRFinder, LRFinder.measure_gradient),
 )
 
 
@@ -107,6 +106,7 @@ def main() -> None:
     names = arguments.workloads or list(WORKLOAD_TITLES)
     tuned_on = [name for name in names if name not in HELD_OUT_WORKLOADS]
     held_out = [name for name in names if name in HELD_OUT_WORKLOADS]
+    print(describe_processor())
     print_table("Model and data", tuned_on, arguments.shared)
     print_table("Kept out of the tuning", held_out, arguments.shared)
 

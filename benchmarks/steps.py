@@ -83,7 +83,7 @@ CASES = {
     "minilm": MINILM,
     "minilm-lora": MINILM._replace(lora_rank=8),
     "smollm2-int8": Case(
-        "smollm2_int8", 4, 2, ("native, 400MB budget", *BACKENDS, "pytorch"), lora_rank=8
+        "smollm2_int8", 4, 2, ("native, 400MB budget", *OURS, "pytorch"), lora_rank=8
     ),
     "smollm2-int4": Case("smollm2_int4", 4, 2, ("native", "pytorch"), rounds=1, lora_rank=8),
     "distilgpt2": Case("distilgpt2", 4, 2, ("native", "pytorch"), rounds=2, lora_rank=8),

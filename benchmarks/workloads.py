@@ -28,6 +28,10 @@ from .models import write_transformer
 WORKLOAD_TITLES = {
     "mobilenet_v1": "MobileNetV1 0.25, new head; 1,000 images, 3 epochs",
     "few_images": "The same, already tuned on 5 classes; 15 more images, 5 epochs",
+    "personal_8": "The tuned model; 8 images in negative, 20 epochs",
+    "personal_30": "The tuned model; 30 images in negative, 20 epochs",
+    "new_head_8": "MobileNetV1 0.25, new head; 8 images of 4 classes, 20 epochs",
+    "new_head_30": "MobileNetV1 0.25, new head; 30 images of 10 classes, 20 epochs",
     "wake_words": "Visual wake words, new head; 1,000 images, 5 epochs",
     "resnet_int8": "ResNet in int8, its own head; 2,000 images, 2 epochs",
     "lstm": "LSTM, its own head; 4,000 images, 3 epochs",
@@ -39,13 +43,17 @@ WORKLOAD_TITLES = {
     "mlp": "MLP from scratch; 60,000 images, 5 epochs",
     "digits": "The digits example; 5 epochs",
     "gestures": "Hand gestures, a model that knows them; 3,600 rows, 5 epochs",
+    "gestures_8": "The same model; 8 turned hands, 20 epochs",
+    "gestures_30": "The same model; 30 turned hands, 20 epochs",
     "many_rows": "The same model; 2 million rows that a random network labels, 1 epoch",
     "blood_cells": "MobileNetV2 in uint8, new head; 240 cut-out blood cells, 3 epochs",
     "reviews": "A review classifier, new head; all 77 banking intents, 15 epochs",
     "keywords_int8": "Keyword spotter in int8, new head; 3,000 halved images, 3 epochs",
+    "digits_8": "The digits example, trained; 8 digits moved by a pixel, 20 epochs",
+    "digits_30": "The digits example, trained; 30 digits moved by a pixel, 20 epochs",
 }
 # The automatic recipe's constants were not tuned on these.
-HELD_OUT_WORKLOADS = ("blood_cells", "reviews", "keywords_int8")
+HELD_OUT_WORKLOADS = ("many_rows", "digits_8", "digits_30")
 
 PAD_TOKEN = 0
 START_TOKEN = 1
@@ -244,6 +252,22 @@ class WorkloadBuilder:
         with np.load(ROOT / "examples/digits/digits.npz") as arrays:
             x, y, test_x, test_y = arrays.values()
         return Workload(load(path), Data(x, y), Data(test_x, test_y), epochs=5)
+
+    def _move_digits(self, count: int) -> Workload:
+        """Return the digits model, trained, with a few images that are moved to the right."""
+        model, training, *_ = self.digits()
+        model.fit(training, Settings(learning_rate=0.01, schedule="cosine"))
+        with np.load(ROOT / "examples/digits/digits.npz") as arrays:
+            x, y, test_x, test_y = arrays.values()
+        few = _take_classes_in_turn(y, 10, count)
+        data = Data(np.roll(x[few], 1, axis=2), y[few]), Data(np.roll(test_x, 1, axis=2), test_y)
+        return Workload(load(model.to_bytes()), *data, epochs=20)
+
+    def digits_8(self) -> Workload:
+        return self._move_digits(8)
+
+    def digits_30(self) -> Workload:
+        return self._move_digits(30)
 
     def _read_gestures(self) -> np.ndarray:
         """Return shuffled rows of a label and 21 points of a hand."""

@@ -81,7 +81,7 @@ class Settings:
     clip_norm: float | None = None  # The maximum global gradient norm.
     schedule: ScheduleName | None = None  # How the learning rate decays.
     warmup: int | None = None  # In steps.
-    step_scale: StepScale | None = None  # "rms" scales a filter's update by its weights' RMS.
+    step_scale: StepScale | None = None  # Makes each update relative to its layer.
     layer_decay: float | None = None  # Each layer's learning rate over that of the next.
     l2_sp: float | None = None  # The weight of a penalty on the distance from the start.
     head_first: int | None = None  # Epochs in which only the head trains, before the others.

@@ -170,7 +170,9 @@ def _describe_optimizer(settings: Settings) -> str:
         "momentum": settings.momentum,
         "schedule": settings.schedule,
         "warmup": settings.warmup,
-        "step scale": settings.step_scale,  # "rms" scales a filter's update by its weights' RMS.
+        "step scale": settings.step_scale,
+        "layer decay": None if settings.layer_decay == 1 else settings.layer_decay,
+        "L2-SP": settings.l2_sp,
         "weight decay": settings.weight_decay,
         "clip norm": settings.clip_norm,
     }
@@ -186,6 +188,8 @@ def _describe_engine(info: RunInfo) -> str:
         format_count(info.settings.threads or 1, "thread"),
         f"micro-batch {info.micro_batch}",
     ]
+    if info.settings.precision == "mixed":
+        phrases.append("mixed precision")
     if info.ranks > 1:
         phrases.append(format_count(info.ranks, "rank"))
     if info.recomputes:

@@ -112,7 +112,9 @@ def _make_check_config(settings: Settings) -> RunConfig:
     return replace(
         config,
         hardware=replace(config.hardware, memory_budget=None),
-        recipe=replace(config.recipe, optimizer="sgd", momentum=0, step_scale="none"),
+        recipe=replace(
+            config.recipe, optimizer="sgd", momentum=0, step_scale="none", layer_decay=1.0
+        ),
         open_choices=frozenset(),
         batch_size=_BATCH_SIZE,
         reduction="mean",

@@ -84,10 +84,11 @@ class Executable:
         """Split off the frozen backbone and cache its features, if that saves enough time."""
         backbone, remainder = split_frozen_backbone(self._programs.get(self._first_group))
         num_samples = max(len(feed.column) for feed in self._sampler.inputs)
-        if not is_worth_caching(backbone, remainder, num_samples):
+        num_views = self._limits.num_views
+        if not is_worth_caching(backbone, remainder, num_samples * (1 + num_views)):
             return
         self._programs.omit_backbone(self._first_group, remainder)
-        self._reserved_bytes += estimate_cache_bytes(backbone, num_samples)
+        self._reserved_bytes += estimate_cache_bytes(backbone, num_samples, num_views)
         plan = self._compile(backbone, {}, LaneSpan())  # No gradient seeds: forward only.
         self._reserved_bytes += plan.buffer_bytes
         self._backbone = CachedBackbone(backbone, plan, self._engine, self._limits.revisits_rows)

@@ -42,9 +42,12 @@ def is_worth_caching(backbone: Program, remainder: Program, num_samples: int) ->
     )
 
 
-def estimate_cache_bytes(backbone: Program, num_samples: int) -> int:
-    """Return the memory of two caches, for training and validation. Large ones go to the disk."""
-    return 2 * min(MAX_IN_MEMORY_BYTES, _count_feature_bytes(backbone) * num_samples)
+def estimate_cache_bytes(backbone: Program, num_samples: int, num_views: int) -> int:
+    """Return the memory of the caches for training, validation and each augmented view.
+
+    Large ones go to the disk.
+    """
+    return (2 + num_views) * min(MAX_IN_MEMORY_BYTES, _count_feature_bytes(backbone) * num_samples)
 
 
 class FeatureCache:

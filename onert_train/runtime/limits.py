@@ -24,6 +24,7 @@ class ResourceLimits:
     export_bytes: int = 0  # What the caller allocates for export, after the arenas are freed.
     revisits_rows: bool = False  # Rows are read again later, so decoded samples are worth keeping.
     may_cache_features: bool = False  # A row is the same each time, so its features may be cached.
+    num_views: int = 0  # The augmented versions of each row, whose features are cached as well.
     is_mixed_precision: bool = False  # Of training steps. Forward passes alone are always float32.
     other_samplers: Sequence[Sampler] = ()  # Other data, such as validation data, to budget for.
     passes: Passes = Passes()  # noqa: RUF009 - frozen

@@ -89,7 +89,7 @@ class RunConfig:
 
     @property
     def may_scale_steps(self) -> bool:
-        """Whether to reserve memory for a step multiplier per weight (`--step-scale rms`).
+        """Whether to reserve memory for a step multiplier per weight (`--step-scale`).
 
         The automatic recipe may turn that on by itself, but not under a memory budget, because the
         multipliers take as much memory as the weights.

@@ -29,9 +29,7 @@ def plan_memory(
     """
     trainable = setup.trainable
     optimizer_arrays = config.recipe.state_array_count
-    if config.may_scale_steps:  # `--step-scale rms` keeps a factor for each weight.
-        optimizer_arrays += 1
-    if config.recipe.l2_sp:  # The penalty keeps the starting weights.
+    if config.may_scale_steps:  # `--step-scale` keeps a factor for each weight.
         optimizer_arrays += 1
     reserved = weights.nbytes + optimizer_arrays * weights.flat.nbytes
     # Stored weights of other types are converted to float32 through temporary arrays.
@@ -43,7 +41,9 @@ def plan_memory(
     chooses_learning_rate = config.is_open("learning_rate") and not setup.task.is_synthetic
     if chooses_learning_rate:
         reserved += _AUTO_RECIPE_BYTES
-    samples_vary = (config.has_augmentation and not config.views) or bool(setup.training.fetch)
+    has_images = setup.training.part_counts is None  # Otherwise a step picks a window of audio.
+    repeats_augmentation = config.views > 0 and has_images
+    samples_vary = setup.training.fetch or (config.has_augmentation and not repeats_augmentation)
     return replace(
         config.hardware.make_limits(config.batch_size),
         is_mixed_precision=config.precision == "mixed",
@@ -52,5 +52,6 @@ def plan_memory(
         + estimate_merge_bytes(trainable.graph, trainable.deferred_merges),
         revisits_rows=reuse == "repeated",  # Then decoded samples are worth keeping.
         may_cache_features=reuse == "repeated" and not samples_vary,
+        num_views=config.views if config.has_augmentation else 0,
         other_samplers=[setup.validation] if setup.validation else (),
     )

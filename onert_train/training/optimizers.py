@@ -13,6 +13,7 @@ import numpy as np
 from ..kernels.arrays import Array, aligned_zeros, blocks
 from ..kernels.backend import Backend
 from .recipe import Recipe
+from .snapshot import Snapshot
 
 _MIN_SQUARED_SCALE = 1e-20  # A filter of zeros has the step scale 0.
 _BLOCK_SIZE = 1 << 16  # Keeps the temporary arrays small.
@@ -38,7 +39,8 @@ class Optimizer:
         # The old arrays go first, so that old and new are never in memory together.
         self._step_scale = None
         self.state = []
-        self._start = self._weights[: num_penalized if recipe.l2_sp else 0].copy()
+        # A snapshot is kept on the disk, so that the penalty needs no place in the memory plan.
+        self._start = Snapshot(self._weights[:num_penalized], {}) if recipe.l2_sp else None
         if recipe.scales_steps:
             self._step_scale = compute_step_scale()
         for _ in range(recipe.state_array_count):
@@ -46,8 +48,13 @@ class Optimizer:
 
     def add_penalty(self, gradient: Array) -> None:
         """Add the gradient of any L2-SP penalty. Distances are measured in the step scale."""
-        for block in blocks(len(self._start), _BLOCK_SIZE):
-            pull = (self._weights[block] - self._start[block]) * self._recipe.l2_sp
+        if self._start is None:
+            return
+        block = slice(0, 0)
+        for chunk in self._start.read_chunks():
+            start = np.frombuffer(chunk, self._weights.dtype)
+            block = slice(block.stop, block.stop + len(start))
+            pull = (self._weights[block] - start) * self._recipe.l2_sp
             if self._step_scale is not None:
                 pull /= np.maximum(np.square(self._step_scale[block]), _MIN_SQUARED_SCALE)
             gradient[block] += pull

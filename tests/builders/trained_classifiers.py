@@ -4,11 +4,11 @@ from functools import cache
 
 import numpy as np
 
-from onert_train import Data, Settings, load
+from onert_train import Data, GraphBuilder, Settings, load
 from onert_train.circle.dataset_metadata import InputScaling, Preprocessing
 from onert_train.circle.metadata_writer import MetadataChanges, build_tflite_metadata
 from onert_train.transforms.export import serialize_model
-from tests.support import blobs, cnn, mlp, require, state_of
+from tests.support import blobs, cnn, dense, mlp, require, state_of
 
 FLOWER_COLOURS = {
     "daisy": (230, 230, 210),
@@ -91,3 +91,26 @@ def with_normalization(model, mean, std):
 
 def predict_classes(model, x):
     return model.predict(x)[0].argmax(axis=-1).ravel()
+
+
+def pretrained_cnn(size=64, has_spread=True):
+    """Return ten layers with shortcuts and a global pooling, for pixels from -1 to 1.
+
+    Its filters differ in size as after folding BatchNorm, unless `has_spread` is False.
+    """
+    rng = np.random.default_rng(0)
+    b = GraphBuilder()
+
+    def conv(x, filters, side, stride=1, activation="RELU"):
+        shape = (filters, side, side, b.shape(x)[-1])
+        w = rng.normal(0, np.prod(shape[1:]) ** -0.5, shape)
+        if has_spread:
+            w *= rng.uniform(0.1, 2, (filters, 1, 1, 1))
+        options = {"stride_h": stride, "stride_w": stride, "activation": activation}
+        return b.op("CONV_2D", x, w, np.zeros(filters), **options)
+
+    x = conv(b.input((1, size, size, 3)), 8, 3, stride=4)
+    for _ in range(4):
+        x = b.op("ADD", x, conv(conv(x, 24, 3), 8, 1, activation="NONE"))
+    logits = dense(b, b.op("MEAN", x, [1, 2]), 4)
+    return b.build(b.op("SOFTMAX", logits), format="tflite")

@@ -23,8 +23,8 @@ def test_the_epoch_that_validates_best_is_kept():
 
 @pytest.mark.parametrize("split", [None, 0.25])
 def test_a_learning_rate_that_undoes_the_head_stage_does_not_decide(monkeypatch, split):
-    monkeypatch.setattr(choose, "_find_lr_after_head_stage", lambda *arguments: 30.0)
-    settings = Settings(num_classes=3, epochs=2, validation_split=split)
+    monkeypatch.setattr(choose, "_compute_centered_lr", lambda *arguments: 30.0)
+    settings = Settings(num_classes=3, epochs=2, head_first=30, validation_split=split)
     history = blob_model().fit(Data(*blobs(200)), settings, Recorder())
     assert history.after.accuracy >= history.head.accuracy - 0.02 > 0.9
 

@@ -56,7 +56,8 @@ def start_automatic_recipe(run: Run, checkpoints: Checkpoints, finder: LRFinder)
     if head_epochs := _choose_head_epochs(run, checkpoints, finder, recipe, skill):
         head_epoch, head_lr = _train_head(run, checkpoints, finder, head_epochs, skill)
         recipe = replace(recipe, head_first=head_epochs, head_learning_rate=head_lr)
-        skill = 0.0  # The old head's skill has been given up.
+        # A head that was trained anew has no skill from earlier data, unless it has only grown.
+        skill = finder.measure_skill(run.trainer) if run.setup.kept_classes else 0.0
     if run.config.is_open("l2_sp") and _may_forget(run, skill):
         recipe = replace(recipe, l2_sp=_choose_penalty(run, finder, recipe))
 
@@ -142,7 +143,8 @@ def _choose_head_epochs(
     if setup.state.has_untrained_head:
         is_short = _count_total_steps(run) < constants.MIN_STEPS_WITHOUT_HEAD_STAGE
         starts_well = setup.task.has_class_labels or setup.task.defaults.is_dense
-        is_needed = is_short or not starts_well or recipe.step_scale != "centered"
+        is_extended = setup.kept_classes > 0
+        is_needed = is_short or is_extended or not starts_well or recipe.step_scale != "centered"
     else:
         is_needed = (
             len(setup.training) >= constants.MIN_SAMPLES_TO_REFIT_HEAD

@@ -5,10 +5,9 @@ machine. A *workload* is such chosen settings, by name.
 """
 
 import math
-import time
 from collections.abc import Callable
 from itertools import chain
-from timeit import timeit
+from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
@@ -42,11 +41,11 @@ class Deadline:
     """The moment that is `seconds` from now. With None, it never comes."""
 
     def __init__(self, seconds: float | None) -> None:
-        self._end = time.monotonic() + (math.inf if seconds is None else seconds)
+        self._end = perf_counter() + (math.inf if seconds is None else seconds)
 
     @property
     def seconds_left(self) -> float:
-        return self._end - time.monotonic()
+        return self._end - perf_counter()
 
     def halve(self) -> "Deadline":
         """Return the moment at which half of the time that is left has passed."""
@@ -98,9 +97,9 @@ def fit_to_deadline(
 
 def _measure_run_time(setup: TrainingSetup, config: RunConfig) -> Callable[[int], float]:
     """Return a function from the number of epochs to the seconds that the run would take."""
-    start = time.perf_counter()
+    start = perf_counter()
     trainer = Trainer(setup, config, "repeated")
-    compiling = time.perf_counter() - start
+    compiling = perf_counter() - start
     times = _time_samples(trainer)
     num_training = len(setup.training)
     num_compared = len(choose_comparison_samples(setup, config.seed))
@@ -131,17 +130,21 @@ def _time_samples(trainer: Trainer) -> SampleTimes:
     with trainer.executable.limit_threads():
         trainer.step(sampler, warmup_batch, 0)
         trainer.compute_loss(sampler.with_rows(warmup_batch))
-        start = time.perf_counter()
+        start = perf_counter()
         for batch in chain(batches, [warmup_batch]):
             trainer.step(sampler, batch, 0)
             timed.append(batch)
-            if config.hardware.cluster.any(time.perf_counter() - start > _TIMED_SECONDS):
+            if config.hardware.cluster.any(perf_counter() - start > _TIMED_SECONDS):
                 break
-        first_use = time.perf_counter() - start
-        steps = timeit(lambda: [trainer.step(sampler, batch, 0) for batch in timed], number=1)
+        first_use_end = perf_counter()
+        for batch in timed:
+            trainer.step(sampler, batch, 0)
+        second_use_end = perf_counter()
         samples = sampler.with_rows(np.concatenate(timed))
-        forward = timeit(lambda: trainer.compute_loss(samples), number=1)
-    caching = max(0, first_use - steps)
+        trainer.compute_loss(samples)
+        forward = perf_counter() - second_use_end
+    steps = second_use_end - first_use_end
+    caching = max(0, first_use_end - start - steps)
     return SampleTimes(steps / len(samples), forward / len(samples), caching / len(samples))
 
 

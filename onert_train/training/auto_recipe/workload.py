@@ -34,7 +34,7 @@ def choose_workload(context: TaskContext, setup: TrainingSetup, config: RunConfi
         chosen["precision"] = "mixed"
     if is_costly and is_transfer_learning(setup):
         chosen |= _choose_for_transfer(context, setup, config)
-    if setup.state.has_untrained_head and not setup.kept_classes:
+    if _has_new_head(setup):
         batch_size = given.batch_size or chosen.get("batch_size", config.batch_size)
         steps_per_epoch = math.ceil(len(setup.training) / batch_size)
         min_epochs = math.ceil(constants.MIN_NEW_HEAD_STEPS / steps_per_epoch)
@@ -75,7 +75,12 @@ def count_labels(setup: TrainingSetup) -> int:
 
 
 def is_transfer_learning(setup: TrainingSetup) -> bool:
-    return setup.state.has_untrained_head and is_pretrained(setup)
+    """Return whether the run trains a wholly new head on a pretrained backbone."""
+    return _has_new_head(setup) and is_pretrained(setup)
+
+
+def _has_new_head(setup: TrainingSetup) -> bool:
+    return setup.state.has_untrained_head and not setup.kept_classes
 
 
 def may_freeze(settings: Settings) -> bool:

@@ -86,7 +86,7 @@ def test_boxes_are_augmented_with_their_image(tmp_path, switches, resize):
     distinct_boxes = set()
     for epoch in range(12):
         batch = BatchIndex(np.arange(1), Augmentation(0, epoch, *switches))
-        flip, window, _ = framing.draw_params(batch, 0)
+        flip, window, *_ = framing.draw_params(batch, 0)
         image = images.load(0, (200, 200, 3), window)[:, :: -1 if flip else 1]
         ys, xs = np.nonzero(image[..., 2] > (OBJECT_COLOURS[0][2] + 120) / 2)
         corners = BoxFeed(column, [0], framing).read(batch)[0, 0, 2:]

@@ -28,9 +28,9 @@ def decoded_rows(tmp_path, monkeypatch):
     rows = []
     load = ImageColumn.load
 
-    def recording_load(self, row, *rest):
+    def recording_load(self, row, *rest, **keywords):
         rows.append(row)
-        return load(self, row, *rest)
+        return load(self, row, *rest, **keywords)
 
     monkeypatch.setattr(ImageColumn, "load", recording_load)
     monkeypatch.chdir(tmp_path)
@@ -54,9 +54,9 @@ def test_each_image_is_decoded_once_even_with_flips(decoded_rows, memory_limit, 
     assert len(decoded_rows) > 4 * NUM_IMAGES
 
 
-def test_random_crops_are_decoded_each_time(decoded_rows, monkeypatch):
+def test_random_crops_are_cut_from_one_more_decoding(decoded_rows, monkeypatch):
     cropped = train(crop=True)
-    assert len(decoded_rows) == 4 * NUM_IMAGES
+    assert len(decoded_rows) == 2 * NUM_IMAGES  # The other one is for evaluation.
     monkeypatch.setattr(cache.ImageCache, "plan_prefetch", lambda *arguments: [])
     assert train(crop=True) == cropped != train()
 

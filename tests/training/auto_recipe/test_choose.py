@@ -28,6 +28,18 @@ def test_the_defaults_do_not_harm_a_trained_model_on_15_noisy_samples(seed):
     assert model.evaluate(test_data).accuracy >= before - 0.01
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_eight_samples_are_learned_and_the_old_skill_is_kept(seed):
+    model = flower_model()
+    old_data = Data(*flower_images(FLOWER_CLASSES, seed=1), input_range="-1..1")
+    x, y = flower_images(FLOWER_CLASSES, 2, seed=seed + 2)
+    darker = Data(x[:9] // 2 + x[:9] // 4, y[:9], input_range="-1..1")
+    history = model.fit(darker, Settings(epochs=20, seed=seed))
+    assert history.info.settings.l2_sp > 0
+    assert history.after.loss < 0.87 * history.before.loss
+    assert model.evaluate(old_data).accuracy > 0.97
+
+
 @needs_shared
 def test_the_defaults_stay_stable_over_a_long_run_with_embeddings(tmp_path):
     from benchmarks.workloads import WorkloadBuilder
@@ -80,6 +92,7 @@ OPTIONAL_SETTINGS = {
     "quantize",
     "signature",
     "teacher",
+    "time_budget",
     "train_last",
 }
 

@@ -18,7 +18,12 @@ class HeadStageRecorder(Recorder):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"train_last": 1, "optimizer": "sgd"}, {"learning_rate": 0.01, "head_first": 9}]
+    "options",
+    [
+        {"epochs": 5},
+        {"train_last": 1, "optimizer": "sgd"},
+        {"learning_rate": 0.01, "head_first": 9},
+    ],
 )
 @pytest.mark.parametrize("stop_after", [0, 7])
 def test_a_run_stopped_before_the_main_stage_resumes_to_the_same_bytes(
@@ -41,7 +46,8 @@ def test_a_run_stopped_before_the_main_stage_resumes_to_the_same_bytes(
 
 
 def test_the_table_and_the_report_show_the_start_and_the_head_stage(cli, project):
-    out = cli("m.tflite", "--data", "d.npz", "--num-classes", 3, "--report", "r.json").out
+    short_run = "--num-classes", 3, "--epochs", 5  # Too few steps to train the head with the rest.
+    out = cli("m.tflite", "--data", "d.npz", *short_run, "--report", "r.json").out
     report = json.loads((project / "r.json").read_text())
     rows = out.split("ms/step")[1].splitlines()
     assert [row.split()[0] for row in rows[2:5]] == ["start", "head", "1"]

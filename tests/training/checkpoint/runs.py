@@ -33,6 +33,11 @@ RUNS = {
     "head_stage": RunSpec(
         cnn, IMAGES, {"learning_rate": 0.01, "head_first": 2, "step_scale": "rms"}
     ),
+    "centered": RunSpec(
+        cnn,
+        IMAGES,
+        {"learning_rate": 0.03, "step_scale": "centered", "layer_decay": 0.8, "l2_sp": 0.1},
+    ),
     "cached_backbone": RunSpec(
         cnn, IMAGES, {"learning_rate": 0.01, "train_last": 1, "lora_rank": 2}
     ),

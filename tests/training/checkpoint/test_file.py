@@ -31,5 +31,5 @@ def test_corruption_with_a_valid_checksum_and_a_newer_format_raise_checkpoint_er
             read_with_valid_checksum(corrupt_bytes(payload, rng))
             num_readable += 1
     assert 0 < num_readable < 500
-    with pytest.raises(CheckpointError, match="has format 4"):
-        read_with_valid_checksum(payload[:FORMAT_OFFSET] + b"\4" + payload[FORMAT_OFFSET + 1 :])
+    with pytest.raises(CheckpointError, match="has format 5"):
+        read_with_valid_checksum(payload[:FORMAT_OFFSET] + b"\5" + payload[FORMAT_OFFSET + 1 :])

@@ -136,3 +136,11 @@ def test_a_published_model_runs_at_another_size(name):
     assert resized.labels == model.labels
     outputs = run_litert(resized.to_bytes(), [normal(1, 96, 128, 3)], accelerated=True)
     assert all(np.isfinite(output).all() for output in outputs)
+
+
+@needs_shared
+def test_a_dequantized_yolo_is_resized_although_its_grid_was_rounded():
+    model = load(shared_model("openmv_yolov8n_192"))
+    model.dequantize()
+    graph = state_of(resize(model, 256, 256)).graph
+    assert graph.tensors[graph.outputs[0]].shape == (1, 5, 32**2 + 16**2 + 8**2)
