@@ -201,8 +201,6 @@ class Settings:
     def _check_combinations(self) -> None:
         if self.num_classes and self.add_classes:
             raise SettingsError("--num-classes and --add-classes exclude each other")
-        if self.time_budget and self.epochs is not None:
-            raise SettingsError("--time-budget chooses the epochs, so it does not go with --epochs")
         if self.momentum and self.optimizer != "sgd":
             raise SettingsError("--momentum goes with --optimizer sgd")
         if self.per_tensor and self.quantize not in ("int8", "int8-weights"):

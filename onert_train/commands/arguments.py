@@ -115,7 +115,7 @@ def make_settings(model: LiveModel, options: Options) -> Settings:
 
     stored = read_stored_settings(model.state)
     # A run with `--load_input:raw` behaves as upstream does, which ignores the stored epochs.
-    if "raw_inputs" in options:
+    if "raw_inputs" in options or "time_budget" in options:
         stored.pop("epochs", None)
     if any(name in options for name in _LAYER_SELECTION_OPTIONS):
         stored.pop("train", None)

@@ -110,7 +110,7 @@ def parse_duration(text: str) -> float:
     """Parse a time such as "90s", "10m" or "1.5h", and return its seconds."""
     match = re.fullmatch(r"(\d+\.?\d*)\s*(s|m|min|h)", text.strip().lower())
     if not match:
-        raise ValueError(f"'{text}' is not a time with a unit, such as 90s, 10m or 1.5h")
+        raise ValueError(f"'{text}' is not a positive time with one unit, such as 90s, 10m or 1.5h")
     return float(match[1]) * {"s": 1, "m": 60, "min": 60, "h": 3600}[match[2]]
 
 

@@ -51,10 +51,11 @@ class Augmentation(NamedTuple):
     """The augmentations that are switched on for one epoch."""
 
     seed: int
-    epoch: int
+    view: int  # The epoch, unless `--views` repeats the augmentation.
     flip: bool
     crop: bool
     jitter: bool = False  # Zoom, stretch and colour for images; a random window for audio.
+    backend: str = "auto"  # Whose kernel changes the images.
 
     @property
     def crops(self) -> bool:
@@ -64,9 +65,9 @@ class Augmentation(NamedTuple):
     def draw_params(self, row: int) -> AugmentParams:
         """Return the random changes to a sample.
 
-        They depend on seed, epoch and row alone, so an image and its mask or boxes get the same.
+        They depend on seed, view and row alone, so an image and its mask or boxes get the same.
         """
-        rng = np.random.default_rng([self.seed, Stream.AUGMENTATION, self.epoch, row])
+        rng = np.random.default_rng([self.seed, Stream.AUGMENTATION, self.view, row])
         flip_draw, size_draw, left_draw, top_draw, aspect_draw = rng.random(5)
         flip = self.flip and flip_draw < 0.5
         if not self.crops:

@@ -134,8 +134,8 @@ class NativeBackend(Backend):
         self.description = f"native ({instruction_set})"
         # NEON takes as many instructions for int16 products as for float32 ones.
         self.gains_from_mixed_precision = instruction_set.startswith("AVX")
-        for name in vars(Backend):
-            if not name.startswith("_") and hasattr(self.extension, name):
+        for name in vars(Backend).keys() - {"with_mixed_precision"}:
+            if not name.startswith("_") and callable(getattr(Backend, name)):
                 setattr(self, name, getattr(self.extension, name))
 
 

@@ -176,7 +176,9 @@ def review_result(run: Run, history: History) -> None:
     setup, before, after = run.setup, history.before, history.after
     if not (before and after) or after is before:
         return
-    had_skill = not setup.state.new_head and (before.accuracy or 0) > _MIN_ACCURACY_TO_FORGET
+    had_skill = not setup.state.new_head and (
+        (before.accuracy or 0) > _MIN_ACCURACY_TO_FORGET or run.trainer.recipe.l2_sp > 0
+    )
     has_few_samples = len(setup.training) < _MIN_SAMPLES_TO_SEE_FORGETTING
     if history.is_worse:
         run.notifier.warn(_describe_worse_model(run, before, after))

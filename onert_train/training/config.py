@@ -78,6 +78,7 @@ class RunConfig:
     checkpoint_dir: Path | None
     checkpoint_every: float
     profile: bool
+    has_room_for_step_scale: bool = True  # Under the memory budget.
 
     def is_open(self, name: str) -> bool:
         """Return whether the run may choose this field of the recipe."""
@@ -91,13 +92,12 @@ class RunConfig:
     def may_scale_steps(self) -> bool:
         """Whether to reserve memory for a step multiplier per weight (`--step-scale`).
 
-        The automatic recipe may turn that on by itself, but not under a memory budget, because the
-        multipliers take as much memory as the weights.
+        The automatic recipe turns that on by itself, unless the memory budget is too tight.
         """
         if self.recipe.scales_steps:
             return True
         is_automatic = self.is_open("learning_rate") and self.is_open("step_scale")
-        return is_automatic and not self.hardware.memory_budget
+        return is_automatic and self.has_room_for_step_scale
 
     def count_steps(self, sampler: Sampler) -> int:
         """Return the number of steps in one epoch."""

@@ -64,9 +64,10 @@ def _choose_and_evaluate(
     """
     setup, before, progress = run.setup, run.initial_evaluation, run.progress
     is_lossy = run.trainer.draft.is_lossy  # Whether saving can change the results, by rounding.
-    if progress.epoch < run.config.epochs and run.config.early_stop:
+    if progress.epoch < run.config.epochs and (patience := run.config.early_stop):
         best_epoch = progress.get_best_epoch().epoch
-        run.notifier.info(f"Stopped early: no lower loss since epoch {best_epoch}.")
+        if progress.epoch - best_epoch >= patience:  # Otherwise the time budget has ended it.
+            run.notifier.info(f"Stopped early: no lower loss since epoch {best_epoch}.")
     after = progress.final
     best = fallbacks.lowest_loss
     restores_best = best is not None and progress.get_best_epoch().epoch != progress.epoch

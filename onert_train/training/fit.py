@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..data.sampler import Sampler
 from ..data.user_data import Data
+from ..errors import SettingsError
 from ..messages import Notifier
 from ..settings import Settings
 from ..state import ModelState
@@ -16,12 +17,12 @@ from ..tasks.selection import make_context
 from .auto_recipe.choose import start_automatic_recipe, start_manual_recipe
 from .auto_recipe.lr_finder import LRFinder
 from .auto_recipe.rollback import DivergenceRollback
-from .auto_recipe.time_budget import Deadline, TimeLimit
 from .callbacks.best_score import BestScore
 from .callbacks.best_weights import BestWeights
 from .callbacks.early_stopping import EarlyStopping
 from .callbacks.log import JsonLog
 from .callbacks.observer import ObserverCallback
+from .callbacks.time_limit import TimeLimit
 from .checkpoint.callback import Checkpoints
 from .comparison import (
     choose_comparison_samples,
@@ -31,24 +32,28 @@ from .comparison import (
     warn_of_quantization_loss,
 )
 from .config import Hardware, resolve_config
+from .deadline import Deadline
 from .distributed import get_cluster
 from .evaluator import Evaluator
 from .finalize import FallbackWeights, finalize_run
 from .imprinting.fit_classes import imprint, lacks_old_classes
 from .loop import run_epochs
+from .memory_plan import SampleReuse
 from .preparation import RunExtensions, prepare_stage
 from .qat.init_from_float import init_from_float
 from .qat.range_observer import RangeObserver
 from .results import History, Observer
 from .run import Run
 from .stages import StageResult, run_stages
-from .trainer import Trainer
+from .trainer import make_trainer_within_budget
 
 
 def fit(
     state: ModelState, data: Data, settings: Settings, observer: Observer, extensions: RunExtensions
 ) -> History:
     """Train a model. Its new state reaches the caller through a callback, as `run.result`."""
+    if settings.time_budget and settings.epochs is not None:
+        raise SettingsError("--time-budget chooses the epochs, so it does not go with --epochs")
     # A teacher is compiled before the config exists, and must keep to the same threads.
     settings = replace(settings, threads=Hardware.from_settings(settings).threads)
     deadline = Deadline(settings.time_budget)
@@ -78,7 +83,9 @@ def _fit_stage(
 
     with Checkpoints(setup, config, context.notifier, follows_earlier_stage) as checkpoints:
         rereads_samples = config.epochs > 1 or config.is_open("learning_rate")
-        trainer = Trainer(setup, config, "repeated" if rereads_samples else "once")
+        reuse: SampleReuse = "repeated" if rereads_samples else "once"
+        trainer = make_trainer_within_budget(setup, config, reuse, context.notifier)
+        config = trainer.config
         setup.inspect_data(context.notifier)
         rollback = DivergenceRollback(LRFinder(setup, config)) if is_automatic else None
         ranges = RangeObserver(setup, config.seed)
@@ -104,8 +111,11 @@ def _fit_stage(
         teacher_evaluation = evaluate_teacher(run, samples)
         if config.quantize:
             run.result = setup.state
+        # A resumed run does this too, since its step scale is measured on the starting weights.
+        if config.epochs and not setup.task.is_synthetic:
+            init_from_float(setup, trainer, ranges, config.seed)
         if not checkpoints.resume(run):
-            _start_fresh(run, checkpoints, rollback, ranges)
+            _start_fresh(run, checkpoints, rollback)
             if imprints:
                 imprint(run)
             if best_score:
@@ -133,12 +143,8 @@ def _make_log(settings: Settings) -> JsonLog | None:
     return JsonLog(Path(settings.log))
 
 
-def _start_fresh(
-    run: Run, checkpoints: Checkpoints, rollback: DivergenceRollback | None, ranges: RangeObserver
-) -> None:
-    """Start without a checkpoint: initialize quantized weights, and set up the optimizer."""
-    if run.config.epochs and not run.setup.task.is_synthetic:
-        init_from_float(run.setup, run.trainer, ranges, run.config.seed)
+def _start_fresh(run: Run, checkpoints: Checkpoints, rollback: DivergenceRollback | None) -> None:
+    """Start without a checkpoint: set up the optimizer, after any head stage."""
     if rollback:
         start_automatic_recipe(run, checkpoints, rollback.finder)
         rollback.remember_start(run.trainer)

@@ -48,7 +48,9 @@ def arrange_for_epoch(sampler: Sampler, config: RunConfig, epoch: int) -> Sample
     augmentation = None
     if config.has_augmentation:
         view = epoch % config.views if config.views else epoch
-        augmentation = Augmentation(config.seed, view, config.flip, config.crop, config.augment)
+        augmentation = Augmentation(
+            config.seed, view, config.flip, config.crop, config.augment, config.hardware.backend
+        )
     return replace(sampler, rows=rows, augmentation=augmentation)
 
 

@@ -22,8 +22,13 @@ def make_low_resolution_setup(context: TaskContext, setup: TrainingSetup) -> Tra
     """Return the setup with smaller images. Raise a `SettingsError` if the run cannot have them."""
     size = get_input_size(setup.state)
     has_images = all(feed.is_augmented for feed in setup.training.inputs)
-    if size is None or not has_images or setup.teacher:
-        raise SettingsError("--low-res-epochs needs a folder of images as --data, and no teacher")
+    if size is None or not has_images:
+        raise SettingsError("--low-res-epochs needs a folder of images as --data")
+    if setup.teacher:
+        raise SettingsError(
+            "--low-res-epochs does not go with distillation, which --teacher, --quantize and "
+            "--prune use, and which keeps classes that the data lacks"
+        )
     smaller = tuple(side - _SIDE_STEP * round(_SIDE_REDUCTION * side / _SIDE_STEP) for side in size)
     if smaller == size:
         raise SettingsError("--low-res-epochs: the model's input is too small to reduce")

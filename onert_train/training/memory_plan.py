@@ -44,6 +44,7 @@ def plan_memory(
     has_images = setup.training.part_counts is None  # Otherwise a step picks a window of audio.
     repeats_augmentation = config.views > 0 and has_images
     samples_vary = setup.training.fetch or (config.has_augmentation and not repeats_augmentation)
+    low_resolution = setup.low_resolution.training if setup.low_resolution else None
     return replace(
         config.hardware.make_limits(config.batch_size),
         is_mixed_precision=config.precision == "mixed",
@@ -52,6 +53,6 @@ def plan_memory(
         + estimate_merge_bytes(trainable.graph, trainable.deferred_merges),
         revisits_rows=reuse == "repeated",  # Then decoded samples are worth keeping.
         may_cache_features=reuse == "repeated" and not samples_vary,
-        num_views=config.views if config.has_augmentation else 0,
-        other_samplers=[setup.validation] if setup.validation else (),
+        num_views=min(config.views, config.epochs),
+        other_samplers=[sampler for sampler in (setup.validation, low_resolution) if sampler],
     )

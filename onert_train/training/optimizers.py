@@ -6,7 +6,7 @@ L2-SP: Li et al. 2018, "Explicit Inductive Bias for Transfer Learning with Convo
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -29,18 +29,19 @@ class Optimizer:
         self.state: list[Array] = []  # SGD's velocity, or Adam's two moments.
 
     def restart(
-        self, recipe: Recipe, compute_step_scale: Callable[[], Array], num_penalized: int
+        self, recipe: Recipe, compute_step_scale: Callable[[], Array], new_weights: Sequence[slice]
     ) -> None:
         """Switch to this recipe, with a state of zeros.
 
-        Any L2-SP penalty holds the first `num_penalized` weights near their present values.
+        Any L2-SP penalty holds all but the `new_weights` near their present values.
         """
         self._recipe = recipe
         # The old arrays go first, so that old and new are never in memory together.
         self._step_scale = None
         self.state = []
         # A snapshot is kept on the disk, so that the penalty needs no place in the memory plan.
-        self._start = Snapshot(self._weights[:num_penalized], {}) if recipe.l2_sp else None
+        self._new_weights = new_weights
+        self._start = Snapshot(self._weights, {}) if recipe.l2_sp else None
         if recipe.scales_steps:
             self._step_scale = compute_step_scale()
         for _ in range(recipe.state_array_count):
@@ -50,6 +51,7 @@ class Optimizer:
         """Add the gradient of any L2-SP penalty. Distances are measured in the step scale."""
         if self._start is None:
             return
+        unpenalized = [gradient[part].copy() for part in self._new_weights]
         block = slice(0, 0)
         for chunk in self._start.read_chunks():
             start = np.frombuffer(chunk, self._weights.dtype)
@@ -58,6 +60,8 @@ class Optimizer:
             if self._step_scale is not None:
                 pull /= np.maximum(np.square(self._step_scale[block]), _MIN_SQUARED_SCALE)
             gradient[block] += pull
+        for part, values in zip(self._new_weights, unpenalized, strict=True):
+            gradient[part] = values
 
     def compute_scaled_square(self, gradient: Array) -> float:
         """Return the sum of squares of a gradient times the step scale."""

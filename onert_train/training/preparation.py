@@ -1,10 +1,9 @@
 """Settles what a run trains, on which samples and how, and refuses a run that cannot work."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ..errors import CheckpointError, SettingsError
 from ..files import check_inputs_not_overwritten
@@ -13,15 +12,23 @@ from ..settings import Settings
 from ..tasks.base import TaskContext
 from ..tasks.distillation.teacher import Teacher
 from .absent_classes import prepare_run_keeping_classes
-from .auto_recipe.time_budget import Deadline, fit_to_deadline
-from .auto_recipe.workload import Workload, choose_workload
+from .auto_recipe.run_settings import ChosenSettings, choose_run_settings
+from .auto_recipe.time_budget import fit_to_deadline
 from .callbacks.base import Callback
-from .checkpoint.callback import has_run_without_kept_classes, read_saved_workload
+from .checkpoint.callback import has_run_without_kept_classes, read_chosen_settings
 from .config import RunConfig, resolve_config
+from .deadline import Deadline
 from .low_resolution import make_low_resolution_setup
 from .mirroring import choose_mirroring
 from .qat.convert import prepare_quantized_run
-from .setup import TrainingSetup, prepare_run, select_trainable, split_samples, validate_run
+from .setup import (
+    TrainingSetup,
+    prepare_run,
+    require_same_on_all_ranks,
+    select_trainable,
+    split_samples,
+    validate_run,
+)
 from .task_defaults import report_task_settings
 
 SplitSamples = Callable[[TrainingSetup, RunConfig, Notifier], TrainingSetup]
@@ -52,31 +59,29 @@ def prepare_stage(
             folder and has_run_without_kept_classes(Path(folder))
         )
         setup = prepare_run_keeping_classes(context, may_distill)
-    config = resolve_config(_fill_settings(given, setup.task_settings))
+    config = resolve_config(replace(given, **setup.task_settings))
     setup = extensions.split(setup, config, notifier)
     if given.log:
         check_inputs_not_overwritten([given.log], context.dataset.list_files())
 
+    require_same_on_all_ranks(setup, config)
     context = replace(context, settings=given)
-    workload = _settle_workload(context, setup, config, deadline)
-    setup, config = _apply_workload(context, setup, workload)
+    chosen = _choose_or_recall_settings(context, setup, config, deadline)
+    setup, config = _apply_settings(context, setup, chosen)
     if config.epochs:
         _report_choices(setup, config, notifier)
     validate_run(setup, config, notifier, extensions.allow_frozen)
     return setup, choose_mirroring(setup, config, notifier)
 
 
-def _fill_settings(given: Settings, chosen: Mapping[str, Any]) -> Settings:
-    """Return the user's settings with these choices, whose epochs replace any time budget."""
-    return replace(given, **chosen, time_budget=None)
-
-
-def _settle_workload(
+def _choose_or_recall_settings(
     context: TaskContext, setup: TrainingSetup, config: RunConfig, deadline: Deadline
-) -> Workload:
+) -> ChosenSettings:
     """Return the settings that the run chooses for itself, or that it chose before it resumed."""
     given, cluster = context.settings, config.hardware.cluster
-    saved = read_saved_workload(config.checkpoint_dir) if config.checkpoint_dir else None
+    saved = None
+    if config.checkpoint_dir and cluster.rank == 0:
+        saved = read_chosen_settings(config.checkpoint_dir, setup)
     saved = cluster.broadcast_object(saved)
     if saved is not None:
         try:
@@ -86,21 +91,22 @@ def _settle_workload(
                 f"the checkpoint in {config.checkpoint_dir} has an inconsistent header"
             ) from None
         return {name: value for name, value in saved.items() if getattr(given, name) is None}
-    workload = cluster.broadcast_object(choose_workload(context, setup, config))
+    chosen = cluster.broadcast_object(choose_run_settings(context, setup, config))
     if given.time_budget and config.epochs and setup.trainable.parameters:
-        apply = partial(_apply_workload, context, setup)
-        workload = fit_to_deadline(context, workload, apply, deadline)
-    return workload
+        apply = partial(_apply_settings, context, setup)
+        chosen = fit_to_deadline(context, chosen, apply, deadline)
+    return chosen
 
 
-def _apply_workload(
-    context: TaskContext, setup: TrainingSetup, workload: Workload
+def _apply_settings(
+    context: TaskContext, setup: TrainingSetup, chosen: ChosenSettings
 ) -> tuple[TrainingSetup, RunConfig]:
     """Return the setup and the config with the settings that the run has chosen for itself."""
-    settings = _fill_settings(context.settings, {**setup.task_settings, **workload})
+    # The chosen epochs take the place of any time budget.
+    settings = replace(context.settings, **{**setup.task_settings, **chosen}, time_budget=None)
     context = replace(context.with_state(setup.state), notifier=SILENT)
-    setup = replace(setup, workload=workload)
-    if "train_last" in workload:
+    setup = replace(setup, recipe_settings=chosen)
+    if "train_last" in chosen:
         setup = replace(setup, trainable=select_trainable(context, setup.task, settings))
     if settings.low_res_epochs and settings.epochs != 0:
         setup = replace(setup, low_resolution=make_low_resolution_setup(context, setup))
@@ -109,7 +115,9 @@ def _apply_workload(
 
 def _report_choices(setup: TrainingSetup, config: RunConfig, notifier: Notifier) -> None:
     """Show the chosen settings, except those that are shown with an automatic learning rate."""
-    chosen = {**setup.task_settings, **setup.workload}
+    chosen = {**setup.task_settings, **setup.recipe_settings}
     if config.is_open("learning_rate"):
-        chosen = {name: value for name, value in chosen.items() if name not in setup.workload}
+        chosen = {
+            name: value for name, value in chosen.items() if name not in setup.recipe_settings
+        }
     report_task_settings(chosen, notifier)

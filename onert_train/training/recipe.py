@@ -94,7 +94,7 @@ class Recipe:
             return self.learning_rate * (1 - progress)
         return self.learning_rate
 
-    def list_automatic_values(self) -> dict[str, Any]:
+    def get_automatic_values(self) -> dict[str, Any]:
         """Return the fields that a run may choose for itself, without those at their defaults."""
         values = asdict(self)
         defaults = {field.name: field.default for field in fields(self)}

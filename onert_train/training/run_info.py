@@ -22,7 +22,7 @@ def describe_run(trainer: Trainer) -> RunInfo:
         label_smoothing=config.label_smoothing,
         views=config.views,
         low_res_epochs=config.low_res_epochs,
-        precision=config.precision,
+        precision=config.precision if executable.backend.has_compiled_kernels else "float32",
         loss=task.loss_option,
         num_classes=num_classes,
         backend=executable.backend.name,

@@ -51,7 +51,7 @@ class TrainingSetup:
     validation: Sampler | None = None
     kept_classes: int = 0  # How many classes the model had before `--add-classes`.
     task_settings: Mapping[str, Any] = field(default_factory=dict)  # Chosen by the task.
-    workload: Mapping[str, Any] = field(default_factory=dict)  # Chosen by the automatic recipe.
+    recipe_settings: Mapping[str, Any] = field(default_factory=dict)  # Chosen by `auto_recipe`.
     low_resolution: "TrainingSetup | None" = None  # For `--low-res-epochs`.
     teacher: Teacher | None = None
     keeps_absent_classes: bool = False  # Whether the teacher was added for that purpose.
@@ -189,10 +189,12 @@ def validate_run(
         raise SettingsError("--flip and --crop need a folder of images as --data")
     if config.augment and not (has_images or has_audio):
         raise SettingsError("--augment needs a folder of images or audio as --data")
+    if config.views and not (config.has_augmentation and has_images):
+        raise SettingsError("--views needs images with --augment, --flip or --crop")
+    if config.low_res_epochs >= config.epochs > 0:
+        notifier.warn("with --low-res-epochs for all epochs, the model never sees its full size.")
     if not allow_frozen:
         require_parameters(trainable, state.name, config.settings.train_bias_only)
-    if config.hardware.cluster.size > 1:
-        _require_same_on_all_ranks(setup, config)
     edited = replace(setup.task.annotate(state), graph=trainable.graph)
     if trainable.graph is not state.file.graph:
         serialize_model(edited)  # Fails now if the edited model cannot be written.
@@ -201,8 +203,10 @@ def validate_run(
     )
 
 
-def _require_same_on_all_ranks(setup: TrainingSetup, config: RunConfig) -> None:
+def require_same_on_all_ranks(setup: TrainingSetup, config: RunConfig) -> None:
     """Raise if this MPI rank differs from rank 0: they would hang, or sum unrelated gradients."""
+    if config.hardware.cluster.size == 1:
+        return
     shared_settings = settings_to_dict(replace(config.settings, threads=None, backend="auto"))
     counts = len(setup.training), len(setup.validation or ())
     local = setup.state.digest(), counts, shared_settings

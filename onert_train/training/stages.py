@@ -26,10 +26,10 @@ from ..transforms.entry_point import select_entry_point
 from ..transforms.export import reload_as_saved, reload_model
 from ..transforms.structure.editing import fold_shape_operators
 from ..transforms.structure.input_size import with_input_size
-from .auto_recipe.time_budget import Deadline
 from .comparison import warn_of_pruning_loss
 from .compression.budgets import list_missed_budgets, require_reachable_budgets
 from .compression.prune import Pruner
+from .deadline import Deadline
 from .distributed import get_cluster
 from .exporter import ModelExporter
 from .qat.convert import convert_for_trial, convert_quantized_io, require_quantizable
@@ -129,7 +129,7 @@ def _change_inputs(context: TaskContext) -> TaskContext:
     if count_synthetic_samples(context) and settings.epochs is None:
         if settings.input_size:
             context.notifier.warn(f"without --data, the model is only resized. {_NO_RECOVERY}")
-        context = replace(context, settings=replace(settings, epochs=0, time_budget=None))
+        context = replace(context, settings=replace(settings, epochs=0))
     return context
 
 
@@ -205,10 +205,12 @@ def _run_early_stage(
     result = fit_stage(stage, teacher, bool(results), deadline.halve())
     trained = result.export()
     results.append(result._replace(model=trained))  # An exporter would keep the trainer in memory.
-    remaining = replace(settings, teacher=None, num_classes=None, add_classes=False)
+    remaining = replace(
+        settings, teacher=None, num_classes=None, add_classes=False, low_res_epochs=None
+    )
     if not result.history.info.settings.epochs:
         # If the classes were imprinted, the data lacks the old ones, and training would lose them.
-        remaining = replace(remaining, epochs=0, time_budget=None)
+        remaining = replace(remaining, epochs=0)
     return replace(context.with_state(trained), settings=remaining)
 
 

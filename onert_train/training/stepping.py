@@ -16,7 +16,7 @@ from ..tasks.selection import make_context
 from ..transforms.set_weights import validate_weights
 from .config import resolve_config
 from .exporter import ModelExporter
-from .setup import prepare_run, validate_run
+from .setup import prepare_run, require_same_on_all_ranks, validate_run
 from .stages import DEVICE_SETTINGS
 from .task_defaults import report_task_settings
 from .trainer import Trainer
@@ -74,6 +74,7 @@ class BatchTrainer:
         chosen = {name: value for name, value in setup.task_settings.items() if name not in unused}
         report_task_settings(chosen, notifier)
         settings = replace(settings, **chosen)
+        require_same_on_all_ranks(setup, resolve_config(settings))
         validate_run(setup, resolve_config(settings), notifier)
         config = resolve_config(replace(settings, batch_size=len(setup.training)))
         self._trainer = Trainer(setup, config, "streamed")  # Each step has new samples.

@@ -8,6 +8,7 @@ model.
 import math
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -19,10 +20,12 @@ from ..compiler.observers import TensorObserver
 from ..compiler.passes import Passes
 from ..data.feed import Feed
 from ..data.sampler import Sampler
-from ..errors import DivergedError
+from ..errors import DivergedError, SettingsError
 from ..graph.ops.base import op_label
 from ..kernels.arrays import Array
 from ..kernels.backend import load_backend
+from ..machine import format_size
+from ..messages import Notifier
 from ..random_streams import Subsample
 from ..runtime.executable import Executable
 from ..runtime.memory import release_unused_memory
@@ -124,18 +127,18 @@ class Trainer:
         moments = self._measure_layer_inputs() if recipe.step_scale == "centered" else []
         self.centering = InputCentering(self.weights, moments, self.executable.backend)
         compute_scale = partial(compute_step_scale, self.setup, self.weights, moments, recipe)
-        self.optimizer.restart(recipe, compute_scale, self._count_pretrained_weights())
+        self.optimizer.restart(recipe, compute_scale, self._list_new_weights())
         if recipe.weight_decay or recipe.l2_sp or self._cluster.size > 1:
             # The optimizer skips weights that have never had a gradient in this process. Weight
             # decay and other ranks' gradients change those too.
             self.executable.mark_all_weights_touched()
 
-    def _count_pretrained_weights(self) -> int:
-        """Return the length of the flat weights before a head that is new, or was trained anew."""
+    def _list_new_weights(self) -> list[slice]:
+        """Return the places in the flat weights of a head that is new, or was trained anew."""
+        if not (self.setup.state.has_untrained_head or self.recipe.head_first):
+            return []
         head = self.setup.trainable.restrict_to_head().parameters
-        if head and (self.setup.state.has_untrained_head or self.recipe.head_first):
-            return int(self.weights.slices[head[0].tensor].start)
-        return len(self.weights.flat)
+        return [self.weights.slices[parameter.tensor] for parameter in head]
 
     def use_low_resolution(self, is_on: bool) -> Sampler | None:
         """Return the training samples at the smaller input size, and accept them in steps.
@@ -333,3 +336,21 @@ class Trainer:
         """Free the activations' memory until the next step, to make room for other work."""
         self.executable.free_arenas()
         release_unused_memory(self.setup.state)
+
+
+def make_trainer_within_budget(
+    setup: TrainingSetup, config: RunConfig, reuse: SampleReuse, notifier: Notifier
+) -> Trainer:
+    """Return a trainer. It does without the automatic step scale only if that would not fit."""
+    frugal = replace(config, has_room_for_step_scale=False)
+    if not config.hardware.memory_budget or frugal.may_scale_steps == config.may_scale_steps:
+        return Trainer(setup, config, reuse)
+    with suppress(SettingsError):
+        return Trainer(setup, config, reuse)
+    trainer = Trainer(setup, frugal, reuse)
+    if config.epochs and not setup.task.is_synthetic:
+        notifier.warn(
+            "--memory-budget leaves no room for --step-scale centered, so the model may learn "
+            f"much less. That needs about {format_size(trainer.weights.flat.nbytes)} more."
+        )
+    return trainer

@@ -45,11 +45,9 @@ def test_resolving_the_resolved_settings_changes_nothing():
     [
         ({}, True),
         ({"learning_rate": 0.1}, False),
-        ({"memory_budget": 1 << 30}, False),
-        ({"memory_budget": 1 << 30, "step_scale": "rms"}, True),
+        ({"learning_rate": 0.1, "step_scale": "rms"}, True),
+        ({"learning_rate": 0.1, "layer_decay": 0.9}, True),
     ],
 )
-def test_per_weight_step_sizes_need_a_request_or_an_automatic_run_without_a_budget(
-    options, expected
-):
+def test_per_weight_step_sizes_need_a_request_or_an_automatic_run(options, expected):
     assert resolve_config(Settings(**options)).may_scale_steps == expected

@@ -38,10 +38,11 @@ class ImageFeed(ArrayFeed):
         self.framing = Framing(column, image_shape[:2], resizing)
         self._image_shape = image_shape
         self._framed = _make_framed_cache(column, image_shape, self.framing)
-        source_shape = _choose_source_shape(column, image_shape)
+        source_shape = _choose_source_shape(column, image_shape, resizing)
         load_source = partial(column.load, shape=source_shape, interpolation=resizing.interpolation)
         self._sources = ImageCache(load_source, len(column), source_shape)  # For random crops.
         self.bytes_per_reader = column.estimate_decoding_bytes(image_shape)
+        self.bytes_per_reader += np.dtype(np.float32).itemsize * math.prod(image_shape)
         self.resident_bytes = max(self._framed.resident_bytes, self._sources.resident_bytes)
 
     def plan_prefetch(self, batch: BatchIndex, cache: bool) -> Sequence[Callable[[], None]]:
@@ -64,8 +65,9 @@ class ImageFeed(ArrayFeed):
         window = (top, right, bottom, left) if params.flip else (top, left, bottom, right)
         colour = params.colour.to_matrix(source.shape[2])
         image = scratch("image", self._image_shape, np.float32)
-        load_backend("auto").augment_image(source, window, colour, self.framing.fill_level, image)
-        return image
+        backend = load_backend(batch.augmentation.backend)
+        backend.augment_image(source, window, colour, self.framing.fill_level, image)
+        return image if self.dtype.kind == "f" else np.rint(image, out=image)
 
     def fill(self, batch: BatchIndex, out: Array) -> None:
         for row, sample in zip(batch.rows.tolist(), out, strict=True):
@@ -87,10 +89,13 @@ def _make_framed_cache(column: ImageColumn, shape: Shape, framing: Framing) -> I
     return ImageCache(load, len(column), shape)
 
 
-def _choose_source_shape(column: ImageColumn, input_shape: Shape) -> Shape:
+def _choose_source_shape(column: ImageColumn, input_shape: Shape, resizing: Resizing) -> Shape:
     """Return the shape at which whole images have enough pixels for the closest random crop."""
     height, width, channels = input_shape
     largest_width, largest_height = column.get_largest_size()
+    if resizing.mode == "crop":  # Only the centre of the longer side fills the input.
+        scale = max(height / largest_height, width / largest_width)
+        height, width = round(scale * largest_height), round(scale * largest_width)
     return (
         min(largest_height, math.ceil(MAX_ZOOM * height)),
         min(largest_width, math.ceil(MAX_ZOOM * width)),

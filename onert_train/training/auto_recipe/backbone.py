@@ -13,6 +13,7 @@ from ..setup import TrainingSetup
 from ..step_scaling import measure_depths
 from . import constants
 
+# These only limit the time of `is_pretrained`.
 _INSPECTED_LAYERS = 9
 _MAX_INSPECTED_WEIGHTS = 1 << 22  # Per layer.
 
@@ -42,7 +43,7 @@ def is_pretrained(setup: TrainingSetup) -> bool:
 
 
 def count_layers(setup: TrainingSetup) -> int:
-    """Return the number of layers that train, as `--train-last` counts them."""
+    """Return the number of layers that train. All heads count as one."""
     return 1 + max(measure_depths(setup).values(), default=0)
 
 

@@ -27,9 +27,9 @@ from ..results import Epoch
 from ..run import Run
 from . import constants
 from .backbone import count_layers, is_pretrained
-from .head_stage import HeadStage, has_free_head
+from .head_stage import HeadStage, count_head_epochs, has_free_head, must_prepare_new_head
 from .lr_finder import LRFinder
-from .workload import count_labels
+from .run_settings import can_center_steps, count_labels
 
 
 def start_manual_recipe(run: Run, checkpoints: Checkpoints) -> None:
@@ -58,14 +58,23 @@ def start_automatic_recipe(run: Run, checkpoints: Checkpoints, finder: LRFinder)
         recipe = replace(recipe, head_first=head_epochs, head_learning_rate=head_lr)
         # A head that was trained anew has no skill from earlier data, unless it has only grown.
         skill = finder.measure_skill(run.trainer) if run.setup.kept_classes else 0.0
-    if run.config.is_open("l2_sp") and _may_forget(run, skill):
+    if run.config.is_open("l2_sp") and _may_forget(run, skill, recipe):
         recipe = replace(recipe, l2_sp=_choose_penalty(run, finder, recipe))
+        run.notifier.info(
+            "With so few samples, --l2-sp holds the model near its starting weights. Give a tenth "
+            "of it to learn more."
+        )
 
-    has_skill = skill >= constants.LOW_SKILL or recipe.l2_sp or run.setup.task.recovers_precision
-    if recipe.step_scale == "centered" and recipe.optimizer != "sgd" and not has_skill:
+    min_skill = constants.MIN_SKILL_TO_KEEP if recipe.l2_sp else constants.LOW_SKILL
+    is_centered = recipe.step_scale == "centered" and recipe.optimizer != "sgd"
+    if is_centered and skill < min_skill and not run.setup.task.recovers_precision:
         learning_rate = _compute_centered_lr(run)
     else:
         learning_rate = _search_learning_rate(run, finder, recipe, skill)
+    if recipe.l2_sp:
+        learning_rate *= constants.L2_SP_LR_FACTOR
+        if recipe.optimizer == "sgd":  # A longer step would overshoot the starting weights.
+            learning_rate = min(learning_rate, (1 - recipe.momentum) / recipe.l2_sp / 2)
     recipe = replace(recipe, learning_rate=_round_to_mantissa(learning_rate))
     _report_recipe(run, recipe)
     _start_main_stage(run, recipe, head_epoch)
@@ -73,7 +82,7 @@ def start_automatic_recipe(run: Run, checkpoints: Checkpoints, finder: LRFinder)
 
 def _report_recipe(run: Run, recipe: Recipe) -> None:
     """Show the choices as the flags that would give the same run."""
-    flags = format_flags({**recipe.list_automatic_values(), **run.setup.workload})
+    flags = format_flags({**recipe.get_automatic_values(), **run.setup.recipe_settings})
     run.notifier.info(f"Chosen recipe: {flags}")
 
 
@@ -95,14 +104,14 @@ def _list_layer_weights(trainable: TrainableGraph) -> list[int]:
 
 def _choose_schedule_and_step_scale(run: Run) -> Recipe:
     """Return the user's recipe with the schedule, the warmup and the step scale filled in."""
-    config, trainable = run.config, run.setup.trainable
+    config = run.config
     recipe = config.recipe
     if config.is_open("schedule"):
         recipe = replace(recipe, schedule="cosine")
     if config.is_open("warmup"):
         warmup = min(_count_total_steps(run) // 10, constants.MAX_WARMUP_STEPS)
         recipe = replace(recipe, warmup=warmup)
-    can_scale = config.may_scale_steps and recipe.optimizer != "sgd" and not trainable.lora_ranks
+    can_scale = can_center_steps(run.setup, config)
     if config.is_open("step_scale") and can_scale:
         recipe = replace(recipe, step_scale="centered")
     if config.is_open("layer_decay") and can_scale and is_pretrained(run.setup):
@@ -110,18 +119,26 @@ def _choose_schedule_and_step_scale(run: Run) -> Recipe:
     return recipe
 
 
-def _may_forget(run: Run, skill: float) -> bool:
+def _may_forget(run: Run, skill: float, recipe: Recipe) -> bool:
     """Return whether the model has skill that its few samples cannot keep up by themselves."""
-    if run.setup.task.recovers_precision:  # Its targets come from the model's own float source.
+    setup = run.setup
+    # A model that recovers its precision gets its targets from its own float source.
+    if setup.task.recovers_precision or count_labels(setup) > constants.FEW_SAMPLES:
         return False
-    return skill >= constants.MIN_SKILL_TO_KEEP and count_labels(run.setup) <= constants.FEW_SAMPLES
+    if skill >= constants.MIN_SKILL_TO_KEEP:
+        return True
+    # The samples may just be those on which a trained model fails.
+    keeps_head = not (setup.state.has_untrained_head or recipe.head_first)
+    is_very_few = len(setup.training) < constants.MIN_SAMPLES_TO_REFIT_HEAD
+    return keeps_head and is_very_few and is_pretrained(setup)
 
 
 def _choose_penalty(run: Run, finder: LRFinder, recipe: Recipe) -> float:
     """Return the weight of L2-SP. At the weight w, the loss falls by about `|gradient|² / w`."""
     run.trainer.start_recipe(recipe)
     loss, squared_norm = finder.measure_gradient(run.trainer)
-    allowed_drop = abs(loss) * (count_labels(run.setup) / constants.SAMPLES_TO_FIT) ** 2
+    num_samples = count_labels(run.setup) * min(1, _count_total_steps(run) / constants.STEPS_TO_FIT)
+    allowed_drop = abs(loss) * (num_samples / constants.SAMPLES_TO_FIT) ** 2
     if not (allowed_drop > 0 and 0 < squared_norm < math.inf):
         return 0.0
     return _round_to_mantissa(squared_norm / allowed_drop)
@@ -130,21 +147,14 @@ def _choose_penalty(run: Run, finder: LRFinder, recipe: Recipe) -> float:
 def _choose_head_epochs(
     run: Run, checkpoints: Checkpoints, finder: LRFinder, recipe: Recipe, skill: float
 ) -> int:
-    """Return the length of the head stage, or 0 for none.
-
-    A head that fits the training data leaves the backbone little to learn, so centred steps start
-    without one. But a head must not start far from its targets, since the backbone would then be
-    bent to make up for that. A new softmax starts well, and so do the heads for boxes.
-    """
+    """Return the length of the head stage, or 0 for none."""
     setup, config = run.setup, run.config
     if not config.is_open("head_first"):
         return recipe.head_first
     steps_per_epoch = config.count_steps(setup.training)
     if setup.state.has_untrained_head:
         is_short = _count_total_steps(run) < constants.MIN_STEPS_WITHOUT_HEAD_STAGE
-        starts_well = setup.task.has_class_labels or setup.task.defaults.is_dense
-        is_extended = setup.kept_classes > 0
-        is_needed = is_short or is_extended or not starts_well or recipe.step_scale != "centered"
+        is_needed = is_short or must_prepare_new_head(setup, recipe.step_scale == "centered")
     else:
         is_needed = (
             len(setup.training) >= constants.MIN_SAMPLES_TO_REFIT_HEAD
@@ -155,7 +165,7 @@ def _choose_head_epochs(
         )
     if not ((is_needed or checkpoints.is_in_head_stage) and has_free_head(setup.trainable)):
         return 0
-    return min(constants.MAX_HEAD_EPOCHS, math.ceil(constants.HEAD_STAGE_STEPS / steps_per_epoch))
+    return count_head_epochs(steps_per_epoch)
 
 
 def _train_head(
@@ -198,8 +208,6 @@ def _search_learning_rate(run: Run, finder: LRFinder, recipe: Recipe, skill: flo
         learning_rate = multiplier * stable_lr
     if setup.task.recovers_precision and not setup.state.has_untrained_head:
         learning_rate *= constants.RECOVERY_LR_FACTOR
-    if recipe.l2_sp:
-        learning_rate *= constants.L2_SP_LR_FACTOR
     return learning_rate
 
 

@@ -4,7 +4,7 @@ They were tuned with benchmarks/defaults.py, time_to_accuracy.py and jobs.py. *S
 model already does its task: 0 if it only guesses, and 1 if it is always right.
 """
 
-# The workload.
+# What a run computes.
 MIN_COSTLY_FLOPS = 50e6  # A cheaper forward pass is not worth any shortcut.
 MIN_PRETRAINED_SPREAD = 2.0  # How much more its filters' sizes vary than random ones would.
 MIN_TRANSFER_SAMPLES = 100  # With fewer, freezing saves little, and label smoothing overfits.
@@ -43,11 +43,13 @@ RECOVERY_LR_FACTOR = 1 / 8  # For a run that only has to win back what quantizat
 SAFE_LR_DIVISOR = 10  # The optimizer's default learning rate over this is safe for any model.
 
 # With up to FEW_SAMPLES, a model with skill gets an L2-SP penalty. It is just so strong that, to
-# first order, the loss may fall by (samples / SAMPLES_TO_FIT)² of itself.
+# first order, the loss may fall by (samples / SAMPLES_TO_FIT)² of itself. A run of fewer than
+# STEPS_TO_FIT steps cannot settle, so its samples count less in proportion.
 FEW_SAMPLES = 200
 DENSE_LABELS = 8  # An image with boxes or a mask counts as this many samples.
 MIN_SKILL_TO_KEEP = 0.15  # Few samples measure skill roughly, so a modest skill counts.
-SAMPLES_TO_FIT = 12
+SAMPLES_TO_FIT = 3
+STEPS_TO_FIT = 20
 L2_SP_LR_FACTOR = 1 / 3  # The penalty acts only after the first steps, so those must be small.
 
 # The head stage.
@@ -77,3 +79,9 @@ ROLLBACK_LR_DIVISOR = 3
 PLANNED_SHARE = 0.85  # Of the time that is left, since timing a few steps is not exact.
 MIN_BUDGETED_EPOCHS = 3  # More layers are frozen if fewer epochs fit.
 MAX_BUDGETED_EPOCHS = 100
+FREE_EPOCHS_FACTOR = 1.1  # Even the shortest run gets the epochs that add so little to its time.
+TIMED_SECONDS = 0.4  # Of steps on new samples.
+START_AND_END_SECONDS = 1.0  # For starting Python, and for writing the files.
+STEP_OVERHEAD_SECONDS = 1e-4  # For the callbacks and the progress bar.
+COMPILATIONS = 3  # For steps, for evaluations and for the export.
+LOW_RES_SAVING = 0.3  # Of a step's time. Less than the pixels suggest, as measured on DeepLab.

@@ -4,6 +4,7 @@ This is linear probing and then fine-tuning: Kumar et al. 2022, "Fine-Tuning can
 Features and Underperform Out-of-Distribution".
 """
 
+import math
 from dataclasses import replace
 
 from ...data.sampler import Sampler
@@ -17,7 +18,9 @@ from ..loop import run_epochs
 from ..progress import Progress
 from ..results import Epoch
 from ..run import Run
+from ..setup import TrainingSetup
 from ..trainer import Trainer
+from . import constants
 
 
 def has_free_head(trainable: TrainableGraph) -> bool:
@@ -25,6 +28,23 @@ def has_free_head(trainable: TrainableGraph) -> bool:
     head = trainable.restrict_to_head()
     is_tied = any(p.is_tied and p.tensor not in head.new_head for p in head.parameters)
     return bool(head.parameters) and not head.lora_ranks and not is_tied
+
+
+def must_prepare_new_head(setup: TrainingSetup, is_centered: bool) -> bool:
+    """Return whether a new or extended head needs a head stage, however long the run.
+
+    A head that fits the training data leaves the backbone little to learn, so centred steps start
+    without one. But a head must not start far from its targets, since the backbone would then be
+    bent to make up for that. A new softmax starts well, and so do the heads for boxes.
+    """
+    starts_well = setup.task.has_class_labels or setup.task.defaults.is_dense
+    is_extended = setup.kept_classes > 0
+    return setup.state.has_untrained_head and (is_extended or not (starts_well and is_centered))
+
+
+def count_head_epochs(steps_per_epoch: int) -> int:
+    """Return the length of an automatic head stage."""
+    return min(constants.MAX_HEAD_EPOCHS, math.ceil(constants.HEAD_STAGE_STEPS / steps_per_epoch))
 
 
 class HeadStage:
@@ -108,6 +128,7 @@ def _make_head_config(config: RunConfig, epochs: int) -> RunConfig:
         flip=False,
         crop=False,
         augment=False,
+        views=0,
         low_res_epochs=0,
         profile=False,
     )

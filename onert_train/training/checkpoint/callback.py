@@ -23,7 +23,15 @@ from ..run import Run
 from ..setup import TrainingSetup
 from ..trainer import Trainer
 from .file import CheckpointFile, DamagedCheckpointError, read_checkpoint, write_checkpoint
-from .header import WEIGHTS, SavedRun, identify_run, list_differences, make_header, parse_header
+from .header import (
+    WEIGHTS,
+    SavedRun,
+    digest_model,
+    identify_run,
+    list_differences,
+    make_header,
+    parse_header,
+)
 from .migrations import migrate_header
 
 _FILE_NAME = re.compile(r"checkpoint-(\d+)\.otc")
@@ -264,7 +272,7 @@ def has_run_without_kept_classes(folder: Path) -> bool:
     return checkpoint is not None and not _get_identity(checkpoint).get("keeps classes")
 
 
-def read_saved_workload(folder: Path) -> dict[str, Any] | None:
+def read_chosen_settings(folder: Path, setup: TrainingSetup) -> dict[str, Any] | None:
     """Return the settings that the run in a folder chose for itself, or None if there is no run.
 
     A resumed run must not choose again, since the choice depends on the machine and the release.
@@ -272,8 +280,10 @@ def read_saved_workload(folder: Path) -> dict[str, Any] | None:
     checkpoint = _peek_at_latest(folder)
     if checkpoint is None:
         return None
-    workload = checkpoint.header.get("workload")
-    return workload if isinstance(workload, dict) else {}
+    chosen = checkpoint.header.get("chosen settings")
+    if not isinstance(chosen, dict):  # Earlier formats chose none.
+        return {}
+    return chosen if _get_identity(checkpoint).get("model") == digest_model(setup) else None
 
 
 def _peek_at_latest(folder: Path) -> CheckpointFile | None:

@@ -36,6 +36,22 @@ WEIGHTS = "weights"
 """The name of the array that holds the trainer's weights."""
 
 
+def digest_model(setup: TrainingSetup) -> str:
+    """Return the hash of the model that a run starts from."""
+    return (setup.float_source or setup.state).digest()
+
+
+def _fill_neutral_values(settings: Settings) -> Settings:
+    """Return the settings with the values that unset ones stand for, so that both compare equal."""
+    return replace(
+        settings,
+        label_smoothing=settings.label_smoothing or 0.0,
+        precision=settings.precision or "float32",
+        views=settings.views or 0,
+        low_res_epochs=settings.low_res_epochs or 0,
+    )
+
+
 def identify_run(setup: TrainingSetup, settings: Settings) -> dict[str, Any]:
     """Return the digests and settings that must be equal for a run to resume from a checkpoint."""
     # A feed reads one input or target of the dataset.
@@ -49,10 +65,10 @@ def identify_run(setup: TrainingSetup, settings: Settings) -> dict[str, Any]:
             digests.append(hashlib.sha256(sampler.sample_weights.data).hexdigest())
         return digests
 
-    settings = replace(settings, label_smoothing=settings.label_smoothing or 0.0)
+    settings = _fill_neutral_values(settings)
     fixed = {k: v for k, v in settings_to_dict(settings).items() if k not in _CHANGEABLE_SETTINGS}
     return {
-        "model": (setup.float_source or setup.state).digest(),
+        "model": digest_model(setup),
         "data": digest_samples(setup.training),
         "validation data": digest_samples(setup.validation),
         "keeps classes": setup.keeps_absent_classes,
@@ -64,7 +80,7 @@ def list_differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> li
     """Describe how two identities differ. A setting that a checkpoint lacks had its default."""
     parts = ("model", "data", "validation data")
     differences = [f"the {part} differs" for part in parts if saved[part] != current[part]]
-    defaults = settings_to_dict(Settings(label_smoothing=0.0))
+    defaults = settings_to_dict(_fill_neutral_values(Settings()))
     old = defaults | saved["settings"]
     new = defaults | current["settings"]
     if "input_mean" not in old and (new.get("input_mean"), new.get("input_std")) == ([0], [1]):
@@ -100,7 +116,7 @@ def make_header(run: Run, states: Mapping[str, CallbackState]) -> dict[str, Any]
     return {
         "grids": {name: overrides for name, overrides in quantization.items() if overrides},
         "recipe": {name: getattr(trainer.recipe, name) for name in AUTOMATIC_FIELDS},
-        "workload": run.setup.workload,
+        "chosen settings": run.setup.recipe_settings,
         "progress": {
             "stage": progress.stage,
             "head": progress.head and asdict(progress.head),

@@ -77,7 +77,7 @@ def prepare_quantized_run(context: TaskContext) -> tuple[TrainingSetup, Settings
                 "without --data, nothing measures what the rounding has lost or wins it "
                 "back. A small network can lose much. The data needs no labels."
             )
-        settings = replace(settings, epochs=0, time_budget=None, teacher=None)
+        settings = replace(settings, epochs=0, teacher=None)
         return prepare_run(TaskContext(ModelInfo(quantized), context.dataset, settings)), settings
     teacher = None
     if settings.teacher != SELF_TEACHER:

@@ -67,7 +67,7 @@ def test_void_label_is_ignored(tmp_path, void_label, settings):
 def test_augmentation_transforms_a_mask_with_its_image(tmp_path, monkeypatch):
     # The objects are found by their colours.
     monkeypatch.setattr("onert_train.data.augmentation.MAX_COLOUR_CHANGE", 0)
-    augmentation = Augmentation(seed=0, epoch=0, flip=False, crop=False, jitter=True)
+    augmentation = Augmentation(seed=0, view=0, flip=False, crop=False, jitter=True)
     images, masks = read_batch(
         write_segmentation_dataset(tmp_path), batch=BatchIndex(np.arange(12), augmentation)
     )

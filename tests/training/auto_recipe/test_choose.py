@@ -40,6 +40,21 @@ def test_eight_samples_are_learned_and_the_old_skill_is_kept(seed):
     assert model.evaluate(old_data).accuracy > 0.97
 
 
+def test_the_penalty_for_few_samples_does_not_make_sgd_diverge():
+    x, y = blobs(3, seed=5)
+    recorder = Recorder()
+    settings = Settings(optimizer="sgd", epochs=20)
+    chosen = blob_model().fit(Data(3 * x, y), settings, recorder).info.settings
+    assert 0 < chosen.learning_rate * chosen.l2_sp < 1
+    assert not recorder.said("goes back")
+
+
+def test_a_memory_budget_with_room_does_not_change_the_recipe():
+    data = Data(*blobs())
+    settings = mlp().fit(data, Settings(memory_budget=1 << 30)).info.settings
+    assert settings.step_scale == "centered"
+
+
 @needs_shared
 def test_the_defaults_stay_stable_over_a_long_run_with_embeddings(tmp_path):
     from benchmarks.workloads import WorkloadBuilder

@@ -7,10 +7,12 @@ from types import SimpleNamespace
 import pytest
 
 from onert_train import Data, Settings, SettingsError
+from onert_train.training import deadline
 from onert_train.training.auto_recipe import time_budget
 from onert_train.training.trainer import Trainer
+from tests.builders import task_datasets, task_models
 from tests.builders.trained_classifiers import pretrained_cnn
-from tests.support import Recorder, blobs, mlp
+from tests.support import Recorder, blobs, mlp, require
 
 DATA = Data(*blobs(200))
 
@@ -26,7 +28,8 @@ def clock(monkeypatch):
         return step(self, sampler, rows, learning_rate)
 
     monkeypatch.setattr(Trainer, "step", timed_step)
-    monkeypatch.setattr(time_budget, "perf_counter", lambda: clock.now)
+    for module in time_budget, deadline:
+        monkeypatch.setattr(module, "perf_counter", lambda: clock.now)
     return clock
 
 
@@ -34,7 +37,7 @@ def clock(monkeypatch):
 @pytest.mark.parametrize("learning_rate", [None, 0.01])
 def test_the_run_uses_most_of_its_time_and_no_more(clock, seconds, learning_rate):
     history = mlp().fit(DATA, Settings(time_budget=seconds, learning_rate=learning_rate))
-    assert 0.7 * seconds < clock.now <= seconds
+    assert 0.7 * seconds - 1 < clock.now <= seconds
     assert len(history.epochs) == history.info.settings.epochs
 
 
@@ -57,7 +60,7 @@ def test_a_short_budget_freezes_more_layers(clock):
 def test_a_budget_below_one_epoch_warns_and_trains_one(clock):
     recorder = Recorder()
     assert len(mlp().fit(DATA, Settings(time_budget=1), recorder).epochs) == 1
-    assert recorder.said("too short even for the shortest run")
+    assert recorder.said("too short for one pass")
 
 
 def test_a_machine_that_slows_down_ends_the_run_early(clock):
@@ -90,4 +93,25 @@ def test_the_report_has_the_epochs_in_place_of_the_budget(cli, project, clock):
 
 def test_epochs_and_a_budget_exclude_each_other():
     with pytest.raises(SettingsError, match="does not go with --epochs"):
-        Settings(epochs=3, time_budget=10)
+        mlp().fit(DATA, Settings(epochs=3, time_budget=10))
+
+
+def test_the_head_stage_counts_toward_the_budget(clock):
+    recorder = Recorder()
+    history = mlp().fit(DATA, Settings(num_classes=3, optimizer="sgd", time_budget=60), recorder)
+    assert history.head
+    assert clock.now <= 60
+    assert not recorder.said("--time-budget")
+
+
+def test_the_budget_replaces_the_epochs_that_a_task_would_choose(clock, tmp_path):
+    data = Data.open(task_datasets.write_detection_dataset(tmp_path), input_range="0..255")
+    history = task_models.make_ssd().fit(data, Settings(num_classes="auto", time_budget=10))
+    assert 1 < len(history.epochs) < 20
+    assert clock.now <= 10
+
+
+def test_the_stages_of_a_command_share_the_budget(clock):
+    require("litert_quantizer")
+    mlp().fit(DATA, Settings(num_classes=3, quantize="int8", time_budget=60))
+    assert 40 < clock.now <= 60

@@ -1,7 +1,7 @@
 """Chooses what a run computes, so that its time goes where it buys accuracy.
 
-A *workload* is values for settings that the user left open, by name. Most of it applies to transfer
-learning: a new head on a pretrained backbone.
+The result is values for settings that the user left open, by name. Most apply to transfer learning:
+a new head on a pretrained backbone.
 """
 
 import math
@@ -18,27 +18,33 @@ from ..setup import TrainingSetup
 from . import constants
 from .backbone import choose_trained_layers, count_layers, is_pretrained
 
-Workload = dict[str, Any]
+ChosenSettings = dict[str, Any]
 
 _LAYER_SETTINGS = ("train", "freeze", "train_last", "train_bias_only", "lora_rank")
 
 
-def choose_workload(context: TaskContext, setup: TrainingSetup, config: RunConfig) -> Workload:
-    """Return the workload. `context` has the user's settings, and `config` the task's too."""
+def choose_run_settings(
+    context: TaskContext, setup: TrainingSetup, config: RunConfig
+) -> ChosenSettings:
+    """Return values for open settings. `context` has the user's, and `config` the task's too."""
     given = context.settings
     if given.learning_rate is not None or setup.task.is_synthetic or not config.epochs:
         return {}
-    chosen: Workload = {}
+    chosen: ChosenSettings = {}
     is_costly = setup.count_flops() >= constants.MIN_COSTLY_FLOPS
     if is_costly and load_backend(given.backend).gains_from_mixed_precision:
         chosen["precision"] = "mixed"
     if is_costly and is_transfer_learning(setup):
         chosen |= _choose_for_transfer(context, setup, config)
+    steps_per_epoch = math.ceil(
+        len(setup.training) / (given.batch_size or chosen.get("batch_size", config.batch_size))
+    )
+    min_steps = 0
     if _has_new_head(setup):
-        batch_size = given.batch_size or chosen.get("batch_size", config.batch_size)
-        steps_per_epoch = math.ceil(len(setup.training) / batch_size)
-        min_epochs = math.ceil(constants.MIN_NEW_HEAD_STEPS / steps_per_epoch)
-        chosen["epochs"] = max(config.epochs, min_epochs)
+        min_steps = constants.MIN_NEW_HEAD_STEPS
+    elif is_costly and not setup.kept_classes:
+        min_steps = constants.STEPS_TO_FIT
+    chosen["epochs"] = max(config.epochs, math.ceil(min_steps / steps_per_epoch))
     return {
         name: value
         for name, value in chosen.items()
@@ -46,8 +52,10 @@ def choose_workload(context: TaskContext, setup: TrainingSetup, config: RunConfi
     }
 
 
-def _choose_for_transfer(context: TaskContext, setup: TrainingSetup, config: RunConfig) -> Workload:
-    chosen: Workload = {"batch_size": _choose_batch_size(setup, config)}
+def _choose_for_transfer(
+    context: TaskContext, setup: TrainingSetup, config: RunConfig
+) -> ChosenSettings:
+    chosen: ChosenSettings = {"batch_size": _choose_batch_size(setup, config)}
     if count_labels(setup) < constants.MIN_TRANSFER_SAMPLES:
         return chosen
     if may_freeze(config.settings) and (num_layers := _choose_train_last(setup)):
@@ -60,13 +68,21 @@ def _choose_for_transfer(context: TaskContext, setup: TrainingSetup, config: Run
             chosen["label_smoothing"] = constants.LABEL_SMOOTHING
         # Boxes and masks need more variety than a few views have.
         is_frozen = "train_last" in chosen or config.settings.train_last
-        if is_frozen and has_images and config.has_augmentation:
+        is_augmented = has_images and config.has_augmentation
+        may_repeat = config.epochs > constants.CACHED_VIEWS
+        if is_frozen and is_augmented and may_repeat:
             chosen["views"] = constants.CACHED_VIEWS
     if defaults.allows_low_resolution and not config.hardware.memory_budget:
         with suppress(SettingsError):
             make_low_resolution_setup(context, setup)
             chosen["low_res_epochs"] = int(constants.LOW_RES_SHARE * config.epochs) or None
     return chosen
+
+
+def can_center_steps(setup: TrainingSetup, config: RunConfig) -> bool:
+    """Return whether the recipe may choose `--step-scale centered`."""
+    is_adam = config.recipe.optimizer != "sgd"
+    return config.may_scale_steps and is_adam and not setup.trainable.lora_ranks
 
 
 def count_labels(setup: TrainingSetup) -> int:

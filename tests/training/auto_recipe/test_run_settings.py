@@ -78,7 +78,7 @@ def test_the_printed_flags_reproduce_the_run(cli, photos):
     assert Path("a.tflite").read_bytes() == Path("b.tflite").read_bytes()
 
 
-def test_a_resumed_run_keeps_its_workload_where_it_would_now_choose_another(
+def test_a_resumed_run_keeps_its_settings_where_it_would_now_choose_another(
     photos, tmp_path, monkeypatch
 ):
     uninterrupted, resumed = pretrained_cnn(), pretrained_cnn()
