@@ -13,6 +13,7 @@ of its inputs and outputs: SAME means that they must be equal, and FREE that the
 """
 
 from collections.abc import Collection, Hashable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from ..graph.activation_ranges import quantized_bounds, same_quantization
 from ..graph.ir import OMITTED, Graph, Quantization, Tensor
 from ..graph.ops import get_op_def
 from ..graph.ops.base import ScaleConstraint, ValueEffect
-from ..graph.storage import widen_quantization
+from ..graph.storage import scale_and_zero_point, widen_quantization
 from ..graph.traversal import downstream_of, execution_order, upstream_of
 from .layers import weights_input
 from .parameters import WEIGHT_ROLES, Parameter
@@ -169,6 +170,21 @@ def _has_adjustable_scale(graph: Graph, index: int) -> bool:
     if any(op_def.scale is ScaleConstraint.UNKNOWN for op_def in readers):
         return False
     return get_op_def(producer).scale in _ADJUSTABLE_OUTPUT_SCALES
+
+
+def narrow_range(tensor: Tensor, low: float, high: float) -> Quantization | None:
+    """Return a quantization for just [low, high], if that leaves half of the range unused."""
+    assert tensor.quantization is not None
+    old_low, old_high, _ = quantized_bounds(tensor)
+    low, high = low * _RANGE_MARGIN, high * _RANGE_MARGIN
+    if tensor.dtype.itemsize > 1 or not 0 < high - low < (old_high - old_low) / 2:
+        return None
+    scale, zero_point = scale_and_zero_point(tensor, low, high)
+    return replace(
+        tensor.quantization,
+        scale=np.full_like(tensor.quantization.scale, scale),
+        zero_point=np.full_like(tensor.quantization.zero_point, zero_point),
+    )
 
 
 def widen_range(tensor: Tensor, low: float, high: float) -> Quantization:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..analysis.activation_ranges import find_output_range_groups, widen_range
+from ..analysis.activation_ranges import find_output_range_groups, narrow_range, widen_range
 from ..graph.ir import Graph, Quantization
 from ..graph.ops.lora import LoRAFactors
 from ..kernels.arrays import Array
@@ -39,6 +39,8 @@ class ModelDraft:
         self._initial_state = initial_state
         self._graph = trainable.graph
         self._weights = weights
+        is_extended = "add_classes" in initial_state.edits
+        self._has_new_head = initial_state.has_untrained_head and not is_extended
         self._range_groups = find_output_range_groups(self._graph, outputs, trainable.parameters)
         measured = (index for group in self._range_groups for index in group.measured)
         self.open_ranges = list(dict.fromkeys(measured))  # The tensors to observe.
@@ -75,7 +77,7 @@ class ModelDraft:
         """
         masters = self._weights.get_master_weights(share_weights)
         rounded = round_master_weights(masters, self._graph, self._initial_state.file.graph)
-        graph = requantize(self._graph, rounded, self._widen_output_ranges())
+        graph = requantize(self._graph, rounded, self._fit_output_ranges())
         state = replace(self._initial_state, graph=graph, master_weights=masters)
         self.merge_adapters()
         if self._merged_weights:
@@ -104,13 +106,21 @@ class ModelDraft:
         self.is_calibrated = False
         self._merged_weights = {}
 
-    def _widen_output_ranges(self) -> dict[int, Quantization]:
-        """Return new quantization parameters for the tensors whose values left their range."""
-        widened = {}
+    def _fit_output_ranges(self) -> dict[int, Quantization]:
+        """Return new quantization parameters for the tensors whose values left their range.
+
+        The ranges of the old head mean nothing for a new one, so those may also narrow. The model's
+        own outputs do not, since an application may count on their range.
+        """
+        changes = {}
         for group in self._range_groups:
             tensor = self._graph.tensors[group.members[0]]
             extremes = [value for index in group.measured for value in self._observed[index]]
-            quantization = widen_range(tensor, min(extremes), max(extremes))
+            low, high = min(extremes), max(extremes)
+            quantization = widen_range(tensor, low, high)
+            is_inner = set(group.members).isdisjoint(self._graph.outputs)
+            if is_inner and self._has_new_head:
+                quantization = narrow_range(tensor, low, high) or quantization
             if quantization is not tensor.quantization:
-                widened.update(dict.fromkeys(group.members, quantization))
-        return widened
+                changes.update(dict.fromkeys(group.members, quantization))
+        return changes

@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 
 from onert_train import Data, GraphBuilder
+from onert_train.analysis.activation_ranges import narrow_range
+from onert_train.graph.activation_ranges import quantized_bounds
+from onert_train.graph.ir import Quantization, Tensor
 from tests.builders.reference_runtimes import predict_with_litert, predict_with_micro
 from tests.number_types import INTEGER_TYPES, convert_model
 from tests.support import Recorder, assert_close, dense, run_litert
@@ -92,3 +95,12 @@ def test_the_range_of_an_output_that_feeds_a_trained_layer_grows(kind):
     model.fit(Data(INPUTS, [5 * INPUTS, -INPUTS]), replace(SETTINGS, epochs=150))
     outputs = [y[:, 0] for y in run_litert(model.to_bytes(), [INPUTS])]
     assert_close(outputs, [5 * INPUTS, -INPUTS], 0.04)
+
+
+def test_a_range_narrows_only_if_most_of_it_is_unused():
+    quantization = Quantization(np.float32([0.5]), np.int64([72]))  # From -100 to 27.5.
+    tensor = Tensor("logits", (1, 4), np.dtype(np.int8), quantization=quantization)
+    narrowed = replace(tensor, quantization=narrow_range(tensor, -10, 10))
+    assert quantized_bounds(narrowed)[:2] == pytest.approx((-11, 11), abs=0.1)
+    assert narrow_range(tensor, -60, 10) is None
+    assert narrow_range(tensor, 0, 0) is None

@@ -14,7 +14,7 @@ from tests.builders.trained_classifiers import (
     flower_images,
     flower_model,
 )
-from tests.support import SHARED, Recorder, blobs, cnn, mlp, needs_shared
+from tests.support import SHARED, Recorder, blobs, cnn, mlp, needs_shared, normal
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -41,10 +41,11 @@ def test_eight_samples_are_learned_and_the_old_skill_is_kept(seed):
 
 
 def test_the_penalty_for_few_samples_does_not_make_sgd_diverge():
-    x, y = blobs(3, seed=5)
+    x, y = blobs(4, seed=5)
+    x += 1.5 * normal(4, 6)
     recorder = Recorder()
     settings = Settings(optimizer="sgd", epochs=20)
-    chosen = blob_model().fit(Data(3 * x, y), settings, recorder).info.settings
+    chosen = blob_model().fit(Data(x, y), settings, recorder).info.settings
     assert 0 < chosen.learning_rate * chosen.l2_sp < 1
     assert not recorder.said("goes back")
 
