@@ -147,7 +147,13 @@ def folder(project):
         image.new("RGB", (9, 9), (80 * (i % 3), i, 0)).save(
             project / "photos" / "abc"[i % 3] / f"{i}.png"
         )
-    (project / "new_photos" / "d").mkdir(parents=True)
+    # The tiny model cannot tell a new class from the old ones without ten samples of each of those.
+    for path in sorted(project.glob("photos/*/*.png")):
+        folder = project / "new_photos" / path.parent.name
+        folder.mkdir(parents=True, exist_ok=True)
+        for prefix in "xy":
+            shutil.copy(path, folder / f"{prefix}{path.name}")
+    (project / "new_photos" / "d").mkdir()
     image.new("RGB", (9, 9), "blue").save(project / "new_photos" / "d" / "1.png")
     shutil.copytree(project / "photos" / "a", project / "unlabelled")
     streaming_model().save(project / "wake_word.tflite")

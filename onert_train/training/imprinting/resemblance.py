@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...kernels.arrays import Array
+from ..auto_recipe.constants import LABEL_SMOOTHING
 
 # A new class's bias is set so that it wins on a share of its samples, the recall. More recall costs
 # accuracy on old classes that look alike, so it moves linearly between these points.
@@ -30,7 +31,11 @@ class Resemblance(NamedTuple):
     @classmethod
     def from_logits(cls, old_logits: Array, separability: float) -> "Resemblance":
         exponentials = np.exp(old_logits - old_logits.max(axis=1, keepdims=True))
-        return cls(exponentials / exponentials.sum(axis=1, keepdims=True), separability)
+        probabilities = exponentials / exponentials.sum(axis=1, keepdims=True)
+        # Label smoothing gives every class a floor, which would hide how sure the model is.
+        floor = probabilities.min(axis=1, keepdims=True)
+        probabilities -= np.minimum(floor, LABEL_SMOOTHING / probabilities.shape[1])
+        return cls(probabilities / probabilities.sum(axis=1, keepdims=True), separability)
 
     @property
     def nearest_class(self) -> int:
