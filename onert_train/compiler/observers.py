@@ -30,6 +30,16 @@ MIN_MAX_OBSERVER = TensorObserver(2, lambda values: (values.min(1), values.max(1
 """Observes the minimum and the maximum."""
 
 
+def make_moments_observer(channels: int) -> TensorObserver:
+    """Return an observer of each channel's mean, and then of its mean square."""
+
+    def compute_moments(values: Array) -> Sequence[Array]:
+        x = values.reshape(len(values), -1, channels)  # Lanes, positions, channels.
+        return x.mean(1), np.einsum("lpc,lpc->lc", x, x) / x.shape[1]
+
+    return TensorObserver(2 * channels, compute_moments)
+
+
 class _Observe(Op):
     """Applies an observer, and repeats a lane's statistics for each of the lane's samples."""
 

@@ -39,8 +39,8 @@ class Optimizer:
         # The old arrays go first, so that old and new are never in memory together.
         self._step_scale = None
         self.state = []
-        # A snapshot is kept on the disk, so that the penalty needs no place in the memory plan.
         self._new_weights = new_weights
+        # A snapshot is kept on the disk, so that the penalty needs no place in the memory plan.
         self._start = Snapshot(self._weights, {}) if recipe.l2_sp else None
         if recipe.scales_steps:
             self._step_scale = compute_step_scale()

@@ -8,7 +8,6 @@ Wiesler et al. 2014, "Mean-Normalized Stochastic Gradient for Large-Scale Deep L
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -16,7 +15,6 @@ import numpy as np
 
 from ..analysis.layers import Layer, iter_layers
 from ..analysis.parameters import WEIGHT_ROLES, Parameter
-from ..compiler.observers import TensorObserver
 from ..graph.ops.base import ParameterRole
 from ..kernels.arrays import Array
 from ..kernels.backend import Backend
@@ -50,16 +48,6 @@ def list_measurable_layers(setup: TrainingSetup) -> list[Layer]:
         and layer.operation.kind in ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
         and shapes.get(layer.input, ())[-1:] == tensors[layer.weights].shape[-1:]
     ]
-
-
-def make_moment_observer(channels: int) -> TensorObserver:
-    """Return an observer of each channel's mean, and then of its mean square."""
-    return TensorObserver(2 * channels, partial(_compute_moments, channels))
-
-
-def _compute_moments(channels: int, values: Array) -> Sequence[Array]:
-    pixels = values.reshape(len(values), -1, channels)
-    return pixels.mean(1), np.einsum("npc,npc->nc", pixels, pixels) / pixels.shape[1]
 
 
 def summarize_moments(

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..compiler.bindings import Bindings
-from ..compiler.observers import TensorObserver
+from ..compiler.observers import TensorObserver, make_moments_observer
 from ..compiler.passes import Passes
 from ..data.feed import Feed
 from ..data.sampler import Sampler
@@ -46,7 +46,6 @@ from .step_scaling import (
     InputMoments,
     compute_step_scale,
     list_measurable_layers,
-    make_moment_observer,
     summarize_moments,
 )
 from .weights import Weights
@@ -167,7 +166,7 @@ class Trainer:
     def _measure_layer_inputs(self) -> list[InputMoments]:
         layers = list_measurable_layers(self.setup)
         observers = {
-            layer.input: make_moment_observer(self.graph.tensors[layer.weights].shape[-1])
+            layer.input: make_moments_observer(self.graph.tensors[layer.weights].shape[-1])
             for layer in layers
         }
         seed = self.config.seed + Subsample.INPUT_MOMENTS

@@ -17,7 +17,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...analysis.layers import Layer, iter_layers, match_layers
-from ...compiler.observers import TensorObserver
+from ...compiler.observers import make_moments_observer
 from ...data.sampler import Sampler
 from ...graph.ir import Graph, Quantization, Tensor
 from ...graph.storage import real_values, round_to_quantization, scale_and_zero_point, stored_range
@@ -105,19 +105,11 @@ def _measure_input_moments(
     """Return the mean and the mean square of each input channel, in two rows, by input tensor."""
     tensors = trainer.graph.tensors
     observers = {
-        layer.input: _make_moments_observer(tensors[layer.weights].shape[-1]) for layer in layers
+        layer.input: make_moments_observer(tensors[layer.weights].shape[-1]) for layer in layers
     }
     with _use_unrounded_weights(trainer):
         statistics = trainer.measure_tensors(samples, observers)
     return {index: rows.mean(0).reshape(2, -1) for index, rows in statistics.items()}
-
-
-def _make_moments_observer(channels: int) -> TensorObserver:
-    def compute_moments(values: Array) -> Sequence[Array]:
-        x = values.reshape(len(values), -1, channels)  # Model runs, positions, channels.
-        return x.mean(1), np.einsum("lpc,lpc->lc", x, x) / x.shape[1]
-
-    return TensorObserver(2 * channels, compute_moments)
 
 
 @contextmanager
