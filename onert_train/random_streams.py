@@ -17,6 +17,7 @@ class Stream(IntEnum):
     NEGATIVE_MIXING = 8
     NEGATIVE_DISTORTION = 9
     NEGATIVE_CLASSES = 10
+    HARD_NEGATIVES = 11
 
 
 class Subsample(IntEnum):

@@ -22,7 +22,11 @@ from ..run import Run
 from ..setup import TrainingSetup
 from ..trainer import Trainer
 from .resemblance import Resemblance
-from .synthetic_negatives import make_synthetic_negatives, push_into_old_classes
+from .synthetic_negatives import (
+    make_hard_negatives,
+    make_synthetic_negatives,
+    push_into_old_classes,
+)
 
 # Ordinary training needs this many samples of each old class, and at least this share of the
 # largest new class's count.
@@ -89,7 +93,8 @@ def imprint(run: Run) -> None:
     is_unmeasured = not _validates_old_classes(setup)
 
     with trainer.executable.limit_threads():
-        negatives = push_into_old_classes(negatives, old_weights, old_bias, seed)
+        hard = make_hard_negatives(features[is_new], negatives, old_weights, old_bias, seed)
+        negatives = np.r_[push_into_old_classes(negatives, old_weights, old_bias, seed), hard]
         features = np.concatenate([features, negatives])
         # The negatives get label 0.
         labels = np.pad(labels, (0, len(negatives)))
@@ -197,6 +202,7 @@ def _report_imprinting(run: Run, scarce_classes: Array, is_unmeasured: bool) -> 
         "each class, and a quarter as many as of a new one, the whole model trains."
     )
     if is_unmeasured:
-        run.notifier.info(
-            "Nothing here measures the old classes; --validation-data with samples of them does."
+        run.notifier.warn(
+            "nothing here measures what the old classes lose to a new class that resembles them. "
+            "Give --validation-data with samples of the old classes to check it."
         )

@@ -14,6 +14,7 @@ from ..auto_recipe.constants import LABEL_SMOOTHING
 # A new class's bias is set so that it wins on a share of its samples, the recall. More recall costs
 # accuracy on old classes that look alike, so it moves linearly between these points.
 _RECALL_RANGE = (0.7, 0.92)
+_MAX_RECALL_WITH_FEW_CLASSES = 0.75  # Beyond that, the old classes lose more than the new one wins.
 _SEPARABILITY_RANGE = (0.9, 0.97)
 _UNCERTAINTY_RANGE = (0.05, 0.1)  # One minus the old model's highest probability.
 
@@ -44,10 +45,13 @@ class Resemblance(NamedTuple):
     def choose_recall(self) -> float:
         """Return the share of its own samples on which the new class should win."""
         uncertainty = 1 - self.probabilities.max(axis=1).mean()
-        return min(
+        recall = min(
             float(np.interp(self.separability, _SEPARABILITY_RANGE, _RECALL_RANGE)),
             float(np.interp(uncertainty, _UNCERTAINTY_RANGE, _RECALL_RANGE)),
         )
+        if self.probabilities.shape[1] < _MANY_CLASSES:
+            return min(recall, _MAX_RECALL_WITH_FEW_CLASSES)
+        return recall
 
     def endangers_old_classes(self) -> bool:
         """Return whether the new class would probably take over many samples of the old ones.

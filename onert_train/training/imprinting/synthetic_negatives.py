@@ -2,7 +2,8 @@
 
 Most come from the new samples, which are rotated, flipped, shifted or zoomed until the model sees
 something else in them. Those are from the same domain, but not of the same class. The rest are the
-new samples' features, mixed with features whose channels are shuffled.
+new samples' features, mixed with features whose channels are shuffled. The hardest negatives lie
+near the new samples, and are moved just so far that the model is sure of an old class.
 """
 
 import math
@@ -30,6 +31,11 @@ _CROP_RANGE = (0.35, 0.7)
 
 _LOGIT_MARGIN = 2.0  # A negative's class should lead the next best class by this much.
 _PUSH_STEPS = 8
+
+_NUM_HARD_NEGATIVES = 1200
+_HARD_NEGATIVE_MARGIN = 3.5  # The lead of the right logit, as training leaves it for a real sample.
+_HARD_NEGATIVE_BLEND = 0.4  # The weight of an ordinary negative, beside a new sample.
+_COVARIANCE_SHRINKAGE = 0.1
 
 
 class SyntheticNegatives(NamedTuple):
@@ -82,15 +88,44 @@ def push_into_old_classes(features: Array, weights: Array, bias: Array, seed: in
     """
     rng = np.random.default_rng([seed, Stream.NEGATIVE_CLASSES])
     targets = rng.integers(len(weights), size=len(features))
+    return _push(features, targets, weights, bias, weights, _LOGIT_MARGIN)
+
+
+def make_hard_negatives(
+    new_features: Array, negatives: Array, weights: Array, bias: Array, seed: int
+) -> Array:
+    """Return features near the new samples that the old head surely assigns to an old class.
+
+    They are moved along the features' covariance, as the class means of linear discriminant
+    analysis differ. The shortest way would leave the region in which real features lie.
+    """
+    rng = np.random.default_rng([seed, Stream.HARD_NEGATIVES])
+    near = rng.choice(new_features, _NUM_HARD_NEGATIVES)
+    features = near + _HARD_NEGATIVE_BLEND * (rng.choice(negatives, len(near)) - near)
+    targets = rng.integers(len(weights), size=len(features))
+
+    spread = np.concatenate([negatives, near[: len(negatives) // 3]])
+    spread = spread - spread.mean(axis=0)
+    contrasts = weights - weights.mean(axis=0)
+    directions = (contrasts @ spread.T) @ spread / len(spread)
+    directions += _COVARIANCE_SHRINKAGE * spread.var(axis=0).mean() * contrasts
+    return _push(features, targets, weights, bias, directions, _HARD_NEGATIVE_MARGIN)
+
+
+def _push(
+    features: Array, targets: Array, weights: Array, bias: Array, directions: Array, margin: float
+) -> Array:
+    """Move features along the classes' `directions` until their target leads by `margin`."""
     rows = np.arange(len(features))
     for _ in range(_PUSH_STEPS):
         logits = features @ weights.T + bias
         target_logits = logits[rows, targets]
         logits[rows, targets] = -np.inf
-        direction = weights[targets] - weights[logits.argmax(axis=1)]
-        shortfall = np.maximum(logits.max(axis=1) + _LOGIT_MARGIN - target_logits, 0)
-        step_size = shortfall / np.maximum((direction * direction).sum(axis=1), 1e-12)
-        features = features + direction * step_size[:, None]
+        rivals = logits.argmax(axis=1)
+        shortfall = np.maximum(logits[rows, rivals] + margin - target_logits, 0)
+        direction = directions[targets] - directions[rivals]
+        gain = (direction * (weights[targets] - weights[rivals])).sum(axis=1)
+        features = features + direction * (shortfall / np.maximum(gain, 1e-12))[:, None]
     return features
 
 
