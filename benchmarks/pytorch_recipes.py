@@ -14,9 +14,10 @@ from pathlib import Path
 import torch
 from torch.utils.data import DataLoader
 
+IMAGE_MODEL_ID = "mobilenetv2_100.ra_in1k"
 EPOCHS = 5
 BATCH_SIZE = 32
-MAX_TOKENS = 32  # As in the file that examples/minilm exports.
+MAX_TOKENS = 32  # As in the file that onert-train trains.
 
 
 def prepare_images(folder: Path):
@@ -24,15 +25,13 @@ def prepare_images(folder: Path):
     import timm
     from torchvision import datasets, transforms
 
-    from .timm_mobilenetv2 import MODEL_ID
-
     mean, std = timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD
     normalize = [transforms.ToTensor(), transforms.Normalize(mean, std)]
     augment = [transforms.RandomResizedCrop(224, (0.5, 1)), transforms.RandomHorizontalFlip()]
     training = datasets.ImageFolder(folder / "train", transforms.Compose(augment + normalize))
     resize = transforms.Resize((224, 224))
     validation = datasets.ImageFolder(folder / "val", transforms.Compose([resize, *normalize]))
-    model = timm.create_model(MODEL_ID, pretrained=True)
+    model = timm.create_model(IMAGE_MODEL_ID, pretrained=True)
     # timm's own new head starts with large weights, from which five epochs do not recover.
     model.classifier = torch.nn.Linear(model.num_features, len(training.classes))
 

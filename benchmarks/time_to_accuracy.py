@@ -18,13 +18,14 @@ from pathlib import Path
 
 import numpy as np
 
+import onert_train
+
 from . import image_sets
 from .common import (
     ROOT,
     add_shared_option,
     describe_processor,
     read_banking77,
-    run_example,
     time_epochs,
 )
 
@@ -54,16 +55,12 @@ def prepare(name: str, shared: Path, folder: Path) -> list[object]:
     if name == TEXT_SET:
         write_intents(shared, data)
         model = folder / "minilm.circle"
-        if not model.exists():
-            run_example("minilm/export_model.py", model)
-        files = "--data", data / "train.csv", "--validation-data", data / "val.csv"
-        return [model, *files, "--tokenizer", folder / "tokenizer.json"]
+        onert_train.new("minilm", format="circle", input_size=32).save(model)
+        return [model, "--data", data / "train.csv", "--validation-data", data / "val.csv"]
     IMAGE_SETS[name](shared, data)
     model = folder / "mobilenetv2.tflite"
-    if not model.exists():
-        command = [sys.executable, "-m", "benchmarks.timm_mobilenetv2", model]
-        subprocess.run(command, cwd=ROOT, check=True)
-    return [model, "--data", data, "--input-range", "imagenet"]
+    onert_train.new("mobilenetv2").save(model)
+    return [model, "--data", data]
 
 
 def run_pytorch(name: str, data: Path) -> tuple[float, float]:

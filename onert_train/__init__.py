@@ -1,7 +1,7 @@
 """Train the circle or TFLite file that you deploy.
 
     model = onert_train.load("model.tflite")
-    model.fit("photos/", onert_train.Settings(num_classes="auto"), onert_train.ProgressBar())
+    model.fit("photos/", num_classes="auto", observer=onert_train.ProgressBar())
     model.save("trained.tflite")
 
 The names in `__all__` are the public API. Every submodule, and every name with a leading
@@ -28,16 +28,22 @@ if TYPE_CHECKING:
     from .builder import GraphBuilder
     from .console.progress_bar import ProgressBar
     from .data.user_data import Data
+    from .diagnostics.audit.results import Audit
+    from .diagnostics.compare.results import Comparison
     from .diagnostics.targets.check import TargetReport
+    from .history import History
     from .model import Model, Stepper, TensorInfo, load
     from .settings import Settings
+    from .starters.registry import new
     from .tasks.metrics.results import Evaluation
-    from .training.results import Epoch, History, Observer, RunInfo
+    from .training.results import Epoch, Observer, RunInfo
 
 __version__ = "0.2.0"
 __all__ = [
+    "Audit",
     "BudgetError",
     "CheckpointError",
+    "Comparison",
     "Costs",
     "Data",
     "DataError",
@@ -60,17 +66,20 @@ __all__ = [
     "TrainingWarning",
     "WriteError",
     "load",
+    "new",
 ]
 
 # These names are imported on first use, so that `onert-train --help` does not wait for NumPy.
 _MODULE_BY_NAME = {
+    "Audit": ".diagnostics.audit.results",
+    "Comparison": ".diagnostics.compare.results",
     "Costs": ".analysis.costs",
     "TargetReport": ".diagnostics.targets.check",
     "Data": ".data.user_data",
     "Epoch": ".training.results",
     "Evaluation": ".tasks.metrics.results",
     "GraphBuilder": ".builder",
-    "History": ".training.results",
+    "History": ".history",
     "Model": ".model",
     "Observer": ".training.results",
     "ProgressBar": ".console.progress_bar",
@@ -79,6 +88,7 @@ _MODULE_BY_NAME = {
     "Stepper": ".model",
     "TensorInfo": ".model",
     "load": ".model",
+    "new": ".starters.registry",
 }
 
 

@@ -137,10 +137,17 @@ class GraphBuilder:
 
     def build(self, *outputs: int, format: Literal["circle", "tflite"] = "circle") -> Model:
         """Return the model that has the given tensors as its outputs."""
-        graph = Graph(tuple(self._tensors), tuple(self._operations), tuple(self._inputs), outputs)
-        identifier = schema.TFLITE if format == "tflite" else schema.CIRCLE
-        data = b"".join(write_new_model(graph, identifier))
-        return Model(ModelState.read("the built model", memoryview(data)))
+        return Model(build_state(self.make_graph(*outputs), format, "the built model"))
+
+    def make_graph(self, *outputs: int) -> Graph:
+        """Return the graph so far. This is for the package itself; `build` gives a model."""
+        return Graph(tuple(self._tensors), tuple(self._operations), tuple(self._inputs), outputs)
+
+
+def build_state(graph: Graph, format: Literal["circle", "tflite"], name: str) -> ModelState:
+    """Write a graph as a new file, and read that back as a model with this name."""
+    identifier = schema.TFLITE if format == "tflite" else schema.CIRCLE
+    return ModelState.read(name, memoryview(b"".join(write_new_model(graph, identifier))))
 
 
 def _to_value(tensor: Tensor) -> Value:

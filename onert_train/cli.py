@@ -19,6 +19,7 @@ import click
 
 from . import __version__
 from .commands import options
+from .commands.config_file import apply_config
 from .commands.parsing import GroupedCommand
 from .errors import Error, FailedCheckError
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 _EXAMPLES = """\b
 Examples:
+  onert-train new mobilenetv2 -o model.tflite
   onert-train model.circle --epochs 3
   onert-train model.tflite --data arrays.npz -o trained.tflite
   onert-train model.tflite --data photos/ --num-classes auto -o mine.tflite
@@ -36,6 +38,7 @@ Examples:
   onert-train smollm2.litertlm --data chats.jsonl -o mine.litertlm
   onert-train generate mine.litertlm --prompt "How do I freeze my card?"
   onert-train check model.tflite
+  onert-train compare old.tflite new.tflite --data test/
 
 \b
 Shell completion (for zsh or fish, replace bash):
@@ -112,7 +115,10 @@ def _add_command(
             gc.freeze()
             gc.enable()
         run_command = getattr(implementation, f"run_{name}")
-        run_command({key: value for key, value in values.items() if value not in (None, ())})
+        given = {key: value for key, value in values.items() if value not in (None, ())}
+        run_command(
+            apply_config(click.get_current_context(), given) if "config" in given else given
+        )
 
     command = GroupedCommand(name, callback=callback, params=params, help=help, epilog=epilog)
     cli.add_command(_add_version_option(command))
@@ -124,6 +130,19 @@ _add_command(
     options.TRAIN_PARAMETERS,
     "Train a model or, without data, only test that it can train.",
     _EXAMPLES,
+)
+_add_command("new", "new", options.NEW_PARAMETERS, "Write a starter model, or list them.")
+_add_command(
+    "audit",
+    "audit",
+    options.AUDIT_PARAMETERS,
+    "Find duplicates, leaks between splits and wrong labels in data.",
+)
+_add_command(
+    "compare",
+    "compare",
+    options.COMPARE_PARAMETERS,
+    "Compare two models on data, and fail if the new one is worse.",
 )
 _add_command("dump", "inspect", options.DUMP_PARAMETERS, "List the model's graph.")
 _add_command(

@@ -12,26 +12,31 @@ from numpy.typing import ArrayLike
 
 from .analysis.signatures import list_signatures
 from .analysis.weight_names import get_named_weights
-from .call_arguments import normalize_arguments, to_prediction_data
+from .call_arguments import Observers, normalize_arguments, to_prediction_data
 from .data.text.chats import Tools, make_prompt
 from .data.user_data import Data, Sources
+from .diagnostics.audit.audit import audit
+from .diagnostics.audit.results import Audit
+from .diagnostics.compare.compare import compare
+from .diagnostics.compare.results import Comparison
 from .diagnostics.gradient_check import check_gradients, require_agreement
 from .diagnostics.targets.check import TargetReport, check_target
 from .errors import DataError, ModelError, SettingsError, WriteError
 from .files import PathLike
+from .history import History, publish_history
 from .inference.evaluate import evaluate
 from .inference.predict import predict
 from .kernels.arrays import Array, Shape
 from .messages import Notifier
-from .settings import Settings, TargetName
+from .settings import DEFAULT_MAX_DROP, Settings, TargetName
 from .state import ModelState
-from .tasks.base import TaskContext
+from .tasks.base import Purpose, TaskContext
 from .tasks.generation import Prompt, Sampling
 from .tasks.metrics.results import Evaluation
 from .tasks.prediction import Predictions
 from .tasks.selection import make_context, make_generator
 from .training.live_model import LiveModel
-from .training.results import History, Observer
+from .training.results import Observer
 from .training.setup import prepare_run
 from .training.stepping import BatchTrainer, validate_step_settings
 from .transforms import changes, export, pickling
@@ -83,6 +88,8 @@ class Model:
 
     Get one from `load` or `GraphBuilder.build`. Methods change it in memory only: no model file
     is written until `save`. Wherever a method takes `data`, a path stands for `Data.open(path)`.
+    Its `options` are fields of `Settings`, as in `fit(data, epochs=2)`, and `observer` may be a
+    list.
     """
 
     def __init__(self, _state: ModelState) -> None:
@@ -150,61 +157,115 @@ class Model:
         self,
         data: Data | PathLike | None = None,
         settings: Settings | None = None,
-        observer: Observer | None = None,
+        observer: Observers = None,
+        **options: Any,
     ) -> History:
         """Train the model in place, with a new optimizer state, and return the run's history.
 
-        Nothing is printed unless `observer` is a `ProgressBar`. Without `data`, this is a smoke
+        Nothing is printed unless an observer is a `ProgressBar`. Without `data`, this is a smoke
         run on synthetic samples, which only tests that the model can train.
         """
-        return self._live.fit(*normalize_arguments("fit", data, settings, observer))
+        arguments = normalize_arguments("fit", data, settings, observer, options)
+        return publish_history(self._live.fit(*arguments))
 
     def stepper(
-        self, settings: Settings | None = None, observer: Observer | None = None
+        self, settings: Settings | None = None, observer: Observers = None, **options: Any
     ) -> "Stepper":
         """Return a `Stepper` for a custom training loop. `observer` gets its messages and steps."""
-        _, settings, observer = normalize_arguments("stepper", None, settings, observer)
+        _, settings, observer = normalize_arguments("stepper", None, settings, observer, options)
         return Stepper(self._live, settings, observer)
 
     def evaluate(
         self,
         data: Data | PathLike,
         settings: Settings | None = None,
-        observer: Observer | None = None,
+        observer: Observers = None,
         *,
         top_k: int = 5,
         mistakes: bool = False,
+        min_score: float | None = None,
+        **options: Any,
     ) -> Evaluation:
         """Return the loss and metrics of the model as `save` would write it.
 
         `top_k` is the K of the top-k accuracy. With `mistakes`, the result also lists the samples
-        that the model gets wrong. A validation set inside `data` is not evaluated.
+        that the model gets wrong. Below `min_score`, a classifier answers "unknown". A validation
+        set inside `data` is not evaluated.
         """
-        data, settings, observer = normalize_arguments("evaluate", data, settings, observer)
-        context = self._make_context(data, settings, observer)
+        data, settings, observer = normalize_arguments(
+            "evaluate", data, settings, observer, options
+        )
+        context = self._make_context(data, settings, observer, "evaluate", min_score)
         return next(evaluate(context, observer, top_k, mistakes))
+
+    def compare(
+        self,
+        new: "Model",
+        data: Data | PathLike,
+        settings: Settings | None = None,
+        observer: Observers = None,
+        *,
+        max_drop: float = DEFAULT_MAX_DROP,
+        min_score: float | None = None,
+        **options: Any,
+    ) -> Comparison:
+        """Evaluate this model and a `new` one on the data's held-out split, or else on all of it.
+
+        The result has `passed` unless the main metric or a class falls by over `max_drop` points.
+        """
+        if not isinstance(new, Model):
+            raise ModelError("compare takes the new Model first: write old.compare(new, data)")
+        data, settings, observer = normalize_arguments("compare", data, settings, observer, options)
+        old_context = self._make_context(data, settings, observer, "compare", min_score)
+        new_context = new._make_context(data, settings, observer, "compare", min_score)
+        return compare(old_context, new_context, observer, max_drop)
+
+    def audit(
+        self,
+        data: Data | PathLike,
+        settings: Settings | None = None,
+        observer: Observers = None,
+        **options: Any,
+    ) -> Audit:
+        """Find duplicates, leaks between splits and likely wrong labels in the data."""
+        data, settings, observer = normalize_arguments("audit", data, settings, observer, options)
+        return audit(self._make_context(data, settings, observer), observer)
 
     def predict(
         self,
-        data: Data | Sources,
+        data: Any,
         settings: Settings | None = None,
-        observer: Observer | None = None,
+        observer: Observers = None,
         *,
         min_score: float | None = None,
+        max_tokens: int | None = None,
+        **options: Any,
     ) -> Predictions:
         """Run the model, and return a list with one array per output and the samples on axis 0.
 
-        `data` may also be arrays, texts, or paths of images, audio files and folders. Quantized
-        outputs are dequantized. The list has two more attributes: `samples`, the file name or
-        text of each sample, and `answers`, its predicted classes, boxes or masks. Boxes that
-        score below `min_score` (default 0.3) are omitted.
+        `data` may also be arrays, texts, Pillow images, uint8 RGB frames of any size, or paths of
+        images, audio files and folders. Quantized outputs are dequantized. The list has two more
+        attributes: `samples`, the file name or text of each sample, and `answers`, its predicted
+        classes, boxes, masks or text. Classes and boxes below `min_score` are omitted.
         """
-        data = to_prediction_data(data)
-        data, settings, observer = normalize_arguments("predict", data, settings, observer)
-        return predict(self._make_context(data, settings, observer), observer, min_score)
+        graph = self._live.state.graph
+        data = to_prediction_data(data, [graph.tensors[index] for index in graph.inputs])
+        data, settings, observer = normalize_arguments("predict", data, settings, observer, options)
+        context = self._make_context(data, settings, observer, "predict", min_score)
+        return predict(replace(context, max_tokens=max_tokens), observer)
 
-    def _make_context(self, data: Data, settings: Settings, observer: Observer) -> TaskContext:
-        return make_context(self._live.enter(settings), data, settings, Notifier(observer.on_note))
+    def _make_context(
+        self,
+        data: Data,
+        settings: Settings,
+        observer: Observer,
+        purpose: Purpose = "train",
+        min_score: float | None = None,
+    ) -> TaskContext:
+        notifier = Notifier(observer.on_note)
+        return make_context(
+            self._live.enter(settings), data, settings, notifier, purpose, min_score
+        )
 
     @overload
     def generate(

@@ -18,6 +18,8 @@ class Stream(IntEnum):
     NEGATIVE_DISTORTION = 9
     NEGATIVE_CLASSES = 10
     HARD_NEGATIVES = 11
+    BOOTSTRAP = 12
+    AUDIT = 13
 
 
 class Subsample(IntEnum):

@@ -15,7 +15,7 @@ LossName = Literal["cce", "bce", "mse", "mae", "huber", "focal", "dice", "kl", "
 # A custom loss maps (outputs, targets) to (each sample's loss, the gradient for each output).
 LossFunction = Callable[[list[Any], list[Any]], tuple[Any, Sequence[Any]]]
 LossChoice = LossName | LossFunction
-ClassWeights = Sequence[float] | Mapping[int, float] | Literal["balanced"] | None
+ClassWeights = Sequence[float] | Mapping[int, float] | Literal["balanced", "none"] | None
 Reduction = Literal["mean", "sum"]
 ScheduleName = Literal["constant", "cosine", "linear"]
 StepScale = Literal["none", "rms", "centered"]
@@ -46,6 +46,7 @@ SELF_TEACHER = "self"
 MAX_INPUT_SIDE = 4096
 DEFAULT_EPOCHS = 5
 DEFAULT_BATCH_SIZE = 32
+DEFAULT_MAX_DROP = 2.0  # In points, for `compare`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +96,7 @@ class Settings:
     ignore_label: int | None = None  # A label to exclude from losses and metrics.
     reduction: Reduction = "mean"  # Over the samples of a batch.
     label_smoothing: float | None = None
-    class_weights: ClassWeights = None
+    class_weights: ClassWeights = None  # None lets the automatic recipe balance the classes.
     loss_at: Sequence[str] = ()  # Tensors to use in place of the model's outputs.
 
     # How the model is called.
@@ -353,7 +354,9 @@ def _normalize_input_size(value: Any) -> tuple[int, int] | None:
     """Return the height and width for one number or two."""
     if value is None:
         return None
-    sides = list(value) if isinstance(value, list | tuple) else [value, value]
+    sides = list(value) if isinstance(value, list | tuple) else [value]
+    if len(sides) == 1:
+        sides *= 2
     is_valid = (isinstance(side, Integral) and 1 <= int(side) <= MAX_INPUT_SIDE for side in sides)
     if len(sides) != 2 or not all(is_valid):
         _reject("input_size", value, f"a side, or a height and width, from 1 to {MAX_INPUT_SIDE:,}")
@@ -361,14 +364,14 @@ def _normalize_input_size(value: Any) -> tuple[int, int] | None:
 
 
 def _normalize_class_weights(value: Any) -> tuple[float, ...] | str | None:
-    """Return None, "balanced", or the weights of a list or a dictionary in class order."""
-    if value is None or (isinstance(value, str) and value == "balanced"):
+    """Return None, a name, or the weights of a list or a dictionary in class order."""
+    if value is None or (isinstance(value, str) and value in ("balanced", "none")):
         return value
     with suppress(TypeError, KeyError):
         weights = [value[i] for i in range(len(value))] if isinstance(value, Mapping) else [*value]
         if all(0 <= weight < math.inf for weight in weights):
             return tuple(map(float, weights))
-    expected = "'balanced', or a number of 0 or more for each class from 0"
+    expected = "'balanced', 'none', or a number of 0 or more for each class from 0"
     raise SettingsError(f"--class-weights must be {expected}, not {value}")
 
 

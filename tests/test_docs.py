@@ -124,6 +124,7 @@ def folder(project):
     shutil.copytree(ROOT / "examples", project / "examples")
     (project / "m.tflite").rename(project / "model.tflite")
     (project / "d.npz").rename(project / "data.npz")
+    shutil.copy(project / "model.tflite", project / "released.tflite")
     mlp(format="circle").save(project / "model.circle")
     for name in "mobilenet.tflite", "mobilenet_v2_1.0_224_quant.tflite":
         with_normalization(cnn(classes=7), [127.5], [127.5]).save(project / name)
@@ -226,7 +227,8 @@ def test_documented_limit_matches_the_code(quantity):
 
 
 @pytest.mark.parametrize(
-    "command", ["train", "eval", "predict", "check", "dump", "generate", "merge"]
+    "command",
+    ["train", "new", "audit", "compare", "eval", "predict", "check", "dump", "generate", "merge"],
 )
 def test_reference_lists_every_option(command):
     help_text = subprocess.check_output(

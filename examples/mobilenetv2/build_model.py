@@ -6,49 +6,36 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from layers import Feature, Network, parse_arguments
 
-# Expansion, output channels, blocks, and the first block's stride.
-STAGES = [
-    (1, 16, 1, 1),
-    (6, 24, 2, 2),
-    (6, 32, 3, 2),
-    (6, 64, 4, 2),
-    (6, 96, 3, 1),
-    (6, 160, 3, 2),
-    (6, 320, 1, 1),
-]
+from onert_train.starters.mobilenet import Convolution, add_mobilenet_v2
 
 
-def pointwise(
-    net: Network, x: Feature, channels: int, activation: str, variance: float = 1
-) -> Feature:
-    return net.layer("CONV_2D", x, (channels, 1, 1, x.channels), activation, variance)
+class RandomLayers:
+    """Adds MobileNetV2's layers with random weights, and pads them as Keras does."""
 
+    def __init__(self, net: Network) -> None:
+        self._net = net
 
-def inverted_residual(
-    net: Network, x: Feature, expansion: int, channels: int, stride: int
-) -> Feature:
-    y = pointwise(net, x, expansion * x.channels, "RELU6") if expansion > 1 else x
-    if stride == 2:
-        y = net.op("PAD", y, constant=[[0, 0], [0, 1], [0, 1], [0, 0]])
-    geometry = {
-        "stride_h": stride,
-        "stride_w": stride,
-        "padding": "VALID" if stride == 2 else "SAME",
-    }
-    y = net.layer("DEPTHWISE_CONV_2D", y, (1, 3, 3, y.channels), "RELU6", **geometry)
-    if stride == 2 or channels != x.channels:
-        return pointwise(net, y, channels, "NONE")
-    return net.op("ADD", x, pointwise(net, y, channels, "NONE", variance=0.1))
+    def convolve(self, x: Feature, layer: Convolution) -> Feature:
+        size = layer.kernel_size
+        geometry = {"stride_h": layer.stride, "stride_w": layer.stride}
+        if not layer.is_depthwise:
+            shape = (layer.channels, size, size, x.channels)
+            variance = 0.1 if layer.precedes_shortcut else 1
+            return self._net.layer("CONV_2D", x, shape, layer.activation, variance, **geometry)
+        if layer.stride == 2:
+            x = self._net.op("PAD", x, constant=[[0, 0], [0, 1], [0, 1], [0, 0]])
+            geometry["padding"] = "VALID"
+        shape = (1, size, size, layer.channels)
+        return self._net.layer("DEPTHWISE_CONV_2D", x, shape, layer.activation, **geometry)
+
+    def add(self, a: Feature, b: Feature) -> Feature:
+        return self._net.op("ADD", a, b)
 
 
 def main() -> None:
     arguments = parse_arguments(__doc__, size=224)
     net = Network(arguments)
-    x = net.layer("CONV_2D", net.input, (32, 3, 3, 3), "RELU6", stride_h=2, stride_w=2)
-    for expansion, channels, count, stride in STAGES:
-        for i in range(count):
-            x = inverted_residual(net, x, expansion, channels, stride if i == 0 else 1)
-    net.save_classifier(pointwise(net, x, 1280, "RELU6"), arguments)
+    net.save_classifier(add_mobilenet_v2(RandomLayers(net), net.input), arguments)
 
 
 if __name__ == "__main__":

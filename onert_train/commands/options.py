@@ -332,7 +332,10 @@ _TRAINING_LOSS = group(
         "with --lr).",
     ),
     option(
-        "--class-weights", parse_class_weights, "One loss weight per class, or 'balanced'.", "W,W.."
+        "--class-weights",
+        parse_class_weights,
+        "One loss weight per class, 'balanced' or 'none' (default: automatic, or none with --lr).",
+        "W,W..",
     ),
 )
 _TRAINABLE_LAYERS = group(
@@ -583,9 +586,7 @@ _PREDICTION_OUTPUTS = group(
         "[NAME=]FILE",
         multiple=True,
     ),
-    option(
-        "--min-score", click.FloatRange(0, 1), "Omit boxes with a lower score (default: 0.3).", "F"
-    ),
+    option("--max-tokens", int, "The maximum length of a language model's answer (default: 256)."),
     option(
         "--plot",
         _PATH,
@@ -599,6 +600,53 @@ _PREDICTION_OUTPUTS = group(
         "TENSOR",
         multiple=True,
     ),
+)
+_MIN_SCORE = group(
+    "Output",
+    option(
+        "--min-score",
+        click.FloatRange(0, 1),
+        "Drop classes and boxes with a lower score. A classifier then answers 'unknown' (default: "
+        "0.3 for boxes).",
+        "F",
+    ),
+)
+_CONFIG = group(
+    "Training loop",
+    option(
+        "--config",
+        _PATH,
+        "Take options from a TOML file, or from a run's --report. Flags override them.",
+        "FILE",
+    ),
+)
+_STARTER = group(
+    "Starter model",
+    option("-o --output", _PATH, "Write the model here, as .tflite or .circle.", "FILE"),
+    option(
+        "--input-size",
+        parse_input_size,
+        "The size of its input, in the units that the list of models shows.",
+        "N|AxB",
+    ),
+    option("--weights", _PATH, "A folder with its downloaded files, for use offline.", "DIR"),
+)
+_AUDIT_OUTPUTS = group(
+    "Output",
+    option("-o --output", _PATH, "Write all findings as .csv, .tsv or .json.", "FILE"),
+    option("--plot", _PATH, "Draw the worst findings as .png or .svg.", "FILE"),
+)
+_GATE = group(
+    "Output",
+    option(
+        "--max-drop",
+        click.FloatRange(min=0),
+        "Exit with status 3 if the main metric or a class falls by more points, or an error grows "
+        f"by more percent (default: {settings.DEFAULT_MAX_DROP:g}).",
+        "POINTS",
+    ),
+    option("-o --output", _PATH, "Write the comparison as Markdown.", "FILE"),
+    option("--report", _PATH, "Write it as JSON, with all samples that changed.", "FILE"),
 )
 _ADAPTER = group(
     "Data",
@@ -646,6 +694,7 @@ TRAIN_PARAMETERS = [
     *_AUGMENTATION,
     *_TRAINING_OUTPUTS,
     *_REPORTS,
+    *_CONFIG,
     *_TRAINING_LOOP,
     *_TRAINABLE_LAYERS,
     *_ADD_CLASSES,
@@ -677,6 +726,7 @@ EVAL_PARAMETERS = [
     *_SAMPLE_WEIGHTS,
     *_LOSS,
     *_EVALUATION_OUTPUTS,
+    *_MIN_SCORE,
     *_REPORTS,
     *_INFERENCE_BATCH_SIZE,
     *_RESOURCES,
@@ -689,8 +739,30 @@ PREDICT_PARAMETERS = [
     _SAMPLES,
     *_without(_DATA, "targets"),
     *_PREDICTION_OUTPUTS,
+    *_MIN_SCORE,
     *_INFERENCE_BATCH_SIZE,
     *_RESOURCES,
+    *_ENTRY_POINT,
+]
+NEW_PARAMETERS = [click.Argument(["name"], required=False), *_STARTER]
+AUDIT_PARAMETERS = [
+    _MODEL,
+    *_without(_DATA, "task"),
+    *_without(_VALIDATION, "validation_split"),
+    *_AUDIT_OUTPUTS,
+    *_without(_RESOURCES, "memory_budget"),
+    *_ENTRY_POINT,
+]
+COMPARE_PARAMETERS = [
+    click.Argument(["old"], type=_PATH),
+    click.Argument(["new"], type=_PATH),
+    *_DATA,
+    *_SAMPLE_WEIGHTS,
+    *_without(_LOSS, "loss_weight"),
+    *_GATE,
+    *_MIN_SCORE,
+    *_INFERENCE_BATCH_SIZE,
+    *_without(_RESOURCES, "memory_budget"),
     *_ENTRY_POINT,
 ]
 GENERATE_PARAMETERS = [_MODEL, *_GENERATION, *_ADAPTER, *_RESOURCES]

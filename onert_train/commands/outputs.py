@@ -12,24 +12,27 @@ from pathlib import Path
 from ..circle.c_arrays import has_other_code, is_c_source
 from ..console import gallery
 from ..console.chat_view import show_examples
+from ..console.contact_sheet import make_mistakes_sheet, shows_mistakes
 from ..console.plots import check_plot_path, write_plot
-from ..console.report import write_run_report
+from ..console.report import make_run_report, write_report
 from ..console.screen import Screen
 from ..errors import Error, SettingsError, WriteError
 from ..files import check_inputs_not_overwritten, check_outputs_distinct, check_writable, write_file
-from ..inference.preview import predict_preview
+from ..inference.preview import find_mistakes, predict_preview
 from ..messages import Notifier
 from ..settings import flag_for
 from ..training.live_model import LiveModel
 from ..training.results import History
 from ..training.run import Run
 from ..training.run_info import describe_run
+from ..training.setup import TrainingSetup
 from ..training.stages import DEVICE_SETTINGS
 from ..transforms import export
 from ..transforms.lora.adapter_file import require_only_adapters, save_adapter
 from ..upstream.checkpoint import serialize_checkpoint
 from ..upstream.circle_plus import check_circle_plus_support, export_circle, export_circle_plus
 from .arguments import DATA_OPTIONS, Options, find_auxiliary_files, select_options
+from .provenance import hash_inputs, list_repeatable_options, warn_of_changed_inputs
 
 # The options that name an output file, in the order of writing. An adapter is small, so it may
 # still fit on a disk that a model does not.
@@ -72,6 +75,7 @@ class TrainingOutputs:
         self._original_state = model.state  # Before `--dequantize` or a new head.
         self._initial_state = model.state  # When training starts.
         self._run: Run | None = None
+        self._hashes: dict[str, str] = {}
 
     def check_paths(self) -> None:
         """Refuse outputs that share a path, would overwrite an input or cannot be written."""
@@ -122,6 +126,11 @@ class TrainingOutputs:
                 "there is no data, so the written model would be trained on random numbers. Give "
                 "--data, or --epochs 0 to write it untrained"
             )
+        recorded = self._options.get("config", {})
+        if not self._hashes and ("report" in self._paths or recorded):
+            # The model is hashed now, since the run may overwrite it.
+            self._hashes = hash_inputs(self._original_state.name, run.setup.dataset)
+            warn_of_changed_inputs(recorded, self._hashes, run.notifier)
         self._run = run
         self._initial_state = self._model.state
         if "save_adapter" in self._paths:
@@ -198,13 +207,34 @@ class TrainingOutputs:
                 self.export_checkpoint()
             case "report":
                 reported = select_options(self._options, _REPORTED_OPTIONS)
-                write_run_report(Path(path), history, {"model": state.name, **reported})
+                report = make_run_report(history, {"model": state.name, **reported})
+                report["sha256"] = self._hashes
+                report["options"] = list_repeatable_options(self._options, history, setup)
+                write_report(Path(path), report)
             case "plot":
-                settings = replace(history.info.settings, loss_at=())
-                preview = predict_preview(state, setup.dataset, settings, gallery.MAX_IMAGES)
-                write_plot(Path(path), history, history.final, preview, Notifier(self._screen.note))
+                self._write_plot(Path(path), history, setup)
             case "log":
                 pass  # It was written during the run.
+
+    def _write_plot(self, path: Path, history: History, setup: TrainingSetup) -> None:
+        state = self._model.state
+        settings = replace(history.info.settings, loss_at=())
+        preview = predict_preview(state, setup.dataset, settings, gallery.MAX_IMAGES)
+        sheets = []
+        if preview is None and setup.validation and history.final:
+            column = setup.validation.inputs[0].column
+            if shows_mistakes(column, history.final):
+                task = setup.task.evaluation_task
+                mistakes = find_mistakes(state, task, setup.validation, settings)
+                sheets.append(make_mistakes_sheet(column, mistakes))
+        write_plot(
+            path,
+            Notifier(self._screen.note),
+            history=history,
+            evaluation=history.final,
+            predictions=preview,
+            sheets=sheets,
+        )
 
     def _show_generated_examples(self, history: History) -> None:
         assert self._run is not None

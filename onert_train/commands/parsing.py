@@ -87,6 +87,8 @@ def parse_numbers(text: str) -> tuple[float, ...]:
 
 
 def parse_class_weights(text: str) -> tuple[float, ...] | str:
+    if text == "none":
+        return text
     return "balanced" if text in ("balanced", "auto") else parse_numbers(text)
 
 
@@ -114,12 +116,12 @@ def parse_duration(text: str) -> float:
     return float(match[1]) * {"s": 1, "m": 60, "min": 60, "h": 3600}[match[2]]
 
 
-def parse_input_size(text: str) -> tuple[int, int]:
+def parse_input_size(text: str) -> tuple[int, ...]:
     """Parse a side such as "96", or a height and width such as "96x128"."""
     match = re.fullmatch(r"(\d+)(?:\s*[xX]\s*(\d+))?", text.strip())
     if not match:
         raise ValueError(f"'{text}' is not a size such as 96 or 96x128")
-    return int(match[1]), int(match[2] or match[1])
+    return tuple(int(number) for number in match.groups() if number)
 
 
 def validate_output_sizes(text: str) -> str:

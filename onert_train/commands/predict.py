@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,7 +51,9 @@ def run_predict(options: Options) -> None:
     settings = make_settings(model, options)
     state = model.state
     data = make_data_from_arguments(state, options) if has_arguments else make_data(options)
-    context = make_context(state, data, settings, Notifier(screen.note))
+    notifier = Notifier(screen.note)
+    context = make_context(state, data, settings, notifier, "predict", options.get("min_score"))
+    context = replace(context, max_tokens=options.get("max_tokens"))
     tensors = state.find_loss_tensors(settings.loss_at)
     files = _assign_output_files(state.graph, tensors, options.get("outputs", ()))
     plot_path = Path(options["plot"]) if "plot" in options else None
@@ -67,7 +70,7 @@ def run_predict(options: Options) -> None:
             consumers.append(writer.add)
         if not files:
             consumers.append(table.add)
-        for batch in iterate_predictions(context, progress, options.get("min_score")):
+        for batch in iterate_predictions(context, progress):
             for consume in consumers:
                 consume(batch)
 
@@ -76,7 +79,7 @@ def run_predict(options: Options) -> None:
     if not files:
         table.show(screen)
     if plot_path:
-        write_plot(plot_path, None, None, plotted.collect(), Notifier(screen.note))
+        write_plot(plot_path, notifier, predictions=plotted.collect())
         screen.line(f"Wrote {plot_path}", "green")
     screen.repeat_warnings()
 

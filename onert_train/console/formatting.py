@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ..tasks.metrics.definitions import get_metric_definition
+from ..tasks.metrics.definitions import ACCURACY, get_metric_definition
 
 
 def format_number(value: float | None) -> str:
@@ -28,15 +28,22 @@ def capitalize_title(title: str) -> str:
 
 def format_metric_value(key: str, value: float | None) -> str:
     """Return a score such as the accuracy as a percentage, and any other metric as a number."""
-    return format_percent(value) if get_metric_definition(key).is_score else format_number(value)
+    definition = get_metric_definition(key)
+    if definition.is_count:
+        return "" if value is None else f"{value:,.0f}"
+    return format_percent(value) if definition.is_score else format_number(value)
 
 
 def format_metrics(accuracy: float | None, metrics: Mapping[str, float] | None) -> list[str]:
     """Return a phrase for each metric, such as "accuracy 91.20%"."""
-    phrases = [
-        f"{get_metric_definition(key).title} {format_metric_value(key, value)}"
-        for key, value in (metrics or {}).items()
-    ]
+    main: dict[str, float] = {}
+    secondary: dict[str, float] = {}
+    for key, value in (metrics or {}).items():
+        group = secondary if get_metric_definition(key).is_secondary else main
+        group[key] = value
     if accuracy is not None:
-        phrases.append(f"accuracy {format_percent(accuracy)}")
-    return phrases
+        main[ACCURACY] = accuracy
+    return [
+        f"{get_metric_definition(key).title} {format_metric_value(key, value)}"
+        for key, value in (main | secondary).items()
+    ]

@@ -1,7 +1,10 @@
 """Draws sample images with the boxes, masks or classes that a model predicts for them."""
 
+import colorsys
+import itertools
 import math
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,7 @@ from ..tasks.prediction import (
     Predictions,
     spread_positions,
 )
+from .contact_sheet import wrap_lines
 from .screen import escape_controls
 
 MAX_IMAGES = 8
@@ -26,7 +30,9 @@ WIDTH_INCHES = 9.6
 ROW_HEIGHT_INCHES = 2.3
 _MAX_COLUMNS = 4
 _THUMBNAIL_SIDE = 480  # In pixels.
-_MAX_NAME_LENGTH = 24
+_LEGEND_CHARACTERS = 110  # So many fit across the figure.
+_COLOUR_LEVELS = 7  # Of red, green and blue each.
+_MAX_LUMA_UNDER_WHITE = 0.55
 _MASK_OPACITY = 0.55
 
 _Colour = tuple[float, float, float]
@@ -84,8 +90,10 @@ def draw(figure: Any, predictions: Predictions) -> None:
         canvas.finish()
     if colours:
         marks = [axes[0].plot([], [], "s", color=colour)[0] for colour in colours.values()]
-        names = [escape_controls(label)[:_MAX_NAME_LENGTH] for label in colours]
-        legend = figure.legend(marks, names, loc="outside lower center", ncols=6, frameon=False)
+        names = [escape_controls(label) for label in colours]
+        per_row = max(1, _LEGEND_CHARACTERS // (max(map(len, names)) + 8))
+        place = "outside lower center"
+        legend = figure.legend(marks, names, loc=place, ncols=per_row, frameon=False)
         for text in legend.get_texts():
             text.set_parse_math(False)
 
@@ -100,23 +108,28 @@ class _ImageCanvas:
         self._colours = colours
         width, height = decoding.ImageGeometry.read(path).upright_size
         self._extent = (0, width, height, 0)
-        self._title_lines = [path.name[:_MAX_NAME_LENGTH]]
+        self._title_lines = [path.name]
         self._has_mask = False
 
     def draw_box(self, box: PixelBox, label: str, caption: str | None) -> None:
         colour = self._choose_colour(label)
         self._axis.plot(*_outline(box), color=colour, lw=1)
         if caption:
+            # The caption runs toward the image's middle, where there is room for all of it.
+            _, width, height, _ = self._extent
+            is_on_left = box[0] + box[2] < width
+            is_dark = colorsys.rgb_to_yiq(*colour)[0] < _MAX_LUMA_UNDER_WHITE
             self._axis.text(
-                max(box[0], 0),
-                max(box[1], 0),
-                escape_controls(caption),
+                np.clip(box[0] if is_on_left else box[2], 0, width),
+                np.clip(box[1], 0, height),
+                wrap_lines([caption]),
+                ha="left" if is_on_left else "right",
                 va="top",
-                color="white",
+                color="white" if is_dark else "black",
                 bbox={"color": colour, "pad": 0.5},
                 fontsize=7,
                 parse_math=False,
-                clip_on=True,
+                in_layout=False,
             )
 
     def draw_true_box(self, box: PixelBox) -> None:
@@ -137,16 +150,34 @@ class _ImageCanvas:
             image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
             self._axis.imshow(np.asarray(image.convert("RGB")), extent=self._extent, zorder=-1)
         self._axis.set(xlim=self._extent[:2], ylim=self._extent[2:])
-        self._axis.set_title(
-            "\n".join(map(escape_controls, self._title_lines)), fontsize=8, parse_math=False
-        )
+        self._axis.set_title(wrap_lines(self._title_lines), fontsize=8, parse_math=False)
 
     def _choose_colour(self, label: str) -> _Colour:
         """Return the label's colour. A new label takes the next one of the palette."""
         if label not in self._colours:
-            palette = import_extra("matplotlib", "plot", "--plot").colormaps["tab10"]
-            self._colours[label] = palette(len(self._colours) % palette.N)[:3]
+            self._colours[label] = make_colour(len(self._colours))
         return self._colours[label]
+
+
+def make_colour(number: int) -> _Colour:
+    """Return the colour of the label with this number."""
+    palette = _make_palette()
+    red, green, blue = palette[number % len(palette)]
+    return red, green, blue
+
+
+@cache
+def _make_palette() -> list[Sequence[float]]:
+    """Return matplotlib's ten colours, and then always the one farthest from those before it."""
+    palette = list(import_extra("matplotlib", "plot", "--plot").colormaps["tab10"].colors)
+    grid = np.array(list(itertools.product(np.linspace(0, 1, _COLOUR_LEVELS), repeat=3)))
+    taken = np.array([*palette, (0, 0, 0), (1, 1, 1)])  # Black and white are for true boxes.
+    distances = np.linalg.norm(grid[:, None] - taken, axis=2).min(axis=1)
+    while distances.any():
+        colour = grid[distances.argmax()]
+        palette.append(colour.tolist())
+        distances = np.minimum(distances, np.linalg.norm(grid - colour, axis=1))
+    return palette
 
 
 def _outline(box: PixelBox) -> tuple[list[float], list[float]]:

@@ -1,7 +1,7 @@
 """The image that `--plot` writes: learning curves and confusion matrices above sample images."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,15 @@ from ..messages import Notifier
 from ..tasks.metrics.results import Evaluation, OutputMetrics
 from ..tasks.prediction import Predictions
 from ..training.results import History
-from . import gallery
-from .class_metrics import get_class_name, list_present_classes
+from . import contact_sheet, gallery
+from .contact_sheet import ContactSheet
 from .curves import Curve, collect_curves
 from .formatting import capitalize_title
 from .screen import escape_controls
 
 _PANEL_WIDTH_INCHES = 4.8
 _PANEL_HEIGHT_INCHES = 4.2
+_TITLE_INCHES = 0.3
 _DOTS_PER_INCH = 120
 _MAX_LABELLED_CLASSES = 20  # A larger confusion matrix has no names or counts.
 _MAX_CLASS_NAME_LENGTH = 20
@@ -38,37 +39,44 @@ def check_plot_path(path: Path) -> None:
 
 def write_plot(
     path: Path,
-    history: History | None,
-    evaluation: Evaluation | None,
-    predictions: Predictions | None,
     notifier: Notifier,
+    *,
+    history: History | None = None,
+    evaluation: Evaluation | None = None,
+    predictions: Predictions | None = None,
+    sheets: Sequence[ContactSheet] = (),
 ) -> None:
-    """Plot the history's curves, the evaluation's confusion matrices and some predictions."""
+    """Plot the history's curves, the evaluation's confusion matrices, predictions and samples."""
     curves = collect_curves(history) if history else {}
     outputs = evaluation.outputs if evaluation else ()
-    matrices = [(output, output.confusion) for output in outputs if output.confusion is not None]
+    matrices = [(o, o.confusion) for o in outputs if o.confusion is not None and o.confusion.any()]
     panel_count = len(curves) + len(matrices)
     gallery_rows = 0 if predictions is None else gallery.count_rows(predictions)
-    if not (panel_count or gallery_rows):
+    if not (panel_count or gallery_rows or sheets):
         raise SettingsError("--plot has nothing to draw: there are no epochs, classes or images")
 
-    # The figure has up to two sections: a row of panels, and below it the gallery.
+    # The figure has a row of panels, then the gallery, and then the contact sheets.
     width = _PANEL_WIDTH_INCHES * panel_count
     heights = [_PANEL_HEIGHT_INCHES] if panel_count else []
     if gallery_rows:
         width = max(width, gallery.WIDTH_INCHES)
         heights.append(gallery.ROW_HEIGHT_INCHES * gallery_rows)
+    for sheet in sheets:
+        width = max(width, contact_sheet.WIDTH_INCHES)
+        heights.append(contact_sheet.ROW_HEIGHT_INCHES * sheet.row_count + _TITLE_INCHES)
     figure_module = import_extra("matplotlib.figure", "plot", "--plot")
     figure = figure_module.Figure((width, sum(heights)), layout="constrained")
-    sections = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights)[:, 0]
+    sections = iter(figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights)[:, 0])
     if panel_count:
-        axes = iter(sections[0].subplots(1, panel_count, squeeze=False)[0])
+        axes = iter(next(sections).subplots(1, panel_count, squeeze=False)[0])
         for title, by_split in curves.items():
             _draw_curves(next(axes), by_split, title)
         for output, confusion in matrices:
             _draw_confusion_matrix(next(axes), output, confusion)
     if predictions is not None and gallery_rows:
-        gallery.draw(sections[-1], predictions)
+        gallery.draw(next(sections), predictions)
+    for sheet in sheets:
+        sheet.draw(next(sections))
     with open_atomic(path) as file, warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "Glyph .* missing")
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=_DOTS_PER_INCH)
@@ -89,14 +97,14 @@ def _draw_curves(axis: Any, by_split: Mapping[str, Curve], title: str) -> None:
 
 
 def _draw_confusion_matrix(axis: Any, output: OutputMetrics, confusion: Array) -> None:
-    classes = list_present_classes(confusion)
+    classes = output.list_confused_classes()
     counts = confusion[np.ix_(classes, classes)]
     axis.imshow(counts, cmap="Blues", vmin=0)
     axis.set(title="Confusion matrix", xlabel="predicted", ylabel="true", xticks=[], yticks=[])
     if len(classes) > _MAX_LABELLED_CLASSES:
         return
     names = [
-        escape_controls(get_class_name(output, index))[:_MAX_CLASS_NAME_LENGTH] for index in classes
+        escape_controls(output.get_class_name(index))[:_MAX_CLASS_NAME_LENGTH] for index in classes
     ]
     has_long_names = max(map(len, names)) > _MAX_UNROTATED_NAME_LENGTH
     rotation = {"rotation": 45, "ha": "right"} if has_long_names else {}

@@ -1,4 +1,4 @@
-"""Writes the files of `predict -o` and `eval --mistakes`. A file's suffix selects its format.
+"""Writes the files of `predict`, `audit` and `eval --mistakes`. A suffix selects the format.
 
 The *outputs* are the model's raw arrays. The *answers* are what a task decodes from them for each
 sample: a list of classes, boxes or masks. `predictions.format` lays the answers out, and is None if
@@ -11,7 +11,6 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, fields
 from pathlib import Path
 from typing import IO, Any, BinaryIO, NamedTuple
 from zipfile import ZipFile
@@ -43,6 +42,7 @@ _UNSUPPORTED_SUFFIXES = (
 )
 # The parameters of `np.savez`, and the arrays that are stored beside the model's outputs.
 _RESERVED_NPZ_KEYS = ("file", "allow_pickle", "samples", "error")
+_MISTAKE_FIELDS = ("row", "sample", "output", "loss", "expected", "found", "text")
 _FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r")  # A spreadsheet evaluates such a cell.
 
 
@@ -82,9 +82,10 @@ def check_predictions_suffix(path: Path) -> None:
         raise SettingsError(f"predict writes .npy, .npz, .csv, .tsv or .json, but not {path}")
 
 
-def check_mistakes_suffix(path: Path) -> None:
+def check_records_suffix(path: Path, writer: str) -> None:
+    """Refuse a path that `write_records` has no format for. `writer` is for the message."""
     if not is_text_file(path):
-        raise SettingsError(f"--mistakes writes .csv, .tsv or .json, but not {path}")
+        raise SettingsError(f"{writer} writes .csv, .tsv or .json, but not {path}")
 
 
 @contextmanager
@@ -106,21 +107,32 @@ def open_prediction_file(path: Path, outputs: Sequence[OutputName]) -> Iterator[
 def write_mistakes(path: Path, mistakes_by_split: Mapping[str, Sequence[Mistake]]) -> None:
     """Write a record for each mistake. Its field "part" names the split that the sample is in."""
     records = [
-        {"part": split, **asdict(mistake)}
+        {"part": split, **{name: getattr(mistake, name) for name in _MISTAKE_FIELDS}}
         for split, mistakes in mistakes_by_split.items()
         for mistake in mistakes
     ]
+    write_records(path, "mistakes", ["part", *_MISTAKE_FIELDS], records)
+
+
+def write_records(
+    path: Path, key: str, header: Sequence[str], records: Sequence[Mapping[str, object]]
+) -> None:
+    """Write records with the fields in `header` as a table, or as the JSON list `key`."""
     with open_atomic(path) as file:
         if delimiter := _DELIMITER_BY_SUFFIX.get(path.suffix.lower()):
-            header = ["part", *(field.name for field in fields(Mistake))]
             _write_table(file, [header, *(list(record.values()) for record in records)], delimiter)
         else:
-            document = {"format": _JSON_FORMAT_VERSION, "mistakes": records}
-            file.write(f"{json.dumps(document)}\n".encode())
+            file.write(f"{json.dumps({'format': _JSON_FORMAT_VERSION, key: records})}\n".encode())
+
+
+def _require_arrays(batch: PredictionBatch) -> None:
+    if not batch.predictions:
+        raise SettingsError("the answers are texts, so -o must be a .csv, .tsv or .json file")
 
 
 class _NpyWriter(PredictionWriter):
     def add(self, batch: PredictionBatch) -> None:
+        _require_arrays(batch)
         array = batch.predictions[self._outputs[0].position]
         if batch.first_row == 0:
             _write_npy_header(self._file, (batch.total, *array.shape[1:]), array.dtype)
@@ -136,6 +148,7 @@ class _NpzWriter(PredictionWriter):
         self._samples: list[str] = []
 
     def add(self, batch: PredictionBatch) -> None:
+        _require_arrays(batch)
         predictions = batch.predictions
         arrays = {_make_npz_key(out.name): predictions[out.position] for out in self._outputs}
         if predictions.format:

@@ -19,7 +19,7 @@ _MAX_TEXT_LENGTH = 70
 _KEPT_START_LENGTH = 20  # Of a text that is longer than that.
 
 
-def _shorten(text: str) -> str:
+def shorten(text: str) -> str:
     """Replace the middle of a long path or text with an ellipsis."""
     if len(text) <= _MAX_TEXT_LENGTH:
         return text
@@ -51,7 +51,7 @@ class PredictionsView:
         for name, answers in zip(names[:room], predictions.answers, strict=False):
             for position, row in enumerate(predictions.format.make_screen_rows(answers)):
                 cells = [cell if isinstance(cell, str) else format_number(cell) for cell in row]
-                self._rows.append([_shorten(name) if position == 0 else "", *cells])
+                self._rows.append([shorten(name) if position == 0 else "", *cells])
 
     def show(self, screen: Screen) -> None:
         """Print a table in the task's format or, if the model has no task, its raw outputs."""
@@ -95,10 +95,10 @@ def show_mistakes(screen: Screen, mistakes: Sequence[Mistake], is_saved: bool) -
     rows = [
         (
             mistake.sample,
-            _shorten(mistake.text or ""),
+            shorten(mistake.text or ""),
             mistake.output if has_several_outputs else "",
-            mistake.expected,
-            mistake.found,
+            shorten(mistake.expected),
+            shorten(mistake.found),
             format_number(mistake.loss),
         )
         for mistake in mistakes[:_MAX_MISTAKES]

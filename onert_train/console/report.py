@@ -6,32 +6,41 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+from .. import __version__
 from ..files import write_file
 from ..settings import settings_to_dict
 from ..tasks.metrics.results import Evaluation, OutputMetrics
 from ..training.results import History
-from .class_metrics import (
-    compute_class_scores,
-    get_class_name,
-    group_metrics_by_class,
-    list_present_classes,
-)
 
-_FORMAT_VERSION = 1
+FORMAT_VERSION = 1
+
+Report = dict[str, Any]
 
 
-def write_run_report(path: Path, history: History, command_options: Mapping[str, Any]) -> None:
-    """Write a training run's report. `command_options` are recorded along with its settings."""
+def write_report(path: Path, report: Report) -> None:
+    write_file(path, [format_report(report).encode()])
+
+
+def format_report(report: Report) -> str:
+    return json.dumps(report, indent=1) + "\n"
+
+
+def make_report(**sections: Any) -> Report:
+    """Return a report of any command, with those of its sections that are not None."""
+    return {"format": FORMAT_VERSION, "version": __version__, **_drop_none(sections)}
+
+
+def make_run_report(history: History, command_options: Mapping[str, Any]) -> Report:
+    """Return a training run's report. `command_options` are recorded along with its settings."""
     info = history.info
     settings = {
         **command_options,
         **_drop_none(settings_to_dict(info.settings)),
         "loss": "+".join(dict.fromkeys(info.losses.values())),
     }
-    _write_report(
-        path,
-        settings,
-        [asdict(epoch) for epoch in history.epochs],
+    return make_report(
+        settings=_drop_none(settings),
+        epochs=[_drop_none(asdict(epoch)) for epoch in history.epochs],
         run=_get_fields(info, exclude=["settings"]),
         before=_evaluation_to_dict(history.before),
         head=_drop_none(asdict(history.head)) if history.head else None,
@@ -46,10 +55,10 @@ def write_run_report(path: Path, history: History, command_options: Mapping[str,
     )
 
 
-def write_evaluation_report(
-    path: Path, settings: Mapping[str, Any], evaluation: Evaluation, validation: Evaluation | None
-) -> None:
-    """Write the report of `eval`. It has the form of a run's, with a single epoch numbered 0."""
+def make_evaluation_report(
+    settings: Mapping[str, Any], evaluation: Evaluation, validation: Evaluation | None
+) -> Report:
+    """Return the report of `eval`. It has the form of a run's, with a single epoch numbered 0."""
     epoch: dict[str, Any] = {
         "epoch": 0,
         "loss": evaluation.loss,
@@ -60,25 +69,12 @@ def write_evaluation_report(
         epoch["val_loss"] = validation.loss
         epoch["val_accuracy"] = validation.accuracy
         epoch["val_metrics"] = validation.metrics
-    _write_report(
-        path,
-        settings,
-        [epoch],
+    return make_report(
+        settings=_drop_none(settings),
+        epochs=[_drop_none(epoch)],
         final=_evaluation_to_dict(evaluation),
         validation=_evaluation_to_dict(validation),
     )
-
-
-def _write_report(
-    path: Path, settings: Mapping[str, Any], epochs: Sequence[Mapping[str, Any]], **sections: Any
-) -> None:
-    document = {
-        "format": _FORMAT_VERSION,
-        "settings": _drop_none(settings),
-        "epochs": [_drop_none(epoch) for epoch in epochs],
-        **_drop_none(sections),
-    }
-    write_file(path, [json.dumps(document, indent=1).encode(), b"\n"])
 
 
 def _drop_none(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -102,24 +98,15 @@ def _evaluation_to_dict(evaluation: Evaluation | None) -> dict[str, Any] | None:
 
 def _output_to_dict(output: OutputMetrics) -> dict[str, Any]:
     """Return an output's metrics, with a record for each class that occurs in the data."""
-    entry = _drop_none(_get_fields(output, exclude=["confusion", "class_names", "class_metrics"]))
+    entry = _get_fields(output, exclude=["confusion", "class_names", "class_metrics"])
+    by_class = output.group_by_class()
+    entry["classes"] = [
+        {"index": index, "name": output.get_class_name(index), **metrics}
+        for index, metrics in by_class.items()
+    ] or None
     if output.confusion is not None:
-        scores = compute_class_scores(output.confusion)
-        classes = list_present_classes(output.confusion)
-        entry["classes"] = [
-            _class_to_dict(
-                output, index, {key: values[index].item() for key, values in scores.items()}
-            )
-            for index in classes
-        ]
+        classes = output.list_confused_classes()
         entry["confusion"] = output.confusion[classes][:, classes].tolist()
-    elif output.class_metrics:
-        entry["classes"] = [
-            _class_to_dict(output, index, metrics)
-            for index, metrics in group_metrics_by_class(output).items()
-        ]
-    return entry
-
-
-def _class_to_dict(output: OutputMetrics, index: int, metrics: Mapping[str, Any]) -> dict[str, Any]:
-    return {"index": index, "name": get_class_name(output, index), **metrics}
+    if output.thresholds:
+        entry["thresholds"] = [_drop_none(asdict(row)) for row in output.thresholds]
+    return _drop_none(entry)

@@ -12,12 +12,7 @@ from ..kernels.arrays import Array
 from ..tasks.metrics.definitions import get_metric_definition
 from ..tasks.metrics.results import Evaluation, OutputMetrics
 from ..training.results import History, RunInfo
-from .class_metrics import (
-    compute_class_scores,
-    get_class_name,
-    group_metrics_by_class,
-    list_present_classes,
-)
+from .class_metrics import MAX_CLASS_ROWS, show_class_metrics, show_thresholds
 from .formatting import (
     capitalize_title,
     format_count,
@@ -28,7 +23,6 @@ from .formatting import (
 )
 from .screen import Cell, Screen
 
-_MAX_CLASS_ROWS = 40
 _MAX_CONFUSED_PAIRS = 10
 # A row of the confusion matrix begins with its class's index and the start of its name.
 _MATRIX_NAME_LENGTH = 10
@@ -39,8 +33,9 @@ _MATRIX_CELL_PADDING = 2
 def show_outcome(screen: Screen, history: History) -> None:
     """Print a run's metrics by class, before and after training, and for the written model."""
     if history.after:
-        for output in history.after.outputs:
-            _show_class_metrics(screen, output)
+        for position, output in enumerate(history.after.outputs):
+            before = history.before.outputs[position] if history.before else None
+            show_class_metrics(screen, output, before)
     if history.before and history.after:
         _show_before_and_after(screen, history.before, history.after, history.info)
     screen.line()
@@ -59,10 +54,10 @@ def show_evaluation(screen: Screen, title: str, evaluation: Evaluation) -> None:
         if output.top_k:
             phrases.append(f"top-{output.top_k} accuracy {format_percent(output.top_k_accuracy)}")
         screen.line(f"Output '{output.name}': {', '.join(phrases)}")
-        if output.confusion is not None:
-            _show_precision_and_recall(screen, output, output.confusion)
+        show_class_metrics(screen, output)
+        if output.confusion is not None and output.confusion.any():
             _show_confusion(screen, output, output.confusion)
-        _show_class_metrics(screen, output)
+        show_thresholds(screen, output)
 
 
 def _summarize(evaluation: Evaluation) -> str:
@@ -98,53 +93,17 @@ def show_comparison(screen: Screen, title: str, evaluations: Mapping[str, Evalua
     screen.table([title, *(f">{heading}" for heading in evaluations)], rows)
 
 
-def _show_class_metrics(screen: Screen, output: OutputMetrics) -> None:
-    """Print the per-class metrics that the task provides, such as AP or IoU, if there are any."""
-    if not output.class_metrics:
-        return
-    by_class = group_metrics_by_class(output)
-    classes = list(by_class)
-    screen.line()
-    if len(classes) > _MAX_CLASS_ROWS:
-        classes = sorted(classes, key=lambda index: tuple(by_class[index].values()))[
-            :_MAX_CLASS_ROWS
-        ]
-        screen.line(f"The {len(classes)} worst classes; --report has all.")
-    rows = [
-        (get_class_name(output, index), *map(format_percent, by_class[index].values()))
-        for index in classes
-    ]
-    screen.table(
-        ["Class", *(f">{get_metric_definition(key).title}" for key in output.class_metrics)], rows
-    )
-
-
-def _show_precision_and_recall(screen: Screen, output: OutputMetrics, confusion: Array) -> None:
-    scores = compute_class_scores(confusion)
-    classes = list_present_classes(confusion)
-    screen.line()
-    if len(classes) > _MAX_CLASS_ROWS:
-        with_samples = [index for index in classes if scores["support"][index]]
-        classes = sorted(with_samples, key=lambda index: scores["recall"][index])[:_MAX_CLASS_ROWS]
-        screen.line(f"The {len(classes)} classes with the lowest recall; --report has all.")
-    rows = []
-    for index in classes:
-        ratios = [format_percent(scores[key][index]) for key in ("precision", "recall", "f1")]
-        rows.append((get_class_name(output, index), *ratios, str(scores["support"][index])))
-    screen.table(["Class", ">Precision", ">Recall", ">F1", ">Samples"], rows)
-
-
 def _show_confusion(screen: Screen, output: OutputMetrics, confusion: Array) -> None:
     """Print the confusion matrix, or only its most frequent errors if it does not fit."""
-    classes = list_present_classes(confusion)
+    classes = output.list_confused_classes()
     cell_width = _MATRIX_CELL_PADDING + len(str(max(confusion.max(), classes[-1])))
     width = _MATRIX_LABEL_WIDTH + cell_width * len(classes)
-    if len(classes) > _MAX_CLASS_ROWS or width > screen.console.width:
+    if len(classes) > MAX_CLASS_ROWS or width > screen.console.width:
         _show_most_confused_pairs(screen, output, confusion)
         return
     rows: list[Sequence[Cell]] = []
     for true in classes:
-        name = get_class_name(output, true)[:_MATRIX_NAME_LENGTH]
+        name = output.get_class_name(true)[:_MATRIX_NAME_LENGTH]
         label = name if name == str(true) else f"{true} {name}"
         counts = [
             _style_count(confusion[true, predicted], true == predicted) for predicted in classes
@@ -166,8 +125,6 @@ def _show_most_confused_pairs(screen: Screen, output: OutputMetrics, confusion: 
     for flat_index in np.argsort(-errors, axis=None)[:_MAX_CONFUSED_PAIRS]:
         true, predicted = divmod(int(flat_index), len(errors))
         if count := errors[true, predicted]:
-            rows.append(
-                (get_class_name(output, true), get_class_name(output, predicted), str(count))
-            )
+            rows.append((output.get_class_name(true), output.get_class_name(predicted), str(count)))
     screen.heading("Confusion matrix: the largest entries off its diagonal")
     screen.table(["True", "Predicted", ">Samples"], rows)

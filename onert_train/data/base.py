@@ -17,9 +17,12 @@ _Result = TypeVar("_Result")
 DataKind = str | None
 """The kind of data that a model suggests, since the same files can often be read in several ways.
 
-The built-in formats know "boxes", "masks", "audio", "text" and "corpus". A task may suggest a
+The built-in formats know "boxes", "masks", "audio" and the `TEXT_KINDS`. A task may suggest a
 kind of its own, which they treat like None: no suggestion.
 """
+
+TEXT_KINDS = ("text", "corpus", "prompts")
+"""Labelled texts, a language model's training data, and prompts for it to answer."""
 
 ColumnKey = str | int | None
 """A table's column as the user chose it: by name, by position, or None if they chose none."""
@@ -50,6 +53,7 @@ class LeftOut(NamedTuple):
     message: str  # A sentence that names them and gives the reason. It has no full stop.
     files: Sequence[Path] = ()
     is_warning: bool = False  # Whether the user may well have meant them to be used.
+    is_test_split: bool = False
 
 
 def leave_out(files: Sequence[Path], reason: str, is_warning: bool = False) -> list[LeftOut]:
@@ -61,6 +65,12 @@ def leave_out(files: Sequence[Path], reason: str, is_warning: bool = False) -> l
         listing += ", ..."
     subject = "1 file is" if len(files) == 1 else f"{len(files):,} files are"
     return [LeftOut(f"{subject} left out ({listing}): {reason}", files, is_warning)]
+
+
+def leave_out_test_split(files: Sequence[Path]) -> list[LeftOut]:
+    """Return the entry for a test split that is not used, because there is a validation split."""
+    entries = leave_out(files, "the test split; `eval` measures it")
+    return [entry._replace(is_test_split=True) for entry in entries]
 
 
 def leave_out_columns(table: Path, names: Sequence[str]) -> list[LeftOut]:

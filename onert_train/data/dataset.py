@@ -53,6 +53,8 @@ class Contents:
     fetch: Callable[[Array], FetchedSamples] | None = None
     no_targets_reason: str = ""  # The error message if targets are needed and the files have none.
     left_out: Sequence[LeftOut] = ()
+    # Opens the test split, if the files hold one out beside their validation split.
+    open_test_split: Callable[[], "Contents"] | None = None
 
     def columns(self) -> list[Column]:
         columns = [column for _, column in (*self.inputs, *self.targets)]
@@ -144,13 +146,22 @@ class Dataset:
         """The user's validation data, or else the split that the files hold out."""
         return self.explicit_validation or self.contents.get().validation
 
+    def open_test_split(self) -> "Dataset | None":
+        """Return the test split that the files hold beside a validation split, if there is one."""
+        open_contents = self.contents.get().open_test_split
+        if open_contents is None:
+            return None
+        return replace(self, explicit_validation=None, contents=LazyContents(open_contents))
+
     def validation_for(self, settings: Settings) -> "Dataset | None":
         """Return the validation data, unless `--validation-split` takes its place."""
         return None if settings.validation_split else self.validation
 
-    def report_left_out(self, notifier: Notifier) -> None:
+    def report_left_out(self, notifier: Notifier, with_test_split: bool = True) -> None:
         """Name the files, rows and columns that are not used, also in the validation data."""
         for entry in self.contents.get().left_out:
+            if entry.is_test_split and not with_test_split:
+                continue
             report = notifier.warn if entry.is_warning else notifier.info
             report(f"{entry.message}.")
         if self.explicit_validation:

@@ -106,7 +106,7 @@ def find_class_names(column: Column) -> list[str]:
     """
     if column.dtype.kind not in "US":
         return []
-    names: list[str] = _factorize(column)[0].tolist()
+    names: list[str] = factorize_labels(column)[0].tolist()
     if not isinstance(column, ClassNameColumn):
         if _are_numbers(names):
             return []
@@ -151,7 +151,7 @@ def encode_labels(column: Column, names: Sequence[str]) -> Column:
     """Convert text labels to their indices among `names`, or to the numbers that they spell."""
     if column.dtype.kind not in "US":
         return column
-    labels, codes = _factorize(column)
+    labels, codes = factorize_labels(column)
     if not find_class_names(column) and not set(labels.tolist()) <= set(names):
         return ArrayColumn(_parse_numbers(column), column.origin, column.lines)
     matches = map(ClassIndex(names).find, labels.tolist())
@@ -165,7 +165,46 @@ def encode_labels(column: Column, names: Sequence[str]) -> Column:
     return ArrayColumn(indices, column.origin, column.lines)
 
 
-def _factorize(column: Column) -> tuple[Array, Array]:
+def replace_labels(
+    column: Column, names: Sequence[str], placeholder: str
+) -> tuple[Column, dict[str, Array]]:
+    """Return text labels without these names, and the rows that had each of them.
+
+    They are replaced by another label of the column, or by `placeholder` if it has no other.
+    """
+    labels, codes = factorize_labels(column)
+    is_replaced = np.isin(labels, names)
+    rows = {str(labels[i]): np.flatnonzero(codes == i) for i in np.flatnonzero(is_replaced)}
+    labels = np.where(is_replaced, next(iter(labels[~is_replaced]), placeholder), labels)
+    column_type = ClassNameColumn if isinstance(column, ClassNameColumn) else ArrayColumn
+    return column_type(labels[codes], column.origin, column.lines), rows
+
+
+def order_by_class(column: Column, class_names: Sequence[str]) -> Column:
+    """Return a table with a column per class in the order of `class_names`.
+
+    A class that the table lacks is 0 for all samples. Other columns are returned as they are.
+    """
+    if not (column.names and class_names) or list(column.names) == list(class_names):
+        return column
+    lookup = ClassIndex(class_names)
+    values = np.zeros((len(column), len(class_names)), column.dtype)
+    for name, labels in zip(column.names, column.read_all().T, strict=True):
+        index = lookup.find(name)
+        if index is not None:
+            values[:, index] = labels
+        elif labels.any():
+            raise DataError(
+                f"{column.origin} has the class '{name}', which the model lacks; give "
+                "--num-classes auto for a new head"
+            )
+    ordered = ArrayColumn(values, column.origin, column.lines)
+    ordered.names = class_names
+    ordered.paths = column.paths
+    return ordered
+
+
+def factorize_labels(column: Column) -> tuple[Array, Array]:
     """Return a column's sorted distinct labels, and each of its labels as an index among them.
 
     They are stripped and in Unicode NFC, unless they are exact class names.
@@ -187,7 +226,7 @@ def _factorize(column: Column) -> tuple[Array, Array]:
 
 
 def _parse_numbers(column: Column) -> Array:
-    labels, codes = _factorize(column)
+    labels, codes = factorize_labels(column)
     return np.asarray(labels.astype(np.float64)[codes])
 
 
@@ -208,7 +247,7 @@ def _require_consistent_spelling(column: Column, names: Sequence[str]) -> None:
         normalized = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
         other = spellings.setdefault(normalized, name)
         if other != name:
-            row = find_first_row(_factorize(column)[1] == list(names).index(other))
+            row = find_first_row(factorize_labels(column)[1] == list(names).index(other))
             raise DataError(
                 f"{column.locate(row)} has the class '{other}', and others have '{name}'; spell "
                 "each class one way"

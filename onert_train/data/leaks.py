@@ -48,7 +48,7 @@ def drop_leaked_files(training: Sampler, validation: Sampler, notifier: Notifier
 def _list_input_files(sampler: Sampler) -> list[Path]:
     """Return each sample's file, or nothing unless a file is its only input."""
     feeds = [feed for feed in sampler.inputs if not feed.is_constant]
-    if len(feeds) != 1 or not isinstance(feeds[0].column, FilesColumn):
+    if len(feeds) != 1 or not (isinstance(feeds[0].column, FilesColumn) and feeds[0].column.paths):
         return []
     return [feeds[0].column.paths[row] for row in sampler.rows.tolist()]
 

@@ -8,7 +8,15 @@ import numpy as np
 
 from ..errors import DataError
 from .audio.waveforms import AudioColumn
-from .base import SUPPORTED_DATA, DataFormat, DataKind, DataPath, Splits, leave_out
+from .base import (
+    SUPPORTED_DATA,
+    DataFormat,
+    DataKind,
+    DataPath,
+    Splits,
+    leave_out,
+    leave_out_test_split,
+)
 from .columns import ClassNameColumn, Column
 from .folders import (
     AUDIO,
@@ -61,7 +69,7 @@ class ClassFoldersFormat(DataFormat):
         left_out = list(splits.left_out)
         if "val" in by_split:
             test_files = _list_files_in(data, by_split.get("test", []))
-            left_out += leave_out(test_files, "the test split; `eval` measures it")
+            left_out += leave_out_test_split(test_files)
         if not folders.validation:
             return splits._replace(left_out=left_out)
         held_out = data.read_path(folders.validation[0])

@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import DataError
 from ..kernels.arrays import Array
 from ..random_streams import Stream
-from .base import LeftOut, leave_out
+from .base import LeftOut, leave_out_test_split
 
 # The spellings of each split. The first is its standard name.
 _TRAIN_NAMES = ("train", "training")
@@ -95,7 +95,7 @@ def assign_splits(splits: FilesBySplit) -> SplitFiles:
         return SplitFiles([path for paths in splits.values() for path in paths])
     test = splits.get("test", [])
     if validation := splits.get("val"):
-        left_out = leave_out(test, "the test split; `eval` measures it")
+        left_out = leave_out_test_split(test)
         return SplitFiles(training, validation, left_out=left_out)
     return SplitFiles(training, test, validates_on_test=bool(test))
 

@@ -23,9 +23,12 @@ from .arrays.numpy_files import open_array
 from .base import DataKind, FormatHints
 from .columns import ArrayColumn, Column, Constraint, NamedColumn, require_numeric
 from .dataset import Contents, DataOptions, Dataset, LabelSource, LazyContents
+from .folders import MEDIA_SUFFIXES, filter_by_suffix
+from .image.in_memory import InMemoryImageColumn, is_pillow_image
 from .indexable import Indexable, IndexableReader
 from .registry import open_files, open_path
 from .scaling import ChannelValues
+from .splits import find_split
 from .tabular.numeric_table import read_numbers
 from .tabular.records import TABLE_SUFFIXES
 from .text.corpus import make_corpus
@@ -78,7 +81,7 @@ class Data:
         sequence_length: int | None = None,
     ) -> None:
         _require_count("sequence_length", sequence_length)
-        self._inputs = _name_sources(_wrap_texts(inputs))
+        self._inputs = _name_sources(_wrap_samples(inputs))
         self._targets = [] if targets is None else _name_sources(_wrap_labels(targets))
         self._validation = validation
         self._sample_weights = sample_weights
@@ -261,10 +264,12 @@ def _is_chat(item: object) -> bool:
     return isinstance(item, Mapping)
 
 
-def _wrap_texts(inputs: Any) -> Sources:
-    """Turn a list of texts or chats into one column. Other inputs are returned as they are."""
+def _wrap_samples(inputs: Any) -> Sources:
+    """Turn a list of texts, chats or PIL images into one column, and leave other inputs alone."""
     is_list = isinstance(inputs, list | tuple | np.ndarray) and getattr(inputs, "ndim", 1) == 1
     if is_list and len(inputs):
+        if all(map(is_pillow_image, inputs)):
+            return InMemoryImageColumn(inputs)
         if all(map(_is_chat, inputs)):
             return make_corpus(inputs, "the list of chats")
         if all(isinstance(item, str) for item in inputs) and any(map(_is_plain_text, inputs)):
@@ -342,6 +347,15 @@ def _open_samples(samples: IndexableReader, kind: DataKind) -> Contents:
     return Contents(inputs, targets, fetch=samples.fetch)
 
 
+def _open_test_split(root: Path | list[Path], files: list[Path], hints: FormatHints) -> Contents:
+    """Open a test split's own file or folder or, if it has none, its samples without targets."""
+    common = Path(os.path.commonpath(files))
+    named = [path for path in (common, *common.parents) if find_split(path.stem) == "test"]
+    if isinstance(root, Path) and named and root in named[0].parents:
+        return _open_path(named[0], hints, hints.expected)
+    return _open_path(filter_by_suffix(files, MEDIA_SUFFIXES) or files, hints, None)
+
+
 def _open_path(path: Path | list[Path], hints: FormatHints, kind: DataKind) -> Contents:
     if not path:
         raise DataError("the list of files is empty")
@@ -352,7 +366,9 @@ def _open_path(path: Path | list[Path], hints: FormatHints, kind: DataKind) -> C
     if splits.validation:
         validation = Data(*splits.validation).load(kind)
         validation.contents.get()  # Record its files' times now, so that `is_stale` sees changes.
+    test_files = [file for entry in splits.left_out if entry.is_test_split for file in entry.files]
     return Contents(
+        open_test_split=partial(_open_test_split, path, test_files, hints) if test_files else None,
         inputs=[NamedColumn(None, inputs)],
         targets=[NamedColumn(None, column) for column in targets],
         validation=validation,

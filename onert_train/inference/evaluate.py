@@ -1,62 +1,122 @@
 """Evaluates a model on a dataset."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
+from ..data.dataset import Dataset
 from ..data.leaks import drop_leaked_files
 from ..data.sampler import Sampler
+from ..errors import SettingsError
 from ..runtime.executable import Executable
 from ..tasks.base import TaskContext
 from ..tasks.bound_task import BoundTask
 from ..tasks.distillation.compatibility import inherit_teacher_metadata
 from ..tasks.distillation.teacher import LABELS, open_teacher, strip_teacher_weights
 from ..tasks.distillation.wrapper import find_labelled_dataset
-from ..tasks.metrics.results import Evaluation
+from ..tasks.generation import CheckedAnswer
+from ..tasks.metrics.definitions import EXACT_MATCH
+from ..tasks.metrics.results import Evaluation, Mistake
 from ..tasks.selection import select_task
 from ..training.config import Hardware
 from ..training.measurement import measure
 from ..training.results import Observer
 
 
+class BoundModel:
+    """A model that is compiled for evaluation, with its task and the dataset's samples."""
+
+    def __init__(self, context: TaskContext, observer: Observer) -> None:
+        settings = context.settings
+        teacher = None
+        # With both labels and a teacher, the labels are the targets.
+        if settings.teacher and find_labelled_dataset(context) is context.dataset:
+            context.notifier.info(
+                f"The model is evaluated on the labels. Give --loss-weight {LABELS}=0 to compare "
+                "it with the teacher."
+            )
+            context = replace(context, settings=strip_teacher_weights(settings))
+        elif teacher := open_teacher(context.state, settings):
+            context = context.with_state(
+                inherit_teacher_metadata(context.state, teacher, context.dataset)
+            )
+        # Binding chooses the preprocessing, losses and metrics. The sampler holds the samples.
+        self.task, self.sampler = select_task(context, teacher).bind(context)
+        takes_min_score = any(objective.takes_min_score for objective in self.task.objectives)
+        if context.min_score is not None and not takes_min_score:
+            raise SettingsError("--min-score is for classifiers and detectors")
+        context.dataset.report_left_out(context.notifier)
+        self.hardware = Hardware.from_settings(settings)
+        limits = self.hardware.make_limits(settings.batch_size)
+        self.executable = Executable(context.state.graph, self.task.ports, self.sampler, limits)
+        self.report_progress = partial(observer.on_progress, "Evaluating")
+        self._context = context
+        self._observer = observer
+
+    def select_samples(self, task: BoundTask, sampler: Sampler) -> Sampler:
+        """Return the samples that count, after checking them."""
+        sampler = task.drop_ignored_samples(sampler, self._context.notifier)
+        sampler.inspect(self._context.notifier)
+        return sampler
+
+    def check_answers(
+        self, task: BoundTask, dataset: Dataset, sampler: Sampler, in_full: bool
+    ) -> list[CheckedAnswer]:
+        """Return a language model's generated answers, or nothing for any other model."""
+        self.executable.free_arenas()
+        answers = []
+        for answer in task.iterate_answers(dataset, sampler, self._context.settings, in_full):
+            answers.append(answer)
+            self._observer.on_progress("Generating", answer.position + 1, len(sampler))
+        return answers
+
+
 def evaluate(
     context: TaskContext, observer: Observer, top_k: int, list_mistakes: bool = False
 ) -> Iterator[Evaluation]:
     """Yield the evaluation of the dataset, and then that of its validation split if it has one."""
-    settings, notifier = context.settings, context.notifier
-    teacher = None
-    # With both labels and a teacher, the labels are the targets.
-    if settings.teacher and find_labelled_dataset(context) is context.dataset:
-        notifier.info(
-            f"The model is evaluated on the labels. Give --loss-weight {LABELS}=0 to compare it "
-            "with the teacher."
-        )
-        context = replace(context, settings=strip_teacher_weights(settings))
-    elif teacher := open_teacher(context.state, settings):
-        context = context.with_state(
-            inherit_teacher_metadata(context.state, teacher, context.dataset)
-        )
-    # Binding chooses the preprocessing, losses and metrics. The sampler holds the samples.
-    task, sampler = select_task(context, teacher).bind(context)
-    context.dataset.report_left_out(notifier)
-    hardware = Hardware.from_settings(settings)
-    limits = hardware.make_limits(settings.batch_size)
-    executable = Executable(context.state.graph, task.ports, sampler, limits)
-    report_progress = partial(observer.on_progress, "Evaluating")
+    model = BoundModel(context, observer)
 
-    def evaluate_samples(task: BoundTask, sampler: Sampler) -> tuple[Evaluation, Sampler]:
+    def evaluate_samples(task: BoundTask, dataset: Dataset, sampler: Sampler) -> Evaluation:
         scoring = task.make_scoring(top_k, analyze_errors=list_mistakes)
-        sampler = task.drop_ignored_samples(sampler, notifier)
-        sampler.inspect(notifier)
+        cluster = model.hardware.cluster
         evaluation = measure(
-            executable, scoring, sampler, hardware.cluster, report_progress, list_mistakes
+            model.executable, scoring, sampler, cluster, model.report_progress, list_mistakes
         )
-        return evaluation, sampler
+        answers = model.check_answers(task, dataset, sampler, list_mistakes)
+        if evaluation.mistakes is not None:
+            mistakes = describe_wrong_answers(evaluation.mistakes, answers, sampler)
+            evaluation = replace(evaluation, mistakes=mistakes)
+        return with_exact_match(evaluation, [answer.is_correct for answer in answers])
 
-    evaluation, sampler = evaluate_samples(task, sampler)
-    yield evaluation
+    sampler = model.select_samples(model.task, model.sampler)
+    yield evaluate_samples(model.task, context.dataset, sampler)
     if validation := context.dataset.validation:
-        task = task.evaluation_task
-        held_out = drop_leaked_files(sampler, task.bind_dataset(validation), notifier)
-        evaluation, _ = evaluate_samples(task, held_out)
-        yield evaluation
+        task = model.task.evaluation_task
+        held_out = drop_leaked_files(sampler, task.bind_dataset(validation), context.notifier)
+        yield evaluate_samples(task, validation, model.select_samples(task, held_out))
+
+
+def with_exact_match(evaluation: Evaluation, is_correct: Sequence[bool]) -> Evaluation:
+    """Add the share of correct answers to a language model's evaluation, if it has answers."""
+    if not len(is_correct):
+        return evaluation
+    (output,) = evaluation.outputs
+    metrics = {EXACT_MATCH: float(np.mean(is_correct)), **(output.metrics or {})}
+    return replace(evaluation, outputs=[replace(output, metrics=metrics)])
+
+
+def describe_wrong_answers(
+    mistakes: Sequence[Mistake], answers: Sequence[CheckedAnswer], sampler: Sampler
+) -> Sequence[Mistake]:
+    """Keep only the wrong answers among a language model's samples, if it has answers."""
+    if not answers:
+        return mistakes
+    wrong = {int(sampler.rows[a.position]): a for a in answers if not a.is_correct}
+    return [
+        replace(mistake, expected=answer.expected, found=answer.found, text=answer.prompt)
+        for mistake in mistakes
+        if (answer := wrong.get(mistake.row))
+    ]

@@ -10,6 +10,7 @@ from ..data.columns import Column, FilesColumn
 from ..data.feed import BatchIndex, Feed
 from ..data.ports import Ports
 from ..data.sampler import Sampler
+from ..errors import SettingsError
 from ..kernels.arrays import Array
 from ..runtime.executable import Executable
 from ..runtime.limits import ResourceLimits
@@ -36,16 +37,13 @@ _MAX_OUTPUT_BYTES = 4 << 20  # Under a memory budget, batches shrink until their
 
 
 def predict(
-    context: TaskContext,
-    observer: Observer,
-    min_score: float | None = None,
-    max_samples: int | None = None,
+    context: TaskContext, observer: Observer, max_samples: int | None = None
 ) -> Predictions:
     """Return the results of `iterate_predictions` for all samples at once."""
     results = Predictions()
     samples: list[str] = []
     answers: list[Sequence[Prediction]] = []
-    for batch in iterate_predictions(context, observer, min_score, max_samples):
+    for batch in iterate_predictions(context, observer, max_samples):
         if not results:
             results.extend(
                 np.empty((batch.total, *a.shape[1:]), a.dtype) for a in batch.predictions
@@ -63,7 +61,6 @@ def predict(
 def iterate_predictions(
     context: TaskContext,
     observer: Observer,
-    min_score: float | None = None,
     max_samples: int | None = None,
 ) -> Iterator[PredictionBatch]:
     """Yield the model's outputs, and each sample's predictions if a task can make them.
@@ -74,11 +71,17 @@ def iterate_predictions(
     tasks = [task for task in iterate_tasks() if task.matches_prediction(context)]
     for task in tasks:
         if (batches := task.predict_batches(context)) is not None:
-            yield from batches
+            for predictions in batches:
+                yield predictions
+                observer.on_progress("Predicting", predictions.rows.stop, predictions.total)
             return
+    if context.max_tokens is not None:
+        raise SettingsError("--max-tokens is for language models")
 
     outputs = context.state.find_loss_tensors(context.settings.loss_at)
-    ports, sampler, feed, postprocessor = _bind(context, tasks, outputs, min_score)
+    ports, sampler, feed, postprocessor = _bind(context, tasks, outputs)
+    if context.min_score is not None and not (postprocessor and postprocessor.takes_min_score):
+        raise SettingsError("--min-score is for classifiers and detectors")
     release_unused_memory(context.state)
     if max_samples:
         sampler = sampler.subset(np.array(spread_positions(len(sampler), max_samples)))
@@ -86,7 +89,7 @@ def iterate_predictions(
     executable = Executable(context.state.graph, ports, sampler, limits)
     done = 0
     for batch in executable.iterate_batches(sampler, sampler.rows):
-        flat_outputs = zip(_run_batch(executable, sampler, batch), ports.outputs, strict=True)
+        flat_outputs = zip(run_batch(executable, sampler, batch), ports.outputs, strict=True)
         arrays = [flat.reshape(len(flat), *port.sample_shape) for flat, port in flat_outputs]
         results = Predictions(arrays[: len(outputs)])
         if feed:
@@ -101,7 +104,7 @@ def iterate_predictions(
 
 
 def _bind(
-    context: TaskContext, tasks: Sequence[Task], outputs: Sequence[int], min_score: float | None
+    context: TaskContext, tasks: Sequence[Task], outputs: Sequence[int]
 ) -> tuple[Ports, Sampler, Feed | None, Postprocessor | None]:
     """Return the model's ports, the samples, the feed that names them, and their postprocessor.
 
@@ -119,7 +122,7 @@ def _bind(
     feed = next((feed for feed in sampler.inputs if feed.column.texts), sampler.inputs[0])
     producers = inputs.program.producers()
     heads = [find_output_head(producers, value) for value in inputs.program.outputs]
-    io = PredictionIO(inputs.ports, heads, feed, min_score)
+    io = PredictionIO(inputs.ports, heads, feed)
     candidates = (task.make_postprocessor(context, io) for task in tasks)
     return inputs.ports, sampler, feed, next(filter(None, candidates), None)
 
@@ -144,7 +147,7 @@ def _name_samples(column: Column, rows: Array) -> list[str]:
     return [column.texts[row] for row in rows.tolist()] if column.texts else []
 
 
-def _run_batch(executable: Executable, sampler: Sampler, batch: BatchIndex) -> list[Array]:
+def run_batch(executable: Executable, sampler: Sampler, batch: BatchIndex) -> list[Array]:
     """Return the outputs. A long recording's are the mean, or a vote, over its windows."""
     if sampler.part_counts is None:
         return executable.run(sampler, batch)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from ..analysis.model_info import ModelInfo
 from ..data.base import DataKind
@@ -12,7 +12,7 @@ from ..data.dataset import Dataset
 from ..data.sampler import Sampler
 from ..errors import SettingsError
 from ..messages import SILENT, Notifier
-from ..settings import Settings, flag_for, list_non_default
+from ..settings import Settings, flag_for, list_non_default, require_number
 from ..state import ModelState
 from .bound_task import BoundTask
 from .defaults import TaskDefaults
@@ -22,6 +22,8 @@ from .outputs.class_names import extend_with_added_classes
 from .outputs.head_size import resize_head
 from .prediction import AnnotationReader, Postprocessor, PredictionBatch, PredictionIO
 from .registry import get_task
+
+Purpose = Literal["train", "evaluate", "compare", "predict"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +35,12 @@ class TaskContext:
     settings: Settings
     notifier: Notifier = SILENT
     synthetic_samples: int = 0  # Above 0 in a smoke run, which draws this many random samples.
+    purpose: Purpose = "train"
+    min_score: float | None = None  # The user's threshold for classes and boxes.
+    max_tokens: int | None = None  # The user's limit for a generated answer.
+
+    def __post_init__(self) -> None:
+        require_number("min_score", self.min_score, lambda value: 0 <= value <= 1, "from 0 to 1")
 
     @property
     def state(self) -> ModelState:
@@ -83,6 +91,7 @@ class Task:
     name: ClassVar[str]  # The value of `--task`.
     defaults: ClassVar[TaskDefaults] = TaskDefaults()
     needs_targets: ClassVar[bool] = True
+    prediction_data_kind: ClassVar[DataKind] = None  # If `predict` reads files in another way.
     predicts_classes: ClassVar[bool] = False  # Whether its outputs are class scores.
     loss_unit: ClassVar[str] = "sample"  # What the loss is a mean over.
     # The `Settings` fields that it refuses, and the words that follow the flag in the message.

@@ -6,7 +6,7 @@ it. A `Field` is the key of a feed.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any, ClassVar
@@ -24,7 +24,7 @@ from ..messages import Notifier
 from ..settings import ClassWeights, LossChoice, Settings
 from ..state import ModelState
 from .defaults import TaskDefaults
-from .generation import GenerationExample
+from .generation import CheckedAnswer, GenerationExample
 from .inputs.pipeline import InputPipeline
 from .losses.builtin import BuiltInLoss
 from .objective import Feeds, Objective
@@ -227,6 +227,10 @@ class BoundTask:
             raise SettingsError("--class-weights needs class labels and a built-in loss")
         return replace(self, objectives=objectives)
 
+    def with_balanced_metrics(self) -> "BoundTask":
+        """Return this task with main metrics in which all classes count the same."""
+        return replace(self, objectives=[o.with_balanced_metrics() for o in self.objectives])
+
     def compute_loss_of_zeros(self, sampler: Sampler) -> float:
         """Return the loss of outputs that are all zero: as logits, a uniform guess.
 
@@ -241,6 +245,15 @@ class BoundTask:
             values = objective.loss.compute([zeros], targets, [gradient])
             total += objective.weight * float(values.mean())
         return total / len(sampler)
+
+    def iterate_answers(
+        self, dataset: Dataset, sampler: Sampler, settings: Settings, in_full: bool
+    ) -> Iterator[CheckedAnswer]:
+        """Yield the model's generated answer to each sample that has an expected one, if it can.
+
+        Unless `in_full` is set, a wrong answer ends where it first differs.
+        """
+        return iter(())
 
     def generate_examples(
         self,

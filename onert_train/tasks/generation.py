@@ -77,3 +77,17 @@ class GenerationExample(NamedTuple):
     target: str  # Empty for plain text.
     before: str
     after: str
+
+
+class CheckedAnswer(NamedTuple):
+    """A model's answer to one sample, with the one that the data has."""
+
+    position: int  # Among the evaluated samples.
+    prompt: str  # For a chat, only the last message before the answer.
+    expected: str
+    found: str
+
+    @property
+    def is_correct(self) -> bool:
+        """Whether the answers are equal, apart from spaces around them."""
+        return self.expected.strip() == self.found.strip()

@@ -58,6 +58,16 @@ class Objective:
         return False
 
     @property
+    def takes_class_weights(self) -> bool:
+        """Whether each sample has one class, with a loss that can weigh the classes."""
+        return False
+
+    @property
+    def takes_min_score(self) -> bool:
+        """Whether its metrics or mistakes depend on `--min-score`."""
+        return False
+
+    @property
     def label_output(self) -> int:
         """The output under which the model's file stores the class names."""
         return self.ports[0].index
@@ -104,6 +114,10 @@ class Objective:
         self, sampler: Sampler, label_smoothing: float, class_weights: ClassWeights
     ) -> Self:
         """Return the objective for training steps. Validation keeps the plain loss."""
+        return self
+
+    def with_balanced_metrics(self) -> Self:
+        """Return the objective with a main metric in which all classes count the same."""
         return self
 
     def compute_baseline_loss(self, sampler: Sampler) -> float | None:

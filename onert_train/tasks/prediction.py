@@ -94,7 +94,8 @@ class PredictionBatch(NamedTuple):
 
     @property
     def rows(self) -> range:
-        return range(self.first_row, self.first_row + len(self.predictions[0]))
+        count = len(self.predictions.answers) or len(self.predictions[0])
+        return range(self.first_row, self.first_row + count)
 
 
 class PredictionIO(NamedTuple):
@@ -103,7 +104,6 @@ class PredictionIO(NamedTuple):
     ports: Ports
     heads: Sequence[OutputHead]  # The last operators before each output.
     feed: Feed  # The input that names the samples: the texts if there are any, or else the first.
-    min_score: float | None  # The user's `--min-score`.
 
 
 class Postprocessor(NamedTuple):
@@ -112,6 +112,7 @@ class Postprocessor(NamedTuple):
     format: PredictionFormat
     # Takes one sample's outputs, and its index in the dataset.
     process: Callable[[Sequence[Array], int], list[Prediction]]
+    takes_min_score: bool = False
 
 
 AnnotationReader = Callable[[int], list[Prediction]]

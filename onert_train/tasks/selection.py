@@ -11,7 +11,7 @@ from ..errors import DataError
 from ..messages import SILENT, Notifier
 from ..settings import DEFAULT_BATCH_SIZE, Settings
 from ..state import ModelState
-from .base import Task, TaskContext
+from .base import Purpose, Task, TaskContext
 from .distillation.teacher import Teacher
 from .distillation.wrapper import Distillation, find_labelled_dataset
 from .generation import TextGenerator
@@ -20,7 +20,9 @@ from .registry import get_task, iterate_tasks
 _SMOKE_BATCHES = 2
 
 
-def load_dataset(model: ModelInfo, data: Data, settings: Settings) -> Dataset:
+def load_dataset(
+    model: ModelInfo, data: Data, settings: Settings, purpose: Purpose = "train"
+) -> Dataset:
     """Load the data as the kind that the model suggests, since files can fit several formats."""
     if settings.task:
         get_task(settings.task)  # Refuses an unknown name.
@@ -31,16 +33,24 @@ def load_dataset(model: ModelInfo, data: Data, settings: Settings) -> Dataset:
         input_kind = "audio"
     for task in iterate_tasks():
         if kind := task.choose_data_kind(model, settings, input_kind):
+            if purpose == "predict":
+                kind = task.prediction_data_kind or kind
             return data.load(kind)
     return data.load(input_kind)
 
 
 def make_context(
-    state: ModelState, data: Data, settings: Settings, notifier: Notifier = SILENT
+    state: ModelState,
+    data: Data,
+    settings: Settings,
+    notifier: Notifier = SILENT,
+    purpose: Purpose = "train",
+    min_score: float | None = None,
 ) -> TaskContext:
     """Return the context for a run of this model on this data. The data is read lazily."""
     model = ModelInfo(state)
-    return TaskContext(model, load_dataset(model, data, settings), settings, notifier)
+    dataset = load_dataset(model, data, settings, purpose)
+    return TaskContext(model, dataset, settings, notifier, purpose=purpose, min_score=min_score)
 
 
 def count_synthetic_samples(context: TaskContext) -> int:

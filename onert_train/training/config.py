@@ -127,7 +127,7 @@ def resolve_config(settings: Settings) -> RunConfig:
         low_res_epochs=settings.low_res_epochs or 0,
         reduction=settings.reduction,
         label_smoothing=settings.label_smoothing or 0.0,
-        class_weights=settings.class_weights,
+        class_weights=None if settings.class_weights == "none" else settings.class_weights,
         precision=settings.precision or "float32",
         quantize=settings.quantize,
         early_stop=settings.early_stop,

@@ -4,7 +4,7 @@ A `Scoring` appends the losses and metrics to the compiled model, and keeps thei
 one flat array, the `sums`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -21,6 +21,22 @@ ProgressReport = Callable[[int, int], None]
 """Is called with the number of samples done, and their total."""
 
 
+def iterate_rows(
+    executable: Executable, scoring: Scoring, sampler: Sampler
+) -> Iterator[tuple[Array, Sequence[Array]]]:
+    """Yield each batch's dataset rows, and for each objective the losses and metrics by sample."""
+    for batch in executable.iterate_batches(sampler, sampler.rows):
+        if sampler.part_counts is None:
+            # For each loss, the factor on each sample's gradient. No gradient is needed here.
+            no_gradient = [np.zeros(len(batch.rows))] * len(scoring.loss_weights)
+            yield batch.rows, executable.run(sampler, batch, scoring, no_gradient)
+        else:  # Long recordings run window by window, and are then scored as a whole.
+            tail = LossInputsTail(scoring)
+            windows = executable.run_in_parts(sampler.with_rows(batch.rows), tail)
+            counts = sampler.part_counts[batch.rows]
+            yield batch.rows, scoring.score_windows(windows, counts, sampler, batch)
+
+
 def sum_scores(
     executable: Executable,
     scoring: Scoring,
@@ -33,21 +49,10 @@ def sum_scores(
     sums = scoring.make_sums(len(sampler))
     done = 0
     with executable.limit_threads():
-        for batch in executable.iterate_batches(sampler, sampler.rows[positions]):
-            if sampler.part_counts is None:
-                # For each loss, the factor on each sample's gradient. No gradient is needed here.
-                no_gradient = [np.zeros(len(batch.rows))] * len(scoring.loss_weights)
-                results = executable.run(sampler, batch, scoring, no_gradient)
-            else:  # Long recordings run window by window, and are then scored as a whole.
-                windows = executable.run_in_parts(
-                    sampler.with_rows(batch.rows), LossInputsTail(scoring)
-                )
-                results = scoring.score_windows(
-                    windows, sampler.part_counts[batch.rows], sampler, batch
-                )
-            batch_positions = positions[done : done + len(batch.rows)]
-            scoring.accumulate(sums, results, sampler.get_weights(batch.rows), batch_positions)
-            done += len(batch.rows)
+        for rows, results in iterate_rows(executable, scoring, sampler.subset(positions)):
+            batch_positions = positions[done : done + len(rows)]
+            scoring.accumulate(sums, results, sampler.get_weights(rows), batch_positions)
+            done += len(rows)
             if report_progress:
                 report_progress(done, len(positions))
     cluster.all_reduce(sums)

@@ -106,6 +106,9 @@ def _apply_settings(
     settings = replace(context.settings, **{**setup.task_settings, **chosen}, time_budget=None)
     context = replace(context.with_state(setup.state), notifier=SILENT)
     setup = replace(setup, recipe_settings=chosen)
+    if settings.class_weights == "balanced":
+        # The plain accuracy would favour the epochs that neglect rare classes.
+        setup = replace(setup, task=setup.task.with_balanced_metrics())
     if "train_last" in chosen:
         setup = replace(setup, trainable=select_trainable(context, setup.task, settings))
     if settings.low_res_epochs and settings.epochs != 0:

@@ -109,6 +109,10 @@ class Observer:
     def on_epoch(self, epoch: Epoch) -> None:
         """Called after each epoch. A resumed run first calls it for the checkpoint's epochs."""
 
+    def should_finish(self) -> bool:
+        """Return True to make the epoch that has just ended the last. `fit` returns as usual."""
+        return False
+
     def should_stop(self) -> bool:
         """Return True to make `fit` save its checkpoint and raise KeyboardInterrupt."""
         return False

@@ -47,6 +47,20 @@ def match_operations(graph: Graph, patterns: Sequence[str]) -> set[Operation]:
     return operations
 
 
+def translate_patterns(source: Graph, converted: Graph, patterns: Sequence[str]) -> Sequence[str]:
+    """Return patterns that select in `converted` the operators that they select in `source`.
+
+    A conversion may add and remove Quantize and Dequantize operators, which shifts the indices.
+    """
+    indices = []
+    for operation in match_operations(source, patterns):
+        position = [op for op in source.operations if op.kind == operation.kind].index(operation)
+        same_kind = [op for op in converted.operations if op.kind == operation.kind]
+        if position < len(same_kind):
+            indices.append(same_kind[position].index)
+    return [",".join(map(str, sorted(indices)))] if indices else patterns
+
+
 def select_operations(
     graph: Graph, parameters: Sequence[Parameter], outputs: Sequence[int], selection: LayerSelection
 ) -> set[Operation]:

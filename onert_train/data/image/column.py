@@ -1,7 +1,9 @@
 """A column of image files, and the input shapes of a model that can take images."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -33,8 +35,17 @@ class ImageColumn(FilesColumn):
         super().__init__(origin, paths)
         # Most headers are equal, and sharing one object among them saves memory.
         shared: dict[ImageHeader, ImageHeader] = {}
-        self._headers = [shared.setdefault(item, item) for item in map(ImageHeader.read, paths)]
+        headers = map(self._read_header, range(len(paths)))
+        self._headers = [shared.setdefault(header, header) for header in headers]
         self.resident_bytes += _PILLOW_BYTES
+
+    def open(self, row: int) -> AbstractContextManager[Any]:
+        """Open a sample as a Pillow image, which decoding may change."""
+        return open_image(self.paths[row])
+
+    def _read_header(self, row: int) -> ImageHeader:
+        with self.open(row) as image:
+            return ImageHeader.of(image)
 
     def get_upright_size(self, row: int) -> tuple[int, int]:
         """Return an image's width and height as a viewer shows it."""
@@ -59,7 +70,7 @@ class ImageColumn(FilesColumn):
         """
         channels = shape[2]
         fill = (fill_level, fill_level, fill_level, 255)[:channels]
-        with open_image(self.paths[row]) as file:
+        with self.open(row) as file:
             image = decode_image(file, _MODE_BY_CHANNELS[channels], _get_min_decoded_side(shape))
             image = crop_and_resize(image, shape, window, fill, interpolation)
         return np.asarray(image).reshape(shape)
@@ -82,7 +93,7 @@ class ImageColumn(FilesColumn):
         for row in rows[:: len(rows) // MAX_BRIGHTNESS_CHECKS + 1]:
             if 0 < self.load(row, (64, 64, 1)).max() < MIN_PEAK_BRIGHTNESS:
                 notifier.warn(
-                    f"{self.paths[row]} is nearly black, since it uses only the lowest "
+                    f"{self.locate(row)} is nearly black, since it uses only the lowest "
                     "of its bits. Save such images with 8 bits, or with white as 65,535."
                 )
                 return

@@ -74,20 +74,17 @@ class ImageHeader(NamedTuple):
     is_progressive: bool
 
     @classmethod
-    def read(cls, path: Path) -> "ImageHeader":
-        with open_image(path) as image:
-            is_plain = not (_may_have_orientation(image) or image.has_transparency_data)
-            upright_size = ImageGeometry.of(image).upright_size
-            is_progressive = bool(image.info.get("progressive"))
-            return cls(
-                image.width,
-                image.height,
-                image.mode,
-                image.format,
-                is_plain,
-                upright_size,
-                is_progressive,
-            )
+    def of(cls, image: Any) -> "ImageHeader":
+        """Return the header of an open Pillow image."""
+        return cls(
+            image.width,
+            image.height,
+            image.mode,
+            image.format,
+            is_upright_and_opaque=not (_may_have_orientation(image) or image.has_transparency_data),
+            upright_size=ImageGeometry.of(image).upright_size,
+            is_progressive=bool(image.info.get("progressive")),
+        )
 
     @property
     def has_high_bit_depth(self) -> bool:

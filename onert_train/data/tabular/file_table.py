@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ...errors import DataError
-from ..base import DataFormat, DataPath, Splits, leave_out_columns
+from ..base import TEXT_KINDS, DataFormat, DataPath, Splits, leave_out_columns
 from ..columns import ArrayColumn
 from ..folders import list_files, normalize_name
 from ..media import open_media_files
@@ -31,7 +31,7 @@ class FileTableFormat(DataFormat):
     """A CSV file with a column of file names, which are relative to its folder or lie below it."""
 
     def matches(self, data: DataPath) -> bool:
-        is_for_texts = data.hints.expected in ("text", "corpus") or data.hints.text_column
+        is_for_texts = data.hints.expected in TEXT_KINDS or data.hints.text_column
         if data.is_folder or data.suffix not in CSV_SUFFIXES or is_for_texts:
             return False
         rows = sniff_rows(data.path)
@@ -75,6 +75,8 @@ class FileTableFormat(DataFormat):
         values = _read_numbers(table, target_positions)
         targets = ArrayColumn(values, str(data.path), table.list_lines())
         targets.paths = [data.path]
+        if table.header and np.isin(values, (0, 1)).all():  # A column per class.
+            targets.names = [table.header[i].strip() for i in target_positions]
         return splits._replace(train=[inputs, targets])
 
 

@@ -76,6 +76,24 @@ def parse_document(record: object, text_key: str | None) -> Document:
     raise DataError(f"has {_list_filled_keys(fields)}, but needs messages; {FLAT_FORMS}")
 
 
+def parse_prompt(record: object, text_key: str | None) -> Chat:
+    """Return the chat that a record asks the model to continue, without any final answer."""
+    if isinstance(record, str):
+        return Chat(parse_messages(record) if record.strip() else [])
+    fields = get_fields(record) if isinstance(record, Mapping) else {"messages": record}
+    keys = (text_key.casefold(),) if text_key else (*CHAT_KEYS, *PROMPT_KEYS, "text")
+    parts = [fields[key] for key in keys if fields.get(key, "") != ""]
+    if not parts:
+        wanted = text_key or "messages, a prompt or a text"
+        raise DataError(f"has {_list_filled_keys(fields)}, but needs {wanted}")
+    if len(parts) > 1 and "text" in fields:
+        parts.pop()
+    messages = _join_prompts(parts)
+    if len(messages) > 1 and messages[-1]["role"] == "assistant":
+        messages.pop()
+    return Chat(_with_system_prompt(messages, fields), parse_tools(fields.get("tools")))
+
+
 def find_used_keys(fields: Mapping[str, Any]) -> set[str]:
     """Return the keys of a record that `parse_document` reads, if it is given no `text_key`."""
     chat_keys = [key for key in CHAT_KEYS if key in fields]
@@ -123,19 +141,28 @@ def _parse_message(fields: dict[str, Any]) -> Message:
 
 def _join_prompts_and_answer(prompts: Sequence[object], answer: object) -> list[Message]:
     """Return a chat from a prompt and its answer. Each may be text, or a list of messages."""
-    if isinstance(prompts[0], list):
-        messages = parse_messages(prompts[0])
-    else:
-        messages = parse_messages("\n\n".join(map(_parse_text, prompts)))
     if not isinstance(answer, list):
         answer = [{"role": "assistant", "content": answer}]
-    return messages + parse_messages(answer)
+    return _join_prompts(prompts) + parse_messages(answer)
+
+
+def _join_prompts(prompts: Sequence[object]) -> list[Message]:
+    """Return a list of messages as it is, or else all the texts as one message of the user."""
+    if isinstance(prompts[0], list):
+        return parse_messages(prompts[0])
+    return parse_messages("\n\n".join(map(_parse_text, prompts)))
+
+
+def _with_system_prompt(messages: list[Message], fields: Mapping[str, Any]) -> list[Message]:
+    """Return the messages after the record's system prompt, unless they have their own."""
+    if fields.get("system") and messages[0]["role"] != "system":
+        return [{"role": "system", "content": _parse_text(fields["system"])}, *messages]
+    return messages
 
 
 def _complete_chat(messages: list[Message], fields: Mapping[str, Any]) -> Chat:
     """Add the record's system prompt and tools, and check that its messages can be trained on."""
-    if fields.get("system") and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": _parse_text(fields["system"])})
+    messages = _with_system_prompt(messages, fields)
     if fields.get("history") or any(message.get("weight", 1) != 1 for message in messages):
         raise DataError("has a history or a weight, which are not supported; give plain messages")
     answers = [message for message in messages[1:] if message["role"] == "assistant"]

@@ -29,6 +29,7 @@ from .chats import (
     find_used_keys,
     get_fields,
     parse_document,
+    parse_prompt,
 )
 
 PLAIN_TEXT_SUFFIXES = (".txt", ".md", ".text")
@@ -68,10 +69,10 @@ class Corpus(Column):
 
 
 class CorpusFormat(DataFormat):
-    """Texts or chats for a language model: a text, JSON or CSV file, or a folder of files."""
+    """Texts, chats or prompts for a language model: a text, JSON or CSV file, or a folder."""
 
     def matches(self, data: DataPath) -> bool:
-        if data.hints.expected != "corpus" or _may_hold_token_ids(data):
+        if data.hints.expected not in ("corpus", "prompts") or _may_hold_token_ids(data):
             return False
         return data.is_folder or not has_unsupported_suffix(data.path)
 
@@ -86,13 +87,13 @@ class CorpusFormat(DataFormat):
         return Splits(corpora[:1], corpora[1:], left_out=left_out)
 
 
-def make_corpus(records: Iterable[object], origin: str) -> Corpus:
+def make_corpus(records: Iterable[object], origin: str, are_prompts: bool = False) -> Corpus:
     """Return a corpus of Python objects: strings, records, or lists of messages."""
     documents = []
     locations = PackedList[str]()
     for index, record in enumerate(records):
         location = f"{origin}, item {index}"
-        if document := _parse_record(record, location, text_key=None):
+        if document := _parse_record(record, location, None, are_prompts):
             documents.append(document)
             locations.append(location)
     return Corpus(documents, locations, origin)
@@ -171,6 +172,7 @@ def _read_corpus(
 
     With a label column, each label is its text's answer.
     """
+    are_prompts = hints.expected == "prompts"
     text_key = None if hints.text_column is None else str(hints.text_column)
     label_key = None if hints.label_column is None else str(hints.label_column)
     chosen_keys = {(text_key or "text").casefold(), (label_key or "").casefold()}
@@ -186,10 +188,12 @@ def _read_corpus(
                 record = {key: value for key, value in fields.items() if key not in ignored_keys}
                 used_keys = chosen_keys if hints.selects_columns else find_used_keys(record)
                 filled_keys = (key for key, value in record.items() if key and value != "")
-                unused_keys |= dict.fromkeys(key for key in filled_keys if key not in used_keys)
+                if not are_prompts:
+                    unused_keys |= dict.fromkeys(k for k in filled_keys if k not in used_keys)
             if label_key is not None:
                 record = _convert_to_prompt_record(record, text_key or "text", label_key, location)
-            if document := _parse_record(record, location, None if label_key else text_key):
+            key = None if label_key else text_key
+            if document := _parse_record(record, location, key, are_prompts):
                 documents.append(document)
                 locations.append(location)
             else:
@@ -217,21 +221,27 @@ def _convert_to_prompt_record(
     return {"prompt": fields[text_key.casefold()], "completion": fields[label_key.casefold()]}
 
 
-def _parse_record(record: object, location: str, text_key: str | None) -> Document:
+def _parse_record(record: object, location: str, text_key: str | None, is_prompt: bool) -> Document:
     try:
+        if is_prompt:
+            return parse_prompt(record, text_key)
         return parse_document(record, text_key)
     except DataError as error:
         raise DataError(f"{location} {error}") from None
 
 
 def _read_records(path: Path, hints: FormatHints, left_out: list[LeftOut]) -> Records:
-    """Read a CSV or JSON file's records. Any other file is one plain text."""
+    """Read a CSV or JSON file's records. Any other file is one text, or a prompt a line."""
     if path.suffix.lower() in CSV_SUFFIXES:
         yield from _read_csv_records(path, hints, left_out)
         return
     require_file_decoded(path)
     if is_json_file(path):
         yield from _read_json_records(path)
+    elif hints.expected == "prompts":
+        for number, line in enumerate(read_text(path).split("\n"), start=1):
+            if line.strip():
+                yield f"{path}, line {number}", line.strip()
     else:
         text = read_text(path).replace("\r\n", "\n")
         yield str(path), "" if text.isspace() else text

@@ -341,6 +341,11 @@ def make_softmax_operation(index: int, logits: int, output: int) -> Operation:
     return Operation(index, "SOFTMAX", (logits,), (output,), {"beta": 1.0})
 
 
+def make_logistic_operation(index: int, logits: int, output: int) -> Operation:
+    """Return a new LOGISTIC for a graph edit."""
+    return Operation(index, "LOGISTIC", (logits,), (output,), {})
+
+
 @op("SOFTMAX", "Softmax", **_PROBABILITY_TRAITS)
 class Softmax(Op):
     """`softmax(beta * x)` along the last axis."""

@@ -4,7 +4,7 @@ Binding tokenizes the dataset and sets up the loss. A `Sampler` holds the sequen
 batch reader) for each of the model's inputs and targets.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, ClassVar
@@ -16,7 +16,7 @@ from ...data.dataset import Dataset
 from ...data.sampler import Sampler, count_samples
 from ...data.text.chat_format import ChatFormat, read_chat_format
 from ...data.text.sequences import SequenceColumn
-from ...errors import DataError, SettingsError
+from ...errors import DataError
 from ...graph.ops.base import get_op_def
 from ...graph.ops.lm_head import TokenLossWeights
 from ...graph.traversal import operations_for
@@ -25,10 +25,11 @@ from ...state import ModelState
 from ..base import TaskContext
 from ..bound_task import BoundTask
 from ..distillation.teacher import LABELS, TEACHER, Teacher, get_loss_weight
-from ..generation import GenerationExample
+from ..generation import CheckedAnswer, GenerationExample
 from ..objective import Objective, target_field
 from ..scoring.scoring import Scoring
 from ..standard import announce_smoke_run
+from .answers import check_answers
 from .defaults import choose_language_settings
 from .examples import compare_answers
 from .lm_head import NextTokenLoss, Perplexity, TokenScoring, get_sequences
@@ -106,15 +107,16 @@ class BoundLanguageTask(BoundTask):
         return float(get_sequences(sampler).target_counts.mean())
 
     def make_scoring(self, top_k: int | None = None, **options: bool) -> Scoring:
-        if options.get("analyze_errors"):
-            raise SettingsError(
-                "--mistakes is not for a language model; `generate` shows its answers"
-            )
         return TokenScoring(self.ports, self.objectives[0], top_k, **options)
 
     def choose_settings(self, sampler: Sampler, settings: Settings) -> dict[str, Any]:
         sequences = None if self.is_synthetic else get_sequences(sampler)
         return choose_language_settings(self.model, sequences, settings)
+
+    def iterate_answers(
+        self, dataset: Dataset, sampler: Sampler, settings: Settings, in_full: bool
+    ) -> Iterator[CheckedAnswer]:
+        return check_answers(self.model, dataset, sampler, settings, in_full)
 
     def generate_examples(
         self,

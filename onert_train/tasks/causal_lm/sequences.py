@@ -248,8 +248,8 @@ def make_random_sequences(
 
 def read_token_ids(dataset: Dataset, signature: LanguageSignature) -> Array:
     """Return the token ids that `predict` runs the model on, as [samples, length]."""
-    if find_corpus(dataset) or not dataset.inputs:
-        raise DataError("a language model predicts from token ids; for texts there is `generate`")
+    if not dataset.inputs:
+        raise DataError("a language model predicts from prompts or from token ids")
     ids = _read_id_array(dataset.inputs[0].column, signature)
     if ids.shape[1] > signature.context_length:
         raise DataError(

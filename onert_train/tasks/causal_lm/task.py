@@ -15,6 +15,7 @@ from ..bound_task import BoundTask
 from ..distillation.teacher import Teacher, strip_teacher_weights
 from ..generation import TextGenerator
 from ..prediction import PredictionBatch, Predictions
+from .answers import answer_prompts, find_prompts
 from .binding import bind_language_model
 from .generator import Generator
 from .lm_head import NextTokenLoss
@@ -28,6 +29,7 @@ class CausalLMTask(Task):
 
     name = "language"
     loss_unit = "token"
+    prediction_data_kind = "prompts"
     unsupported_options = (
         "loss_weight",
         "loss_at",
@@ -97,7 +99,9 @@ class CausalLMTask(Task):
         return self.matches(context)
 
     def predict_batches(self, context: TaskContext) -> Iterator[PredictionBatch] | None:
-        """Yield the logits at each position, for one row of token ids at a time."""
+        """Yield the answer to each prompt or, for a row of token ids, its logits by position."""
+        if (prompts := find_prompts(context.dataset)) is not None:
+            return answer_prompts(context, prompts)
         signature = find_language_signature(context.model)
         runner = LogitsRunner(context.state, signature, context.settings)
         rows = read_token_ids(context.dataset, signature)

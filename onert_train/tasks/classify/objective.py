@@ -15,7 +15,7 @@ import numpy as np
 from ...data.arrays.feed import ArrayFeed
 from ...data.columns import Column
 from ...data.feed import BatchIndex, Feed
-from ...data.labels import encode_labels, name_numeric_labels
+from ...data.labels import encode_labels, name_numeric_labels, order_by_class
 from ...data.sampler import Sampler
 from ...data.targets import LabelFeed, make_target_feed, require_probabilities
 from ...errors import DataError, SettingsError
@@ -26,10 +26,18 @@ from ..base import TaskContext
 from ..losses.builtin import BuiltInLoss, choose_activation
 from ..losses.labels import LabelEncoding
 from ..metrics.base import ErrorAnalyzer, HighestLossAnalyzer, Metric
-from ..metrics.classification import Accuracy, MisclassificationAnalyzer, make_class_metrics
+from ..metrics.class_scores import ClassScores
+from ..metrics.classification import (
+    Accuracy,
+    MisclassificationAnalyzer,
+    TopKAccuracy,
+    make_confusion_matrix,
+)
 from ..objective import FedObjective, Feeds, Objective, average_groups, target_field
 from ..outputs.activations import OutputActivation, to_probabilities
 from ..outputs.description import OutputInfo
+from .multi_label import MultiLabelAnalyzer, MultiLabelScores
+from .open_set import AnswerThresholds
 from .targets import TargetInfo, describe_targets, get_known_class_names
 
 DEFAULT_LOSS_BY_ACTIVATION = {"softmax": "cce", "logistic": "bce"}
@@ -45,11 +53,26 @@ class ClassificationObjective(Objective):
     loss: BuiltInLoss
     encoding: LabelEncoding
     accuracy: Accuracy | None  # None if the targets are soft, so that no prediction is "correct".
+    multi_label: MultiLabelScores | None = None  # Set if a sample has any number of classes.
 
     @property
     def class_count(self) -> int:
         """The number of classes. A single score stands for two."""
         return max(self.encoding.classes.size, 2)
+
+    @property
+    def has_one_class_per_sample(self) -> bool:
+        size = self.encoding.classes.size
+        is_single_label = self.encoding.is_exclusive or size == 1
+        return bool(self.accuracy) and is_single_label and self._output_size == size
+
+    @property
+    def takes_class_weights(self) -> bool:
+        return self.has_one_class_per_sample and not self.loss.definition.is_per_sample
+
+    @property
+    def takes_min_score(self) -> bool:
+        return self.multi_label is not None
 
     @property
     def _output_size(self) -> int:
@@ -59,7 +82,7 @@ class ClassificationObjective(Objective):
         if self.class_names:
             ignore_label = self.encoding.ignore_label
             column = name_numeric_labels(column, self.class_count, self.class_names, ignore_label)
-        labels = encode_labels(column, self.class_names)
+        labels = encode_labels(order_by_class(column, self.class_names), self.class_names)
         feed = make_target_feed(
             labels, self.ports[0], self.encoding.classes, self.encoding.ignore_label
         )
@@ -74,9 +97,24 @@ class ClassificationObjective(Objective):
         )
 
     def make_report_metrics(self, top_k: int) -> Sequence[Metric]:
-        return make_class_metrics(self.accuracy, self._output_size, top_k) if self.accuracy else ()
+        if not self.accuracy or self.multi_label:
+            return ()
+        metrics = make_confusion_matrix(self.accuracy, self._output_size)
+        if self.encoding.is_exclusive and top_k < self.encoding.classes.size:
+            metrics.append(TopKAccuracy(self.encoding, top_k))
+        if self.has_one_class_per_sample and self.loss.activation:
+            metrics.append(AnswerThresholds(self.loss, unknown_class=None))
+        return metrics
+
+    def with_balanced_metrics(self) -> Self:
+        if not (self.accuracy and self.has_one_class_per_sample):
+            return self
+        scores = ClassScores(self.accuracy, self._output_size, is_balanced=True)
+        return replace(self, evaluation_metrics=[scores])
 
     def make_error_analyzers(self) -> Sequence[ErrorAnalyzer]:
+        if self.multi_label:
+            return [MultiLabelAnalyzer(self.multi_label, self.class_names)]
         if not self.accuracy:
             return [HighestLossAnalyzer()]
         return [MisclassificationAnalyzer(self.accuracy, self.class_names, self._output_size)]
@@ -176,6 +214,8 @@ def make_classification(output: OutputInfo, context: TaskContext) -> FedObjectiv
 
     if output.discrete:
         is_exclusive = output.discrete.kind == "class"
+    elif targets.feed.column.names:  # A table with a column per class.
+        is_exclusive = activation == "softmax"
     else:
         is_exclusive = activation == "softmax" or targets.statistics.is_one_hot
     has_probabilities = bool(activation or output.head.activation)
@@ -192,12 +232,22 @@ def make_classification(output: OutputInfo, context: TaskContext) -> FedObjectiv
     accuracy = make_accuracy(loss) if has_accuracy else None
     class_count = max(targets.classes.size, 2)
     field = target_field(output.port)
+    output_size = math.prod(output.port.sample_shape)
+    multi_label = None
+    evaluation_metrics: list[Metric] = []
+    if accuracy and not is_exclusive and 1 < output_size == targets.classes.size:
+        multi_label = MultiLabelScores(accuracy, activation, context.min_score)
+        evaluation_metrics.append(multi_label)
+    elif accuracy:
+        evaluation_metrics.append(ClassScores(accuracy, output_size))
     objective = ClassificationObjective(
         name=output.port.name,
         ports=[output.port],
         fields=[field],
         loss=loss,
         metrics=[accuracy] if accuracy else [],
+        evaluation_metrics=evaluation_metrics,
+        multi_label=multi_label,
         class_names=tuple(
             targets.class_names or get_known_class_names(output, class_count, context)
         ),
@@ -251,5 +301,11 @@ def _check_classes(
         )
     if ignore_label in (0, 1) and score_count <= 2 and has_accuracy:
         context.notifier.warn(f"--ignore-label {ignore_label} leaves '{name}' only one class.")
-    if targets.class_names and score_count > 1 and not isinstance(targets.feed, LabelFeed):
+    if targets.feed.column.names:
+        if activation == "softmax" and not targets.statistics.is_one_hot:
+            raise DataError(
+                f"{targets.origin} has samples with several classes or none, but '{name}' is a "
+                "softmax, which gives one. --num-classes auto makes a head for several"
+            )
+    elif targets.class_names and score_count > 1 and not isinstance(targets.feed, LabelFeed):
         raise DataError(f"{targets.origin} has a name for each element of '{name}'; give one")

@@ -20,9 +20,10 @@ from ..prediction import (
     format_score,
     get_class_name,
 )
+from .multi_label import DEFAULT_MIN_SCORE
+from .open_set import UNKNOWN
 
 _MAX_CLASSES_SHOWN = 3
-_MAX_CAPTION_LABEL_LENGTH = 24
 
 
 class ClassOutput(NamedTuple):
@@ -45,10 +46,11 @@ class ClassOutput(NamedTuple):
 def describe_class_output(context: TaskContext, io: PredictionIO) -> ClassOutput | None:
     """Return the first output, if the model or the user says that it holds classes.
 
-    Plain arrays get predictions only under `--task`; files and texts always do.
+    Plain arrays get predictions only under `--task` or `--min-score`; files and texts always do.
     """
     task = context.named_task
-    if not (task or io.feed.column.texts or isinstance(io.feed.column, FilesColumn)):
+    is_requested = task or context.min_score is not None
+    if not (is_requested or io.feed.column.texts or isinstance(io.feed.column, FilesColumn)):
         return None
     port = io.ports.outputs[0]
     head = io.heads[0]
@@ -61,8 +63,11 @@ def describe_class_output(context: TaskContext, io: PredictionIO) -> ClassOutput
     return ClassOutput(port, head, names, holds_indices, is_certain, bool(context.class_names))
 
 
-def rank_classes(values: Array, output: ClassOutput) -> list[Prediction]:
-    """Return the likeliest classes for one sample's output, the best first."""
+def rank_classes(values: Array, output: ClassOutput, min_score: float | None) -> list[Prediction]:
+    """Return the likeliest classes for one sample's output, the best first.
+
+    With a `min_score`, only classes that reach it are returned, or else "unknown".
+    """
     names = output.class_names
     if output.holds_indices:
         return [Prediction(get_class_name(names, index), None) for index in values.tolist()]
@@ -75,7 +80,14 @@ def rank_classes(values: Array, output: ClassOutput) -> list[Prediction]:
         scores = values
     if is_binary:
         scores = np.concatenate([1 - scores, scores])
-    best = np.argsort(-scores, kind="stable")[:_MAX_CLASSES_SHOWN].tolist()
+    if min_score is None:
+        # After a sigmoid, any number of classes can be present.
+        count = max(_MAX_CLASSES_SHOWN, int(np.count_nonzero(scores >= DEFAULT_MIN_SCORE)))
+    else:
+        count = int(np.count_nonzero(scores >= np.float32(min_score)))
+    if not count:
+        return [Prediction(UNKNOWN, None)]
+    best = np.argsort(-scores, kind="stable")[:count].tolist()
     return [Prediction(get_class_name(names, index), scores[index].item()) for index in best]
 
 
@@ -101,6 +113,4 @@ class ClassPredictionFormat(PredictionFormat):
 
     def draw(self, canvas: Canvas, predictions: Sequence[Prediction]) -> None:
         best = predictions[0]
-        canvas.add_caption(
-            f"{best.label[:_MAX_CAPTION_LABEL_LENGTH]} {format_score(best, decimals=0)}"
-        )
+        canvas.add_caption(f"{best.label} {format_score(best, decimals=0)}")

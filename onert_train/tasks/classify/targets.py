@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ...analysis.heads import ends_in_features
+from ...circle.metadata_reader import has_class_names
 from ...data import synthetic
 from ...data.arrays.feed import ArrayFeed
 from ...data.columns import Column
-from ...data.labels import encode_labels, find_class_names, name_numeric_labels
+from ...data.labels import encode_labels, find_class_names, name_numeric_labels, order_by_class
 from ...data.targets import (
     ClassAxis,
     LabelFeed,
@@ -62,6 +63,7 @@ def describe_targets(output: OutputInfo, context: TaskContext) -> TargetInfo:
         column = name_numeric_labels(column, max(score_count, 2), known_names, ignore_label)
     _require_classifier(column, output, context)
     names = _resolve_class_names(column, output, class_axis, context)
+    column = order_by_class(column, names)
     feed = make_target_feed(encode_labels(column, names), port, class_axis, ignore_label)
     if isinstance(feed, LabelFeed):
         return TargetInfo(column.origin, feed, feed.classes, _ONE_HOT_STATISTICS, names)
@@ -135,6 +137,9 @@ def _resolve_class_names(
     column: Column, output: OutputInfo, class_axis: ClassAxis | None, context: TaskContext
 ) -> list[str]:
     """Return the names of all the output's classes if the targets are names, or else nothing."""
+    if column.names:  # A table with a column per class.
+        known_names = get_known_class_names(output, math.prod(output.port.sample_shape), context)
+        return list(known_names if has_class_names(known_names) else column.names)
     if not find_class_names(column):
         return []
     classes = find_class_axis(output.port.sample_shape, column.shape[1:], class_axis)

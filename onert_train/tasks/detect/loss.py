@@ -96,7 +96,9 @@ class DetectionLoss(Loss):
     ) -> float:
         """Return one image's loss, averaged over its objects, and write the two gradients."""
         decoder = self._decoder
-        is_annotation = annotations[:, CLASS] >= 0
+        # `compare` may give a model objects of classes that it lacks.
+        classes = annotations[:, CLASS]
+        is_annotation = (classes >= 0) & (classes < decoder.detector.num_classes)
         objects = annotations[is_annotation & (annotations[:, CROWD] == 0)]
         crowds = annotations[is_annotation & (annotations[:, CROWD] == 1)]
         assignment = assign_anchors(decoder.detector.anchors, objects[:, CORNERS])

@@ -12,7 +12,9 @@ import numpy as np
 from ...data.image.boxes import CLASS, CORNERS, CROWD, box_areas
 from ...kernels.arrays import Array
 from ..metrics.base import ErrorDescription, Metric, MetricErrorAnalyzer
+from ..metrics.class_scores import average_classes
 from ..metrics.definitions import define_metric
+from ..metrics.thresholds import count_reaching, make_threshold_fields
 from .decoding import BoxDecoder, Detections
 from .geometry import AREA_EPSILON, pairwise_intersection, pairwise_iou
 
@@ -69,9 +71,10 @@ class AveragePrecision(Metric):
     sum_count = 0
     keeps_rows = True
 
-    def __init__(self, decoder: BoxDecoder) -> None:
+    def __init__(self, decoder: BoxDecoder, num_classes: int) -> None:
+        """`num_classes` includes any classes that only the data has."""
         self._decoder = decoder
-        self._num_classes = decoder.detector.num_classes
+        self._num_classes = num_classes
         max_records = min(_MAX_DETECTIONS_PER_IMAGE, decoder.detector.nms.max_detections)
         self.values_per_sample = self._num_classes + _RECORD_SIZE * max_records
 
@@ -114,9 +117,15 @@ class AveragePrecision(Metric):
                 ap_by_threshold = _compute_class_ap(class_records, num_objects)
                 class_ap50[index] = ap_by_threshold[0]
                 class_map[index] = float(np.mean(ap_by_threshold))
+        scores = records[:, _RECORD_SCORE]
+        flags = records[:, [_RECORD_MATCHED, _RECORD_IGNORED]].astype(np.intp) & _IOU50_BIT
+        is_matched, is_ignored = flags.T > 0  # An unused record counts as ignored.
+        kept = count_reaching(scores[~is_ignored])
+        correct = count_reaching(scores[is_matched & ~is_ignored])
         return {
-            "metrics": {AP50: _average_classes(class_ap50), MAP: _average_classes(class_map)},
+            "metrics": {AP50: average_classes(class_ap50), MAP: average_classes(class_map)},
             "class_metrics": {AP50: class_ap50, MAP: class_map},
+            **make_threshold_fields(kept, correct, object_counts.sum()),
         }
 
 
@@ -137,23 +146,20 @@ def _compute_class_ap(records: Array, num_objects: float) -> list[float]:
     return ap_by_threshold
 
 
-def _average_classes(class_values: Sequence[float | None]) -> float:
-    """Return the mean over the classes that have a value, or 0 if none has."""
-    values = [value for value in class_values if value is not None]
-    return float(np.mean(values)) if values else 0.0
-
-
 class DetectionErrorAnalyzer(MetricErrorAnalyzer):
     """Counts an image's missed objects and false positives by class, at an IoU of 0.5."""
 
-    def __init__(self, average_precision: AveragePrecision, class_names: Sequence[str]) -> None:
+    def __init__(
+        self, average_precision: AveragePrecision, class_names: Sequence[str], min_score: float
+    ) -> None:
         super().__init__(average_precision)
+        self._min_score = min_score
         self._average_precision = average_precision
         self._class_names = class_names
 
     def describe_error(self, row: Array) -> ErrorDescription | None:
         object_counts, records = self._average_precision.split_rows(row)
-        records = records[records[:, _RECORD_SCORE] >= DEFAULT_MIN_SCORE].astype(np.intp)
+        records = records[records[:, _RECORD_SCORE] >= self._min_score].astype(np.intp)
         classes = records[:, _RECORD_CLASS]
         is_matched = (records[:, _RECORD_MATCHED] & _IOU50_BIT) > 0
         is_ignored = (records[:, _RECORD_IGNORED] & _IOU50_BIT) > 0

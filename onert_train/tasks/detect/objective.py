@@ -27,7 +27,7 @@ from ..outputs.class_names import (
 from ..outputs.description import OutputInfo
 from .decoding import make_decoder
 from .loss import DetectionLoss
-from .metrics import AveragePrecision, DetectionErrorAnalyzer
+from .metrics import DEFAULT_MIN_SCORE, AveragePrecision, DetectionErrorAnalyzer
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -37,6 +37,11 @@ class DetectionObjective(Objective):
     average_precision: AveragePrecision
     class_output: int
     absent_classes: Sequence[int]  # Those without a box in the first dataset.
+    min_score: float  # For the list of mistakes.
+
+    @property
+    def takes_min_score(self) -> bool:
+        return True
 
     @property
     def label_output(self) -> int:
@@ -57,7 +62,7 @@ class DetectionObjective(Objective):
         return state.with_metadata({self.class_output: self.class_names}, {}, {})
 
     def make_error_analyzers(self) -> Sequence[ErrorAnalyzer]:
-        return [DetectionErrorAnalyzer(self.average_precision, self.class_names)]
+        return [DetectionErrorAnalyzer(self.average_precision, self.class_names, self.min_score)]
 
 
 def make_detection_objective(
@@ -74,14 +79,14 @@ def make_detection_objective(
         f"The model is {detector.kind}, and the labels have the {boxes.format_name} format."
     )
     decoder = make_decoder(context.state, detector, image_shape, score_output.head.activation)
-    average_precision = AveragePrecision(decoder)
     head_operators, frozen_operators = find_head_and_decode_operators(context.state.graph, detector)
     field = target_field(box_output.port)
     names = _match_class_names(context, detector, boxes)
+    average_precision = AveragePrecision(decoder, len(names))
     absent_classes: list[int] = []
     if not context.state.new_head:
         present = encode_labels(boxes.labels, names).read_all()
-        absent_classes = np.setdiff1d(np.arange(len(names)), present).tolist()
+        absent_classes = np.setdiff1d(np.arange(detector.num_classes), present).tolist()
     objective = DetectionObjective(
         name="detections",
         ports=[box_output.port, score_output.port],
@@ -94,6 +99,7 @@ def make_detection_objective(
         frozen_operators=frozen_operators,
         average_precision=average_precision,
         class_output=detector.class_output,
+        min_score=DEFAULT_MIN_SCORE if context.min_score is None else context.min_score,
     )
     return objective, {field: objective.make_feed(boxes, inputs)}
 
@@ -111,6 +117,9 @@ def _match_class_names(context: TaskContext, detector: Detector, boxes: BoxColum
     dataset_names = find_class_names(boxes.labels)
     matched = match_class_names(dataset_names, known_names or default_class_names(count))
     unknown = [name for name in dataset_names if name not in matched]
+    if unknown and matched and context.purpose == "compare" and has_class_names(known_names):
+        context.notifier.info(f"{context.state.name} lacks the classes {format_list(unknown)}.")
+        return [*known_names, *unknown]
     if unknown and len(dataset_names) != count and not user_names:
         raise DataError(
             f"{boxes.origin} has classes that the model lacks ({format_list(unknown)}); give "

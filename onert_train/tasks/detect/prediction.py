@@ -26,7 +26,6 @@ from .decoding import SWAP_XY, make_decoder
 from .metrics import DEFAULT_MIN_SCORE
 
 _MAX_CAPTIONS = 6  # Per image. More captions would hide the image.
-_MAX_CAPTION_LABEL_LENGTH = 12
 
 
 def make_box_postprocessor(
@@ -37,7 +36,7 @@ def make_box_postprocessor(
     require_name_count(context.class_names, detector.num_classes)
     decoder = make_decoder(context.state, detector, io.feed.shape, activation)
     names = context.class_names or context.state.labels(detector.class_output)
-    min_score = DEFAULT_MIN_SCORE if io.min_score is None else io.min_score
+    min_score = DEFAULT_MIN_SCORE if context.min_score is None else context.min_score
 
     def decode(outputs: Sequence[Array], row: int) -> list[Prediction]:
         raw_boxes, scores = outputs[-2:]
@@ -59,7 +58,7 @@ def make_box_postprocessor(
             if score >= min_score
         ]
 
-    return Postprocessor(BoxFormat(), decode)
+    return Postprocessor(BoxFormat(), decode, takes_min_score=True)
 
 
 def read_true_boxes(column: BoxColumn, images: Sequence[Path], row: int) -> list[Prediction]:
@@ -103,8 +102,7 @@ class BoxFormat(PredictionFormat):
             if prediction.score is None:
                 canvas.draw_true_box(prediction.box)
                 continue
-            label = prediction.label[:_MAX_CAPTION_LABEL_LENGTH]
-            caption = f"{label} {format_score(prediction, decimals=0)}"
+            caption = f"{prediction.label} {format_score(prediction, decimals=0)}"
             canvas.draw_box(
                 prediction.box, prediction.label, caption if rank < _MAX_CAPTIONS else None
             )

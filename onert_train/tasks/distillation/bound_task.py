@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...data.dataset import Dataset
@@ -37,6 +37,11 @@ class DistilledTask(BoundTask):
     def primary_task(self) -> BoundTask:
         """The task whose metrics training steps report: the supervised one, if it is trained."""
         return self.supervised if self.supervised and self.trains_on_labels else self
+
+    def with_balanced_metrics(self) -> BoundTask:
+        if not self.supervised:
+            return self
+        return replace(self, supervised=self.supervised.with_balanced_metrics())
 
     def annotate(self, state: ModelState) -> ModelState:
         return self.supervised.annotate(state) if self.supervised else super().annotate(state)

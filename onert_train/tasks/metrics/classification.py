@@ -35,6 +35,7 @@ class Accuracy(Metric):
     def __init__(self, encoding: LabelEncoding, threshold: float) -> None:
         self.encoding = encoding
         self.threshold = threshold  # For binary labels: 0 on logits, and 0.5 on probabilities.
+        self.class_count = encoding.classes.size if encoding.is_exclusive else 2
 
     def predict_classes(self, scores: Array) -> Array:
         """Return each position's class index or, for binary labels, each element's boolean."""
@@ -98,21 +99,22 @@ class TopKAccuracy(Accuracy):
         return {"top_k": self.k, "top_k_accuracy": super().compute_results(sums)["accuracy"]}
 
 
-class ConfusionMatrix(Accuracy):
+class ConfusionMatrix(Metric):
     """Counts of predictions by true and predicted class. Binary labels share one 2 x 2 matrix.
 
     A sample's row has an index into the flattened matrix for each of its predictions.
     """
 
-    def __init__(self, encoding: LabelEncoding, threshold: float, output_size: int) -> None:
-        super().__init__(encoding, threshold)
-        self.class_count = encoding.classes.size if encoding.is_exclusive else 2
-        self.values_per_sample = count_predictions(encoding, output_size)
+    def __init__(self, accuracy: Accuracy, output_size: int) -> None:
+        self._accuracy = accuracy
+        self.reads_discrete_output = accuracy.reads_discrete_output
+        self.class_count = accuracy.class_count
+        self.values_per_sample = count_predictions(accuracy.encoding, output_size)
         self.sum_count = self.class_count**2
 
     def measure(self, outputs: Sequence[Array], targets: Sequence[Array], out: Array) -> None:
-        scores, labels, mask = self.get_scores_and_labels(outputs, targets)
-        entries = labels * self.class_count + self.predict_classes(scores)
+        scores, labels, mask = self._accuracy.get_scores_and_labels(outputs, targets)
+        entries = labels * self.class_count + self._accuracy.predict_classes(scores)
         if mask is not None:
             entries = np.where(mask, entries, _IGNORED_ENTRY)
         out[...] = entries.reshape(out.shape)
@@ -176,12 +178,8 @@ def count_predictions(encoding: LabelEncoding, output_size: int) -> int:
     return output_size // encoding.classes.size if encoding.is_exclusive else output_size
 
 
-def make_class_metrics(accuracy: Accuracy, output_size: int, top_k: int) -> list[Metric]:
-    """Return the top-k accuracy and the confusion matrix, where they apply to an output."""
-    encoding = accuracy.encoding
-    metrics: list[Metric] = []
-    if encoding.is_exclusive and top_k < encoding.classes.size:
-        metrics.append(TopKAccuracy(encoding, top_k))
-    if not encoding.is_exclusive or encoding.classes.size <= _MAX_CONFUSION_CLASSES:
-        metrics.append(ConfusionMatrix(encoding, accuracy.threshold, output_size))
-    return metrics
+def make_confusion_matrix(accuracy: Accuracy, output_size: int) -> list[Metric]:
+    """Return the confusion matrix, or nothing if there are too many classes for one."""
+    if accuracy.class_count > _MAX_CONFUSION_CLASSES:
+        return []
+    return [ConfusionMatrix(accuracy, output_size)]

@@ -1,6 +1,6 @@
 """The names under which metrics are reported, and how each one is shown and compared."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 
@@ -12,8 +12,15 @@ class MetricDefinition(NamedTuple):
     # Whether it ranges from 0 to 1, and higher is better. Such a metric is shown as a percentage,
     # and a task's first one decides whether training has made a model better.
     is_score: bool = False
+    is_secondary: bool = False  # Whether it is a score that never decides that.
+    is_count: bool = False  # Whether it is a number of samples, and no measure of quality.
     has_column: bool = False  # Whether the table of epochs shows it even if it is not a score.
-    needs_all_samples: bool = False  # Whether it ranks samples, so that a step cannot measure it.
+    needs_all_samples: bool = False  # Whether only evaluations measure it, and steps do not.
+
+    @property
+    def may_be_main(self) -> bool:
+        """Whether models are compared by it, if it is the first such metric of their task."""
+        return self.is_score and not self.is_secondary
 
 
 _DEFINITIONS: dict[str, MetricDefinition] = {}
@@ -30,6 +37,12 @@ def get_metric_definition(key: str) -> MetricDefinition:
 
 
 ACCURACY = define_metric("accuracy", "accuracy", is_score=True)
+EXACT_MATCH = define_metric("exact_match", "exact match", is_score=True, needs_all_samples=True)
+
+
+def find_main_key(keys: Collection[str]) -> str:
+    """Return the key of the metric by which classes are compared, among those that they have."""
+    return next(key for key in keys if get_metric_definition(key).may_be_main)
 
 
 class MetricValue(NamedTuple):
@@ -44,6 +57,6 @@ def find_main_score(
 ) -> MetricValue | None:
     """Return the score that models are compared by: the task's first, or else the accuracy."""
     for key, value in (metrics or {}).items():
-        if get_metric_definition(key).is_score:
+        if get_metric_definition(key).may_be_main:
             return MetricValue(get_metric_definition(key), value)
     return None if accuracy is None else MetricValue(get_metric_definition(ACCURACY), accuracy)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ...kernels.arrays import Array
+from .thresholds import ThresholdMetrics
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,28 @@ class OutputMetrics:
     metrics: Mapping[str, float] | None = field(default=None, hash=False)
     # Metrics with a value for each class, which is None if the class does not occur.
     class_metrics: Mapping[str, Sequence[float | None]] | None = field(default=None, hash=False)
+    # What each score threshold keeps and gets right, and the one with the highest F1.
+    thresholds: Sequence[ThresholdMetrics] | None = field(default=None, hash=False, repr=False)
+    recommended_min_score: float | None = None
+
+    def get_class_name(self, index: int) -> str:
+        """Return a class's name, or its index if it has none."""
+        return self.class_names[index] if index < len(self.class_names) else str(index)
+
+    def list_confused_classes(self) -> list[int]:
+        """Return the classes that occur in the confusion matrix as a label or as a prediction."""
+        assert self.confusion is not None
+        occurrences = self.confusion.sum(axis=0) + self.confusion.sum(axis=1)
+        return [int(index) for index in occurrences.nonzero()[0]]
+
+    def group_by_class(self) -> dict[int, dict[str, float | None]]:
+        """Return `class_metrics` by class index, without the classes that have no value."""
+        metrics = self.class_metrics or {}
+        return {
+            index: dict(zip(metrics, values, strict=True))
+            for index, values in enumerate(zip(*metrics.values(), strict=True))
+            if values[0] is not None
+        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +58,7 @@ class Mistake:
     expected: str  # The target, in words.
     found: str  # The prediction, in words.
     text: str | None = None  # The sample itself, if it is a text.
+    severity: float = 0.0  # The task's own measure of the mistake, which ranks before the loss.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -77,7 +77,7 @@ class ObjectiveScorer:
         sample_mask = self.objective.mask_samples(targets)
         rows[:, LOSS_COLUMN] = mean_per_sample(losses) * sample_mask
         if self.loss.ignores_targets:
-            rows[:, WEIGHT_COLUMN] = self.loss.compute_sample_weights(targets)
+            rows[:, WEIGHT_COLUMN] = self.loss.compute_sample_weights(targets) * sample_mask
         else:
             rows[:, WEIGHT_COLUMN] = sample_mask
         for metric, columns, _ in self.slots:
@@ -107,17 +107,17 @@ class ObjectiveScorer:
             for name, value in slot.metric.compute_results(totals).items():
                 # Several metrics may add keys to the same dictionary, such as `metrics`.
                 fields[name] = fields[name] | value if name in fields else value
+        fields.setdefault("class_names", self.objective.class_names)
         weight = sums[WEIGHT_COLUMN]
         return OutputMetrics(
             name=self.objective.name,
             loss_name=self.loss.name,
             loss=float(sums[LOSS_COLUMN] / weight) if weight else 0.0,
-            class_names=self.objective.class_names,
             **fields,
         )
 
-    def iterate_mistakes(self, table: Array, sampler: Sampler) -> Iterator[tuple[float, Mistake]]:
-        """Yield the severity and the description of each mistake that an error analyzer finds.
+    def iterate_mistakes(self, table: Array, sampler: Sampler) -> Iterator[Mistake]:
+        """Yield each mistake that an error analyzer finds.
 
         A sample that does not count for the loss, such as a labelled anomaly, is listed only if it
         has a severity, which then stands in for its loss.
@@ -133,7 +133,7 @@ class ObjectiveScorer:
                 if error is None or not (weight or error.severity):
                     continue
                 severity = error.severity or 0
-                mistake = Mistake(
+                yield Mistake(
                     row=row,
                     sample=input_column.locate(row),
                     output=self.objective.name,
@@ -141,8 +141,8 @@ class ObjectiveScorer:
                     expected=error.expected,
                     found=error.found,
                     text=input_column.texts[row] if input_column.texts else None,
+                    severity=float(severity),
                 )
-                yield severity, mistake
 
     def _select_columns(self, slot: MetricSlot, table: Array) -> Array:
         """Return the columns of the sample table that belong to one metric."""

@@ -254,11 +254,10 @@ class Scoring:
 
     def list_mistakes(self, sums: Array, sampler: Sampler) -> list[Mistake]:
         """Return the mistakes on all outputs, the worst first: by severity, and then by loss."""
-        ranked: list[tuple[float, Mistake]] = []
+        mistakes: list[Mistake] = []
         for scorer, table in zip(self._scorers, self._get_tables(sums), strict=True):
-            ranked.extend(scorer.iterate_mistakes(table, sampler))
-        ranked.sort(key=lambda pair: (pair[0], pair[1].loss), reverse=True)
-        return [mistake for _, mistake in ranked]
+            mistakes.extend(scorer.iterate_mistakes(table, sampler))
+        return sorted(mistakes, key=lambda mistake: (mistake.severity, mistake.loss), reverse=True)
 
 
 class LossInputsTail(NamedTuple):

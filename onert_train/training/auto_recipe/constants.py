@@ -17,6 +17,7 @@ MIN_NEW_HEAD_STEPS = 60  # The epochs are raised until a run with a new head has
 CACHED_VIEWS = 4
 LOW_RES_SHARE = 0.6  # Of the epochs.
 LABEL_SMOOTHING = 0.1
+MIN_IMBALANCE = 4  # Classes are balanced if the largest has this many times the smallest's samples.
 
 # The learning rate of centred steps is LR_PER_MODEL / (trained layers + LR_EXTRA_LAYERS). It falls
 # with the square root of how far the number of steps is outside FULL_LR_STEPS.

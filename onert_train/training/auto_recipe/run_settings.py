@@ -8,6 +8,8 @@ import math
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from ...errors import SettingsError
 from ...kernels.backend import load_backend
 from ...settings import Settings, list_non_default
@@ -36,6 +38,8 @@ def choose_run_settings(
         chosen["precision"] = "mixed"
     if is_costly and is_transfer_learning(setup):
         chosen |= _choose_for_transfer(context, setup, config)
+    if _is_imbalanced(setup):
+        chosen["class_weights"] = "balanced"
     steps_per_epoch = math.ceil(
         len(setup.training) / (given.batch_size or chosen.get("batch_size", config.batch_size))
     )
@@ -77,6 +81,19 @@ def _choose_for_transfer(
             make_low_resolution_setup(context, setup)
             chosen["low_res_epochs"] = int(constants.LOW_RES_SHARE * config.epochs) or None
     return chosen
+
+
+def _is_imbalanced(setup: TrainingSetup) -> bool:
+    """Return whether the samples have one class each, and some classes are much rarer."""
+    task = setup.task.primary_task
+    if setup.training.sample_weights is not None or len(task.objectives) > 1:
+        return False
+    if not task.objectives[0].takes_class_weights:
+        return False
+    classes = task.read_sample_classes(setup.training)
+    assert classes is not None
+    _, counts = np.unique(classes, return_counts=True)
+    return bool(counts.max() >= constants.MIN_IMBALANCE * counts.min())
 
 
 def can_center_steps(setup: TrainingSetup, config: RunConfig) -> bool:

@@ -4,6 +4,7 @@ The float model then serves as the teacher that its quantized copy is distilled 
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -30,6 +31,7 @@ from ...tasks.inputs.normalization import compute_pixel_range
 from ...tasks.outputs.class_names import format_list
 from ...tasks.selection import count_synthetic_samples
 from ...transforms.entry_point import select_entry_point
+from ...transforms.freezing import translate_patterns
 from ...transforms.quantization.full_integer import ActivationRanges, list_float_operators
 from ...transforms.quantization.io_types import convert_io, prepare_for_io_type, record_pixel_ranges
 from ...transforms.quantization.post_training import (
@@ -67,6 +69,9 @@ def prepare_quantized_run(context: TaskContext) -> tuple[TrainingSetup, Settings
     quantizes_activations = mode == "int8"
     float_model, quantized = _convert(context, _CALIBRATION_SAMPLES)
     _report_file_size(context.state, quantized, mode, notifier)
+    translate = partial(translate_patterns, context.state.graph, quantized.graph)
+    settings = replace(settings, train=translate(settings.train), freeze=translate(settings.freeze))
+    context = replace(context, settings=settings)
     if operators := _list_float_operators(quantized, quantizes_activations):
         names = format_list(dict.fromkeys(operators))
         notifier.info(f"The quantizer leaves these in float: {names}.")

@@ -136,3 +136,27 @@ def test_exported_bundle_trains_and_litert_lm_gives_the_same_answer(tmp_path):
     # This model cannot learn to stop: the stop token's row of its output layer is zero.
     assert model.generate(chat["prompt"], max_tokens=3) == chat["completion"]
     assert litert_answer.startswith(chat["completion"])
+
+
+def test_answers_are_checked_in_eval_and_given_for_a_file_of_prompts(folder, cli):
+    cli("m.litertlm", "--data", "c.jsonl", "--learning-rate", 0.02, "-o", "new.litertlm")
+    grass = "what colour is the grass ?"
+    write_chats(
+        folder / "test.jsonl", [{"prompt": grass, "completion": c} for c in ("green", "blue")]
+    )
+    evaluation = load(folder / "new.litertlm").evaluate(folder / "test.jsonl", mistakes=True)
+    assert evaluation.metrics["exact_match"] == 0.5
+    (mistake,) = evaluation.mistakes
+    assert (mistake.row, mistake.text, mistake.expected, mistake.found) == (
+        1,
+        grass,
+        "blue",
+        "green",
+    )
+
+    (folder / "prompts.txt").write_text(f"{grass}\r\n\r\n{grass}\r\n")
+    (folder / "prompts.csv").write_text(f"id,Prompt\n1,{grass}\n2,{grass}\n")
+    for source in ["prompts.txt"], ["prompts.csv"], ["test.jsonl"], [grass, grass]:
+        cli("predict", "new.litertlm", *source, "-o", "answers.csv")
+        assert (folder / "answers.csv").read_text() == "sample,answer\n" + f"{grass},green\n" * 2
+    assert "texts" in cli("predict", "new.litertlm", grass, "-o", "a.npy", status=1).err

@@ -230,3 +230,13 @@ def test_a_run_with_a_new_head_resumes_with_more_epochs(tmp_path):
     for epochs in 2, 3:
         history = mlp().fit(data, Settings(epochs=epochs, **options))
         assert len(history.epochs) == epochs
+
+
+def test_freeze_counts_the_operators_of_the_float_model():
+    plain, trained = mlp(), mlp()
+    data = Data(*blobs())
+    plain.fit(data, quantize="int8", epochs=0)
+    trained.fit(data, quantize="int8", freeze=["0"], learning_rate=0.05, epochs=3)
+    first, *_, last = [name for name, values in plain.get_weights().items() if values.ndim == 2]
+    assert np.array_equal(plain.get_weights()[first], trained.get_weights()[first])
+    assert not np.array_equal(plain.get_weights()[last], trained.get_weights()[last])

@@ -1,0 +1,1 @@
+"""Finds duplicates, leaks between splits and likely wrong labels in a dataset."""

@@ -1,0 +1,1 @@
+"""Starter models, for users who have no model file yet."""
