@@ -29,15 +29,10 @@ if TYPE_CHECKING:
 _EXAMPLES = """\b
 Examples:
   onert-train new mobilenetv2 -o model.tflite
-  onert-train model.circle --epochs 3
-  onert-train model.tflite --data arrays.npz -o trained.tflite
   onert-train model.tflite --data photos/ --num-classes auto -o mine.tflite
-  onert-train ssd.tflite --data boxes/ --num-classes auto -o mine.tflite
   onert-train predict mine.tflite photo.jpg more_photos/
   onert-train model.tflite --data photos/ --quantize int8 -o small.tflite
   onert-train smollm2.litertlm --data chats.jsonl -o mine.litertlm
-  onert-train generate mine.litertlm --prompt "How do I freeze my card?"
-  onert-train check model.tflite
   onert-train compare old.tflite new.tflite --data test/
 
 \b

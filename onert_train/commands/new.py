@@ -38,13 +38,15 @@ def _list_starters(screen: Screen) -> None:
         (
             name,
             starter.purpose,
-            f"{format_input_size(starter.input_size)} ({starter.input_unit})",
+            format_input_size(starter.input_size),
             f"{starter.megabytes:g} MB",
             starter.licence,
-            f"huggingface.co/{starter.repository}" if starter.repository else "untrained",
+            starter.repository or "untrained",
         )
         for name, starter in STARTERS.items()
     ]
-    screen.table(["Name", "For", "Input size", ">File size", "Licence", "Source"], rows)
+    screen.table(
+        ["Name", "For", "Input size", ">File size", "Licence", "Source on Hugging Face"], rows
+    )
     screen.line()
     screen.line("To write one: onert-train new NAME -o FILE")

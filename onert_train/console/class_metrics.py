@@ -61,7 +61,7 @@ def show_thresholds(screen: Screen, output: OutputMetrics) -> None:
     rows = []
     for row in output.thresholds:
         is_round = round(100 * row.min_score) % 10 == 0 or row.min_score > 0.9
-        if is_round or row.min_score == recommended:
+        if (is_round and row.kept) or row.min_score == recommended:
             kept = f"{row.kept:,} ({row.kept / total:.0%})" if total else f"{row.kept:,}"
             ratios = row.precision, row.recall, row.f1, row.unknown_rejected
             rows.append((f"{row.min_score:.2f}", kept, *map(format_percent, ratios)))
@@ -71,3 +71,5 @@ def show_thresholds(screen: Screen, output: OutputMetrics) -> None:
     headers = [">Min score", ">Kept", ">Precision", ">Recall", ">F1", ">Unknown rejected"]
     screen.table(headers, rows)
     screen.line(f"Recommended, with the highest F1: --min-score {recommended:g}")
+    if total and output.thresholds[0].unknown_rejected is None:
+        screen.lines(["To also reject things of no class, add some in a class named 'unknown'."])

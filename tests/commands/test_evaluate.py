@@ -17,7 +17,7 @@ def test_train_eval_and_predict_agree(cli, project):
     report = json.loads(Path("r.json").read_text())
     assert report["format"] == 1
     epoch_keys = ["epoch", "loss", "accuracy", "val_loss", "val_accuracy", "ms_per_step"]
-    assert list(report["epochs"][0]) == epoch_keys
+    assert list(report["epochs"][0]) == [*epoch_keys, "val_metrics"]
 
     cli("predict", "m.tflite", "--input", "x.npy", "-o", "p.npy")
     probabilities = np.load("p.npy")
