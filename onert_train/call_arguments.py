@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -60,8 +60,8 @@ def _find_images(data: object, inputs: Sequence[Tensor]) -> Sequence[Any] | None
     return items if items and all(map(is_frame, items)) else None
 
 
-def to_prediction_data(data: Any, inputs: Sequence[Tensor]) -> Data:
-    """Convert the argument of `Model.predict` to a `Data`, for a model with these inputs.
+def to_prediction_data(data: Any, inputs: Sequence[Tensor]) -> Data | list[Path]:
+    """Convert the argument of `Model.predict` to a `Data` or paths, for these model inputs.
 
     Paths of images, audio files, tables and folders hold samples. In any other list, such as one of
     arrays or `.npy` paths, each item is one input of the model.
@@ -70,7 +70,7 @@ def to_prediction_data(data: Any, inputs: Sequence[Tensor]) -> Data:
         return data
     items: Sequence[Any] = data if isinstance(data, list | tuple) else [data]
     if items and all(map(_is_sample_path, items)):
-        return Data.open([Path(item) for item in items])
+        return [Path(item) for item in items]
     if images := _find_images(data, inputs):
         return Data(InMemoryImageColumn(images))
     return Data(data)
@@ -91,7 +91,9 @@ def normalize_arguments(
     setting_names = [field.name for field in fields(Settings)]
     overrides = {name: value for name, value in keywords.items() if name in setting_names}
     data_keywords = {name: value for name, value in keywords.items() if name not in overrides}
-    is_path = isinstance(data, str | os.PathLike)
+    is_path = isinstance(data, str | os.PathLike) or (
+        method == "predict" and isinstance(data, list)
+    )
     for name in data_keywords:
         if name not in _DATA_KEYWORDS:
             matches = difflib.get_close_matches(name, [*setting_names, *_DATA_KEYWORDS], n=1)
@@ -99,8 +101,8 @@ def normalize_arguments(
             raise SettingsError(f"{method} has no option '{name}'{hint}")
         if not is_path:
             raise SettingsError(f"{name} describes the data: write Data(..., {name}=...)")
-    if isinstance(data, str | os.PathLike):
-        data = Data.open(data, **data_keywords)
+    if is_path:
+        data = Data.open(cast(Any, data), **data_keywords)
     if isinstance(data, Settings):
         raise SettingsError(f"the data comes first: write {method}(settings=...)")
     if not isinstance(data, Data | None):

@@ -14,7 +14,7 @@ class FinishAfterTwo(Observer):
     def on_epoch(self, epoch):
         self.epochs = epoch.epoch
 
-    def should_finish(self):
+    def should_stop_early(self):
         return self.epochs == 2
 
 

@@ -84,6 +84,7 @@ def check_output_paths(
     check_outputs_distinct(outputs)
     check_inputs_not_overwritten(paths, [options["model"], *find_auxiliary_files(options).values()])
     check_inputs_not_overwritten(paths, dataset.list_files())
+    check_inputs_not_overwritten(paths, dataset.list_test_files())
     for path in paths:
         check_writable(path)
 

@@ -8,7 +8,6 @@ from ..console.prediction_files import check_records_suffix, write_records
 from ..console.progress_view import ProgressView
 from ..console.screen import Screen
 from ..diagnostics.audit.audit import audit
-from ..files import check_inputs_not_overwritten
 from ..messages import Notifier
 from ..tasks.selection import make_context
 from .arguments import (
@@ -33,8 +32,6 @@ def run_audit(options: Options) -> None:
     flags = {"output": "-o", "plot": "--plot"}
     outputs = {flag: Path(options[name]) for name, flag in flags.items() if name in options}
     check_output_paths(list(outputs.items()), options, context.dataset)
-    if test_split := context.dataset.open_test_split():
-        check_inputs_not_overwritten(outputs.values(), test_split.list_files())
     if "-o" in outputs:
         check_records_suffix(outputs["-o"], "audit")
     if "--plot" in outputs:

@@ -25,6 +25,7 @@ from .arguments import (
     open_model,
     require_data,
 )
+from .provenance import hash_files, hash_model
 
 
 def run_compare(options: Options) -> None:
@@ -62,7 +63,12 @@ def run_compare(options: Options) -> None:
     if "output" in options:
         write_file(options["output"], [format_markdown(comparison, *names).encode()])
     if "report" in options:
-        write_report(Path(options["report"]), make_comparison_report(comparison, *names))
+        hashes = {
+            "old": hash_model(options["old"]),
+            "new": hash_model(options["new"]),
+            "data": hash_files([*new.dataset.list_files(), *new.dataset.list_test_files()]),
+        }
+        write_report(Path(options["report"]), make_comparison_report(comparison, *names, hashes))
     for _, path in outputs:
         screen.line(f"Wrote {path}", "green")
     screen.repeat_warnings()

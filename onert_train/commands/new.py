@@ -19,12 +19,12 @@ def run_new(options: Options) -> None:
     if "output" not in options:
         raise click.UsageError("Give the file to write with -o, such as -o start.tflite.")
     path = options["output"]
-    is_for_one = Path(path).suffix.lower() in (".circle", ".zip") or path.endswith("/")
+    is_circle = Path(path).suffix.lower() in (".circle", ".zip") or path.endswith("/")
     if not path.endswith("/"):
         check_writable(path)
     model = new(
         options["name"],
-        format="circle" if is_for_one else "tflite",
+        format="circle" if is_circle else "tflite",
         input_size=options.get("input_size"),
         weights=options.get("weights"),
     )

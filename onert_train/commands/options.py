@@ -747,7 +747,7 @@ PREDICT_PARAMETERS = [
 NEW_PARAMETERS = [click.Argument(["name"], required=False), *_STARTER]
 AUDIT_PARAMETERS = [
     _MODEL,
-    *_without(_DATA, "task"),
+    *_DATA,
     *_without(_VALIDATION, "validation_split"),
     *_AUDIT_OUTPUTS,
     *_without(_RESOURCES, "memory_budget"),

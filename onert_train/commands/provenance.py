@@ -19,9 +19,12 @@ from .config_file import OUTPUT_OPTIONS
 
 def hash_inputs(model: str, dataset: Dataset) -> dict[str, str]:
     """Return the SHA-256 hashes of the model and of the data, as far as they are files."""
-    model_files = list_files(Path(model)) if Path(model).is_dir() else [Path(model)]
-    hashes = {"model": hash_files(model_files), "data": hash_files(dataset.list_files())}
+    hashes = {"model": hash_model(model), "data": hash_files(dataset.list_files())}
     return {name: digest for name, digest in hashes.items() if digest}
+
+
+def hash_model(path: str) -> str | None:
+    return hash_files(list_files(Path(path)) if Path(path).is_dir() else [Path(path)])
 
 
 def hash_files(paths: Iterable[Path]) -> str | None:

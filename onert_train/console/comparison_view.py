@@ -1,7 +1,7 @@
 """Presents the result of `compare`: on the screen, as Markdown, and as a report."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from .screen import Screen, escape_controls
 
 _MAX_SAMPLES = 10  # Of the worse ones, and of the better ones.
 _MAX_NAMED_FAILURES = 5
+_CORRECT = "(correct)"
 # Markdown gives a meaning to punctuation, and GitHub also to @name, #1 and :name:.
 _PUNCTUATION = re.compile(r"[\\`*_{}\[\]<>()#+!|~&$@:]")
 _CHANGE_HEADERS = (">Old", ">New", ">Change", ">95% interval", "")
@@ -67,8 +68,12 @@ def format_markdown(comparison: Comparison, old_name: str, new_name: str) -> str
     return "\n".join(lines) + "\n"
 
 
-def make_comparison_report(comparison: Comparison, old_name: str, new_name: str) -> Report:
-    return make_report(old=old_name, new=new_name, passed=comparison.passed, **asdict(comparison))
+def make_comparison_report(
+    comparison: Comparison, old_name: str, new_name: str, hashes: Mapping[str, str | None]
+) -> Report:
+    return make_report(
+        old=old_name, new=new_name, sha256=hashes, passed=comparison.passed, **asdict(comparison)
+    )
 
 
 def _escape(text: str) -> str:
@@ -108,7 +113,10 @@ def _make_tables(comparison: Comparison) -> list[_Table]:
 def _make_sample_table(title: str, samples: Sequence[ChangedSample]) -> _Table:
     shown = samples[:_MAX_SAMPLES]
     count = f"{len(shown)} of {len(samples):,}" if len(shown) < len(samples) else len(samples)
-    rows = [[s.sample, *map(shorten, (s.text or "", s.expected, s.old, s.new))] for s in shown]
+    rows = []
+    for sample in shown:
+        cells = sample.text or "", sample.expected, sample.old or _CORRECT, sample.new or _CORRECT
+        rows.append([sample.sample, *map(shorten, cells)])
     return _Table(f"{title}: {count}", ["Sample", "Text", "Expected", "Old", "New"], rows)
 
 

@@ -180,6 +180,11 @@ class Dataset:
         inherited = {name: getattr(other.options, name) for name in missing}
         return replace(self, options=replace(self.options, **inherited))
 
+    def list_test_files(self) -> list[Path]:
+        """Return the files of a test split that training leaves out."""
+        entries = self.contents.get().left_out
+        return [path for entry in entries if entry.is_test_split for path in entry.files]
+
     def list_files(self) -> Iterator[Path]:
         """Yield every file that this dataset and its validation data read."""
         contents = self.contents.get()

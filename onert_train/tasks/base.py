@@ -38,6 +38,7 @@ class TaskContext:
     purpose: Purpose = "train"
     min_score: float | None = None  # The user's threshold for classes and boxes.
     max_tokens: int | None = None  # The user's limit for a generated answer.
+    index_names: Sequence[str] = ()  # What class indices stand for, if two models share the data.
 
     def __post_init__(self) -> None:
         require_number("min_score", self.min_score, lambda value: 0 <= value <= 1, "from 0 to 1")

@@ -34,8 +34,8 @@ class ObserverGroup(Observer):
         for observer in self._observers:
             observer.on_epoch(epoch)
 
-    def should_finish(self) -> bool:
-        return any(observer.should_finish() for observer in self._observers)
+    def should_stop_early(self) -> bool:
+        return any(observer.should_stop_early() for observer in self._observers)
 
     def should_stop(self) -> bool:
         return any(observer.should_stop() for observer in self._observers)

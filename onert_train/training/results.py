@@ -109,7 +109,7 @@ class Observer:
     def on_epoch(self, epoch: Epoch) -> None:
         """Called after each epoch. A resumed run first calls it for the checkpoint's epochs."""
 
-    def should_finish(self) -> bool:
+    def should_stop_early(self) -> bool:
         """Return True to make the epoch that has just ended the last. `fit` returns as usual."""
         return False
 

@@ -134,3 +134,10 @@ def test_left_out_predictions_equal_those_of_refitting(monkeypatch):
         rest = is_trusted & (np.arange(20) != row)
         weights = np.linalg.solve(x[rest].T @ x[rest] + 0.3 * np.eye(6), x[rest].T @ labels[rest])
         assert predictions[row] == pytest.approx(x[row] @ weights, abs=1e-4)
+
+
+def test_a_regressors_whole_numbers_are_no_classes():
+    x = normal(300, 6)
+    audit = mlp((6, 8, 1), None).audit(Data(x, np.rint(3 * x[:, 0])))
+    assert audit.class_counts == {"all": {}}
+    assert not list_pairs(audit, "label")

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from onert_train import Data, DataError
+from onert_train import Data, DataError, load
 from tests.builders import task_models
 from tests.builders.language_models import write_bundle, write_chats
 from tests.builders.lookup_models import make_lookup_model, write_table
@@ -58,7 +58,7 @@ def test_the_interval_is_that_of_the_paired_differences():
     accuracy = comparison.metrics[0]
     assert accuracy.change == pytest.approx(differences.mean())
     assert accuracy.interval == pytest.approx(differences.mean() + np.r_[-margin, margin], abs=0.15)
-    assert sum(sample.old == "right" for sample in comparison.changed) == (differences < 0).sum()
+    assert sum(sample.old is None for sample in comparison.changed) == (differences < 0).sum()
 
 
 def test_an_error_is_gated_in_percent():
@@ -112,3 +112,43 @@ def test_language_models_are_compared_by_their_answers(cli, tmp_path):
     write_chats(tmp_path / "chats.jsonl")
     out = cli("compare", "m.litertlm", "m.litertlm", "--data", "chats.jsonl").out
     assert out.index("Exact match") < out.index("Perplexity")
+
+
+@pytest.mark.parametrize("is_one_hot", [False, True])
+def test_class_indices_mean_the_old_models_classes_to_both(files, is_one_hot):
+    data = Data(X, np.eye(3, dtype=np.float32)[LABELS] if is_one_hot else LABELS)
+    old = load("v1.tflite")
+    assert old.compare(load("reordered.tflite"), data, max_drop=0).passed
+    if not is_one_hot:
+        (failure,) = old.compare(load("without.tflite"), data).failures
+        assert (failure.class_name, failure.new) == (NAMES[2], 0)
+
+
+def test_a_model_without_names_that_lost_its_last_class_fails():
+    data = Data(X, LABELS)
+    old, new = mlp((3, 8, 3)), mlp((3, 8, 2))
+    old.fit(data, learning_rate=0.05, class_weights="balanced", epochs=10)
+    assert "2" in [failure.class_name for failure in old.compare(new, data).failures]
+
+
+def test_a_multi_label_model_that_lost_a_class_fails():
+    labels = (normal(50, 3) > 0).astype(np.float32)
+    old = make_lookup_model(NAMES, "LOGISTIC")
+    new = make_lookup_model(NAMES[:2], "LOGISTIC", np.eye(3)[:2])
+    (failure,) = old.compare(new, Data(2 * labels - 1, labels)).failures
+    assert (failure.class_name, failure.old, failure.new) == (NAMES[2], 1, 0)
+
+
+def test_a_class_named_right_is_a_mistake_like_any_other():
+    names = ["left", "right"]
+    new = make_lookup_model(names, weights=[[0, 0], [1, 1]])
+    comparison = make_lookup_model(names).compare(new, Data(np.eye(2, dtype=np.float32), [0, 1]))
+    assert [(sample.old, sample.new) for sample in comparison.changed] == [(None, "right")]
+
+
+def test_the_test_split_is_not_overwritten(cli, files, tmp_path):
+    (tmp_path / "d").mkdir()
+    for split in "train", "val", "test":
+        write_table(tmp_path / "d" / f"{split}.csv", X, np.array(NAMES)[LABELS])
+    cli("compare", "v1.tflite", "v1.tflite", "--data", "d", "--report", "d/test.csv", status=1)
+    assert (tmp_path / "d/test.csv").read_text() == (tmp_path / "test.csv").read_text()

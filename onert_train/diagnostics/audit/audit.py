@@ -1,6 +1,6 @@
 """`audit`: describes a dataset's samples with a model, and lists those that deserve a look."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,19 +10,20 @@ from ...data.dataset import Dataset
 from ...data.image.boxes import BoxColumn
 from ...data.labels import ClassIndex
 from ...data.sampler import Sampler
-from ...errors import DataError, ModelError
+from ...errors import ModelError
 from ...kernels.arrays import Array
 from ...random_streams import Stream
 from ...tasks.base import TaskContext
 from ...training.results import Observer
-from .classes import SampleClasses, are_quantities, read_classes
-from .duplicates import find_duplicates
+from .alignment import to_unit_length
+from .classes import SampleClasses, read_classes
+from .duplicates import MAX_INEXACT_SCORE, find_duplicates
 from .features import Descriptors, describe_samples
 from .labels import find_wrong_labels
-from .results import Audit, Finding, SampleSource
+from .results import Audit, Finding, Problem, SampleSource
 
 _MIN_LABELLED_SAMPLES = 10
-_MAX_LABEL_CELLS = 2 << 27  # Samples times classes.
+_MAX_LABEL_CELLS = 50_000_000  # Samples times classes.
 
 
 def audit(context: TaskContext, observer: Observer) -> Audit:
@@ -38,47 +39,63 @@ def audit(context: TaskContext, observer: Observer) -> Audit:
     descriptors, samplers = describe_samples(context, list(splits.values()), report_progress)
     samples = _Samples(samplers)
     classes = _read_all_classes(context, list(splits.values()), samples)
-    names, labels = _encode_classes(classes, len(samples.splits))
+    samples.add_classes(classes)
     rng = np.random.default_rng([context.settings.seed, Stream.AUDIT])
-    features = _normalize(descriptors)
-
-    def describe(index: int) -> str | None:
-        return ", ".join(names[labels[index]].tolist()) or None
+    descriptors = _normalize(descriptors)
 
     findings = []
     for index, original, score in find_duplicates(descriptors, samples.splits, rng):
-        other = samples.get_source(original)
         is_leak = samples.splits[index] != samples.splits[original]
-        finding = samples.make_finding(index, other.locate(), score, describe(index))
-        sources = [*finding.sources, other]
-        findings.append(
-            replace(finding, problem="leak" if is_leak else "duplicate", sources=sources)
-        )
-
-    has_boxes = isinstance(context.dataset.first_target, BoxColumn)
-    has_labels = np.array([not split.no_targets_reason for split in splits.values()])[
-        samples.splits
-    ]
-    if len(names) < 2 or has_boxes or has_labels.sum() < _MIN_LABELLED_SAMPLES:
-        context.notifier.info(
-            f"The labels are not checked: that needs {_MIN_LABELLED_SAMPLES} samples with classes."
-        )
-    else:
-        indices = np.flatnonzero(has_labels)
-        if not has_labels.all():
-            features = features[indices]
-        is_multi_label = bool((labels[indices].sum(axis=1) != 1).any())
-        for position, found, score in find_wrong_labels(
-            features, labels[indices], is_multi_label, rng
-        ):
-            index = int(indices[position])
-            suggestion = ", ".join(names[found].tolist()) or "nothing"
-            findings.append(samples.make_finding(index, suggestion, score, describe(index)))
+        other = samples.get_source(original)
+        problem: Problem = "leak" if is_leak else "duplicate"
+        finding = samples.make_finding(index, problem, other, score)
+        if finding.text and finding.text != other.column.texts[other.row]:
+            finding = replace(finding, score=min(score, MAX_INEXACT_SCORE))
+        findings.append(finding)
+    if not isinstance(context.dataset.first_target, BoxColumn):
+        has_labels = np.array([not split.no_targets_reason for split in splits.values()])
+        rows = np.flatnonzero(has_labels[samples.splits])
+        for index, other_classes, score in _check_labels(context, descriptors, classes, rows, rng):
+            findings.append(samples.make_finding(index, "label", other_classes, score))
     return Audit(
         samples=dict(zip(splits, map(len, samplers), strict=True)),
         class_counts=_count_classes(classes, list(splits), samples.splits),
         findings=sorted(findings, key=lambda finding: -finding.score),
     )
+
+
+def _check_labels(
+    context: TaskContext,
+    descriptors: Descriptors,
+    classes: SampleClasses,
+    rows: Array,
+    rng: np.random.Generator,
+) -> Iterator[tuple[int, str, float]]:
+    """Yield each labelled row that seems to have other classes, with those and a score."""
+    names, codes = np.unique(classes.names, return_inverse=True)
+    if len(names) < 2 or len(rows) < _MIN_LABELLED_SAMPLES:
+        context.notifier.info(
+            f"The labels are not checked: that needs {_MIN_LABELLED_SAMPLES} samples with classes."
+        )
+        return
+    if len(rows) * len(names) > _MAX_LABEL_CELLS:
+        context.notifier.warn(
+            f"the labels are not checked, since {len(rows):,} samples times {len(names):,} classes "
+            f"is over {_MAX_LABEL_CELLS:,}. Audit a part of the classes at a time."
+        )
+        return
+    labels = np.zeros((len(rows), len(names)), bool)
+    labels[np.searchsorted(rows, classes.rows), codes] = True
+    features = descriptors.features
+    if descriptors.kind == "numbers":
+        # A model for arrays may be untrained, so their own values count as much as its features.
+        parts = features, descriptors.fingerprints
+        features = np.hstack([part / (np.sqrt(part.var(axis=0).sum()) or 1) for part in parts])
+    if len(rows) < len(features):
+        features = features[rows]
+    is_multi_label = bool((labels.sum(axis=1) != 1).any())
+    for position, found, score in find_wrong_labels(features, labels, is_multi_label, rng):
+        yield int(rows[position]), ", ".join(names[found].tolist()) or "nothing", score
 
 
 def _list_splits(dataset: Dataset) -> dict[str, Dataset]:
@@ -95,6 +112,11 @@ class _Samples:
         self.splits = np.repeat(np.arange(len(samplers)), counts)
         self.starts = np.cumsum(counts) - counts
         self._samplers = samplers
+        self._classes: dict[int, set[str]] = {}
+
+    def add_classes(self, classes: SampleClasses) -> None:
+        for index, name in zip(classes.rows.tolist(), classes.names.tolist(), strict=True):
+            self._classes.setdefault(index, set()).add(name)
 
     def get_source(self, index: int) -> SampleSource:
         split = self.splits[index]
@@ -102,16 +124,19 @@ class _Samples:
         column = next((column for column in columns if column.texts), columns[0])
         return SampleSource(column, int(index - self.starts[split]))
 
-    def make_finding(self, index: int, other: str, score: float, label: str | None) -> Finding:
+    def make_finding(
+        self, index: int, problem: Problem, other: SampleSource | str, score: float
+    ) -> Finding:
+        """`other` is the sample that this one duplicates, or the classes that it seems to have."""
         source = self.get_source(index)
         return Finding(
             sample=source.locate(),
-            problem="label",
-            other=other,
+            problem=problem,
+            other=other if isinstance(other, str) else other.locate(),
             score=score,
-            label=label,
+            label=", ".join(sorted(self._classes.get(index, ()))) or None,
             text=source.column.texts[source.row] if source.column.texts else None,
-            sources=[source],
+            sources=[source] if isinstance(other, str) else [source, other],
         )
 
 
@@ -122,7 +147,7 @@ def _read_all_classes(
     rows = [np.zeros(0, int)]
     names = [np.zeros(0, str)]
     for split, start in zip(splits, samples.starts, strict=True):
-        if classes := read_classes(split.first_target, context.class_names):
+        if classes := read_classes(split.first_target, context):
             known = np.unique(np.concatenate(names)).tolist()
             lookup = ClassIndex(known)
             distinct, codes = np.unique(classes.names, return_inverse=True)
@@ -132,21 +157,7 @@ def _read_all_classes(
             respelled = [name if index is None else known[index] for name, index in found]
             rows.append(classes.rows + start)
             names.append(np.array(respelled, str)[codes])
-    classes = SampleClasses(np.concatenate(rows), np.concatenate(names))
-    return SampleClasses(rows[0], names[0]) if are_quantities(classes) else classes
-
-
-def _encode_classes(classes: SampleClasses, sample_count: int) -> tuple[Array, Array]:
-    """Return the class names, and which classes each sample has, as [samples, classes]."""
-    names, codes = np.unique(classes.names, return_inverse=True)
-    if sample_count * len(names) > _MAX_LABEL_CELLS:
-        raise DataError(
-            f"{sample_count:,} samples of {len(names):,} classes are too many; their product must "
-            f"be at most {_MAX_LABEL_CELLS:,}. Audit a part of the classes at a time"
-        )
-    labels = np.zeros((sample_count, len(names)), bool)
-    labels[classes.rows, codes] = True
-    return names, labels
+    return SampleClasses(np.concatenate(rows), np.concatenate(names))
 
 
 def _count_classes(
@@ -159,16 +170,12 @@ def _count_classes(
     return counts
 
 
-def _normalize(descriptors: Descriptors) -> Array:
-    """Centre and scale the descriptors in place. Return the features that predict the labels."""
+def _normalize(descriptors: Descriptors) -> Descriptors:
+    """Return centred features, and either those at length 1 or standardized fingerprints."""
     features, fingerprints, kind = descriptors
-    features -= features.mean(axis=0)
+    features = features - features.mean(axis=0)
     if kind != "numbers":
-        features /= np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-30)
-        return features
+        return Descriptors(to_unit_length(features), fingerprints, kind)
     deviations = fingerprints.std(axis=0)
-    fingerprints -= fingerprints.mean(axis=0)
-    fingerprints /= np.where(deviations > 0, deviations, 1)
-    # A model for arrays may be untrained, so their own values count as much as its features.
-    parts = features, fingerprints
-    return np.hstack([part / (np.sqrt(part.var(axis=0).sum()) or 1) for part in parts])
+    values = (fingerprints - fingerprints.mean(axis=0)) / np.where(deviations > 0, deviations, 1)
+    return Descriptors(features, values, kind)

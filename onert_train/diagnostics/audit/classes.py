@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...analysis.detectors import find_last_computation
 from ...data.columns import Column
 from ...data.image.boxes import BoxColumn
-from ...data.labels import factorize_labels
+from ...data.labels import factorize_labels, find_class_names
 from ...data.targets import ClassAxis, compute_target_statistics
+from ...graph.ops import get_op_def
+from ...graph.ops.base import ValueEffect
 from ...kernels.arrays import Array
-
-_MAX_NUMERIC_CLASSES = 1000
-_MIN_SAMPLES_PER_NUMBER = 3  # Whole numbers that repeat less often are quantities, not classes.
+from ...tasks.base import TaskContext
 
 
 class SampleClasses(NamedTuple):
@@ -22,17 +23,17 @@ class SampleClasses(NamedTuple):
     names: Array
 
 
-def read_classes(targets: Column | None, known_names: Sequence[str]) -> SampleClasses | None:
-    """Return the classes of labels, of a column per class or of boxes, or else None.
-
-    `known_names` name the classes of labels that are indices.
-    """
+def read_classes(targets: Column | None, context: TaskContext) -> SampleClasses | None:
+    """Return the classes of labels, of a column per class or of boxes, or else None."""
+    known_names = context.class_names
     if isinstance(targets, BoxColumn):
         rows = np.repeat(np.arange(len(targets)), np.diff(targets.starts))
         return SampleClasses(rows, targets.labels.read_all())
     if targets is None or not targets.has_values or len(targets.shape) > 2:
         return None
     width = targets.shape[1] if len(targets.shape) == 2 else 1
+    if not find_class_names(targets) and _are_numbers_quantities(context):
+        return None
     if targets.dtype.kind in "US":
         names, codes = factorize_labels(targets)
         return SampleClasses(np.arange(len(targets)), names[codes.ravel()]) if width == 1 else None
@@ -47,12 +48,15 @@ def read_classes(targets: Column | None, known_names: Sequence[str]) -> SampleCl
     return SampleClasses(np.arange(len(values)), _name_indices(values.astype(int), known_names))
 
 
-def are_quantities(classes: SampleClasses) -> bool:
-    """Return whether numeric labels have too many distinct values to be classes."""
-    names = np.unique(classes.names)
-    if not all(name.lstrip("-").replace(".", "", 1).isdigit() for name in names.tolist()):
-        return False
-    return len(names) > min(_MAX_NUMERIC_CLASSES, len(classes.rows) / _MIN_SAMPLES_PER_NUMBER)
+def _are_numbers_quantities(context: TaskContext) -> bool:
+    """Return whether `--task` names no classifier, or else the model outputs one plain number."""
+    if task := context.named_task:
+        return not task.predicts_classes
+    graph = context.state.graph
+    last = find_last_computation(graph, graph.outputs[0])
+    is_probability = last and get_op_def(last).effect is ValueEffect.TO_PROBABILITIES
+    output = graph.tensors[graph.outputs[0]]
+    return output.is_real and output.shape[-1:] == (1,) and not is_probability
 
 
 def _name_indices(indices: Array, names: Sequence[str]) -> Array:

@@ -16,6 +16,8 @@ from .features import Descriptors
 from .fingerprints import THUMBNAIL_SIDE
 from .neighbours import Neighbours, find_neighbours, sort_rows
 
+MAX_INEXACT_SCORE = 0.999  # Only equal samples get the score 1.
+
 _NEIGHBOURS = 6  # The last of them measures how close samples usually are in that region.
 _MIN_SAMPLES = 2 * _NEIGHBOURS  # Fewer cannot show that, so only equal ones are found.
 # In a crowd of near-duplicates that distance is tiny, so it is at least this share of its median.
@@ -123,7 +125,6 @@ def _find_close_pairs(neighbours: Neighbours, max_ratio: float) -> list[Duplicat
     pairs = []
     for sample, rank in np.argwhere((ratios < max_ratio) & (scales > 0)[:, None]).tolist():
         earlier, later = sorted((sample, int(indices[sample, rank])))
-        # Only equal samples get the score 1.
-        score = min(0.999, 1 - float(ratios[sample, rank]) / max_ratio / 2)
+        score = min(MAX_INEXACT_SCORE, 1 - float(ratios[sample, rank]) / max_ratio / 2)
         pairs.append(Duplicate(later, earlier, score))
     return pairs

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...kernels.arrays import Array, blocks
+from ...tasks.outputs.activations import to_probabilities
 
 _MAX_LANDMARKS = 1500
 _BLOCK_ROWS = 2048
@@ -120,5 +121,4 @@ def _score_single_labels(predictions: Array, labels: Array, rng: np.random.Gener
 
 
 def _softmax(logits: Array) -> Array:
-    exponentials = np.exp(logits - logits.max(axis=1, keepdims=True))
-    return np.asarray(exponentials / exponentials.sum(axis=1, keepdims=True))
+    return to_probabilities(logits, "softmax")

@@ -14,19 +14,19 @@ from ...random_streams import Stream
 from ...settings import DEFAULT_MAX_DROP, require_number
 from ...state import ModelState
 from ...tasks.base import TaskContext
+from ...tasks.metrics.class_scores import SUPPORT
 from ...tasks.metrics.definitions import find_main_score
 from ...tasks.metrics.results import Evaluation, Mistake, OutputMetrics
 from ...training.results import Observer
 from ...transforms.export import serialize_with_bundle
 from .results import LOSS, ChangedSample, Comparison, MetricChange, is_score
-from .sample_results import MetricKey, SampleResults, list_values
+from .sample_results import MetricKey, SampleResults, pair_values
 
 # Large datasets get fewer resamples, so that about this many values are read in all.
 _RESAMPLES = (200, 1000)
 _BOOTSTRAP_VALUES = 2e8
 _INTERVAL = (2.5, 97.5)  # In percentiles.
 _ROUNDING = 1e-6  # In points. A drop of exactly `max_drop` passes.
-_RIGHT = "right"
 
 
 def compare(
@@ -34,8 +34,9 @@ def compare(
 ) -> Comparison:
     """Compare the models of two contexts, which have the same data."""
     require_number("max_drop", max_drop, lambda value: value >= 0, "0 or more")
+    index_names = old.class_names or old.state.labels(old.state.graph.outputs[0])
     old_results = _run(old, observer)
-    new_results = _run(new, observer)
+    new_results = _run(replace(new, index_names=index_names), observer)
     count = len(new_results.sampler)
     if not np.array_equal(old_results.sampler.rows, new_results.sampler.rows):
         raise DataError(
@@ -47,11 +48,10 @@ def compare(
     if main_keys != _find_main_keys(old_evaluation):
         raise DataError("the models have different tasks or outputs, so they have no common metric")
 
-    old_values = list_values(old_evaluation, new_evaluation)
-    new_values = list_values(new_evaluation, new_evaluation)
+    old_values, new_values = pair_values(old_evaluation, new_evaluation)
     keys = main_keys + [key for key in new_values if key in old_values and key not in main_keys]
     intervals = _bootstrap(old_results, new_results, keys, observer)
-    supports = _count_class_samples(new_evaluation)
+    supports = _count_class_samples(old_evaluation) | _count_class_samples(new_evaluation)
     changes = []
     for key in keys:
         change = _measure_change(key.metric, old_values[key], new_values[key])
@@ -128,9 +128,7 @@ def _bootstrap(
     changes: dict[MetricKey, list[float]] = {key: [] for key in keys}
     for done in range(1, resamples + 1):
         positions = rng.integers(count, size=count)
-        new_evaluation = new.evaluate(positions)
-        old_values = list_values(old.evaluate(positions), new_evaluation)
-        new_values = list_values(new_evaluation, new_evaluation)
+        old_values, new_values = pair_values(old.evaluate(positions), new.evaluate(positions))
         for key in old_values.keys() & new_values.keys() & changes.keys():
             changes[key].append(_measure_change(key.metric, old_values[key], new_values[key]))
         observer.on_progress("Resampling", done, resamples)
@@ -142,7 +140,7 @@ def _count_class_samples(evaluation: Evaluation) -> dict[tuple[int, str | None],
         (position, output.get_class_name(index)): int(support)
         for position, output in enumerate(evaluation.outputs)
         for index, by_metric in output.group_by_class().items()
-        if (support := by_metric.get("support"))
+        if (support := by_metric.get(SUPPORT))
     }
 
 
@@ -187,7 +185,7 @@ def _iterate_changes(old: _Mistakes, new: _Mistakes) -> Iterator[tuple[float, Ch
         yield abs(growth), sample
 
 
-def _describe(mistake: Mistake | None) -> str:
+def _describe(mistake: Mistake | None) -> str | None:
     if mistake is None:
-        return _RIGHT
+        return None
     return mistake.found or f"a loss of {mistake.loss:.4g}"

@@ -46,8 +46,8 @@ class ChangedSample:
     text: str | None
     output: str
     expected: str
-    old: str  # What the old model found, in words, or "right".
-    new: str
+    old: str | None  # What the old model wrongly found, in words. None if it was correct.
+    new: str | None
     is_worse: bool
 
 

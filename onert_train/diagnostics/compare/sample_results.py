@@ -9,6 +9,7 @@ from ...errors import DivergedError
 from ...inference.evaluate import BoundModel, describe_wrong_answers, with_exact_match
 from ...kernels.arrays import Array
 from ...tasks.base import TaskContext
+from ...tasks.metrics.class_scores import SUPPORT
 from ...tasks.metrics.definitions import ACCURACY, find_main_key
 from ...tasks.metrics.results import Evaluation, Mistake
 from ...training.measurement import iterate_rows
@@ -71,7 +72,18 @@ class SampleResults:
         return sums
 
 
-def list_values(evaluation: Evaluation, reference: Evaluation) -> Mapping[MetricKey, float]:
+_Values = Mapping[MetricKey, float]
+
+
+def pair_values(old: Evaluation, new: Evaluation) -> tuple[_Values, _Values]:
+    """Return the values of both evaluations. A class that only one has scores 0 in the other."""
+    old_values = _list_values(old, new)
+    new_values = _list_values(new, new)
+    zeros = {key: 0.0 for key in (*old_values, *new_values) if key.class_name is not None}
+    return {**zeros, **old_values}, {**zeros, **new_values}
+
+
+def _list_values(evaluation: Evaluation, reference: Evaluation) -> _Values:
     """Return each output's metrics, and the main metric of each class that has samples.
 
     Classes are paired with those of `reference` by name or, if no name is in both, by index.
@@ -89,7 +101,7 @@ def list_values(evaluation: Evaluation, reference: Evaluation) -> Mapping[Metric
         if set(output.class_names).intersection(named.class_names):
             named = output
         for index, by_metric in output.group_by_class().items():
-            if by_metric.get("support", 1):
+            if by_metric.get(SUPPORT, 1):
                 key = MetricKey(position, metric, named.get_class_name(index))
                 values[key] = by_metric[metric] or 0.0
     return values

@@ -37,7 +37,7 @@ from ..objective import FedObjective, Feeds, Objective, average_groups, target_f
 from ..outputs.activations import OutputActivation, to_probabilities
 from ..outputs.description import OutputInfo
 from .multi_label import MultiLabelAnalyzer, MultiLabelScores
-from .open_set import AnswerThresholds
+from .open_set import ThresholdCounts
 from .targets import TargetInfo, describe_targets, get_known_class_names
 
 DEFAULT_LOSS_BY_ACTIVATION = {"softmax": "cce", "logistic": "bce"}
@@ -103,7 +103,7 @@ class ClassificationObjective(Objective):
         if self.encoding.is_exclusive and top_k < self.encoding.classes.size:
             metrics.append(TopKAccuracy(self.encoding, top_k))
         if self.has_one_class_per_sample and self.loss.activation:
-            metrics.append(AnswerThresholds(self.loss, unknown_class=None))
+            metrics.append(ThresholdCounts(self.loss, unknown_class=None))
         return metrics
 
     def with_balanced_metrics(self) -> Self:

@@ -43,7 +43,8 @@ def find_extra_classes(
         names = list(dict.fromkeys(names + find_class_names(validation.targets[0].column)))
     if not model_names:  # The data's names then become the model's, if there are as many.
         return [] if len(names) == class_count else list(filter(is_unknown, names))
-    matched = match_class_names([name for name in names if not is_unknown(name)], model_names)
+    matched = set(match_class_names([name for name in names if not is_unknown(name)], model_names))
+    matched |= set(names).intersection(model_names)
     has_unknown = any(map(is_unknown, model_names))
     # With no name in common, the data is for another model, and should be refused.
     may_lack_any = context.purpose == "compare" and bool(matched)
@@ -54,7 +55,7 @@ def find_extra_classes(
     ]
 
 
-class Answers(NamedTuple):
+class TopClasses(NamedTuple):
     """Each sample's true class, best class and that class's probability."""
 
     labels: Array  # -1 if it is ignored.
@@ -62,7 +63,9 @@ class Answers(NamedTuple):
     scores: Array
 
 
-def read_answers(loss: BuiltInLoss, outputs: Sequence[Array], targets: Sequence[Array]) -> Answers:
+def read_top_classes(
+    loss: BuiltInLoss, outputs: Sequence[Array], targets: Sequence[Array]
+) -> TopClasses:
     """Return the answers of a classifier with one class per sample, from its loss's arguments."""
     encoding = loss.encoding
     scores = outputs[0].reshape(len(outputs[0]), -1)
@@ -76,7 +79,7 @@ def read_answers(loss: BuiltInLoss, outputs: Sequence[Array], targets: Sequence[
         labels = np.where(mask.ravel(), labels, _IGNORED)
     if len(targets) > 1:
         labels = np.where(targets[1] == NO_EXTRA_CLASS, labels, targets[1])
-    return Answers(labels, scores.argmax(axis=1), scores.max(axis=1))
+    return TopClasses(labels, scores.argmax(axis=1), scores.max(axis=1))
 
 
 class OpenSetAccuracy(Accuracy):
@@ -102,20 +105,22 @@ class OpenSetAccuracy(Accuracy):
         is_extra = self._unknown is not None and self._unknown >= max(classes.size, 2)
         self.extra_unknown_class = self._unknown if is_extra else None
 
-    def read_answers(self, outputs: Sequence[Array], targets: Sequence[Array]) -> Answers:
-        """Return the answers once the `min_score` has been applied."""
-        labels, classes, scores = read_answers(self._loss, outputs, targets)
+    def read_top_classes(self, outputs: Sequence[Array], targets: Sequence[Array]) -> TopClasses:
+        """Return the top classes once the `min_score` has been applied."""
+        labels, classes, scores = read_top_classes(self._loss, outputs, targets)
         if self._min_score is None:
             labels = np.where(labels == self.extra_unknown_class, _IGNORED, labels)
         elif self._unknown is not None:
             classes = np.where(scores < np.float32(self._min_score), self._unknown, classes)
-        return Answers(labels, classes, scores)
+        return TopClasses(labels, classes, scores)
 
     def get_scores_and_labels(
         self, outputs: Sequence[Array], targets: Sequence[Array]
     ) -> tuple[Array, Array, Array | None]:
         """Return the predicted classes in place of scores, as after a model's own ArgMax."""
-        labels, classes, _ = (a.reshape(-1, 1, 1, 1) for a in self.read_answers(outputs, targets))
+        labels, classes, _ = (
+            a.reshape(-1, 1, 1, 1) for a in self.read_top_classes(outputs, targets)
+        )
         return classes, labels, labels != _IGNORED
 
     def compute_results(self, sums: Array) -> Mapping[str, Any]:
@@ -123,15 +128,15 @@ class OpenSetAccuracy(Accuracy):
 
 
 class OpenSetAnalyzer(ErrorAnalyzer):
-    """Names a sample's true and predicted class. A sample's row has its `Answers`."""
+    """Names a sample's true and predicted class. A sample's row has its `TopClasses`."""
 
-    values_per_sample = len(Answers._fields)
+    values_per_sample = len(TopClasses._fields)
 
     def __init__(self, accuracy: OpenSetAccuracy) -> None:
         self._accuracy = accuracy
 
     def measure(self, outputs: Sequence[Array], targets: Sequence[Array], out: Array) -> None:
-        out[...] = np.column_stack(self._accuracy.read_answers(outputs, targets))
+        out[...] = np.column_stack(self._accuracy.read_top_classes(outputs, targets))
 
     def describe_error(self, row: Array) -> ErrorDescription | None:
         label, predicted, score = row
@@ -142,13 +147,13 @@ class OpenSetAnalyzer(ErrorAnalyzer):
         return ErrorDescription(names[int(label)], names[int(predicted)], float(score))
 
 
-class AnswerThresholds(Metric):
+class ThresholdCounts(Metric):
     """How many answers each threshold keeps, how many are right, and how many are for unknowns.
 
-    A sample's row has its `Answers`.
+    A sample's row has its `TopClasses`.
     """
 
-    values_per_sample = len(Answers._fields)
+    values_per_sample = len(TopClasses._fields)
     sum_count = 3 * len(THRESHOLDS)
 
     def __init__(self, loss: BuiltInLoss, unknown_class: int | None) -> None:
@@ -156,7 +161,7 @@ class AnswerThresholds(Metric):
         self._unknown_class = unknown_class
 
     def measure(self, outputs: Sequence[Array], targets: Sequence[Array], out: Array) -> None:
-        out[...] = np.column_stack(read_answers(self._loss, outputs, targets))
+        out[...] = np.column_stack(read_top_classes(self._loss, outputs, targets))
 
     def accumulate(self, sums: Array, rows: Array, weights: Array) -> None:
         labels, classes, scores = rows[weights > 0].T

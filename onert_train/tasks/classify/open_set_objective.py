@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...circle.metadata_reader import default_class_names
+from ...circle.metadata_reader import default_class_names, has_class_names
 from ...data.arrays.feed import ArrayFeed
-from ...data.columns import ArrayColumn, Column
+from ...data.columns import ArrayColumn, ClassNameColumn, Column
 from ...data.feed import Feed
-from ...data.labels import replace_labels
+from ...data.labels import ClassIndex, replace_labels
 from ...data.sampler import Field
 from ...errors import DataError
 from ...kernels.arrays import Array
@@ -19,13 +19,14 @@ from ..metrics.class_scores import ClassScores
 from ..metrics.classification import make_confusion_matrix
 from ..objective import FedObjective, Feeds
 from ..outputs.description import OutputInfo
+from ..prediction import get_class_name
 from .objective import ClassificationObjective, make_classification
 from .open_set import (
     NO_EXTRA_CLASS,
     UNKNOWN,
-    AnswerThresholds,
     OpenSetAccuracy,
     OpenSetAnalyzer,
+    ThresholdCounts,
     find_extra_classes,
     is_unknown,
 )
@@ -58,7 +59,7 @@ class OpenSetObjective(ClassificationObjective):
         return np.asarray(targets[1] == NO_EXTRA_CLASS)
 
     def make_report_metrics(self, top_k: int) -> Sequence[Metric]:
-        thresholds = AnswerThresholds(self.loss, self.accuracy.extra_unknown_class)
+        thresholds = ThresholdCounts(self.loss, self.accuracy.extra_unknown_class)
         return [*make_confusion_matrix(self.accuracy, self.encoding.classes.size), thresholds]
 
     def make_error_analyzers(self) -> Sequence[ErrorAnalyzer]:
@@ -72,6 +73,12 @@ def make_open_set_classification(output: OutputInfo, context: TaskContext) -> Fe
         return make_classification(output, context)
     class_count = max(int(np.prod(output.port.sample_shape)), 2)
     model_names = get_known_class_names(output, class_count, context)
+    if context.purpose == "compare" and np.prod(output.port.sample_shape) > 1:
+        model_names = model_names or default_class_names(class_count)
+        labels = _align_labels(labels, model_names, context)
+        if labels is not output.targets:
+            output = output._replace(class_names=model_names)
+        model_names = get_known_class_names(output, class_count, context)
     extra_names = []
     if len(labels.shape) == 1:
         extra_names = find_extra_classes(context, labels, model_names, class_count)
@@ -105,6 +112,35 @@ def make_open_set_classification(output: OutputInfo, context: TaskContext) -> Fe
         extra_classes=extra_classes,
     )
     return objective, objective.make_feeds({label_field: labels}, {})
+
+
+def _align_labels(labels: Column, model_names: Sequence[str], context: TaskContext) -> Column:
+    """Return labels that mean the same to both models of a comparison, whatever their classes."""
+    if labels.dtype.kind in "US" or not labels.has_values:
+        return labels
+    shares_names = has_class_names(model_names) and set(model_names) & set(context.index_names)
+    index_names = list(context.index_names if shares_names else model_names)
+    if len(labels.shape) == 2:
+        names = labels.names or index_names
+        if len(names) != labels.shape[1] or list(names) == list(model_names):
+            return labels
+        # Classes that the model lacks are left out here, and `compare` gives them the score 0.
+        lookup = ClassIndex(model_names)
+        kept = [i for i, name in enumerate(names) if lookup.find(name) is not None]
+        if not kept:
+            return labels
+        aligned = ArrayColumn(labels.read_all()[:, kept], labels.origin, labels.lines)
+        aligned.names = [names[i] for i in kept]
+        return aligned
+    values, codes = np.unique(labels.read_all(), return_inverse=True)
+    are_indices = values[0] >= 0 and (values == np.rint(values)).all()
+    are_names = has_class_names(model_names) and all(map(str.isdigit, model_names))
+    if not are_indices or are_names or context.settings.ignore_label is not None:
+        return labels
+    if index_names == list(model_names) and values[-1] < len(model_names):
+        return labels
+    names = [get_class_name(index_names, int(value)) for value in values]
+    return ClassNameColumn(np.array(names)[codes], labels.origin, labels.lines)
 
 
 def _hide_extra_classes(

@@ -40,7 +40,7 @@ class ClassifyTask(StandardTask):
             state = ensure_head(context.state, may_pool=targets is not None)
             if state is not context.state:
                 context.notifier.info("The model ends in features, so a head is added after them.")
-            if _is_multi_label(context.dataset):
+            if settings.loss != "cce" and _is_multi_label(context.dataset):
                 state = with_sigmoid_output(state)
                 context.notifier.info("Samples have any number of classes, so each gets a sigmoid.")
             context = context.with_state(state)

@@ -19,5 +19,5 @@ class ObserverCallback(Callback):
 
     def on_epoch_end(self, run: Run, epoch: Epoch) -> None:
         run.observer.on_epoch(epoch)
-        if run.config.hardware.cluster.any(run.observer.should_finish()):
+        if run.config.hardware.cluster.any(run.observer.should_stop_early()):
             run.should_finish = True

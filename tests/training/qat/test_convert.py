@@ -237,6 +237,6 @@ def test_freeze_counts_the_operators_of_the_float_model():
     data = Data(*blobs())
     plain.fit(data, quantize="int8", epochs=0)
     trained.fit(data, quantize="int8", freeze=["0"], learning_rate=0.05, epochs=3)
-    first, *_, last = [name for name, values in plain.weights.items() if values.ndim == 2]
-    assert np.array_equal(plain.weights[first], trained.weights[first])
-    assert not np.array_equal(plain.weights[last], trained.weights[last])
+    first, *_, last = [name for name, values in plain.weights().items() if values.ndim == 2]
+    assert np.array_equal(plain.weights()[first], trained.weights()[first])
+    assert not np.array_equal(plain.weights()[last], trained.weights()[last])
