@@ -230,6 +230,9 @@ class _Dataflow:
         weights = self._constant_weights(operation)
         layers = self._layers_before(operation)
         is_complex = any(self._graph.tensors[index].dtype.kind == "c" for index in outputs)
+        if not layers and weights is not None and self._feeds_log_magnitude(operation):
+            self._filter_banks.add(operation)
+            return
         if not layers and (is_complex or self._spectra.intersection(inputs)):
             self._spectra.update(outputs)
             if weights is not None and _is_filter_bank(real_values(self._graph.tensors[weights])):
@@ -241,6 +244,20 @@ class _Dataflow:
             self._attention_scores.update(outputs)
         if layers:
             self._latest_layer.update(dict.fromkeys(outputs, max(layers)))
+
+    def _feeds_log_magnitude(self, layer: Operation) -> bool:
+        """Return whether a layer's results go through an Abs and then a Log, as a spectrum does."""
+        kinds = []
+        consumers = self._graph.consumers[layer.outputs[0]]
+        while len(consumers) == 1 and not get_op_def(consumers[0][0]).has_weights:
+            ((operation, _),) = consumers
+            if operation.kind == "LOG":
+                return "ABS" in kinds
+            if not operation.outputs or operation.within is not None:
+                break
+            kinds.append(operation.kind)
+            consumers = self._graph.consumers[operation.outputs[0]]
+        return False
 
     def _forwards_constant(self, operation: Operation) -> bool:
         """Return whether the operator only copies, reshapes or converts constants."""

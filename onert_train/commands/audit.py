@@ -8,6 +8,7 @@ from ..console.prediction_files import check_records_suffix, write_records
 from ..console.progress_view import ProgressView
 from ..console.screen import Screen
 from ..diagnostics.audit.audit import audit
+from ..errors import SettingsError
 from ..messages import Notifier
 from ..tasks.selection import make_context
 from .arguments import (
@@ -34,6 +35,9 @@ def run_audit(options: Options) -> None:
     check_output_paths(list(outputs.items()), options, context.dataset)
     if "-o" in outputs:
         check_records_suffix(outputs["-o"], "audit")
+    for path in outputs.values():
+        if "data" in options and Path(options["data"]).resolve() in path.resolve().parents:
+            raise SettingsError(f"{path} would later be read as data; write it to another folder")
     if "--plot" in outputs:
         check_plot_path(outputs["--plot"])
     with ProgressView(screen) as view:

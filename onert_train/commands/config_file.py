@@ -12,6 +12,8 @@ from typing import Any
 
 import click
 
+from ..files import check_inputs_not_overwritten
+
 OUTPUT_OPTIONS = (
     "output",
     "report",
@@ -48,6 +50,9 @@ def apply_config(ctx: click.Context, given: Mapping[str, Any]) -> dict[str, Any]
     parameters = _index_parameters(ctx.command)
     is_report = "format" in document and "settings" in document
     values = _get_report_options(path, document, parameters) if is_report else document
+    if not is_report:
+        outputs = [Path(given[name]) for name in OUTPUT_OPTIONS if name in given]
+        check_inputs_not_overwritten(outputs, [path])
     options = {}
     for key, value in values.items():
         name = key.replace("-", "_")

@@ -5,7 +5,7 @@ import pytest
 
 from onert_train import Data, ModelError, SettingsError, load, new
 from onert_train.starters.registry import STARTERS
-from tests.support import assert_close, normal, require, run_litert
+from tests.support import SHARED, assert_close, needs_shared, normal, require, run_litert
 
 # From timm 1.0.32 on `normal(1, 64, 64, 3)`: the likeliest classes and their probabilities.
 TIMM_ANSWERS = {
@@ -66,6 +66,13 @@ def test_the_keyword_spotter_learns_from_audio_files_without_a_sample_rate(cli, 
         soundfile.write(path / f"{number}.wav", np.sin(2 * np.pi * sweep.cumsum() / 8000) / 4, 8000)
     model = new("keywords", input_size=8000)
     assert model.fit(tmp_path / "words", num_classes="auto", epochs=15).after.accuracy == 1
+
+
+@needs_shared
+def test_the_keyword_spotter_learns_spoken_digits_with_default_settings():
+    require("soundfile")
+    history = new("keywords").fit(SHARED / "data/spoken_digits", num_classes="auto")
+    assert history.after.accuracy > 0.75
 
 
 def test_the_sensor_model_learns_frequencies():

@@ -4,7 +4,7 @@ The confidence intervals are from a paired bootstrap: both models are scored on 
 Efron 1979, "Bootstrap Methods: Another Look at the Jackknife".
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from ...settings import DEFAULT_MAX_DROP, require_number
 from ...state import ModelState
 from ...tasks.base import TaskContext
 from ...tasks.metrics.class_scores import SUPPORT
-from ...tasks.metrics.definitions import find_main_score
+from ...tasks.metrics.definitions import ACCURACY, find_main_score
 from ...tasks.metrics.results import Evaluation, Mistake, OutputMetrics
 from ...training.results import Observer
 from ...transforms.export import serialize_with_bundle
@@ -34,9 +34,8 @@ def compare(
 ) -> Comparison:
     """Compare the models of two contexts, which have the same data."""
     require_number("max_drop", max_drop, lambda value: value >= 0, "0 or more")
-    index_names = old.class_names or old.state.labels(old.state.graph.outputs[0])
     old_results = _run(old, observer)
-    new_results = _run(replace(new, index_names=index_names), observer)
+    new_results = _run(replace(new, index_names=_list_class_names(old)), observer)
     count = len(new_results.sampler)
     if not np.array_equal(old_results.sampler.rows, new_results.sampler.rows):
         raise DataError(
@@ -50,6 +49,9 @@ def compare(
 
     old_values, new_values = pair_values(old_evaluation, new_evaluation)
     keys = main_keys + [key for key in new_values if key in old_values and key not in main_keys]
+    if set(_list_class_names(old)) != set(_list_class_names(new)):
+        # A loss leaves out the classes that its model lacks, so the two cover different samples.
+        keys = [key for key in keys if key.metric != LOSS or key in main_keys]
     intervals = _bootstrap(old_results, new_results, keys, observer)
     supports = _count_class_samples(old_evaluation) | _count_class_samples(new_evaluation)
     changes = []
@@ -73,6 +75,9 @@ def compare(
         )
     old_mistakes = _index_mistakes(old_results, old_evaluation)
     new_mistakes = _index_mistakes(new_results, new_evaluation)
+    for row, output in old_mistakes.keys() & new_mistakes.keys():
+        if main_keys[output].metric == ACCURACY:  # One wrong class is as bad as another.
+            del old_mistakes[row, output], new_mistakes[row, output]
     return Comparison(
         samples=count,
         old_size=_measure_size(old.state),
@@ -82,6 +87,10 @@ def compare(
         classes=[change for change in changes if change.class_name is not None],
         changed=_list_changed_samples(old_mistakes, new_mistakes),
     )
+
+
+def _list_class_names(context: TaskContext) -> Sequence[str]:
+    return context.class_names or context.state.labels(context.state.graph.outputs[0])
 
 
 def _run(context: TaskContext, observer: Observer) -> SampleResults:
@@ -148,7 +157,7 @@ def _measure_size(state: ModelState) -> int:
     return sum(map(len, serialize_with_bundle(state)))
 
 
-_Mistakes = Mapping[tuple[int, int], Mistake]
+_Mistakes = dict[tuple[int, int], Mistake]
 """Mistakes by their sample's row and their output's position."""
 
 

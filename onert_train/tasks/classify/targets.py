@@ -11,7 +11,13 @@ from ...circle.metadata_reader import has_class_names
 from ...data import synthetic
 from ...data.arrays.feed import ArrayFeed
 from ...data.columns import Column
-from ...data.labels import encode_labels, find_class_names, name_numeric_labels, order_by_class
+from ...data.labels import (
+    ClassIndex,
+    encode_labels,
+    find_class_names,
+    name_numeric_labels,
+    order_by_class,
+)
 from ...data.targets import (
     ClassAxis,
     LabelFeed,
@@ -25,7 +31,7 @@ from ...errors import DataError
 from ..base import TaskContext
 from ..losses.builtin import choose_activation
 from ..outputs.activations import OutputActivation
-from ..outputs.class_names import assign_class_names, make_label_count_error
+from ..outputs.class_names import assign_class_names, format_list, make_label_count_error
 from ..outputs.description import OutputInfo
 
 # Class indices stand for one-hot vectors.
@@ -63,6 +69,11 @@ def describe_targets(output: OutputInfo, context: TaskContext) -> TargetInfo:
         column = name_numeric_labels(column, max(score_count, 2), known_names, ignore_label)
     _require_classifier(column, output, context)
     names = _resolve_class_names(column, output, class_axis, context)
+    lookup = ClassIndex(column.names)
+    if column.names and (missing := [name for name in names if lookup.find(name) is None]):
+        context.notifier.warn(
+            f"{column.origin} has no column for {format_list(missing)}, so no sample has that."
+        )
     column = order_by_class(column, names)
     feed = make_target_feed(encode_labels(column, names), port, class_axis, ignore_label)
     if isinstance(feed, LabelFeed):

@@ -97,7 +97,7 @@ class BoxFormat(PredictionFormat):
         return {"box": np.array(prediction.box)}
 
     def draw(self, canvas: Canvas, predictions: Sequence[Prediction]) -> None:
-        for rank, prediction in enumerate(predictions):
+        for rank, prediction in reversed(list(enumerate(predictions))):  # The best ends on top.
             assert prediction.box is not None
             if prediction.score is None:
                 canvas.draw_true_box(prediction.box)
