@@ -130,7 +130,7 @@ def compute_coco_metrics(
     return float(ap50), float(mean_ap)
 
 
-def _decode_ssd(outputs: Sequence[np.ndarray]) -> list[Detection]:
+def decode_ssd(outputs: Sequence[np.ndarray]) -> list[Detection]:
     """Return the detections of TFLite_Detection_PostProcess, with boxes from 0 to 1."""
     corners, labels, scores, count = outputs
     top, left, bottom, right = corners.T
@@ -138,7 +138,7 @@ def _decode_ssd(outputs: Sequence[np.ndarray]) -> list[Detection]:
     return list(zip(map(int, labels), scores.tolist(), boxes, strict=True))[: int(count)]
 
 
-def _decode_yolo(outputs: Sequence[np.ndarray]) -> list[Detection]:
+def decode_yolo(outputs: Sequence[np.ndarray]) -> list[Detection]:
     """Return a YOLO's detections after non-maximum suppression within each class."""
     from pycocotools.mask import iou
 
@@ -180,10 +180,10 @@ def evaluate_detector(
         if is_yolo:
             scale = max(image_size)
             offset = np.r_[scale - np.array(image_size), 0, 0] / 2
-            decoded = _decode_yolo(predict(letterbox(path, shape[1])))
+            decoded = decode_yolo(predict(letterbox(path, shape[1])))
         else:
             scale, offset = np.tile(image_size, 2), 0
-            decoded = _decode_ssd(predict(read_image(path, shape)))
+            decoded = decode_ssd(predict(read_image(path, shape)))
         detections.append(
             [(label, score, (box * scale - offset).tolist()) for label, score, box in decoded]
         )

@@ -43,6 +43,7 @@ OTHER_OUTPUTS = "*"
 SELF_TEACHER = "self"
 """The value of `teacher` for self-distillation from the model's starting weights."""
 
+MAX_KEYPOINTS = 1000
 MAX_INPUT_SIDE = 4096
 DEFAULT_EPOCHS = 5
 DEFAULT_BATCH_SIZE = 32
@@ -105,6 +106,7 @@ class Settings:
 
     # What to train.
     num_classes: int | Literal["auto"] | None = None  # Replaces the head.
+    num_keypoints: int | Literal["auto"] | None = None  # Replaces a keypoint model's heads.
     add_classes: bool = False  # Appends the data's new classes to the model's.
     train: Sequence[str] = ()  # Operators to train, such as "7", "3-12" or "block_1*".
     freeze: Sequence[str] = ()  # Operators not to train.
@@ -198,10 +200,16 @@ class Settings:
         count = self.num_classes
         if count not in (None, "auto") and not (isinstance(count, Integral) and int(count) >= 1):
             _reject("num_classes", count, "1 or more, or auto")
+        count = self.num_keypoints
+        is_count = isinstance(count, Integral) and 1 <= int(count) <= MAX_KEYPOINTS
+        if count not in (None, "auto") and not is_count:
+            _reject("num_keypoints", count, f"from 1 to {MAX_KEYPOINTS:,}, or auto")
 
     def _check_combinations(self) -> None:
         if self.num_classes and self.add_classes:
             raise SettingsError("--num-classes and --add-classes exclude each other")
+        if self.num_keypoints and self.task not in (None, "keypoints"):
+            raise SettingsError(f"--num-keypoints does not go with --task {self.task}")
         if self.momentum and self.optimizer != "sgd":
             raise SettingsError("--momentum goes with --optimizer sgd")
         if self.per_tensor and self.quantize not in ("int8", "int8-weights"):

@@ -54,6 +54,7 @@ class ModelState:
     preprocessing: Mapping[int, Preprocessing] = field(default_factory=dict)
     # By output, the colour of each class in segmentation masks, or -1 for a class without one.
     class_colours: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    keypoint_names: Mapping[int, Sequence[str]] = field(default_factory=dict)  # By output.
     new_head: frozenset[int] = frozenset()  # The weights and bias of a replaced or extended head.
     # The options that have changed the graph, such as {"num_classes": 5}.
     edits: Mapping[str, object] = field(default_factory=dict)
@@ -145,6 +146,10 @@ class ModelState:
     def mask_colours(self, output: int) -> Sequence[int]:
         """Return the colour of each class in the segmentation masks for this output."""
         return self.class_colours.get(output, self.stored_metadata.colours.get(output, ()))
+
+    def keypoints(self, output: int) -> list[str]:
+        """Return the names of an output's keypoints, or an empty list if none are recorded."""
+        return list(self.keypoint_names.get(output, self.stored_metadata.keypoints.get(output, ())))
 
     def with_metadata(
         self,

@@ -19,6 +19,11 @@ from onert_train import GraphBuilder, Settings
 from onert_train.graph import limits
 from scripts.operator_table import PAGE, current_page
 from tests.builders import task_models
+from tests.builders.keypoint_models import (
+    make_landmark_model,
+    make_yolo_pose,
+    write_keypoint_dataset,
+)
 from tests.builders.language_models import write_bundle, write_chats
 from tests.builders.task_datasets import write_audio_dataset, write_text_dataset
 from tests.builders.task_models import add_conv
@@ -167,6 +172,9 @@ def folder(project):
     np.save(project / "heard.npy", np.arange(8) % 2)
     task_models.make_ssd().save(project / "ssd.tflite")
     task_models.make_segmenter().save(project / "deeplab.tflite")
+    make_yolo_pose().save(project / "yolo11n-pose.tflite")
+    make_landmark_model().save(project / "hand_landmark.tflite")
+    write_keypoint_dataset(project / "poses", counts=(8, 4))
     task_models.make_audio_classifier().save(project / "yamnet.tflite")
     task_models.make_text_classifier().save(project / "minilm.circle")
     mlp((6, 3, 6), None).save(project / "autoencoder.tflite")

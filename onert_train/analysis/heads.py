@@ -87,7 +87,7 @@ def find_class_heads(graph: Graph, detector: Detector) -> tuple[list[Operation],
     shapes = check_graph(graph).shapes
     num_scores = detector.num_background + detector.num_classes
     layers = find_last_layers(graph, detector)
-    score_tail = _operations_between(graph, layers, [detector.scores])
+    score_tail = list_operations_between(graph, layers, [detector.scores])
     heads = []
     for layer in layers:
         if _can_be_head(graph, layer) and shapes[layer.outputs[0]][-1] % num_scores == 0:
@@ -96,7 +96,9 @@ def find_class_heads(graph: Graph, detector: Detector) -> tuple[list[Operation],
                 heads.append(layer)
     if not heads:
         raise SettingsError("--num-classes finds no layers that give the detector's scores alone")
-    return heads, _operations_between(graph, layers, graph.outputs)
+    # An end-to-end model's selection of the best boxes is no part of the tail.
+    ends = [detector.boxes] if detector.is_end_to_end else graph.outputs
+    return heads, list_operations_between(graph, layers, ends)
 
 
 def _can_be_head(graph: Graph, operation: Operation) -> bool:
@@ -122,7 +124,7 @@ def _activation_inputs(graph: Graph, operation: Operation) -> list[int]:
     ]
 
 
-def _operations_between(
+def list_operations_between(
     graph: Graph, layers: Sequence[Operation], tensors: Sequence[int]
 ) -> list[Operation]:
     """Return the operators after `layers` that `tensors` depend on, in execution order."""

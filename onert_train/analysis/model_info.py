@@ -7,11 +7,22 @@ from ..graph.decoder import has_kv_cache
 from ..graph.ir import Tensor
 from ..kernels.arrays import Shape
 from ..state import ModelState
-from .detectors import Detector, find_detector
+from .detectors import Detector
 from .embeddings import find_sequence_logits
 from .parameters import Parameter, classify_constants
+from .ssd import match_metadata_anchors, match_ssd
+from .yolo import match_yolo
 
 _MAX_AUDIO_CHANNELS = 2
+
+
+def find_detector(state: ModelState) -> Detector | None:
+    """Return the model's detector structure, or None if it is not a detector of a known kind."""
+    if len(state.graph.inputs) != 1 or state.report.list_unsupported(
+        state.graph, state.graph.outputs
+    ):
+        return None
+    return match_ssd(state) or match_metadata_anchors(state) or match_yolo(state)
 
 
 class ModelInfo:

@@ -11,9 +11,9 @@ from ..graph.ops import get_op_def
 from ..graph.ops.base import ValueEffect, find_stored_tensor
 from ..graph.storage import real_values
 from ..settings import InputRange, Resizing
-from .detectors import find_yolo_task
 from .layers import iter_layers
 from .model_info import ModelInfo
+from .yolo import find_yolo_task
 
 # A graph that divides by this or more, or subtracts this or more, takes pixels as they are.
 _PIXEL_MAGNITUDE = 8

@@ -73,6 +73,7 @@ class DatasetMetadata:
     labels: Mapping[int, Sequence[str]] = field(default_factory=dict)  # Class names, by output.
     # For a segmentation output, the colour of each class in the masks.
     colours: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    keypoints: Mapping[int, Sequence[str]] = field(default_factory=dict)  # Their names, by output.
 
 
 def _list_inputs_and_outputs(source: ModelFile) -> tuple[list[int], list[int]]:
@@ -91,6 +92,7 @@ def read_dataset_metadata(source: ModelFile) -> DatasetMetadata:
     preprocessing = {}
     labels = {}
     colours = {}
+    keypoints = {}
     try:
         stored = json.loads(source.metadata[_ENTRY_NAME].tobytes())
         if stored["format"] > _FORMAT_VERSION:
@@ -109,9 +111,11 @@ def read_dataset_metadata(source: ModelFile) -> DatasetMetadata:
                 labels[index] = list(map(str, record["labels"]))
             if record and "colours" in record:
                 colours[index] = list(map(int, record["colours"]))
+            if record and "keypoints" in record:
+                keypoints[index] = list(map(str, record["keypoints"]))
     except _DECODING_ERRORS:
         raise ModelError(f"its metadata {_ENTRY_NAME} is damaged") from None
-    return DatasetMetadata(preprocessing, labels, colours)
+    return DatasetMetadata(preprocessing, labels, colours, keypoints)
 
 
 def migrate_scaling(old: InputScaling, input_shape: Sequence[int]) -> dict[str, Any]:
@@ -193,6 +197,8 @@ def build_dataset_metadata(source: ModelFile, info: DatasetMetadata) -> dict[str
             record["labels"] = info.labels[index]
         if index in info.colours:
             record["colours"] = info.colours[index]
+        if index in info.keypoints:
+            record["keypoints"] = info.keypoints[index]
         output_records.append(record or None)
     stored = {"format": _FORMAT_VERSION, "inputs": input_records, "outputs": output_records}
     return {_ENTRY_NAME: json.dumps(stored).encode()}

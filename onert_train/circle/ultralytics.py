@@ -59,6 +59,34 @@ def replace_image_size(attachments: Mapping[str, bytes], size: Sequence[int]) ->
     return _replace_fields(attachments, imgsz=list(size))
 
 
+def replace_keypoints(
+    attachments: Mapping[str, bytes], shape: Sequence[int], names: Sequence[str]
+) -> dict[str, bytes]:
+    """Return the Ultralytics metadata files among `attachments`, with other keypoints."""
+    num_classes = max(map(len, read_class_names(attachments).values()), default=0)
+    by_class = {index: list(names) for index in range(num_classes)}
+    return _replace_fields(attachments, kpt_shape=list(shape), kpt_names=by_class)
+
+
+def mark_end_to_end(attachments: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Return the metadata files with the flag that early end-to-end exports lack."""
+    return _replace_fields(attachments, end2end=True)
+
+
+def make_pose_metadata(
+    class_names: Sequence[str], image_size: Sequence[int], stride: int
+) -> dict[str, bytes]:
+    """Return the file without which Ultralytics would take a pose model for a plain detector."""
+    metadata = {
+        "task": POSES_TASK,
+        "stride": stride,
+        "batch": 1,
+        "imgsz": list(image_size),
+        "names": dict(enumerate(class_names)),
+    }
+    return {_FILE_NAMES[0]: json.dumps(metadata).encode()}
+
+
 def _replace_fields(attachments: Mapping[str, bytes], **fields: object) -> dict[str, bytes]:
     files = {}
     for name, metadata in _parse_files(attachments).items():

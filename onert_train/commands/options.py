@@ -346,6 +346,12 @@ _TRAINABLE_LAYERS = group(
         "Replace the head with one for N classes; auto counts them in the data.",
         "N|auto",
     ),
+    option(
+        "--num-keypoints",
+        parse_class_count,
+        "Give a keypoint model heads for N keypoints; auto counts them in the data.",
+        "N|auto",
+    ),
     option("--train-last", int, "Train only the last N layers that have weights."),
     option(
         "--train",
@@ -585,6 +591,13 @@ _PREDICTION_OUTPUTS = group(
         "Write one .npy file per output, or one .npz, .csv, .tsv or .json file for all.",
         "[NAME=]FILE",
         multiple=True,
+    ),
+    option(
+        "--format",
+        click.Choice(["yolo", "coco", "png"], case_sensitive=False),
+        "Write the images and their labels into the folder -o, as data: yolo or coco for boxes "
+        "and keypoints, png for masks.",
+        "NAME",
     ),
     option("--max-tokens", int, "The maximum length of a language model's answer (default: 256)."),
     option(

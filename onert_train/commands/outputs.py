@@ -53,6 +53,7 @@ _REPORTED_OPTIONS = (
     "ignore_column",
     "exclude",
     "num_classes",
+    "num_keypoints",
     "dequantize",
     "output",
 )

@@ -8,14 +8,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..console import gallery, prediction_files
+from ..console.formatting import format_count
+from ..console.label_files import LABEL_WRITERS, LabelWriter
 from ..console.plots import check_plot_path, write_plot
 from ..console.prediction_files import OutputName, open_prediction_file
 from ..console.predictions_view import PredictionsView
 from ..console.progress_view import ProgressView
 from ..console.screen import Screen
 from ..data.dataset import Dataset
+from ..data.image.column import ImageColumn
 from ..data.ports import get_tensor_names, match_columns_to_tensors
-from ..errors import WriteError
+from ..errors import SettingsError, WriteError
 from ..graph.ir import Graph, format_shape
 from ..inference.predict import iterate_predictions
 from ..messages import Notifier
@@ -55,7 +58,10 @@ def run_predict(options: Options) -> None:
     context = make_context(state, data, settings, notifier, "predict", options.get("min_score"))
     context = replace(context, max_tokens=options.get("max_tokens"))
     tensors = state.find_loss_tensors(settings.loss_at)
-    files = _assign_output_files(state.graph, tensors, options.get("outputs", ()))
+    label_writer = _open_label_writer(options, context.dataset)
+    files = []
+    if not label_writer:
+        files = _assign_output_files(state.graph, tensors, options.get("outputs", ()))
     plot_path = Path(options["plot"]) if "plot" in options else None
     _check_outputs(files, plot_path, options, context.dataset)
 
@@ -69,19 +75,36 @@ def run_predict(options: Options) -> None:
             writer = open_files.enter_context(open_prediction_file(file.path, names))
             consumers.append(writer.add)
         if not files:
-            consumers.append(table.add)
+            consumers.append((label_writer or table).add)
         for batch in iterate_predictions(context, progress):
             for consume in consumers:
                 consume(batch)
 
     for file in files:
         _report_file(screen, file.path, [outputs[index] for index in file.tensors], batch)
-    if not files:
+    if label_writer:
+        label_writer.finish()
+        images = format_count(batch.total, "image")
+        screen.line(f"Wrote {images} with labels to {options['outputs'][0]}", "green")
+    elif not files:
         table.show(screen)
     if plot_path:
         write_plot(plot_path, notifier, predictions=plotted.collect())
         screen.line(f"Wrote {plot_path}", "green")
     screen.repeat_warnings()
+
+
+def _open_label_writer(options: Options, dataset: Dataset) -> LabelWriter | None:
+    """Return the writer for `--format`, if that is given."""
+    if "format" not in options:
+        return None
+    folders = options.get("outputs", ())
+    if len(folders) != 1:
+        raise SettingsError("--format needs one folder to write to, as in -o labelled/")
+    images = dataset.inputs[0].column if dataset.inputs else None
+    if not isinstance(images, ImageColumn):
+        raise SettingsError("--format needs image files")
+    return LABEL_WRITERS[options["format"]](Path(folders[0]), images.paths)
 
 
 def _report_file(
@@ -108,7 +131,9 @@ def _assign_output_files(
     named_paths = split_named_paths(arguments)
     for _, text in named_paths:
         if text.endswith(("/", os.sep)):
-            raise WriteError(f"cannot write {text}: give a file, such as {text}predictions.csv")
+            raise WriteError(
+                f"cannot write {text}: give a file such as {text}predictions.csv, or --format"
+            )
     names = [name for name, _ in named_paths]
     paths = [Path(path) for _, path in named_paths]
     # `[None]` is a single FILE without a NAME.

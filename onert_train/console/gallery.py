@@ -135,6 +135,12 @@ class _ImageCanvas:
     def draw_true_box(self, box: PixelBox) -> None:
         self._axis.plot(*_outline(box), ":", color="white", lw=1)
 
+    def draw_point(self, x: float, y: float, label: str) -> None:
+        self._axis.plot(x, y, "o", color=self._choose_colour(label), markersize=3)
+
+    def draw_true_point(self, x: float, y: float) -> None:
+        self._axis.plot(x, y, "o", color="white", markersize=5, fillstyle="none", mew=0.7)
+
     def draw_mask(self, mask: Array, label: str) -> None:
         self._has_mask = True
         tint = [*self._choose_colour(label), _MASK_OPACITY]

@@ -17,8 +17,8 @@ _Result = TypeVar("_Result")
 DataKind = str | None
 """The kind of data that a model suggests, since the same files can often be read in several ways.
 
-The built-in formats know "boxes", "masks", "audio" and the `TEXT_KINDS`. A task may suggest a
-kind of its own, which they treat like None: no suggestion.
+The built-in formats know "boxes", "crops" (a sample for each object with keypoints), "masks",
+"audio" and the `TEXT_KINDS`. A task may suggest a kind of its own, which they treat like None.
 """
 
 TEXT_KINDS = ("text", "corpus", "prompts")

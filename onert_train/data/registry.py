@@ -10,6 +10,9 @@ from .arrays.formats import ArrayFileFormat, ArrayFolderFormat, is_archive
 from .base import SUPPORTED_DATA, DataFormat, DataPath, FormatHints, Splits
 from .concatenation import concatenate_tables
 from .image.formats.coco import CocoFormat
+from .image.formats.cvat import CvatFormat
+from .image.formats.edge_impulse import EdgeImpulseFormat
+from .image.formats.labelme import LabelMeFormat
 from .image.formats.masks import MaskFormat
 from .image.formats.voc import VocFormat
 from .image.formats.yolo import YoloConfigFormat, YoloFormat
@@ -28,8 +31,11 @@ FORMATS: list[DataFormat] = [
     NumericTableFormat(),
     TextRecordsFormat(),
     ArrayFolderFormat(),
+    EdgeImpulseFormat(),
     YoloConfigFormat(),
     VocFormat(),
+    CvatFormat(),
+    LabelMeFormat(),
     YoloFormat(),
     CocoFormat(),
     MaskFormat(),

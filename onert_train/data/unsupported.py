@@ -21,10 +21,12 @@ _FORMATS_BY_SUFFIXES = {
 }
 
 # Annotation formats, by words near the beginning of their files.
-_ANNOTATION_MARKS = {
+_MARKS_OF_FOLDER_FORMATS = {  # These are read, but only along with their folder.
     "LabelMe's JSON": ('"shapes"',),
     "CVAT's XML": ("<annotations>", "<version>"),
     "Edge Impulse's labels": ('"boundingBoxes"',),
+}
+_ANNOTATION_MARKS = {
     "Label Studio's JSON": ('"result"', '"from_name"'),
     "Create ML's JSON": ('"annotations"', '"coordinates"'),
     "the VGG Image Annotator's JSON": ('"shape_attributes"',),
@@ -50,6 +52,9 @@ def describe_unsupported_annotations(path: Path) -> str | None:
     if path.suffix.lower() not in _ANNOTATION_SUFFIXES:
         return None
     beginning = read_beginning(path)
+    for name, marks in _MARKS_OF_FOLDER_FORMATS.items():
+        if all(mark in beginning for mark in marks):
+            return f"{path} is {name}. Give the folder with its images, to a detector or segmenter"
     for name, marks in _ANNOTATION_MARKS.items():
         if all(mark in beginning for mark in marks):
             return f"{path} is {name}, which is not read. {_EXPORT_BOXES}"

@@ -45,6 +45,8 @@ class Objective:
     # The operators of the model's heads, if it has several heads, as a detector does.
     head_operators: Sequence[int] = ()
     frozen_operators: Sequence[int] = ()  # The operators whose constants must not train.
+    # By the tensor of a layer's weights or bias: which of its output channels must not train.
+    frozen_channels: Mapping[int, Array] = field(default_factory=dict)
     # For each discrete output, such as an ArgMax, the tensors that hold its scores.
     score_tensors: Mapping[int, Sequence[int]] = field(default_factory=dict)
 
@@ -65,6 +67,21 @@ class Objective:
     @property
     def takes_min_score(self) -> bool:
         """Whether its metrics or mistakes depend on `--min-score`."""
+        return False
+
+    @property
+    def mirroring_obstacle(self) -> str | None:
+        """Why the targets cannot be mirrored with their image, if they cannot."""
+        return None
+
+    @property
+    def may_forget(self) -> bool:
+        """Whether the loss leaves out classes of the model, which only small changes keep."""
+        return False
+
+    @property
+    def trains_only_heads(self) -> bool:
+        """Whether, unless the user selects layers, the backbone must stay as it is."""
         return False
 
     @property
@@ -131,6 +148,13 @@ class Objective:
     def find_absent_classes(self, sampler: Sampler) -> list[int]:
         """Return the classes that no sample has, and that the loss would therefore suppress."""
         return []
+
+    def make_keeping_loss(self) -> Loss | None:
+        """Return a distillation loss of its own that keeps the absent classes, if it has one.
+
+        Its outputs are this objective's, and its targets are those outputs of the starting model.
+        """
+        return None
 
     def annotate(self, state: ModelState) -> ModelState:
         """Return the model with what its file should remember, such as the class names."""

@@ -22,6 +22,8 @@ class Prediction:
     score: float | None  # None if the model gives only the class, or for a true annotation.
     box: PixelBox | None = None
     mask: Array | None = field(default=None, compare=False, repr=False)  # At the output's size.
+    keypoints: Array | None = field(default=None, compare=False)  # Rows of x, y and a score.
+    index: int | None = field(default=None, compare=False)  # Of an object's or a mask's class.
 
 
 class Canvas(Protocol):
@@ -32,6 +34,12 @@ class Canvas(Protocol):
 
     def draw_true_box(self, box: PixelBox) -> None:
         """Draw an annotated box as a dotted line."""
+
+    def draw_point(self, x: float, y: float, label: str) -> None:
+        """Draw a predicted keypoint in the label's colour."""
+
+    def draw_true_point(self, x: float, y: float) -> None:
+        """Draw an annotated keypoint as a ring."""
 
     def draw_mask(self, mask: Array, label: str) -> None:
         """Tint the pixels of a mask in the label's colour."""
@@ -49,7 +57,10 @@ class PredictionFormat:
 
     task_name: ClassVar[str]
     screen_columns: ClassVar[Sequence[str]]  # A title that starts with > is aligned right.
-    file_columns: ClassVar[Sequence[str]]
+    file_columns: Sequence[str]
+    # All of the model's classes and keypoints, if the predictions can be saved as labels.
+    class_names: Sequence[str] = ()
+    keypoint_names: Sequence[str] = ()
     # Whether files also hold the raw outputs. They then have a single row for each sample.
     keeps_outputs: ClassVar[bool] = False
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 _BUILT_IN = {
     "language": "causal_lm",
     "reconstruct": "anomaly",
+    "keypoints": "keypoints",
     "detect": "detect",
     "segment": "segment",
     "classify": "classify",

@@ -10,6 +10,8 @@ from ..messages import SILENT
 from ..settings import split_by_output
 from ..tasks.base import TaskContext
 from ..tasks.distillation.teacher import TEACHER, Teacher, get_loss_weight, strip_teacher_weights
+from ..tasks.losses.base import Loss
+from ..tasks.objective import Objective
 from ..tasks.outputs.class_names import format_list
 from .setup import TrainingSetup, prepare_run
 
@@ -23,9 +25,14 @@ def prepare_run_keeping_classes(context: TaskContext, may_distill: bool) -> Trai
     if TEACHER in split_by_output(settings.loss_weight):
         plain_context = replace(context, settings=strip_teacher_weights(settings))
     setup = prepare_run(plain_context)
-    if setup.task.is_synthetic or setup.state.new_head or settings.epochs == 0:
+    if setup.task.is_synthetic or settings.epochs == 0:
         return setup
     objective = setup.task.objectives[0]
+    if setup.state.new_head:
+        keeping_loss = objective.make_keeping_loss()
+        if keeping_loss and may_distill and get_loss_weight(TEACHER, settings):
+            return _prepare_with_keeping_loss(context, setup, keeping_loss)
+        return setup
     absent = objective.find_absent_classes(setup.training)
     if not absent:
         return setup
@@ -47,3 +54,22 @@ def prepare_run_keeping_classes(context: TaskContext, may_distill: bool) -> Trai
         f"the {problem}, so the model learns not to predict them. --teacher self keeps them."
     )
     return setup
+
+
+def _prepare_with_keeping_loss(
+    context: TaskContext, setup: TrainingSetup, loss: Loss
+) -> TrainingSetup:
+    """Return the setup with the untrained, extended model as a teacher, under the task's loss."""
+    teacher = Teacher(setup.model, is_self=True)
+    distilled = prepare_run(replace(context, notifier=SILENT), teacher)
+    supervised, *generic = distilled.task.objectives
+    fields = {objective.ports[0].index: objective.fields[0] for objective in generic}
+    keeping = Objective(
+        name=TEACHER,
+        ports=supervised.ports,
+        fields=[fields[port.index] for port in supervised.ports],
+        loss=loss,
+        weight=get_loss_weight(TEACHER, context.settings),
+    )
+    task = replace(distilled.task, objectives=[supervised, keeping])
+    return replace(distilled, task=task, keeps_absent_classes=True)

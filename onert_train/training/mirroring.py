@@ -24,6 +24,12 @@ def choose_mirroring(setup: TrainingSetup, config: RunConfig, notifier: Notifier
     has_images = any(feed.is_augmented for feed in setup.training.inputs)
     if not (has_images and (config.flip or config.augment)):
         return config
+    for objective in setup.task.objectives:
+        if obstacle := objective.mirroring_obstacle:
+            if config.flip:
+                raise SettingsError(f"--flip cannot be used, since {obstacle}")
+            notifier.info(f"Images are not mirrored, since {obstacle}.")
+            return config
     names = [name for objective in setup.task.objectives for name in objective.class_names]
     sided = [name for name in names if _SIDED_NAME.search(name)]
     if config.flip:

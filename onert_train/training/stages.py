@@ -76,7 +76,8 @@ def run_stages(context: TaskContext, fit_stage: FitStage, deadline: Deadline) ->
         teacher = _choose_source_as_teacher(context, source)
 
     results: list[StageResult] = []
-    has_new_head = settings.num_classes or settings.add_classes or source.has_untrained_head
+    changes_head = settings.num_classes or settings.add_classes or settings.num_keypoints
+    has_new_head = changes_head or source.has_untrained_head
     if (has_new_head or settings.input_size) and (prunes or settings.quantize):
         goal = "its new classes" if has_new_head else "its new input size"
         context.notifier.info(f"The model first learns {goal}, before it is made smaller.")
@@ -206,7 +207,12 @@ def _run_early_stage(
     trained = result.export()
     results.append(result._replace(model=trained))  # An exporter would keep the trainer in memory.
     remaining = replace(
-        settings, teacher=None, num_classes=None, add_classes=False, low_res_epochs=None
+        settings,
+        teacher=None,
+        num_classes=None,
+        num_keypoints=None,
+        add_classes=False,
+        low_res_epochs=None,
     )
     if not result.history.info.settings.epochs:
         # If the classes were imprinted, the data lacks the old ones, and training would lose them.

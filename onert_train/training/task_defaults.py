@@ -17,6 +17,7 @@ _AUDIO_DEFAULTS = TaskDefaults(samples_seen=3000, augment=True)
 # about this many. A transformer needs few epochs, and the limit on their cost keeps it at those.
 _TEXTS_SEEN = 120_000
 _MAX_FLOPS_FOR_MORE_TEXTS = 1e12
+_SHORTENING_TO_KEEP_CLASSES = 3
 _MAX_EPOCHS = 100
 _MAX_FLOPS = 5e13  # For a whole run: under ten minutes on two cores.
 _FORWARD_PASSES_PER_STEP = 3  # What a training step costs.
@@ -59,18 +60,22 @@ def _apply_defaults(context: TaskContext, task: BoundTask, sampler: Sampler) -> 
     can_augment = has_audio or any(feed.is_augmented for feed in sampler.inputs)
     if defaults.augment and can_augment and settings.augment is None:
         chosen["augment"] = True
+    selects_layers = settings.train or settings.freeze or settings.lora_rank or settings.train_last
+    if task.objectives[0].trains_only_heads and not selects_layers:
+        chosen["train_last"] = 1
     if settings.epochs is not None or not (defaults.samples_seen or has_texts):
         return chosen
 
     sample_flops = max(1, sum(context.state.report.flops.values()) // task.ports.batch_size)
     step_flops = _FORWARD_PASSES_PER_STEP * sample_flops
     samples_seen = defaults.samples_seen
+    if task.objectives[0].may_forget:
+        samples_seen //= _SHORTENING_TO_KEEP_CLASSES
     if has_texts and step_flops * _TEXTS_SEEN <= _MAX_FLOPS_FOR_MORE_TEXTS:
         samples_seen = _TEXTS_SEEN
     wanted = min(max(math.ceil(samples_seen / len(sampler)), DEFAULT_EPOCHS), _MAX_EPOCHS)
     affordable = int(_MAX_FLOPS / (step_flops * len(sampler)))
     chosen["epochs"] = min(wanted, max(affordable, 1 if has_texts else DEFAULT_EPOCHS))
-    selects_layers = settings.train or settings.freeze or settings.lora_rank or settings.train_last
     if has_texts and context.state.new_head and not selects_layers and not affordable:
         chosen |= {"epochs": wanted, "train_last": 1}
         context.notifier.info(

@@ -217,12 +217,19 @@ class Trainer:
                 sampler, batch, scoring, factors, self.profiler
             )
             self.weights.mask_sparse_gradient(gradient)
+            self._mask_frozen_channels(gradient)
             scoring.accumulate(sums, results, sample_weights)
         # `results` has an array for each loss, and then any extra outputs.
         self.range_extents = results[len(factors) :]
         self._cluster.all_reduce(gradient)
         self._cluster.all_reduce(sums)
         return gradient, sums
+
+    def _mask_frozen_channels(self, gradient: Array) -> None:
+        for objective in self.setup.task.objectives:
+            for tensor, is_frozen in objective.frozen_channels.items():
+                if tensor in self.weights.slices and tensor not in self.setup.trainable.lora_ranks:
+                    gradient[self.weights.slices[tensor]].reshape(len(is_frozen), -1)[is_frozen] = 0
 
     def step(self, sampler: Sampler, rows: Array, learning_rate: float) -> Array:
         """Make one update. Return the sums of losses and metrics from before it."""

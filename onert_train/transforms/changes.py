@@ -8,19 +8,22 @@ layer, and the tail is the operators after it.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ..analysis.detectors import find_detector
-from ..analysis.heads import find_class_heads, find_class_output, find_head
+from ..analysis.detectors import Detector
+from ..analysis.heads import find_class_output, find_head
+from ..analysis.model_info import find_detector
 from ..circle.metadata_reader import default_class_names
 from ..compiler.graph_check import check_graph
 from ..errors import SettingsError
-from ..graph.ir import OMITTED, Operation
+from ..graph.ir import OMITTED, Graph, Operation
 from ..graph.ops.base import find_stored_tensor
 from ..graph.storage import with_values
 from ..graph.traversal import downstream_of
 from ..kernels.arrays import Array
 from ..state import ModelState
+from .export import reload_as_saved
+from .head.detector import resize_detector_heads
 from .head.extend import extend_head
-from .head.replace import replace_detector_heads, replace_head
+from .head.replace import replace_head
 from .quantization.dequantize import convert_to_float32
 
 
@@ -48,22 +51,32 @@ def with_new_head(
     """
     if num_classes < 1:
         raise SettingsError(f"--num-classes must be 1 or more, not {num_classes}")
+    names = default_class_names(num_classes)
     if not loss_at and (detector := find_detector(state)):
-        output = detector.class_output
-        graph = replace_detector_heads(state.graph, detector, num_classes, seed)
-        old_heads, _ = find_class_heads(state.graph, detector)
-        operations = [graph.operations[head.index] for head in old_heads]
-    else:
-        output = find_class_output(state, loss_at)
-        graph = replace_head(state.graph, output, num_classes, seed)
-        head, tail = find_head(graph, output)
-        operations = [head, *tail]
+        return _with_detector_classes(state, detector, names, seed, num_classes=num_classes)
+    output = find_class_output(state, loss_at)
+    graph = replace_head(state.graph, output, num_classes, seed)
+    head, tail = find_head(graph, output)
     edited = state.with_graph(graph, num_classes=num_classes)
-    return _record_new_head(edited, operations, output, default_class_names(num_classes))
+    return _record_new_head(edited, [head, *tail], output, names)
+
+
+def _with_detector_classes(
+    state: ModelState, detector: Detector, names: Sequence[str], seed: int, **edit: object
+) -> ModelState:
+    if detector.is_end_to_end:  # It gets a new file, which must have the edits so far.
+        state = reload_as_saved(state)
+        detector = find_detector(state) or detector
+    state, heads = resize_detector_heads(state, detector, len(names), "add_classes" in edit, seed)
+    state = replace(state, edits={**state.edits, **edit})
+    operations = [state.graph.producers[index] for index in heads]
+    return _record_new_head(state, operations, detector.class_output, names)
 
 
 def with_extended_head(state: ModelState, loss_at: str | None, names: Sequence[str]) -> ModelState:
     """Return the model with classes appended to its head. `names` has the old, then the new."""
+    if not loss_at and (detector := find_detector(state)):
+        return _with_detector_classes(state, detector, names, 0, add_classes=True)
     output = find_class_output(state, loss_at)
     edited = state.with_graph(extend_head(state.graph, output, len(names)), add_classes=True)
     head, tail = find_head(edited.graph, output)
@@ -91,14 +104,18 @@ def with_max_detections(
     return state.with_graph(graph.with_edits(resized))
 
 
+def list_stored_inputs(graph: Graph, operations: Sequence[Operation]) -> frozenset[int]:
+    inputs = [index for operation in operations for index in operation.inputs if index != OMITTED]
+    return frozenset(find_stored_tensor(graph, index) for index in inputs)
+
+
 def _record_new_head(
     state: ModelState, operations: Sequence[Operation], output: int, names: Sequence[str]
 ) -> ModelState:
     """Mark the inputs of `operations` as the new head, and reset the classes of `output`."""
-    inputs = [index for operation in operations for index in operation.inputs if index != OMITTED]
     return replace(
         state,
-        new_head=frozenset(find_stored_tensor(state.graph, index) for index in inputs),
+        new_head=list_stored_inputs(state.graph, operations),
         class_names={**state.class_names, output: names},
         class_colours={**state.class_colours, output: ()},
     )

@@ -9,16 +9,19 @@ when it was read, and `state.stored_metadata` is its entry of onert-train's own.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..analysis import yolo
 from ..analysis.class_axis import CLASS_INDEX_DECISIONS
-from ..analysis.detectors import find_detector
 from ..analysis.gradient_flow import find_output_decision
+from ..analysis.model_info import find_detector
 from ..circle import schema, ultralytics
 from ..circle.attachments import read_attachments
 from ..circle.dataset_metadata import DatasetMetadata, build_dataset_metadata
-from ..circle.metadata_reader import has_class_names
+from ..circle.metadata_reader import default_class_names, has_class_names
 from ..circle.metadata_writer import LabelFile, MetadataChanges, build_tflite_metadata
 from ..graph.traversal import downstream_of
 from ..state import ModelState
+
+_YOLO_STRIDE = 32
 
 
 class ExtraMetadata(NamedTuple):
@@ -51,7 +54,8 @@ def build_extra_metadata(state: ModelState) -> ExtraMetadata:
     # A score calibration was fitted to the old weights, and has an entry for each old class.
     has_new_scores = state.new_head or state.master_weights
     stale_files = state.description.calibration_files if has_new_scores else []
-    if not (state.class_names or state.preprocessing or state.class_colours or stale_files):
+    has_names = state.class_names or state.keypoint_names
+    if not (has_names or state.preprocessing or state.class_colours or stale_files):
         return ExtraMetadata({}, {})
     file = state.file
     description = state.description
@@ -78,13 +82,33 @@ def build_extra_metadata(state: ModelState) -> ExtraMetadata:
     preprocessing = {**state.stored_metadata.preprocessing, **state.preprocessing}
     palettes = {**state.stored_metadata.colours, **state.class_colours}
     colours = {output: list(palette) for output, palette in palettes.items() if palette}
-    entries = build_dataset_metadata(file, DatasetMetadata(preprocessing, custom_labels, colours))
+    keypoints = {**state.stored_metadata.keypoints, **state.keypoint_names}
+    stored = DatasetMetadata(preprocessing, custom_labels, colours, keypoints)
+    entries = build_dataset_metadata(file, stored)
+    if is_tflite and has_names:
+        attachments |= _describe_yolo(state)
     if is_tflite:
         changes = MetadataChanges(
             state.preprocessing, new_label_files, drops_calibration=bool(stale_files)
         )
         entries |= build_tflite_metadata(file, _add_detector_facts(changes, state))
     return ExtraMetadata(entries, attachments)
+
+
+def _describe_yolo(state: ModelState) -> dict[str, bytes]:
+    """Return the metadata without which Ultralytics misreads a pose or an end-to-end YOLO."""
+    detector = find_detector(state)
+    if not (detector and (detector.is_end_to_end or state.keypoint_names)):
+        return {}
+    files = read_attachments(state.file.data) | update_label_files(state)
+    if detector.is_end_to_end:
+        return ultralytics.mark_end_to_end(files)
+    if not state.description.ultralytics_names:
+        names = state.labels(detector.class_output) or default_class_names(detector.num_classes)
+        size = yolo.get_image_size(state.report.shapes[state.graph.inputs[0]])
+        files = ultralytics.make_pose_metadata(names, size, _YOLO_STRIDE)
+    shape = detector.num_keypoints, yolo.VALUES_PER_KEYPOINT
+    return ultralytics.replace_keypoints(files, shape, state.keypoints(detector.class_output))
 
 
 def _add_detector_facts(changes: MetadataChanges, state: ModelState) -> MetadataChanges:

@@ -149,7 +149,7 @@ def _split_yolo_head(b, head, split_op):
     ]
 
 
-def _decode_yolo_boxes(b, box_logits, map_sizes, in_pixels):
+def _decode_yolo_boxes(b, box_logits, map_sizes, in_pixels, is_corners):
     """Add YOLOv8's box decoding: each side's distance is the mean of a distribution over bins."""
     num_points = b.shape(box_logits)[-1]
     per_side = b.op("RESHAPE", box_logits, [1, 4, YOLO_BINS, num_points])
@@ -167,22 +167,29 @@ def _decode_yolo_boxes(b, box_logits, map_sizes, in_pixels):
     sizes = b.op("SUB", bottom_right, top_left)
     extent = INPUT_SIZE if in_pixels else 1
     strides = np.repeat([extent / size for size in map_sizes], np.square(map_sizes))
-    return b.op("MUL", b.op("CONCATENATION", centres, sizes, axis=1), strides)
+    parts = (top_left, bottom_right) if is_corners else (centres, sizes)
+    return b.op("MUL", b.op("CONCATENATION", *parts, axis=1), strides)
 
 
 def make_yolo(classes=5, split_op="STRIDED_SLICE", in_pixels=False):
     """Return a YOLOv8 as Ultralytics exports it, with the box decoding in the graph."""
     b = GraphBuilder()
+    outputs = add_yolo_outputs(b, add_backbone(b, (8, 16, 32)), classes, split_op, in_pixels)
+    return b.build(b.op("CONCATENATION", *outputs, axis=1), format="tflite")
+
+
+def add_yolo_outputs(b, features, classes, split_op, in_pixels, is_corners=False):
+    """Add YOLOv8's heads and decoding. Return the boxes and the class probabilities."""
     per_level = []
     map_sizes = []
-    for x in add_backbone(b, (8, 16, 32)):
+    for x in features:
         heads = [add_conv(b, x, n, 1, activation="NONE", seed=n) for n in (4 * YOLO_BINS, classes)]
         channels_first = b.op("TRANSPOSE", b.op("CONCATENATION", *heads, axis=3), [0, 3, 1, 2])
         per_level.append(b.op("RESHAPE", channels_first, [1, 4 * YOLO_BINS + classes, -1]))
         map_sizes.append(b.shape(x)[1])
     box_logits, logits = _split_yolo_head(b, b.op("CONCATENATION", *per_level, axis=2), split_op)
-    boxes = _decode_yolo_boxes(b, box_logits, map_sizes, in_pixels)
-    return b.build(b.op("CONCATENATION", boxes, b.op("LOGISTIC", logits), axis=1), format="tflite")
+    boxes = _decode_yolo_boxes(b, box_logits, map_sizes, in_pixels, is_corners)
+    return boxes, b.op("LOGISTIC", logits)
 
 
 def make_segmenter(

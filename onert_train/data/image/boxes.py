@@ -5,6 +5,7 @@ In arrays, a box is top, left, bottom and right, where the upright image spans 0
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -13,6 +14,7 @@ import numpy as np
 from ...errors import DataError
 from ...kernels.arrays import Array
 from ...messages import Notifier
+from ..augmentation import AugmentParams
 from ..base import LeftOut
 from ..columns import ClassNameColumn, Column
 from ..feed import BatchIndex, Feed
@@ -24,7 +26,9 @@ from .framing import Framing
 CLASS = 0  # The class index, or -1 for padding.
 CROWD = 1  # 1 for a region that the loss and the metrics ignore, like COCO's `iscrowd`.
 CORNERS = slice(2, 6)
-_WHOLE_IMAGE = np.array([[-1, -1, 0, 0, 1, 1]])
+# A keypoint is y, x and a visibility, which is COCO's: 0 if it is not labelled, or one of these.
+HIDDEN = 1
+VISIBLE = 2
 
 MAX_BOXES_PER_IMAGE = 5000
 MIN_FRACTION_INSIDE = 0.25  # A box with less of its area inside the image is refused as wrong.
@@ -39,6 +43,9 @@ class Box(NamedTuple):
     corners: Sequence[float]  # Top, left, bottom and right.
     location: str  # The file and line, for messages.
     is_crowd: bool = False
+    keypoints: Array | None = None  # A row of y, x and visibility for each.
+    outline: Array | None = None  # The polygon that the box encloses, as rows of y and x.
+    area_share: float = 1  # How much of the box the object fills.
 
 
 class BoxList(Protocol):
@@ -70,6 +77,8 @@ class BoxAnnotations(NamedTuple):
     splits: FilesBySplit | None = None  # The images of each split, if the dataset declares them.
     left_out: Sequence[LeftOut] = ()
     other_files: Sequence[Path] = ()  # Files that describe the dataset, such as its class list.
+    keypoint_names: Sequence[str] = ()  # Their indices, if the dataset gives them no names.
+    flip_indices: Sequence[int] = ()  # Which keypoint each one becomes in a mirror image.
 
 
 def box_areas(boxes: Array) -> Array:
@@ -82,18 +91,23 @@ class _BoxLabelColumn(ClassNameColumn):
     """The class name of each box. `locations` says where each class first occurs."""
 
     def __init__(self, classes: Array, locations: Mapping[str, str], origin: str) -> None:
-        super().__init__(np.array(list(locations))[classes], origin)
+        super().__init__(np.array(list(locations), str)[classes], origin)
         self._locations = locations
 
     def locate(self, row: int) -> str:
         return self._locations[str(self.array[row])]
 
+    def select(self, rows: Array) -> "_BoxLabelColumn":
+        lookup = {name: index for index, name in enumerate(self._locations)}
+        classes = np.array([lookup[name] for name in self.array[rows].tolist()], np.intp)
+        return _BoxLabelColumn(classes, self._locations, self.origin)
+
 
 class BoxColumn(Column):
     """A column with the boxes of each image. Boxes without an area are left out.
 
-    `boxes`, `is_crowd` and `labels` have one row per box. Those of image `i` are the rows from
-    `starts[i]` to `starts[i + 1]`.
+    `boxes`, `is_crowd`, `area_shares`, `keypoints` and `labels` have one row per box. Those of
+    image `i` are the rows from `starts[i]` to `starts[i + 1]`. `outlines` has polygons by row.
     """
 
     dtype = np.dtype(np.float32)
@@ -105,6 +119,9 @@ class BoxColumn(Column):
         self.paths = annotations.files
         self.format_name = annotations.format_name
         self.classes = annotations.classes
+        self.keypoint_names = annotations.keypoint_names
+        self.flip_indices = annotations.flip_indices
+        self.outlines: dict[int, Array] = {}
 
         per_image = [annotations.by_image[path] for path in images]
         geometries = [
@@ -116,29 +133,38 @@ class BoxColumn(Column):
         first_locations: dict[str, str] = {}
         positions: dict[str, int] = {}  # Of each class name in `first_locations`.
         tables = []  # For each image, a row for each box with its class, crowd flag and corners.
+        keypoints: list[Array] = []
+        area_shares: list[float] = []
         for annotation, image, geometry in zip(per_image, images, geometries, strict=True):
             boxes = list(annotation.boxes)
             corners = _normalize_boxes(boxes, annotation.size, image, geometry, ignores_exif)
+            to_fractions = partial(_convert_pixels, annotation.size, geometry, ignores_exif)
             has_area = box_areas(corners) > 0
             rows = []
             for box, is_kept in zip(boxes, has_area.tolist(), strict=True):
-                if is_kept:
-                    first_locations.setdefault(box.class_name, box.location)
-                    rows.append(
-                        (positions.setdefault(box.class_name, len(positions)), box.is_crowd)
-                    )
-                else:
+                if not is_kept:
                     self._empty_box_locations.append(box.location)
+                    continue
+                first_locations.setdefault(box.class_name, box.location)
+                rows.append((positions.setdefault(box.class_name, len(positions)), box.is_crowd))
+                if box.outline is not None:
+                    self.outlines[len(area_shares)] = to_fractions(box.outline)
+                if self.keypoint_names:
+                    points = np.zeros((len(self.keypoint_names), 3))
+                    if box.keypoints is not None:
+                        points = np.c_[to_fractions(box.keypoints[:, :2]), box.keypoints[:, 2]]
+                    keypoints.append(points)
+                area_shares.append(box.area_share)
             tables.append(np.hstack([np.reshape(rows, (-1, 2)), corners[has_area]]))
-        if not first_locations:
-            raise DataError(f"{origin} has no box in these {len(images):,} images")
 
+        self.keypoints = np.reshape(keypoints, (len(area_shares), len(self.keypoint_names), 3))
+        self.area_shares = np.array(area_shares)
         table = np.concatenate(tables)
         self.boxes = table[:, CORNERS]
         self.is_crowd = table[:, CROWD] == 1
         self.labels = _BoxLabelColumn(table[:, CLASS].astype(np.intp), first_locations, origin)
         self.starts = np.cumsum([0, *map(len, tables)])
-        self.resident_bytes = _BYTES_PER_BOX * len(table)
+        self.resident_bytes = _BYTES_PER_BOX * len(table) + 2 * self.keypoints.nbytes
 
     @property
     def max_boxes_per_image(self) -> int:
@@ -152,7 +178,7 @@ class BoxColumn(Column):
             )
 
     def digest(self) -> str:
-        arrays = self.boxes, self.is_crowd, self.starts, self.labels.read_all()
+        arrays = self.boxes, self.is_crowd, self.starts, self.labels.read_all(), self.keypoints
         return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
 
 
@@ -188,7 +214,7 @@ def _normalize_boxes(
     if size and geometry:
         if 0 < points.max() <= 1 and box_areas(points.reshape(-1, 4)).min() > 0:
             raise DataError(f"{boxes[0].location} has positions from 0 to 1, but needs pixels")
-        points = _convert_pixels(points, size, geometry, ignores_exif)
+        points = _convert_pixels(size, geometry, ignores_exif, points)
     corners = np.sort(points, axis=1).reshape(-1, 4)  # A rotation may have swapped them.
     clipped = corners.clip(0, 1)
     is_inside = box_areas(clipped) >= MIN_FRACTION_INSIDE * box_areas(corners)
@@ -201,9 +227,14 @@ def _normalize_boxes(
 
 
 def _convert_pixels(
-    points: Array, declared_size: tuple[float, float], geometry: ImageGeometry, ignores_exif: bool
+    declared_size: tuple[float, float] | None,
+    geometry: ImageGeometry | None,
+    ignores_exif: bool,
+    points: Array,
 ) -> Array:
     """Convert points (y, x) from the annotation's pixels to fractions of the upright image."""
+    if not (declared_size and geometry):  # They are fractions already.
+        return points
     has_size = min(declared_size) > 0
     needs_rotation = geometry.transpose is not None and (
         ignores_exif or (has_size and geometry.matches_only_stored(declared_size))
@@ -237,16 +268,22 @@ class BoxFeed(Feed):
     def fill(self, batch: BatchIndex, out: Array) -> None:
         out.fill(-1)
         for row, sample in zip(batch.rows.tolist(), out, strict=True):
-            targets = np.r_[self._targets[self._starts[row] : self._starts[row + 1]], _WHOLE_IMAGE]
-            boxes = targets[:, CORNERS]  # A view, so changing it changes `targets`.
-            params = self._framing.draw_params(batch, row)
-            if window := params.crop_window:
-                start, stop = np.tile(window[:2], 2), np.tile(window[2:], 2)
-                unclipped = (boxes - start) / (stop - start)
-                boxes[...] = unclipped.clip(0, 1)
-                targets[box_areas(boxes) < MIN_FRACTION_VISIBLE * box_areas(unclipped), CROWD] = 1
-            if params.flip:
-                boxes[:, [1, 3]] = 1 - boxes[:, [3, 1]]
-            visible = targets[:-1][box_areas(boxes[:-1]) > 0]
+            objects = self._targets[self._starts[row] : self._starts[row + 1]]
+            targets = np.full((len(objects) + 1, objects.shape[1]), -1.0)
+            targets[:-1] = objects
+            targets[-1, CORNERS] = 0, 0, 1, 1
+            self._transform(targets, row, self._framing.draw_params(batch, row))
+            visible = targets[:-1][box_areas(targets[:-1, CORNERS]) > 0]
             sample[: len(visible)] = visible
-            sample[-1, CORNERS] = boxes[-1]
+            sample[-1, CORNERS.start :] = targets[-1, CORNERS.start :]
+
+    def _transform(self, targets: Array, row: int, params: AugmentParams) -> None:
+        """Crop and flip one image's targets in place."""
+        boxes = targets[:, CORNERS]
+        if window := params.crop_window:
+            start, stop = np.tile(window[:2], 2), np.tile(window[2:], 2)
+            unclipped = (boxes - start) / (stop - start)
+            boxes[...] = unclipped.clip(0, 1)
+            targets[box_areas(boxes) < MIN_FRACTION_VISIBLE * box_areas(unclipped), CROWD] = 1
+        if params.flip:
+            boxes[:, [1, 3]] = 1 - boxes[:, [3, 1]]

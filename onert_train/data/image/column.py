@@ -56,6 +56,10 @@ class ImageColumn(FilesColumn):
         widths, heights = zip(*(header.upright_size for header in set(self._headers)), strict=True)
         return max(widths), max(heights)
 
+    def to_file_pixels(self, row: int, points: Array) -> Array:
+        """Convert points from y and x in fractions of a sample to x and y in its upright file."""
+        return np.asarray(points[..., ::-1] * self.get_upright_size(row))
+
     def load(
         self,
         row: int,

@@ -1,6 +1,7 @@
 """Segmentation masks as targets: reading mask images, and giving each pixel its class."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -66,9 +67,9 @@ class MaskColumn(FilesColumn):
         self.decoding_bytes = 0  # The peak memory of reading one mask.
         palette_entries: set[tuple[int, int]] = set()
         all_have_palettes = True
-        for path, image in zip(self.paths, images, strict=True):
-            self._transposes.append(_find_transpose(path, image))
-            with open_image(path) as mask:
+        for row, image in enumerate(images):
+            self._transposes.append(self._find_transpose(row, image))
+            with self.open(row) as mask:
                 needed = _estimate_decoding_bytes(mask, self._transposes[-1] is not None)
                 self.decoding_bytes = max(self.decoding_bytes, needed)
                 self._is_lossy |= mask.format in JPEG_FORMATS
@@ -82,9 +83,16 @@ class MaskColumn(FilesColumn):
         is_shared = all_have_palettes and len(palette) == len(palette_entries)
         self._palette = palette if is_shared and are_class_indices(palette) else {}
 
+    def open(self, row: int) -> AbstractContextManager[Any]:
+        """Open a mask as a Pillow image."""
+        return open_image(self.paths[row])
+
+    def _find_transpose(self, row: int, image: Path) -> int | None:
+        return _find_transpose(self.paths[row], image)
+
     def read_values(self, row: int, shape: Shape, window: CropWindow | None) -> Array:
         """Return the pixel values in a window of a mask, at this height and width."""
-        with open_image(self.paths[row]) as file:
+        with self.open(row) as file:
             mask = self._make_upright(file, row)
             if mask.mode.startswith("I;16"):  # Pillow would choose other pixels than in 8 bits.
                 mask = mask.convert("I")
@@ -97,7 +105,7 @@ class MaskColumn(FilesColumn):
 
     def _iterate_strips(self, row: int) -> Iterator[Array]:
         """Yield the values of a whole mask in horizontal strips that overlap by two rows."""
-        with open_image(self.paths[row]) as file:
+        with self.open(row) as file:
             mask = self._make_upright(file, row)
             is_drawn_in_alpha = _is_drawn_in_alpha(mask)
             height = max(1, _STRIP_PIXELS // mask.width)

@@ -45,7 +45,8 @@ def _greedy_nms(
         top_left = np.maximum(boxes[candidates, :2], boxes[best, :2])
         bottom_right = np.minimum(boxes[candidates, 2:], boxes[best, 2:])
         intersection = (bottom_right - top_left).clip(0).prod(axis=1)
-        iou = intersection / (areas[candidates] + areas[best] - intersection)
+        with np.errstate(invalid="ignore"):
+            iou = intersection / (areas[candidates] + areas[best] - intersection)
         candidates = candidates[~(iou > np.float32(iou_threshold))]  # A NaN suppresses nothing.
     return np.array(selected, np.intp)
 

@@ -6,6 +6,8 @@ between centres, much as in Zheng et al. 2020, "Distance-IoU Loss: Faster and Be
 Bounding Box Regression".
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ...kernels.arrays import Array, blocks
@@ -15,20 +17,24 @@ TOP_K_ANCHORS = 9  # The number of best-ranked anchors that are candidates for e
 
 _POSITIVE_IOU = 0.5  # An anchor with this IoU is a candidate whatever its rank.
 _BEST_ANCHOR_BONUS = 2  # Lets a box keep its best anchor against other boxes' ordinary candidates.
+_UNREACHABLE_PENALTY = 2
 _BOXES_PER_BLOCK = 16  # Limits the size of the (boxes, anchors) matrices.
 
 
-def assign_anchors(anchors: Array, true_boxes: Array) -> Array:
+def assign_anchors(
+    anchors: Array, true_boxes: Array, find_reachable: Callable[[Array], Array | None]
+) -> Array:
     """Return the index of each anchor's ground-truth box, or -1 for background.
 
     `anchors` has rows of (y, x, height, width). An anchor that is a candidate for several boxes
-    goes to the one that gives it the highest priority.
+    goes to the one that gives it the highest priority. `find_reachable` is the decoder's.
     """
     assignment = np.full(len(anchors), -1)
     best_priority = np.full(len(anchors), -np.inf)
     anchor_boxes = to_corners(anchors[:, :2], anchors[:, 2:])
     for block in blocks(len(true_boxes), _BOXES_PER_BLOCK):
-        priority = _compute_priorities(anchors, anchor_boxes, true_boxes[block])
+        is_reachable = find_reachable(true_boxes[block])
+        priority = _compute_priorities(anchors, anchor_boxes, true_boxes[block], is_reachable)
         block_best = priority.max(axis=0)
         is_better = block_best > best_priority
         assignment[is_better] = block.start + priority.argmax(axis=0)[is_better]
@@ -36,7 +42,9 @@ def assign_anchors(anchors: Array, true_boxes: Array) -> Array:
     return assignment
 
 
-def _compute_priorities(anchors: Array, anchor_boxes: Array, true_boxes: Array) -> Array:
+def _compute_priorities(
+    anchors: Array, anchor_boxes: Array, true_boxes: Array, is_reachable: Array | None
+) -> Array:
     """Return a (boxes, anchors) matrix of priorities, with -inf where an anchor is no candidate.
 
     A box's best-ranked anchor is always a candidate. Any other needs its centre inside the box,
@@ -49,6 +57,9 @@ def _compute_priorities(anchors: Array, anchor_boxes: Array, true_boxes: Array) 
     # The penalty is 1 for a box and an anchor that touch at a corner.
     squared_diagonal = (bottom - top + height) ** 2 + (right - left + width) ** 2
     similarity = iou - 4 * squared_distance / squared_diagonal
+    if is_reachable is not None:
+        iou *= is_reachable
+        similarity -= _UNREACHABLE_PENALTY * ~is_reachable
 
     k = min(TOP_K_ANCHORS, len(anchors))
     is_top_k = similarity >= np.partition(similarity, -k)[:, -k, None]

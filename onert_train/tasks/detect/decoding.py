@@ -1,13 +1,13 @@
 """Decodes a detector's raw tensors into boxes and scores, and backpropagates through the boxes."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ...analysis.detectors import Detector
-from ...data.image.column import find_image_layout
+from ...analysis.yolo import MAX_RELATIVE_CENTRE
 from ...kernels.arrays import Array, Shape
-from ...state import ModelState
 from ..outputs.activations import OutputActivation, to_probabilities
 from .geometry import to_corners
 
@@ -15,8 +15,6 @@ SWAP_XY = [1, 0, 3, 2]
 """The column order that turns a box with x first into one with y first, and back."""
 
 _MAX_LOG_SCALE = 20  # Limits a box's size relative to its anchor, so that `exp` stays finite.
-# Relative box centres average about 0.5. A mean above this shows that they are in pixels.
-_MAX_RELATIVE_CENTRE = 4
 _MAX_QUANTIZED_SCORE = 255
 
 
@@ -26,10 +24,11 @@ class Detections(NamedTuple):
     boxes: Array
     classes: Array
     scores: Array
+    anchors: Array | None = None  # The index of each one's anchor.
 
 
 class BoxDecoder:
-    """Decodes a detector's box and score tensors. Every method takes the tensors of one image."""
+    """Decodes a detector's `tensors`, the first of which has the boxes, for one image."""
 
     def __init__(
         self,
@@ -48,6 +47,15 @@ class BoxDecoder:
         rows = tensor.reshape(tensor.shape[0], -1)
         return rows if len(rows) == len(self.detector.anchors) else rows.T
 
+    def find_extent(self, raw_boxes: Array) -> Array:
+        """Return the input's height and width in a YOLO's units, which are pixels or fractions."""
+        is_in_pixels = self.view_by_anchor(raw_boxes)[:, :2].mean() > MAX_RELATIVE_CENTRE
+        return np.array(self.input_size) if is_in_pixels else np.ones(2)
+
+    def find_reachable(self, true_boxes: Array) -> Array | None:
+        """Return which anchors can predict each box, or None if all can."""
+        return None
+
     def decode_boxes(
         self, raw_boxes: Array, anchor_indices: Array | slice = slice(None)
     ) -> tuple[Array, Array]:
@@ -60,9 +68,10 @@ class BoxDecoder:
         encoding = self.detector.box_encoding
         # YOLO decodes its boxes itself, to (centre x, centre y, width, height).
         if not encoding:
-            is_in_pixels = rows[:, :2].mean() > _MAX_RELATIVE_CENTRE
-            image_extent = np.tile(self.input_size, 2) if is_in_pixels else np.ones(4)
+            image_extent = np.tile(self.find_extent(raw_boxes), 2)
             relative = rows[anchor_indices][:, SWAP_XY] / image_extent
+            if self.detector.is_end_to_end:
+                return relative, 1 / image_extent
             return to_corners(relative[:, :2], relative[:, 2:]), 1 / image_extent
 
         anchor_centres, anchor_sizes = np.hsplit(encoding.anchors[anchor_indices], 2)
@@ -79,40 +88,62 @@ class BoxDecoder:
     ) -> None:
         """Backpropagate through `decode_boxes`. `out` has the shape of the raw box tensor."""
         grad_min, grad_max = np.hsplit(grad_corners, 2)
-        gradient = np.hstack([grad_min + grad_max, (grad_max - grad_min) / 2]) * derivatives
+        gradient = np.hstack([grad_min + grad_max, (grad_max - grad_min) / 2])
+        gradient = (grad_corners if self.detector.is_end_to_end else gradient) * derivatives
         if not self.detector.box_encoding:
             gradient = gradient[:, SWAP_XY]
         self.view_by_anchor(out)[anchor_indices, :4] = gradient
 
-    def compute_scores(self, logits: Array) -> Array:
-        """Return each anchor's class scores, rounded as a quantized model would round them."""
-        scores = to_probabilities(self.view_by_anchor(logits), self.activation)
-        if scale := np.float32(self._score_scale):
-            return np.asarray(np.minimum(np.rint(scores / scale), _MAX_QUANTIZED_SCORE) * scale)
-        return scores
+    @property
+    def _has_softmax_background(self) -> bool:
+        return self.detector.num_background > 0 and self.activation == "softmax"
 
-    def detect(self, raw_boxes: Array, scores: Array) -> Detections:
+    def read_logits(self, outputs: Sequence[Array]) -> Array:
+        """Return a binary logit for each anchor and class.
+
+        Under a softmax, each class competes with the background alone.
+        """
+        rows = self.view_by_anchor(outputs[1])
+        class_logits = rows[:, self.detector.num_background :]
+        return class_logits - rows[:, :1] if self._has_softmax_background else class_logits
+
+    def write_logit_gradient(self, out: Sequence[Array], gradient: Array) -> None:
+        """Backpropagate through `read_logits`."""
+        rows = self.view_by_anchor(out[1])
+        rows[:, self.detector.num_background :] = gradient
+        if self._has_softmax_background:
+            rows[:, 0] = -gradient.sum(axis=1)
+
+    def read_scores(self, outputs: Sequence[Array], are_logits: bool) -> Array:
+        """Return each anchor's class scores, rounded as a quantized model would round them."""
+        scores = self.view_by_anchor(outputs[1])
+        if are_logits:
+            scores = to_probabilities(scores, self.activation)
+            if scale := np.float32(self._score_scale):
+                scores = np.minimum(np.rint(scores / scale), _MAX_QUANTIZED_SCORE) * scale
+        return scores[:, self.detector.num_background :]
+
+    def detect(self, outputs: Sequence[Array], are_logits: bool) -> Detections:
         """Return the detections that remain after non-maximum suppression (NMS).
 
         NMS has the settings of the model's post-processing operator, or else those usual in apps.
         """
         nms = self.detector.nms
-        boxes, _ = self.decode_boxes(raw_boxes)
-        scores = self.view_by_anchor(scores)[:, self.detector.num_background :]
+        boxes, _ = self.decode_boxes(outputs[0])
+        scores = self.read_scores(outputs, are_logits)
+        if self.detector.is_end_to_end:
+            anchors, classes = np.nonzero(scores >= nms.score_threshold)
+        else:
+            anchors, classes = self._suppress(boxes, scores)
+        order = np.argsort(-scores[anchors, classes], kind="stable")
+        order = order[: nms.max_detections * nms.classes_per_box]
+        anchors = anchors[order]
+        return Detections(boxes[anchors], classes[order], scores[anchors, classes[order]], anchors)
+
+    def _suppress(self, boxes: Array, scores: Array) -> Array:
+        """Return the anchors and the classes that NMS keeps, as two rows."""
+        nms = self.detector.nms
         selection = np.full((nms.max_detections * nms.classes_per_box, 2), -1)
         count = nms.select(boxes, scores, selection)
         selection = selection[:count]
-        anchors, classes = selection[selection[:, 0] >= 0].T
-        order = np.argsort(-scores[anchors, classes], kind="stable")
-        return Detections(boxes[anchors][order], classes[order], scores[anchors, classes][order])
-
-
-def make_decoder(
-    state: ModelState, detector: Detector, image_shape: Shape, activation: OutputActivation | None
-) -> BoxDecoder:
-    """Return a detector's decoder. Without an `activation`, the model's scores are logits."""
-    layout = find_image_layout(image_shape)
-    input_size = layout[0][:2] if layout else (1, 1)
-    quantization = state.graph.tensors[detector.scores].quantization
-    score_scale = float(quantization.scale[0]) if quantization and activation else 0
-    return BoxDecoder(detector, activation or "logistic", input_size, score_scale)
+        return selection[selection[:, 0] >= 0].T

@@ -6,6 +6,7 @@ Regression".
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,9 @@ from .geometry import pairwise_intersection, to_corners
 
 _FOCAL_ALPHA = 0.25  # The weight of positives. Negatives have 1 minus this.
 _BOX_LOSS_WEIGHT = 2.0
+_OVERLAP_EXPONENT = 12  # Ultralytics ranks anchors by the score to the 0.5 times the IoU to the 6.
+_MAX_OVERLAP_GAP = 0.2
+_FALSE_ALARM_LOGIT = -2  # A score of 12%.
 _MIN_CROWD_COVERAGE = 0.5  # An anchor is in a crowd region if more than this share of it is.
 
 
@@ -59,8 +63,16 @@ def sigmoid_focal_loss(logits: Array, is_positive: Array) -> tuple[Array, Array]
     return losses, signs * focal_weights * (2 * (1 - p_wrong) * cross_entropy + p_wrong)
 
 
+class Positives(NamedTuple):
+    """The anchors that are trained to detect an object, with its annotation and their weights."""
+
+    anchors: Array
+    targets: Array
+    weights: Array
+
+
 class DetectionLoss(Loss):
-    """The loss of a detector's two outputs: its raw boxes, and the logits of its class scores.
+    """The loss of a detector's `tensors`: its raw boxes, and the logits of its class scores.
 
     An image's target has one row per annotation. Rows with a negative class are padding.
     """
@@ -69,88 +81,128 @@ class DetectionLoss(Loss):
     name = "focal+giou"
     title = "DetectionLoss"
 
-    def __init__(self, decoder: BoxDecoder, absent_classes: Sequence[int] = ()) -> None:
-        """`absent_classes` have no box in the data. Their objects may just be unlabelled there."""
+    def __init__(
+        self, decoder: BoxDecoder, absent_classes: Sequence[int] = (), keeps_absent: bool = False
+    ) -> None:
+        """`absent_classes` have no box in the data. Their objects may just be unlabelled there.
+
+        They learn that the data's objects are not theirs. Unless `keeps_absent` is set, they learn
+        that also of anything in an image without objects.
+        """
         self._absent_classes = np.array(absent_classes, np.intp)
+        self._keeps_absent = keeps_absent
         self._decoder = decoder
 
     def get_activation(self, position: int) -> OutputActivation | None:
-        is_box_output = position == 0
-        return None if is_box_output else self._decoder.activation
+        is_class_output = position == 1 and not self._decoder.detector.objectness
+        return self._decoder.activation if is_class_output else None
 
     def compute(
         self, outputs: Sequence[Array], targets: Sequence[Array], gradients: Sequence[Array]
     ) -> Array:
         for gradient in gradients:
             gradient.fill(0)
-        images = zip(*outputs, targets[0], *gradients, strict=True)
+        images = zip(
+            zip(*outputs, strict=True), targets[0], zip(*gradients, strict=True), strict=True
+        )
         return np.array([self._compute_image_loss(*arrays) for arrays in images])
 
     def _compute_image_loss(
-        self,
-        raw_boxes: Array,
-        logits: Array,
-        annotations: Array,
-        grad_raw_boxes: Array,
-        grad_logits: Array,
+        self, outputs: Sequence[Array], annotations: Array, gradients: Sequence[Array]
     ) -> float:
-        """Return one image's loss, averaged over its objects, and write the two gradients."""
+        """Return one image's loss, averaged over its objects, and write the gradients."""
         decoder = self._decoder
         # `compare` may give a model objects of classes that it lacks.
         classes = annotations[:, CLASS]
-        is_annotation = (classes >= 0) & (classes < decoder.detector.num_classes)
-        objects = annotations[is_annotation & (annotations[:, CROWD] == 0)]
-        crowds = annotations[is_annotation & (annotations[:, CROWD] == 1)]
-        assignment = assign_anchors(decoder.detector.anchors, objects[:, CORNERS])
-        positives = np.flatnonzero(assignment >= 0)
-        object_indices = assignment[positives]
-        targets = objects[object_indices]
+        annotations = annotations[(classes >= 0) & (classes < decoder.detector.num_classes)]
+        objects = annotations[annotations[:, CROWD] == 0]
+        assignment = assign_anchors(
+            decoder.detector.anchors, objects[:, CORNERS], decoder.find_reachable
+        )
+        anchors = np.flatnonzero(assignment >= 0)
+        owners = assignment[anchors]
         # Every object has the same total weight, however few anchors it has.
-        weights = TOP_K_ANCHORS / np.bincount(object_indices)[object_indices]
-        normalizer = TOP_K_ANCHORS * max(len(objects), 1)
+        weights = 1 / np.bincount(owners)[owners] / max(len(objects), 1)
+        positives = Positives(anchors, objects[owners], weights)
+        object_loss = self._compute_object_loss(outputs[0], positives, gradients[0])
 
-        class_logits = self._compute_class_logits(logits)
-        positive_cells = positives, targets[:, CLASS].astype(np.intp)
-        is_positive = np.zeros(class_logits.shape, bool)
-        is_positive[positive_cells] = True
-        class_losses, grad_classes = sigmoid_focal_loss(class_logits, is_positive)
-        class_losses[positive_cells] *= weights
-        grad_classes[positive_cells] *= weights
-        if self._absent_classes.size:
-            ignored_cells = np.ix_(np.flatnonzero(assignment < 0), self._absent_classes)
-            class_losses[ignored_cells] = 0
-            grad_classes[ignored_cells] = 0
-        for crowd in crowds:  # Its objects have no boxes, so detecting its class is no mistake.
-            crowd_cells = self._find_anchors_in(crowd) & (assignment < 0), int(crowd[CLASS])
-            class_losses[crowd_cells] = 0
-            grad_classes[crowd_cells] = 0
-        self._write_logit_gradient(grad_logits, grad_classes, normalizer)
+        logits = decoder.read_logits(outputs)
+        if decoder.detector.is_end_to_end:
+            positives = self._choose_one_anchor(outputs[0], logits, positives, owners)
+        elif decoder.detector.objectness:
+            positives = self._drop_poor_boxes(outputs[0], positives, owners)
+        is_positive, cell_weights = self._weigh_scores(logits, positives, annotations)
+        losses, grad_logits = sigmoid_focal_loss(logits, is_positive)
+        decoder.write_logit_gradient(gradients, grad_logits * cell_weights)
+        return object_loss + float((losses * cell_weights).sum())
 
-        boxes, derivatives = decoder.decode_boxes(raw_boxes, positives)
-        box_losses, grad_corners = giou_loss(boxes, targets[:, CORNERS])
-        grad_corners = grad_corners * weights[:, None] * (_BOX_LOSS_WEIGHT / normalizer)
-        decoder.write_box_gradient(grad_raw_boxes, positives, grad_corners, derivatives)
-        return float(class_losses.sum() + _BOX_LOSS_WEIGHT * box_losses @ weights) / normalizer
+    def _compute_object_loss(self, output: Array, positives: Positives, gradient: Array) -> float:
+        """Return the loss of the positive anchors' boxes, and write its gradient."""
+        anchors, targets, weights = positives
+        boxes, derivatives = self._decoder.decode_boxes(output, anchors)
+        losses, grad_corners = giou_loss(boxes, targets[:, CORNERS])
+        grad_corners = grad_corners * (_BOX_LOSS_WEIGHT * weights[:, None])
+        self._decoder.write_box_gradient(gradient, anchors, grad_corners, derivatives)
+        return float(_BOX_LOSS_WEIGHT * losses @ weights)
 
-    @property
-    def _has_softmax_background(self) -> bool:
-        return self._decoder.detector.num_background > 0 and self._decoder.activation == "softmax"
+    def _choose_one_anchor(
+        self, raw_boxes: Array, logits: Array, positives: Positives, owners: Array
+    ) -> Positives:
+        """Keep each object's best anchor, so that the others learn not to repeat its detection.
 
-    def _compute_class_logits(self, logits: Array) -> Array:
-        """Return a binary logit for each anchor and class.
-
-        Under a softmax, each class competes with the background alone.
+        Wang et al. 2024, "YOLOv10: Real-Time End-to-End Object Detection".
         """
-        rows = self._decoder.view_by_anchor(logits)
-        class_logits = rows[:, self._decoder.detector.num_background :]
-        return class_logits - rows[:, :1] if self._has_softmax_background else class_logits
+        anchors, targets, weights = positives
+        boxes, _ = self._decoder.decode_boxes(raw_boxes, anchors)
+        overlaps = 1 - giou_loss(boxes, targets[:, CORNERS])[0] / 2
+        scores = logistic(logits[anchors, targets[:, CLASS].astype(np.intp)])
+        order = np.argsort(-scores * overlaps**_OVERLAP_EXPONENT, kind="stable")
+        kept, first = np.unique(owners[order], return_index=True)
+        best = order[first]
+        return Positives(anchors[best], targets[best], np.bincount(owners, weights)[kept])
 
-    def _write_logit_gradient(self, out: Array, grad_classes: Array, normalizer: int) -> None:
-        """Backpropagate through `_compute_class_logits`, and divide by `normalizer`."""
-        rows = self._decoder.view_by_anchor(out)
-        rows[:, self._decoder.detector.num_background :] = grad_classes / normalizer
-        if self._has_softmax_background:
-            rows[:, 0] = -grad_classes.sum(axis=1) / normalizer
+    def _drop_poor_boxes(self, raw_boxes: Array, positives: Positives, owners: Array) -> Positives:
+        """Keep the anchors whose box fits nearly as well as their object's best.
+
+        A YOLOv5 anchor can reach only some boxes, and a poor one would survive NMS as a duplicate.
+        """
+        anchors, targets, weights = positives
+        boxes, _ = self._decoder.decode_boxes(raw_boxes, anchors)
+        losses, _ = giou_loss(boxes, targets[:, CORNERS])
+        lowest = np.full(owners.max(initial=0) + 1, np.inf)
+        np.minimum.at(lowest, owners, losses)
+        is_kept = losses <= lowest[owners] + _MAX_OVERLAP_GAP
+        kept = owners[is_kept]
+        shares = np.bincount(owners, weights)[kept] / np.bincount(kept)[kept]
+        return Positives(anchors[is_kept], targets[is_kept], shares)
+
+    def _weigh_scores(
+        self, logits: Array, positives: Positives, annotations: Array
+    ) -> tuple[Array, Array]:
+        """Return which of the logits should be high, and the weight of each."""
+        anchors, targets, weights = positives
+        first_class = 1 if self._decoder.detector.objectness else 0
+        absent = first_class + self._absent_classes
+        crowds = annotations[annotations[:, CROWD] == 1]
+        negative_weight = 1 / (TOP_K_ANCHORS * max(len(annotations) - len(crowds), 1))
+        cell_weights = np.full(logits.shape, negative_weight, logits.dtype)
+        if first_class and not self._keeps_absent:
+            cell_weights[:, 1:] = 0  # The objectness alone tells objects from the background.
+        if len(annotations) or self._keeps_absent:
+            cell_weights[:, absent] = 0
+        else:  # Only false alarms count, since lowering all scores would cost recall.
+            cell_weights[:, absent] *= logits[:, absent] > _FALSE_ALARM_LOGIT
+        for crowd in crowds:  # Its objects have no boxes, so detecting its class is no mistake.
+            cell_weights[self._find_anchors_in(crowd), 0 if first_class else int(crowd[CLASS])] = 0
+        cell_weights[anchors] = negative_weight
+        is_positive = np.zeros(logits.shape, bool)
+        columns = first_class + targets[:, CLASS].astype(np.intp)
+        for column in (0, columns) if first_class else (columns,):
+            is_positive[anchors, column] = True
+            cell_weights[anchors, column] = weights
+        if self._keeps_absent and first_class:  # The objectness is the unlabelled objects' too.
+            cell_weights[~is_positive[:, 0] & (logits[:, 0] > _FALSE_ALARM_LOGIT), 0] = 0
+        return is_positive, cell_weights
 
     def _find_anchors_in(self, crowd: Array) -> Array:
         """Return a mask of the anchors that lie mostly within a crowd annotation."""

@@ -5,7 +5,7 @@ Lin et al. 2014, "Microsoft COCO: Common Objects in Context".
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,15 +24,42 @@ MAP = define_metric("map", "mAP", is_score=True, needs_all_samples=True)
 DEFAULT_MIN_SCORE = 0.3
 """The score from which a detection is shown, and counts in the list of mistakes."""
 
-_IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
+IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 _RECALL_POINTS = np.linspace(0, 1, 101)
 _MAX_DETECTIONS_PER_IMAGE = 100
-_THRESHOLD_BITS = 1 << np.arange(len(_IOU_THRESHOLDS))  # To pack one flag per threshold.
+_THRESHOLD_BITS = 1 << np.arange(len(IOU_THRESHOLDS))  # To pack one flag per threshold.
 _IOU50_BIT = 1
 
 # The columns of a detection's record. The last two are bit masks over the IoU thresholds.
 _RECORD_SIZE = 4
 _RECORD_CLASS, _RECORD_SCORE, _RECORD_MATCHED, _RECORD_IGNORED = range(_RECORD_SIZE)
+
+
+class ImageMatches(NamedTuple):
+    """One image's detections, how they fared at each threshold, and its objects' classes."""
+
+    classes: Array
+    scores: Array
+    is_matched: Array
+    is_ignored: Array
+    object_classes: Array
+
+
+def match_greedily(similarity: Array, skipped: Array | None = None) -> Array:
+    """Give each detection in turn the most similar free object, at each of the thresholds.
+
+    `similarity` is [detections, objects]. The result and `skipped` are [detections, thresholds].
+    """
+    is_matched = np.zeros((len(similarity), len(IOU_THRESHOLDS)), bool)
+    is_available = np.ones((len(IOU_THRESHOLDS), similarity.shape[1]), bool)
+    for index in np.flatnonzero(similarity.max(axis=1, initial=0) >= IOU_THRESHOLDS[0]):
+        available = similarity[index] * is_available
+        has_match = available.max(axis=1) >= IOU_THRESHOLDS
+        if skipped is not None:
+            has_match &= ~skipped[index]
+        is_matched[index] = has_match
+        is_available[has_match, available.argmax(axis=1)[has_match]] = False
+    return is_matched
 
 
 def match_detections(detections: Detections, annotations: Array) -> tuple[Array, Array]:
@@ -46,22 +73,14 @@ def match_detections(detections: Detections, annotations: Array) -> tuple[Array,
     is_crowd = annotations[:, CROWD] == 1
     is_same_class = detections.classes[:, None] == annotations[:, CLASS]
 
-    iou = pairwise_iou(boxes, true_boxes) * (is_same_class & ~is_crowd)
-    is_matched = np.zeros((len(boxes), len(_IOU_THRESHOLDS)), bool)
-    is_available = np.ones((len(_IOU_THRESHOLDS), len(annotations)), bool)
-    for index in np.flatnonzero(iou.max(axis=1, initial=0) >= _IOU_THRESHOLDS[0]):
-        available_iou = iou[index] * is_available
-        has_match = available_iou.max(axis=1) >= _IOU_THRESHOLDS
-        is_matched[index] = has_match
-        is_available[has_match, available_iou.argmax(axis=1)[has_match]] = False
-
+    is_matched = match_greedily(pairwise_iou(boxes, true_boxes) * (is_same_class & ~is_crowd))
     crowd_areas = pairwise_intersection(boxes, true_boxes) * (is_same_class & is_crowd)
     crowd_coverage = crowd_areas / (box_areas(boxes)[:, None] + AREA_EPSILON)
-    is_in_crowd = crowd_coverage.max(axis=1, initial=0)[:, None] >= _IOU_THRESHOLDS
+    is_in_crowd = crowd_coverage.max(axis=1, initial=0)[:, None] >= IOU_THRESHOLDS
     return is_matched, ~is_matched & is_in_crowd
 
 
-class AveragePrecision(Metric):
+class RankedDetections(Metric):
     """AP at an IoU of 0.5 (AP50), and averaged over IoUs from 0.5 to 0.95 (mAP).
 
     AP ranks the detections of all images, so each image's row is kept. A row holds the number of
@@ -71,12 +90,16 @@ class AveragePrecision(Metric):
     sum_count = 0
     keeps_rows = True
 
-    def __init__(self, decoder: BoxDecoder, num_classes: int) -> None:
+    def __init__(self, num_classes: int, max_records: int) -> None:
         """`num_classes` includes any classes that only the data has."""
-        self._decoder = decoder
         self._num_classes = num_classes
-        max_records = min(_MAX_DETECTIONS_PER_IMAGE, decoder.detector.nms.max_detections)
-        self.values_per_sample = self._num_classes + _RECORD_SIZE * max_records
+        self.values_per_sample = num_classes + _RECORD_SIZE * min(
+            max_records, _MAX_DETECTIONS_PER_IMAGE
+        )
+
+    def match_image(self, outputs: Sequence[Array], padded: Array) -> ImageMatches:
+        """Match the detections in one image's outputs to its padded annotations."""
+        raise NotImplementedError
 
     def split_rows(self, rows: Array) -> tuple[Array, Array]:
         """Return the object counts and the detection records of one row or of several."""
@@ -85,24 +108,13 @@ class AveragePrecision(Metric):
 
     def measure(self, outputs: Sequence[Array], targets: Sequence[Array], out: Array) -> None:
         out.fill(-1)
-        for raw_boxes, logits, padded, row in zip(*outputs, targets[0], out, strict=True):
-            detections = self._decoder.detect(raw_boxes, self._decoder.compute_scores(logits))
-            if (padded[-1, CORNERS] != (0, 0, 1, 1)).any():
-                # As in `predict` and in apps, a box does not reach into a letterbox's padding.
-                top_left, bottom_right = np.tile(padded[-1, CORNERS].reshape(2, 2), 2)
-                clipped = detections.boxes.clip(top_left, bottom_right)
-                detections = detections._replace(boxes=clipped)
-            annotations = padded[padded[:, CLASS] >= 0]
-            object_classes = annotations[annotations[:, CROWD] == 0, CLASS].astype(np.intp)
-            is_matched, is_ignored = match_detections(detections, annotations)
+        for *tensors, padded, row in zip(*outputs, targets[0], out, strict=True):
+            classes, scores, is_matched, is_ignored, objects = self.match_image(tensors, padded)
             records = np.c_[
-                detections.classes,
-                detections.scores,
-                is_matched @ _THRESHOLD_BITS,
-                is_ignored @ _THRESHOLD_BITS,
+                classes, scores, is_matched @ _THRESHOLD_BITS, is_ignored @ _THRESHOLD_BITS
             ]
             out_counts, out_records = self.split_rows(row)
-            out_counts[:] = np.bincount(object_classes, minlength=self._num_classes)
+            out_counts[:] = np.bincount(objects.astype(np.intp), minlength=self._num_classes)
             out_records[: len(records)] = records[: len(out_records)]
 
     def compute_results(self, sums: Array) -> Mapping[str, Any]:
@@ -127,6 +139,25 @@ class AveragePrecision(Metric):
             "class_metrics": {AP50: class_ap50, MAP: class_map},
             **make_threshold_fields(kept, correct, object_counts.sum()),
         }
+
+
+class AveragePrecision(RankedDetections):
+    """The average precision of boxes."""
+
+    def __init__(self, decoder: BoxDecoder, num_classes: int) -> None:
+        super().__init__(num_classes, decoder.detector.nms.max_detections)
+        self._decoder = decoder
+
+    def match_image(self, outputs: Sequence[Array], padded: Array) -> ImageMatches:
+        detections = self._decoder.detect(outputs, are_logits=True)
+        if (padded[-1, CORNERS] != (0, 0, 1, 1)).any():
+            # As in `predict` and in apps, a box does not reach into a letterbox's padding.
+            top_left, bottom_right = np.tile(padded[-1, CORNERS].reshape(2, 2), 2)
+            detections = detections._replace(boxes=detections.boxes.clip(top_left, bottom_right))
+        annotations = padded[padded[:, CLASS] >= 0]
+        objects = annotations[annotations[:, CROWD] == 0, CLASS]
+        is_matched, is_ignored = match_detections(detections, annotations)
+        return ImageMatches(detections.classes, detections.scores, is_matched, is_ignored, objects)
 
 
 def _compute_class_ap(records: Array, num_objects: float) -> list[float]:

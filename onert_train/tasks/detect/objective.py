@@ -10,14 +10,18 @@ from ...circle.metadata_reader import default_class_names, has_class_names
 from ...data.columns import Column
 from ...data.feed import Feed
 from ...data.image.boxes import BoxColumn, BoxFeed
+from ...data.image.column import find_image_layout
 from ...data.image.feed import get_framing
 from ...data.labels import encode_labels, find_class_names
 from ...data.sampler import Sampler
 from ...errors import DataError
+from ...kernels.arrays import Shape
 from ...state import ModelState
 from ..base import TaskContext
+from ..losses.base import Loss
 from ..metrics.base import ErrorAnalyzer
 from ..objective import FedObjective, Feeds, Objective, target_field
+from ..outputs.activations import OutputActivation
 from ..outputs.class_names import (
     assign_class_names,
     format_list,
@@ -25,19 +29,42 @@ from ..outputs.class_names import (
     match_class_names,
 )
 from ..outputs.description import OutputInfo
-from .decoding import make_decoder
+from .decoding import BoxDecoder
+from .keeping import KeepingLoss, find_class_channels
 from .loss import DetectionLoss
 from .metrics import DEFAULT_MIN_SCORE, AveragePrecision, DetectionErrorAnalyzer
+from .objectness import ObjectnessDecoder
+
+_MIN_GENERAL_CLASSES = 20
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class DetectionObjective(Objective):
     """The detection loss and average precision, with annotated boxes as targets."""
 
+    decoder: BoxDecoder
     average_precision: AveragePrecision
     class_output: int
     absent_classes: Sequence[int]  # Those without a box in the first dataset.
+    keeps_absent: bool  # Whether they are the old classes of `--add-classes`.
+    has_objects: bool  # Whether the first dataset has any box.
     min_score: float  # For the list of mistakes.
+
+    @property
+    def may_forget(self) -> bool:
+        return self.keeps_absent or not self.has_objects
+
+    @property
+    def trains_only_heads(self) -> bool:
+        """A detector of many classes has features for any object, and much to forget."""
+        is_general = len(self.absent_classes) >= _MIN_GENERAL_CLASSES
+        return (self.keeps_absent and is_general) or not self.has_objects
+
+    def make_keeping_loss(self) -> Loss | None:
+        if not self.keeps_absent:
+            return None
+        assert isinstance(self.loss, DetectionLoss)
+        return KeepingLoss(self.loss, self.decoder, self.absent_classes)
 
     @property
     def takes_min_score(self) -> bool:
@@ -73,7 +100,7 @@ def make_detection_objective(
     inputs: Feeds,
 ) -> FedObjective:
     """Return the objective for `outputs`, which are the detector's boxes and its scores."""
-    box_output, score_output = outputs
+    box_output, score_output, *_ = outputs
     image_shape = next(iter(inputs.values())).shape
     context.notifier.info(
         f"The model is {detector.kind}, and the labels have the {boxes.format_name} format."
@@ -81,22 +108,26 @@ def make_detection_objective(
     decoder = make_decoder(context.state, detector, image_shape, score_output.head.activation)
     head_operators, frozen_operators = find_head_and_decode_operators(context.state.graph, detector)
     field = target_field(box_output.port)
-    names = _match_class_names(context, detector, boxes)
+    names = match_detector_classes(context, detector, boxes)
     average_precision = AveragePrecision(decoder, len(names))
-    absent_classes: list[int] = []
-    if not context.state.new_head:
-        present = encode_labels(boxes.labels, names).read_all()
-        absent_classes = np.setdiff1d(np.arange(detector.num_classes), present).tolist()
+    absent_classes = find_absent_classes(context, detector, boxes, names)
+    keeps_absent = bool(absent_classes and context.state.new_head)
     objective = DetectionObjective(
         name="detections",
-        ports=[box_output.port, score_output.port],
+        ports=[output.port for output in outputs],
         fields=[field],
-        loss=DetectionLoss(decoder, absent_classes),
+        loss=DetectionLoss(decoder, absent_classes, keeps_absent),
+        keeps_absent=keeps_absent,
+        has_objects=len(boxes.boxes) > 0,
         evaluation_metrics=[average_precision],
         class_names=tuple(names),
         absent_classes=absent_classes,
         head_operators=head_operators,
         frozen_operators=frozen_operators,
+        frozen_channels=find_class_channels(context.state, detector, absent_classes)
+        if keeps_absent
+        else {},
+        decoder=decoder,
         average_precision=average_precision,
         class_output=detector.class_output,
         min_score=DEFAULT_MIN_SCORE if context.min_score is None else context.min_score,
@@ -104,7 +135,30 @@ def make_detection_objective(
     return objective, {field: objective.make_feed(boxes, inputs)}
 
 
-def _match_class_names(context: TaskContext, detector: Detector, boxes: BoxColumn) -> list[str]:
+def make_decoder(
+    state: ModelState, detector: Detector, image_shape: Shape, activation: OutputActivation | None
+) -> BoxDecoder:
+    """Return a detector's decoder. Without an `activation`, the model's scores are logits."""
+    layout = find_image_layout(image_shape)
+    input_size = layout[0][:2] if layout else (1, 1)
+    quantization = state.graph.tensors[detector.scores].quantization
+    score_scale = float(quantization.scale[0]) if quantization and activation else 0
+    decoder_type = ObjectnessDecoder if detector.objectness else BoxDecoder
+    return decoder_type(detector, activation or "logistic", input_size, score_scale)
+
+
+def find_absent_classes(
+    context: TaskContext, detector: Detector, boxes: BoxColumn, names: Sequence[str]
+) -> list[int]:
+    """Return the classes that the detector has learned, and of which the data has no box."""
+    state = context.state
+    if state.new_head and "num_classes" in state.edits:
+        return []
+    present = encode_labels(boxes.labels, names).read_all()
+    return list(np.setdiff1d(np.arange(detector.num_classes), present).tolist())
+
+
+def match_detector_classes(context: TaskContext, detector: Detector, boxes: BoxColumn) -> list[str]:
     """Return the names of the detector's classes, which must include all of the dataset's."""
     count = detector.num_classes
     user_names = context.class_names
@@ -120,9 +174,12 @@ def _match_class_names(context: TaskContext, detector: Detector, boxes: BoxColum
     if unknown and matched and context.purpose == "compare" and has_class_names(known_names):
         context.notifier.info(f"{context.state.name} lacks the classes {format_list(unknown)}.")
         return [*known_names, *unknown]
+    if not dataset_names:
+        return list(known_names or default_class_names(count))
     if unknown and len(dataset_names) != count and not user_names:
         raise DataError(
             f"{boxes.origin} has classes that the model lacks ({format_list(unknown)}); give "
-            f"--num-classes auto for new heads, or name the model's {count} with --labels FILE"
+            f"--num-classes auto for new heads or --add-classes to keep the old ones, or "
+            f"name the model's {count} with --labels FILE"
         )
     return assign_class_names(boxes.labels, known_names, count, bool(user_names), context.notifier)

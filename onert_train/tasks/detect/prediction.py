@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -22,8 +23,9 @@ from ..prediction import (
     get_class_name,
     require_name_count,
 )
-from .decoding import SWAP_XY, make_decoder
+from .decoding import SWAP_XY
 from .metrics import DEFAULT_MIN_SCORE
+from .objective import make_decoder
 
 _MAX_CAPTIONS = 6  # Per image. More captions would hide the image.
 
@@ -31,7 +33,7 @@ _MAX_CAPTIONS = 6  # Per image. More captions would hide the image.
 def make_box_postprocessor(
     context: TaskContext, detector: Detector, io: PredictionIO
 ) -> Postprocessor:
-    """Return a postprocessor for a program whose last two outputs are the boxes and scores."""
+    """Return a postprocessor for a program whose last outputs are the detector's `tensors`."""
     activation = io.heads[-1].activation
     require_name_count(context.class_names, detector.num_classes)
     decoder = make_decoder(context.state, detector, io.feed.shape, activation)
@@ -39,10 +41,7 @@ def make_box_postprocessor(
     min_score = DEFAULT_MIN_SCORE if context.min_score is None else context.min_score
 
     def decode(outputs: Sequence[Array], row: int) -> list[Prediction]:
-        raw_boxes, scores = outputs[-2:]
-        if not activation:
-            scores = decoder.compute_scores(scores)
-        detections = decoder.detect(raw_boxes, scores)
+        detections = decoder.detect(outputs[-len(detector.tensors) :], are_logits=not activation)
         corners = detections.boxes
         image_size: Shape = decoder.input_size[::-1]
         if isinstance(io.feed, ImageFeed):
@@ -53,12 +52,13 @@ def make_box_postprocessor(
         boxes = _to_pixels(corners, image_size)
         rows = zip(detections.classes.tolist(), detections.scores.tolist(), boxes, strict=True)
         return [
-            Prediction(get_class_name(names, index), score, box)
+            Prediction(get_class_name(names, index), score, box, index=index)
             for index, score, box in rows
             if score >= min_score
         ]
 
-    return Postprocessor(BoxFormat(), decode, takes_min_score=True)
+    all_names = [get_class_name(names, index) for index in range(detector.num_classes)]
+    return Postprocessor(BoxFormat(all_names), decode, takes_min_score=True)
 
 
 def read_true_boxes(column: BoxColumn, images: Sequence[Path], row: int) -> list[Prediction]:
@@ -79,8 +79,18 @@ class BoxFormat(PredictionFormat):
     """Shows detections as table rows, and draws their boxes on the image."""
 
     task_name = "detect"
-    screen_columns = ("Class", ">Score", ">Left", ">Top", ">Right", ">Bottom")
-    file_columns = ("label", "score", "left", "top", "right", "bottom")
+    screen_columns: ClassVar[Sequence[str]] = (
+        "Class",
+        ">Score",
+        ">Left",
+        ">Top",
+        ">Right",
+        ">Bottom",
+    )
+    file_columns: Sequence[str] = ("label", "score", "left", "top", "right", "bottom")
+
+    def __init__(self, class_names: Sequence[str]) -> None:
+        self.class_names = class_names
 
     def make_screen_rows(self, predictions: Sequence[Prediction]) -> list[Sequence[str | float]]:
         if not predictions:

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from ...analysis.detectors import Detector, find_yolo_task
+from ...analysis.detectors import Detector
 from ...analysis.model_info import ModelInfo
+from ...analysis.yolo import find_yolo_task
 from ...circle import ultralytics
 from ...data.base import DataKind
 from ...data.dataset import Dataset
 from ...data.image.boxes import BoxColumn
 from ...data.image.column import has_images
-from ...data.labels import find_class_names
 from ...errors import DataError, ModelError
 from ...settings import Settings
 from ...state import ModelState
@@ -19,19 +19,19 @@ from ...transforms import changes
 from ..base import HeadChange, TaskContext
 from ..defaults import TaskDefaults
 from ..objective import FedObjective, Feeds
-from ..outputs.class_names import count_classes
 from ..outputs.description import OutputInfo
 from ..prediction import AnnotationReader, Postprocessor, PredictionIO
 from ..standard import StandardTask
+from .heads import adapt_class_heads
 from .objective import make_detection_objective
 from .prediction import make_box_postprocessor, read_true_boxes
 
 _MAX_DETECTIONS = 100  # A model's limit on detections is never raised beyond this.
 _DETECTION_HEADROOM = 1.5  # A raised limit is this times the most objects in a training image.
 _OTHER_YOLO_FORMS = {
-    ultralytics.BOXES_TASK: "an end-to-end YOLO",
+    ultralytics.BOXES_TASK: "a YOLO of an unknown form",
     ultralytics.ORIENTED_BOXES_TASK: "a YOLO for oriented boxes",
-    ultralytics.POSES_TASK: "a YOLO for poses",
+    ultralytics.POSES_TASK: "an end-to-end YOLO for poses",
     ultralytics.MASKS_TASK: "a YOLO for instance masks",
 }
 
@@ -42,7 +42,7 @@ class DetectTask(StandardTask):
     name = "detect"
     defaults = TaskDefaults(samples_seen=6000, batch_size=8, augment=True, is_dense=True)
     is_per_output = False  # One loss covers two tensors: the boxes and the scores.
-    unsupported_options = ("loss", "loss_at", "ignore_label", "add_classes", "state")
+    unsupported_options = ("loss", "loss_at", "ignore_label", "state")
     unsupported_reason = "does not go with boxes as targets"
 
     def choose_data_kind(
@@ -70,23 +70,15 @@ class DetectTask(StandardTask):
         super().check(context)
 
     def adapt_head(self, context: TaskContext) -> HeadChange:
-        """Apply `--num-classes`, and with a new head raise the limit on detections if needed."""
+        """Change the class heads, and with those raise the limit on detections if needed."""
         self.check(context)
         boxes, _ = _require_boxes_and_detector(context)
-        count = context.settings.num_classes
-        if count == "auto":
-            names = context.dataset.read_class_names() or boxes.classes
-            count = len(names) or count_classes(find_class_names(boxes.labels))
-            noun = "class" if count == 1 else "classes"
-            context.notifier.info(f"The new heads have {count} {noun}.")
-        if count:
-            state = changes.with_new_head(context.state, None, int(count), context.settings.seed)
-            context = context.with_state(state)
+        context = context.with_state(adapt_class_heads(context, boxes))
         return HeadChange(_increase_detection_limit(context))
 
     def find_loss_tensors(self, context: TaskContext) -> Sequence[int]:
         _, detector = _require_boxes_and_detector(context)
-        return [detector.boxes, detector.scores]
+        return detector.tensors
 
     def make_objectives(
         self, context: TaskContext, outputs: Sequence[OutputInfo], inputs: Feeds
@@ -100,7 +92,7 @@ class DetectTask(StandardTask):
 
     def find_prediction_tensors(self, context: TaskContext) -> Sequence[int]:
         detector = _find_detector(context)
-        return [detector.boxes, detector.scores] if detector else []
+        return detector.tensors if detector else []
 
     def make_postprocessor(self, context: TaskContext, io: PredictionIO) -> Postprocessor | None:
         detector = _find_detector(context)
@@ -120,7 +112,7 @@ def _find_detector(context: TaskContext) -> Detector | None:
 
 
 def _is_other_yolo(context: TaskContext) -> bool:
-    """Return whether the model is a YOLO whose outputs are not decoded, such as one for poses."""
+    """Return whether the model is a YOLO whose outputs are not decoded, such as one for masks."""
     task = find_yolo_task(context.state)
     is_yolo = task not in (None, ultralytics.CLASSES_TASK)
     return is_yolo and context.model.detector is None and not context.settings.loss_at
@@ -135,19 +127,23 @@ def _require_boxes_and_detector(context: TaskContext) -> tuple[BoxColumn, Detect
         form = _OTHER_YOLO_FORMS.get(str(task), f"a YOLO for '{task}'")
         raise ModelError(
             f"{context.state.name} is {form}, whose outputs cannot be trained or measured. Use a "
-            "YOLOv8 or YOLO11 detector that was exported with nms=False"
+            "YOLO for boxes, or a YOLOv8 or YOLO11 for poses, that was exported with nms=False"
         )
     if not isinstance(boxes, BoxColumn):
         raise DataError(
-            "a detector needs --data with boxes: a folder of images with Pascal VOC's XML "
-            "files, COCO's JSON or YOLO's text files"
+            "a detector needs --data with boxes: a folder of images with labels from Pascal VOC, "
+            "COCO, YOLO, CVAT, LabelMe or Edge Impulse"
+        )
+    if not detector and boxes.keypoint_names:
+        raise DataError(
+            f"{boxes.origin} has keypoints. If {context.state.name} outputs coordinates, give "
+            "--task keypoints or --num-keypoints auto"
         )
     if not detector:
         raise DataError(
             f"{boxes.origin} has boxes, but {context.state.name} is no detector of a known form: "
             "an SSD with its post-processing operator, one with MediaPipe's anchors in its "
-            "metadata, or a YOLOv8 or YOLO11 with one output of boxes and classes. A YOLOv5, with "
-            "an objectness score, is not one of them"
+            "metadata, or a YOLO with one output of decoded boxes and classes"
         )
     return boxes, detector
 

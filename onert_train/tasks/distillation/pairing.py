@@ -33,7 +33,7 @@ class OutputPair(NamedTuple):
 def find_distillation_tensors(model: ModelInfo, loss_at: Sequence[str]) -> list[int]:
     """Return the tensors to distill: the differentiable outputs, or a detector's before NMS."""
     if not loss_at and (detector := model.detector):
-        return [detector.scores, detector.boxes]
+        return [*detector.tensors[1:], detector.boxes]
     graph = model.state.graph
     # There are no targets to go by, so choose as for a smoke run (the `True`).
     outputs = find_trainable_outputs(model, loss_at, Dataset(), True, SILENT)

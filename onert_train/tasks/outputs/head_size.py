@@ -76,12 +76,12 @@ def resize_head(
         data_count = _count_target_classes(targets, scores_shape, old_count, settings.ignore_label)
 
     if settings.add_classes and targets is not None:
-        old_names = _choose_old_names(user_labels, state, output, old_count)
-        names = _append_new_names(targets, old_names, old_count, data_count)
+        old_names = choose_old_names(user_labels, state, output, old_count)
+        names = append_class_names(targets, old_names, old_count, data_count)
         if len(names) == old_count:
             notifier.info("The data has no class that the model lacks, so none is added.")
             return state, 0
-        _report_new_classes(names, old_count, notifier)
+        report_new_classes(names, old_count, notifier)
         return changes.with_extended_head(state, loss_at, names), old_count
 
     new_count = len(user_labels) or data_count
@@ -141,7 +141,7 @@ def _count_target_classes(
     return highest_label + 1
 
 
-def _choose_old_names(
+def choose_old_names(
     user_labels: Sequence[str], state: ModelState, output: int, old_count: int
 ) -> list[str]:
     """Return the names of the model's classes: the user's, those in its file, or their indices."""
@@ -153,7 +153,7 @@ def _choose_old_names(
     return list(file_labels) if len(file_labels) == old_count else default_class_names(old_count)
 
 
-def _append_new_names(
+def append_class_names(
     targets: Column, old_names: Sequence[str], old_count: int, data_count: int
 ) -> list[str]:
     """Return the old class names, followed by those of the classes that only the targets have.
@@ -200,7 +200,7 @@ def _require_consistent_numbers(
             )
 
 
-def _report_new_classes(names: Sequence[str], old_count: int, notifier: Notifier) -> None:
+def report_new_classes(names: Sequence[str], old_count: int, notifier: Notifier) -> None:
     """List the appended classes, and warn of those that look like a misspelled old one."""
     entries = (f"{index} {names[index]}" for index in range(old_count, len(names)))
     notifier.info(f"New classes: {format_list(entries)}.")

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ...circle.metadata_reader import has_class_names
 from ...data.image.mask_values import VOID_INDEX, encode_grey, format_mask_value, get_grey_level
 from ...data.image.masks import MaskColumn
+from ...data.image.shapes import BACKGROUND
 from ...data.labels import ClassIndex
 from ...errors import DataError
 from ..base import TaskContext
@@ -76,7 +77,7 @@ def _match_by_name(
     is_named = len(names) == class_count and has_class_names(names)
     if not is_named or all(map(_PLACEHOLDER_NAME.fullmatch, names)):
         return None
-    present = _list_present_values(masks, ignored_values)
+    present = list_present_values(masks, ignored_values)
     if not any(map(masks.get_class_name, present)):
         return None
     class_by_value = match_by_legend(masks, names, ignored_values)
@@ -110,7 +111,7 @@ def _match_by_name(
     return MaskClasses(names, colours, class_by_value)
 
 
-def _list_present_values(masks: MaskColumn, ignored_values: Collection[int]) -> list[int]:
+def list_present_values(masks: MaskColumn, ignored_values: Collection[int]) -> list[int]:
     statistics = masks.statistics
     values = list(map(encode_grey, statistics.class_indices)) or statistics.region_values
     return [value for value in values if value not in ignored_values]
@@ -120,7 +121,7 @@ def match_by_legend(
     masks: MaskColumn, class_names: Sequence[str], ignored_values: Collection[int]
 ) -> dict[int, int]:
     """Return each mask value's class by its name in the legend, or nothing if any is unknown."""
-    present = _list_present_values(masks, ignored_values)
+    present = list_present_values(masks, ignored_values)
     lookup = ClassIndex(class_names)
     class_by_value = {}
     # The validation data may have further class indices.
@@ -130,8 +131,9 @@ def match_by_legend(
         index = lookup.find(name) if name else None
         if index is not None:
             class_by_value[value] = index
-    if class_by_value and masks.get_class_name(0) is None:  # Legends often omit the background.
-        class_by_value[0] = 0
+    # Legends often omit the background, or call it by another name than the model does.
+    if class_by_value and (masks.get_class_name(0) or BACKGROUND).casefold() == BACKGROUND:
+        class_by_value.setdefault(0, 0)
     return class_by_value if class_by_value.keys() >= set(present) else {}
 
 
@@ -143,7 +145,7 @@ def match_by_colour(
     Going by colour makes the order of a file's palette irrelevant.
     """
     class_by_value = {}
-    for value in _list_present_values(masks, ignored_values):
+    for value in list_present_values(masks, ignored_values):
         colour = masks.get_colour(value)
         if colour not in class_colours:
             return {}

@@ -29,8 +29,15 @@ from ..losses.labels import LabelEncoding
 from ..metrics.base import ErrorAnalyzer, Metric
 from ..objective import FedObjective, Feeds, target_field
 from ..outputs.description import OutputInfo
+from .added_classes import AddedClassLoss
 from .layout import MaskLayout, find_mask_layout
-from .mask_classes import NO_COLOUR, match_by_colour, match_by_legend, resolve_mask_classes
+from .mask_classes import (
+    NO_COLOUR,
+    list_present_values,
+    match_by_colour,
+    match_by_legend,
+    resolve_mask_classes,
+)
 from .metrics import MeanIoU, WorstClassAnalyzer
 
 
@@ -46,6 +53,11 @@ class SegmentationObjective(ClassificationObjective):
     # The class of each mask value in the first dataset.
     class_by_value: Mapping[int, int] = field(default_factory=dict)
     ignored_values: Sequence[int] = ()  # The mask value of `--ignore-label`.
+
+    @property
+    def trains_only_heads(self) -> bool:
+        """Nothing in the new masks keeps the backbone's features useful for the old classes."""
+        return isinstance(self.loss, AddedClassLoss)
 
     def make_feed(self, column: Column, inputs: Feeds) -> Feed:
         if isinstance(column, MaskColumn) != bool(self.mask_size):
@@ -104,6 +116,12 @@ def make_mask_objective(
     has_colours = any(colour != NO_COLOUR for colour in classes.colours)
 
     loss = _choose_mask_loss(output, layout)
+    if context.state.new_head and "add_classes" in context.state.edits:
+        present = [
+            classes.class_by_value.get(v) for v in list_present_values(masks, ignored_values)
+        ]
+        if absent := [index for index in range(1, class_count) if index not in present]:
+            loss = AddedClassLoss(loss.name, loss.encoding, loss.activation, absent_classes=absent)
     accuracy = make_accuracy(loss)
     mean_iou = MeanIoU(accuracy)
     objective = SegmentationObjective(

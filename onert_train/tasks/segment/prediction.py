@@ -47,9 +47,13 @@ def make_mask_postprocessor(context: TaskContext, io: PredictionIO) -> Postproce
         class_map = _find_classes(outputs[0], output, classes).reshape(size).astype(np.intp)
         if isinstance(io.feed, ImageFeed) and (window := io.feed.framing.find_window(row)):
             class_map = _undo_window(class_map, window)
-        return _split_by_class(class_map, output.class_names)
+        return _split_by_class(class_map, names)
 
-    return Postprocessor(MaskPredictionFormat(), decode)
+    names = list(output.class_names)
+    if len(names) == 1:  # A single channel names only the foreground.
+        names = ["background", *names]
+    all_names = [get_class_name(names, i) for i in range(max(classes.size, len(names), 2))]
+    return Postprocessor(MaskPredictionFormat(all_names), decode)
 
 
 def _is_evidently_a_mask(output: ClassOutput, layout: MaskLayout, image_shape: Shape) -> bool:
@@ -91,12 +95,10 @@ def _undo_window(class_map: Array, window: CropWindow) -> Array:
 
 def _split_by_class(class_map: Array, names: Sequence[str]) -> list[Prediction]:
     """Return a mask for each class in one image, the largest first."""
-    if len(names) == 1:  # A single channel names only the foreground.
-        names = ["background", *names]
     indices, counts = np.unique(class_map[class_map >= 0], return_counts=True)
     shares = (counts / counts.sum()).tolist()
     return [
-        Prediction(get_class_name(names, index), share, mask=class_map == index)
+        Prediction(get_class_name(names, index), share, mask=class_map == index, index=index)
         for share, index in sorted(zip(shares, indices.tolist(), strict=True), reverse=True)
     ]
 
@@ -107,6 +109,9 @@ class MaskPredictionFormat(PredictionFormat):
     task_name = "segment"
     screen_columns = ("Classes by their share",)
     file_columns = ("label", "share")
+
+    def __init__(self, class_names: Sequence[str]) -> None:
+        self.class_names = class_names
 
     def make_screen_rows(self, predictions: Sequence[Prediction]) -> list[Sequence[str | float]]:
         return [[format_classes(predictions)]]

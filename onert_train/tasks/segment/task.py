@@ -20,6 +20,7 @@ from ..objective import FedObjective, Feeds
 from ..outputs.description import OutputInfo
 from ..prediction import AnnotationReader, Postprocessor, PredictionIO
 from ..standard import StandardTask
+from .added_classes import add_mask_classes
 from .mask_classes import find_class_values
 from .objective import make_array_objective, make_mask_objective
 from .prediction import make_mask_postprocessor
@@ -57,19 +58,22 @@ class SegmentTask(StandardTask):
         return context.may_open_data and isinstance(context.dataset.first_target, MaskColumn)
 
     def adapt_head(self, context: TaskContext) -> HeadChange:
-        """Apply `--num-classes`. With mask images, `auto` counts the classes in the masks."""
+        """Apply `--num-classes` or `--add-classes`, with the classes of any mask images."""
         state = context.state
         settings = context.settings
         masks = context.dataset.first_target
-        if settings.add_classes:
-            raise SettingsError("--add-classes is for classifiers; give --num-classes auto")
-        if not settings.num_classes or not isinstance(masks, MaskColumn):
+        if settings.add_classes and not isinstance(masks, MaskColumn):
+            raise SettingsError("--add-classes needs the masks as image files or polygons")
+        if not (settings.num_classes or settings.add_classes) or not isinstance(masks, MaskColumn):
             return super().adapt_head(context)
         # `loss_at` names the tensor whose layer is replaced. `%12` is the name of tensor 12.
         loss_at = next(iter(settings.loss_at), None)
         if loss_at is None and len(state.graph.outputs) > 1:
             loss_at = f"%{self.find_loss_tensors(context)[0]}"
         count = settings.num_classes
+        if not count:
+            _require_memory_for_masks(context)
+            return HeadChange(add_mask_classes(context, masks, loss_at))
         if count == "auto":
             _require_memory_for_masks(context)
             values, _ = find_class_values(masks, settings.ignore_label)

@@ -194,6 +194,8 @@ def _compute_centered_lr(run: Run) -> float:
     full_lr = constants.LR_PER_MODEL / (count_layers(run.setup) + constants.LR_EXTRA_LAYERS)
     if run.setup.task.defaults.is_dense:
         full_lr *= constants.DENSE_LR_FACTOR
+    if run.setup.task.objectives[0].may_forget:
+        full_lr *= constants.KEEPING_LR_FACTOR
     return full_lr * math.sqrt(length_factor * batch_factor)
 
 

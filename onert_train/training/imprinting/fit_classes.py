@@ -70,6 +70,8 @@ def imprint(run: Run) -> None:
     seed = run.config.seed
     parameters = trainer.copy_weights()
     head = find_classifier(graph, setup.task.outputs[0])
+    if graph.tensors[head.weights].shape[1:-1] not in ((), (1, 1)):
+        raise SettingsError("--add-classes needs a FullyConnected or 1x1 convolution as the head")
     classes = setup.task.read_sample_classes(setup.training)
     if classes is None or head.weights not in parameters or head.bias not in parameters:
         raise SettingsError("--add-classes needs the last layer to train in full")

@@ -60,6 +60,8 @@ class RangeObserver(Callback):
             graph, setup.task.outputs, setup.trainable.parameters
         )
         self._implied_activations = implied_activations(graph) if self._groups else {}
+        # Data without some of the classes may lack the large values that those cause.
+        self._may_shrink = not (setup.keeps_absent_classes or "add_classes" in setup.state.edits)
         self._samples = setup.training.random_subset(
             _CALIBRATION_SAMPLES, seed + Subsample.RANGE_OBSERVER
         )
@@ -94,7 +96,8 @@ class RangeObserver(Callback):
         current = quantized_bounds(tensor)
         original = quantized_bounds(self._original_graph.tensors[group.measured[0]])
         limits = self._find_activation_limits(group)
-        may_shrink = tensor.dtype.itemsize == 1  # 16 bits are fine enough even if few are used.
+        # 16 bits are fine enough even if few are used.
+        may_shrink = self._may_shrink and tensor.dtype.itemsize == 1
 
         def move_end(end: float, original_end: float, observed: _EndStatistics) -> float:
             magnitude = abs(end) * _choose_growth(observed.clipped_share)

@@ -25,11 +25,6 @@ def extend_head(graph: Graph, output: int, num_classes: int) -> Graph:
     """
     old_head, old_tail = find_head(graph, output)
     _, weights_slot, bias_slot = get_op_def(old_head).layer_slots
-    kernel_size = graph.tensors[old_head.inputs[weights_slot]].shape[1:-1]
-    # Of the possible heads, only a transposed convolution takes a shape as an input (`static`).
-    is_transposed_convolution = bool(get_op_def(old_head).static)
-    if kernel_size not in ((), (1, 1)) or is_transposed_convolution:
-        raise SettingsError("--add-classes needs a FullyConnected or 1x1 convolution as the head")
     # Replacing the head gives the right shapes. The old ranges and values are then put back.
     resized = replace_head(graph, output, num_classes, seed=0)
     head, tail = find_head(resized, output)

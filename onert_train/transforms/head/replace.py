@@ -13,14 +13,12 @@ import numpy as np
 
 from ...analysis.activation_ranges import find_shared_scale_group
 from ...analysis.class_axis import ClassAxisTracker, untrackable_error
-from ...analysis.detectors import Detector
-from ...analysis.heads import find_class_heads, find_head
+from ...analysis.heads import find_head
 from ...compiler.graph_check import check_graph
 from ...errors import ModelError, SettingsError
 from ...graph.bit_packing import integer_limits, pack_values
 from ...graph.ir import OMITTED, Graph, Operation, Quantization, Tensor
 from ...graph.ops import get_op_def, op_label
-from ...graph.ops.activations import Softmax
 from ...graph.ops.base import ParameterRole, ValueEffect, find_stored_tensor
 from ...graph.storage import quantization_for_values, with_values
 from ...kernels.arrays import Array
@@ -31,7 +29,6 @@ from .resize import resize_class_axis, set_shape_input
 # Near zero, so that the first gradients do not disturb a pretrained backbone.
 _INITIAL_WEIGHT_STD = 1e-3
 _INITIAL_WEIGHT_SCALE = 1e-6  # A tiny quantization scale, which is then widened to fit the weights.
-_DETECTOR_PRIOR_LOGIT = -4.6  # A probability of 1%.
 _CHANNEL_AXIS = 3  # In NHWC.
 
 
@@ -40,7 +37,7 @@ def replace_head(graph: Graph, output: int, num_classes: int, seed: int) -> Grap
     head, tail = find_head(graph, output)
     old_num_classes = check_graph(graph).shapes[head.outputs[0]][-1]
     bias = np.zeros(num_classes, np.float32)
-    editor, tracker = _replace_layers(graph, [head], tail, old_num_classes, bias, seed)
+    editor, tracker = replace_layers(graph, [head], tail, old_num_classes, bias, seed)
     logits = []
     for operation in head, *tail:
         if get_op_def(operation).effect is ValueEffect.TO_PROBABILITIES:
@@ -48,31 +45,11 @@ def replace_head(graph: Graph, output: int, num_classes: int, seed: int) -> Grap
         if operation.outputs[0] in tracker.layouts:
             logits.append(operation.outputs[0])
     edited = _reset_logit_ranges(editor.build(), logits)
-    _check_shapes(edited, tracker, num_classes)
+    check_shapes(edited, tracker, num_classes)
     return edited
 
 
-def replace_detector_heads(graph: Graph, detector: Detector, num_classes: int, seed: int) -> Graph:
-    """Return the graph with new class heads for the detector. The box heads are unchanged.
-
-    Nearly all anchors see no object, so the biases start each class at a low probability, as in
-    Lin et al., 2017, "Focal Loss for Dense Object Detection".
-    """
-    heads, tail = find_class_heads(graph, detector)
-    bias = np.full(detector.num_background + num_classes, _DETECTOR_PRIOR_LOGIT, np.float32)
-    if any(get_op_def(operation).build is Softmax for operation in tail):
-        bias[: detector.num_background] = 0  # A class is unlikely only relative to the background.
-    old_num_scores = detector.num_background + detector.num_classes
-    editor, tracker = _replace_layers(graph, heads, tail, old_num_scores, bias, seed)
-    if post_process := detector.post_process:
-        options = {**post_process.options, "num_classes": num_classes}
-        editor.operations[post_process.index] = replace(post_process, options=options)
-    edited = editor.build()
-    _check_shapes(edited, tracker, len(bias))
-    return edited
-
-
-def _replace_layers(
+def replace_layers(
     graph: Graph,
     heads: Sequence[Operation],
     tail: Sequence[Operation],
@@ -101,7 +78,7 @@ def _replace_layers(
     return editor, tracker
 
 
-def _check_shapes(graph: Graph, tracker: ClassAxisTracker, num_classes: int) -> None:
+def check_shapes(graph: Graph, tracker: ClassAxisTracker, num_classes: int) -> None:
     """Raise `SettingsError` unless shape inference on the edited graph gives the planned shapes."""
     try:
         shapes = check_graph(graph).shapes
@@ -132,12 +109,23 @@ def _reset_logit_ranges(graph: Graph, logits: Collection[int]) -> Graph:
 
 def _reinitialize_layer(editor: GraphEditor, head: Operation, bias: Array, seed: int) -> None:
     """Give the layer this bias, and small random weights with one filter per bias element."""
+    _, weights_slot, _ = get_op_def(head).layer_slots
+    shape = (len(bias), *editor.graph.tensors[head.inputs[weights_slot]].shape[1:])
+    values = np.random.default_rng(seed).normal(0, _INITIAL_WEIGHT_STD, shape).astype(np.float32)
+    set_layer_parameters(editor, head, values, bias)
+
+
+def set_layer_parameters(
+    editor: GraphEditor, head: Operation, filters: Array, bias: Array, keeps_scale: bool = False
+) -> None:
+    """Give a layer these filters and biases, of which there may be another number.
+
+    With `keeps_scale`, filters that are unchanged keep their integers.
+    """
     graph = editor.graph
     op_def = get_op_def(head)
     input_slot, weights_slot, bias_slot = op_def.layer_slots
-    shape = (len(bias), *graph.tensors[head.inputs[weights_slot]].shape[1:])
-    values = np.random.default_rng(seed).normal(0, _INITIAL_WEIGHT_STD, shape).astype(np.float32)
-    weights = _replace_constant(editor, head, weights_slot, values)
+    weights = _replace_constant(editor, head, weights_slot, filters, keeps_scale)
     has_bias = head.input(bias_slot) != OMITTED
     if has_bias and not graph.tensors[head.inputs[input_slot]].quantization:
         _replace_constant(editor, head, bias_slot, bias)
@@ -150,7 +138,7 @@ def _reinitialize_layer(editor: GraphEditor, head: Operation, bias: Array, seed:
 
 
 def _replace_constant(
-    editor: GraphEditor, operation: Operation, slot: int, values: Array
+    editor: GraphEditor, operation: Operation, slot: int, values: Array, keeps_scale: bool = False
 ) -> Tensor:
     """Replace a constant input with `values`, which may have another shape.
 
@@ -171,6 +159,9 @@ def _replace_constant(
             "--dequantize"
         )
     tensor = _encode_like(old, values)
+    is_per_tensor = old.quantization and old.quantization.scale.size == 1
+    if keeps_scale and is_per_tensor and not old.stored_as:
+        tensor = with_values(replace(tensor, data=old.data), values, old.quantization)
     if not decoded:
         editor.set_constant_input(operation, slot, tensor)
     elif can_overwrite:

@@ -46,7 +46,7 @@ def resize_class_axis(editor: GraphEditor, tracker: ClassAxisTracker, num_classe
         if get_op_def(operation).is_a(Reshape) and output in tracker.layouts:
             axis = tracker.layouts[output].axis
             size = tracker.resized_shape(output, num_classes)[axis]
-            _resize_reshape(editor, operation, tracker.shapes, axis, size)
+            resize_reshape(editor, operation, tracker.shapes, axis, size)
         elif (source := tracker.class_input(operation)) is not None:
             _shift_slice_bounds(editor, tracker, operation, source, num_classes)
 
@@ -96,7 +96,7 @@ def set_shape_input(
         editor.set_constant_input(reader, slot, replace(constant, data=sizes))
 
 
-def _resize_reshape(
+def resize_reshape(
     editor: GraphEditor, reshape: Operation, shapes: Mapping[int, Shape], axis: int, size: int
 ) -> None:
     """Set one size of a Reshape's target shape, which may be an input, an option or both."""

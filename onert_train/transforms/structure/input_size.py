@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...analysis.detectors import find_detector
+from ...analysis.model_info import find_detector
 from ...circle import ultralytics
 from ...circle.attachments import read_attachments
 from ...circle.metadata_writer import build_resized_metadata

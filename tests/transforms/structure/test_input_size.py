@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from onert_train import GraphBuilder, ModelError, Settings, SettingsError, load
-from onert_train.analysis.detectors import find_detector
+from onert_train.analysis.model_info import find_detector
 from onert_train.graph.ops.grids import Level, resize_anchors
 from onert_train.graph.ops.resizing_rules import Extent
 from onert_train.transforms.structure.input_size import with_input_size

@@ -11,7 +11,7 @@ def may_be_annotated(data: DataPath) -> bool:
     """
     if not data.may_be_media_folder:
         return False
-    return data.hints.expected in ("boxes", "masks") or data.cached(_has_export_folders)
+    return data.hints.expected in ("boxes", "crops", "masks") or data.cached(_has_export_folders)
 
 
 def _has_export_folders(data: DataPath) -> bool:

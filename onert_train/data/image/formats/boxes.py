@@ -1,16 +1,20 @@
 """What the bounding-box formats share."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ....errors import DataError
-from ...base import DataFormat, DataPath, Splits, leave_out
+from ...base import DataFormat, DataKind, DataPath, Splits, leave_out
 from ...columns import Column
 from ...folders import IMAGES
-from ..boxes import BoxAnnotations, BoxColumn
+from ...labels import parse_class_numbers
+from ..boxes import BoxAnnotations, BoxColumn, ImageBoxes
 from ..column import ImageColumn
+from ..crops import crop_objects
 from ..folder import ImageFolder
+from ..shapes import DrawnMaskColumn
 from .base import get_image_folder, may_be_annotated
 from .masks import has_masks
 
@@ -41,14 +45,51 @@ class BoxFormat(DataFormat):
     def read(self, data: DataPath) -> Splits:
         annotations = data.cached(self._read_path)
         assert annotations is not None
-        return make_box_splits(get_image_folder(data), annotations)
+        return make_box_splits(get_image_folder(data), annotations, data.hints.expected)
 
     def _read_path(self, data: DataPath) -> BoxAnnotations | None:
         return self.read_annotations(get_image_folder(data))
 
 
-def make_box_splits(folder: ImageFolder, annotations: BoxAnnotations) -> Splits:
-    """Pair the annotated images of each split with their boxes, and leave the others out."""
+def unify_spellings(
+    by_image: Mapping[Path, ImageBoxes],
+) -> tuple[dict[Path, ImageBoxes], list[str]]:
+    """Return the boxes with each class in its commonest letter case, and the sorted class names.
+
+    People type the name anew for each box. Single letters keep their case, as "A" and "a" differ.
+    Names such as "2 cat" and "10 dog" get no order here, and are later sorted by number.
+    """
+    counts = Counter(box.class_name for image in by_image.values() for box in image.boxes)
+    commonest: dict[str, str] = {}
+    for name, _ in counts.most_common():
+        commonest.setdefault(name.casefold(), name)
+    spellings = {name: commonest[name.casefold()] if len(name) > 1 else name for name in counts}
+    unified = {}
+    for path, image in by_image.items():
+        boxes = [box._replace(class_name=spellings[box.class_name]) for box in image.boxes]
+        unified[path] = ImageBoxes(boxes, image.size)
+    names = sorted(set(spellings.values()))
+    return unified, [] if parse_class_numbers(names) else names
+
+
+def _make_columns(
+    origin: str, paths: Sequence[Path], annotations: BoxAnnotations, kind: DataKind
+) -> Sequence[Column]:
+    """Return the images and their targets, in the form that the model takes."""
+    images = ImageColumn(origin, paths)
+    boxes = BoxColumn(origin, paths, annotations)
+    if kind == "crops" and annotations.keypoint_names:
+        return crop_objects(images, boxes)
+    if kind == "masks":
+        all_boxes = [box for image in annotations.by_image.values() for box in image.boxes]
+        if any(box.outline is not None for box in all_boxes):
+            classes = annotations.classes or sorted({box.class_name for box in all_boxes})
+            return images, DrawnMaskColumn(boxes, paths, classes)
+    return images, boxes
+
+
+def make_box_splits(folder: ImageFolder, annotations: BoxAnnotations, kind: DataKind) -> Splits:
+    """Pair the annotated images of each split with their targets, and leave the others out."""
     IMAGES.require_supported(folder.files)
     # "main" is for Pascal VOC, which lists its detection splits in `ImageSets/Main/`.
     files = folder.split_images(folder.input_images, "main", annotations.splits)
@@ -66,8 +107,7 @@ def make_box_splits(folder: ImageFolder, annotations: BoxAnnotations) -> Splits:
         left_out.extend(leave_out(others, _NO_ANNOTATION, is_warning=True))
         if not annotated:
             return ()
-        origin = str(folder.root)
-        return ImageColumn(origin, annotated), BoxColumn(origin, annotated, annotations)
+        return _make_columns(str(folder.root), annotated, annotations, kind)
 
     training = pair_with_boxes(files.train, "training")
     validation: Sequence[Column] = ()
@@ -76,5 +116,5 @@ def make_box_splits(folder: ImageFolder, annotations: BoxAnnotations) -> Splits:
         left_out += leave_out(files.validation, "a test split without annotations")
     else:
         validation = pair_with_boxes(files.validation, "validation")
-    other_files = [*annotations.other_files, *files.list_files]
+    other_files = [*annotations.files, *annotations.other_files, *files.list_files]
     return Splits(training, validation, left_out=left_out, other_files=other_files)

@@ -14,18 +14,20 @@ import numpy as np
 
 from ....errors import DataError
 from ....kernels.arrays import Array
+from ....settings import MAX_KEYPOINTS
 from ...base import DataPath, Splits, leave_out
 from ...folders import filter_by_suffix, list_files
 from ...splits import FilesBySplit, find_split
 from ...tabular.json_stream import iterate_json_list
 from ...text_files import read_beginning
 from ...unsupported import require_no_unsupported_annotations
-from ..boxes import Box, BoxAnnotations, ImageBoxes
+from ..boxes import Box, BoxAnnotations, ImageBoxes, box_areas
 from ..folder import ImageFolder, ImageMatcher
 from .boxes import BoxFormat, make_box_splits
 
 _COCO_KEYS = ('"annotations"', '"images"', '"categories"')
-_VALUES_PER_BOX = 7  # Its image's position, its class's position, `iscrowd`, and four corners.
+# Its image's position, its class's position, `iscrowd`, `area` and four corners. Keypoints follow.
+_VALUES_PER_BOX = 8
 
 
 class CocoFormat(BoxFormat):
@@ -53,7 +55,7 @@ class CocoFormat(BoxFormat):
             *leave_out(unlisted, f"not in {data.path.name}"),
         ]
         annotations = annotations._replace(splits={"train": images}, left_out=left_out)
-        return make_box_splits(ImageFolder(root, images), annotations)
+        return make_box_splits(ImageFolder(root, images), annotations, data.hints.expected)
 
     def read_annotations(self, folder: ImageFolder) -> BoxAnnotations | None:
         all_json = filter_by_suffix(folder.files, [".json"])
@@ -98,11 +100,13 @@ def _read_files(folder: ImageFolder, files: FilesBySplit) -> BoxAnnotations:
     by_image: dict[Path, ImageBoxes] = {}
     splits: FilesBySplit = {}
     has_boxes: dict[str, bool] = {}  # By class name, in the order of the categories' ids.
+    all_files = [path for paths in files.values() for path in paths]
+    keypoint_names = _read_keypoint_names(all_files)
     for split, paths in files.items():
         images = splits.setdefault(split, [])
         for path in paths:
             name = split or find_split(*folder.get_folder_names(path), path.stem)
-            file_images, file_classes = _read_file(path, matcher, name)
+            file_images, file_classes = _read_file(path, matcher, name, len(keypoint_names))
             if duplicates := file_images.keys() & set(images):
                 raise DataError(
                     f"{path} is the second annotation of {min(duplicates)}. Give one file as "
@@ -115,13 +119,28 @@ def _read_files(folder: ImageFolder, files: FilesBySplit) -> BoxAnnotations:
                 has_boxes[class_name] = is_used or has_boxes.get(class_name, False)
     # Tools add categories without boxes, such as "background". Those are not classes.
     classes = [name for name, is_used in has_boxes.items() if is_used]
-    all_files = [path for paths in files.values() for path in paths]
     declared = None if list(splits) == [None] else splits
-    return BoxAnnotations("COCO", by_image, all_files, classes, declared)
+    return BoxAnnotations(
+        "COCO", by_image, all_files, classes, declared, keypoint_names=keypoint_names
+    )
+
+
+def _read_keypoint_names(files: Sequence[Path]) -> Sequence[str]:
+    """Return the keypoints of the categories, or nothing unless those that have any agree."""
+    lists = {
+        tuple(str(name).strip() for name in category["keypoints"])
+        for path in files
+        for category in iterate_json_list(path, "categories")
+        if isinstance(category, dict) and isinstance(category.get("keypoints"), list)
+    } - {()}
+    names = lists.pop() if len(lists) == 1 else ()
+    if len(names) > MAX_KEYPOINTS:
+        raise DataError(f"{files[0]} has {len(names):,} keypoints; the limit is {MAX_KEYPOINTS:,}")
+    return names
 
 
 def _read_file(
-    path: Path, matcher: ImageMatcher, split: str | None
+    path: Path, matcher: ImageMatcher, split: str | None, num_keypoints: int
 ) -> tuple[dict[Path, ImageBoxes], dict[str, bool]]:
     """Return one file's boxes by image, and for each class in order whether it has any box."""
     try:
@@ -142,7 +161,8 @@ def _read_file(
             raise KeyError("images" if names else "categories")
         # Ids may be numbers or strings. Sorting by length first puts numbers in numeric order.
         category_ids = sorted(names, key=lambda category_id: (len(category_id), category_id))
-        table = _read_boxes(path, position_by_id, {id_: i for i, id_ in enumerate(category_ids)})
+        classes = {category_id: i for i, category_id in enumerate(category_ids)}
+        table = _read_boxes(path, position_by_id, classes, num_keypoints)
     except KeyError as error:
         raise DataError(f"{path} is not COCO's JSON: it lacks {error}") from None
     except (TypeError, ValueError, AttributeError):
@@ -159,7 +179,9 @@ def _read_file(
     return by_image, {name: name in used_names for name in class_names}
 
 
-def _read_boxes(path: Path, images: Mapping[str, int], classes: Mapping[str, int]) -> Array:
+def _read_boxes(
+    path: Path, images: Mapping[str, int], classes: Mapping[str, int], num_keypoints: int
+) -> Array:
     """Return a row for each annotation. The mappings give the position of each id."""
     values = array("d")
     for number, entry in enumerate(iterate_json_list(path, "annotations")):
@@ -169,8 +191,16 @@ def _read_boxes(path: Path, images: Mapping[str, int], classes: Mapping[str, int
                 raise DataError(f"{location} has the {key} {entry.get(key)}, which the file lacks")
             values.append(positions[str(entry[key])])
         values.append(entry.get("iscrowd") == 1)
+        values.append(float(entry.get("area") or 0) if num_keypoints else 0)
         values.extend(_parse_bbox(entry.get("bbox"), location))
-    return np.frombuffer(values).reshape(-1, _VALUES_PER_BOX)
+        if num_keypoints:
+            keypoints = list(map(float, entry.get("keypoints") or [0] * 3 * num_keypoints))
+            if len(keypoints) != 3 * num_keypoints or not math.isfinite(sum(keypoints)):
+                raise DataError(
+                    f"{location} needs x, y and a visibility for {num_keypoints} keypoints"
+                )
+            values.extend(keypoints)
+    return np.frombuffer(values).reshape(-1, _VALUES_PER_BOX + 3 * num_keypoints)
 
 
 def _parse_bbox(bbox: Any, location: str) -> list[float]:
@@ -199,6 +229,14 @@ class _StoredBoxes:
 
     def __iter__(self) -> Iterator[Box]:
         for row in self._rows.tolist():
-            _, class_position, is_crowd, *corners = self._table[row].tolist()
-            location = f"{self._path}, annotations[{row}]"
-            yield Box(self._class_names[int(class_position)], corners, location, bool(is_crowd))
+            numbers, keypoints = np.split(self._table[row], [_VALUES_PER_BOX])
+            _, class_position, is_crowd, area, *corners = numbers.tolist()
+            box_area = float(box_areas(np.array(corners)))
+            yield Box(
+                self._class_names[int(class_position)],
+                corners,
+                f"{self._path}, annotations[{row}]",
+                bool(is_crowd),
+                keypoints.reshape(-1, 3)[:, [1, 0, 2]],
+                area_share=area / box_area if area > 0 and box_area > 0 else 1,
+            )

@@ -1,20 +1,17 @@
 """Pascal VOC: an XML file for each image, with the corners of its boxes in pixels."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping
 from pathlib import Path
-from xml.etree.ElementTree import Element, TreeBuilder
-from xml.parsers import expat
+from xml.etree.ElementTree import Element
 
 from ....errors import DataError
 from ...folders import filter_by_suffix
-from ...labels import parse_class_numbers
 from ...tabular.numbers import is_number, parse_number
 from ...text_files import UNDECODABLE, read_text
 from ..boxes import Box, BoxAnnotations, ImageBoxes
 from ..folder import ImageFolder, ImageMatcher
-from .boxes import BoxFormat
+from .boxes import BoxFormat, unify_spellings
+from .xml_files import parse_xml
 
 
 class VocFormat(BoxFormat):
@@ -29,7 +26,7 @@ class VocFormat(BoxFormat):
             text = read_text(path)
             if not image and "<annotation" not in text.casefold():
                 continue
-            root = _parse_xml(path, text)
+            root = parse_xml(path, text)
             if root.tag != "annotation":
                 continue
             if not image:
@@ -40,52 +37,8 @@ class VocFormat(BoxFormat):
             files.append(path)
         if not by_image:
             return None
-        by_image, names = _unify_spellings(by_image)
-        # Names such as "2 cat" and "10 dog" get no order here, and are later sorted by number.
-        return BoxAnnotations(
-            "Pascal VOC", by_image, files, () if parse_class_numbers(names) else names
-        )
-
-
-def _unify_spellings(
-    by_image: Mapping[Path, ImageBoxes],
-) -> tuple[dict[Path, ImageBoxes], list[str]]:
-    """Return the boxes with each class in its commonest letter case, and the sorted class names.
-
-    People type the name anew for each box. Single letters keep their case, as "A" and "a" differ.
-    """
-    counts = Counter(box.class_name for image in by_image.values() for box in image.boxes)
-    commonest: dict[str, str] = {}
-    for name, _ in counts.most_common():
-        commonest.setdefault(name.casefold(), name)
-    spellings = {name: commonest[name.casefold()] if len(name) > 1 else name for name in counts}
-    unified = {}
-    for path, image in by_image.items():
-        boxes = [box._replace(class_name=spellings[box.class_name]) for box in image.boxes]
-        unified[path] = ImageBoxes(boxes, image.size)
-    return unified, sorted(set(spellings.values()))
-
-
-def _parse_xml(path: Path, text: str) -> Element:
-    """Parse XML with lower-case tags, giving each element the attribute "line" for messages.
-
-    ElementTree's own parser keeps no line numbers.
-    """
-    parser = expat.ParserCreate()
-    builder = TreeBuilder()
-
-    def start_element(tag: str, attributes: Mapping[str, str]) -> None:
-        builder.start(tag.casefold(), {"line": str(parser.CurrentLineNumber)})
-
-    parser.StartElementHandler = start_element
-    parser.CharacterDataHandler = builder.data
-    parser.EndElementHandler = lambda tag: builder.end(tag.casefold())
-    try:
-        parser.Parse(text.rstrip("\0"), True)
-    except expat.ExpatError as error:
-        reason = expat.ErrorString(error.code)
-        raise DataError(f"{path}, line {error.lineno} is not valid XML ({reason})") from None
-    return builder.close()
+        by_image, names = unify_spellings(by_image)
+        return BoxAnnotations("Pascal VOC", by_image, files, names)
 
 
 def _parse_annotation(path: Path, root: Element) -> ImageBoxes:

@@ -7,6 +7,8 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from ....errors import DataError
 from ...base import DataFormat, DataPath, Splits, leave_out
 from ...folders import filter_by_suffix, list_files, sort_paths
@@ -14,12 +16,13 @@ from ...labels import read_labels
 from ...splits import FilesBySplit
 from ...tabular.numbers import is_number, parse_number
 from ...text_files import read_lines
-from ..boxes import Box, BoxAnnotations, ImageBoxes
+from ..boxes import VISIBLE, Box, BoxAnnotations, ImageBoxes
 from ..folder import ANNOTATION_FOLDER, ImageFolder, ImageMatcher
 from .boxes import BoxFormat, make_box_splits
 from .yolo_config import (
     MAX_CLASSES,
     YAML_SUFFIXES,
+    KeypointLayout,
     YoloConfig,
     describe_moved_paths,
     find_dataset_root,
@@ -55,7 +58,7 @@ class YoloConfigFormat(DataFormat):
         annotations = _read_labels(folder, config, root)
         if annotations is None:
             raise DataError(f"the images that {data.path} names in {root} have no YOLO label files")
-        splits = make_box_splits(folder, annotations)
+        splits = make_box_splits(folder, annotations, data.hints.expected)
         left_out = [*splits.left_out, *leave_out(excluded, "excluded by --exclude")]
         return splits._replace(left_out=left_out)
 
@@ -102,7 +105,8 @@ def _read_labels(
         for number, cells in rows.items()
         if len(cells) > _BOX_CELLS or number == min(rows)
     }
-    if not any(is_number(cells[-1]) for cells in all_rows.values()):
+    is_all_empty = bool(cells_by_file) and not all_rows  # No image has an object.
+    if not (is_all_empty or any(is_number(cells[-1]) for cells in all_rows.values())):
         return None  # The text files are something else, such as captions.
     _require_no_orphans(folder, images)
     if config is None:
@@ -112,7 +116,7 @@ def _read_labels(
     names = read_labels(class_lists[0]) if class_lists else list(config.names if config else ())
     if not names and config and config.class_count:
         names = [str(index) for index in range(config.class_count)]
-    has_keypoints = config is not None and config.has_keypoints
+    layout = config.keypoints if config else None
     by_image: dict[Path, ImageBoxes] = {}
     for path, image in images.items():
         if not image:
@@ -120,7 +124,7 @@ def _read_labels(
         if image in by_image:
             raise DataError(f"{path} is the second annotation of {image}")
         boxes = [
-            _parse_box(cells[:_BOX_CELLS] if has_keypoints else cells, f"{path}, line {n}", names)
+            _parse_object(cells, f"{path}, line {n}", names, layout)
             for n, cells in cells_by_file.pop(path).items()
         ]
         by_image[image] = ImageBoxes(boxes)
@@ -128,9 +132,10 @@ def _read_labels(
     other_files = [*class_lists[:1], *([config.file] if config else [])]
     splits = _find_declared_splits(folder, config, root, matcher) if config else None
     moved = describe_moved_paths(config, root) if config and splits else []
-    return BoxAnnotations(
-        "YOLO", by_image, label_files, names, splits, left_out=moved, other_files=other_files
-    )
+    annotations = BoxAnnotations("YOLO", by_image, label_files, names, splits, moved, other_files)
+    if layout:
+        return annotations._replace(keypoint_names=layout.names, flip_indices=layout.flip_indices)
+    return annotations
 
 
 def _split_cells(line: str) -> list[str]:
@@ -202,6 +207,30 @@ def _express_below(root: Path, path: Path) -> Path:
     return root / os.path.relpath(path.resolve(), root.resolve())
 
 
+def _parse_object(
+    cells: Sequence[str], location: str, names: Sequence[str], layout: KeypointLayout | None
+) -> Box:
+    """Parse a box and the keypoints that follow it, if there are any."""
+    if layout is None or len(cells) == _BOX_CELLS:
+        return _parse_box(cells, location, names)
+    count = len(layout.names) * layout.values
+    values = cells[_BOX_CELLS:]
+    if len(values) not in (count, count + 1) or not all(map(is_number, values)):  # With a score.
+        raise DataError(
+            f"{location} has {len(values)} values after its box, but `kpt_shape` needs {count}"
+        )
+    x, y, *rest = np.reshape(list(map(parse_number, values[:count])), (-1, layout.values)).T
+    # Without visibilities, Ultralytics marks a missing keypoint by a negative position, or by 0 0.
+    visibility = rest[0] if rest else VISIBLE * ((x >= 0) & (y >= 0) & (x + y > 0))
+    keypoints = np.c_[y, x, visibility]
+    is_valid = (abs(keypoints[visibility > 0, :2] - 0.5) <= 1).all()
+    if not (is_valid and np.isfinite(keypoints).all() and (abs(visibility - 1) <= 1).all()):
+        raise DataError(
+            f"{location} needs keypoints from 0 to 1, not in pixels, and visibilities from 0 to 2"
+        )
+    return _parse_box(cells[:_BOX_CELLS], location, names)._replace(keypoints=keypoints)
+
+
 def _parse_box(cells: Sequence[str], location: str, names: Sequence[str]) -> Box:
     """Parse a class and a box, which a score may follow, or a class and a polygon."""
     line = " ".join(cells)
@@ -223,4 +252,5 @@ def _parse_box(cells: Sequence[str], location: str, names: Sequence[str]) -> Box
         x, y, width, height = numbers[:4]
         xs, ys = [x - width / 2, x + width / 2], [y - height / 2, y + height / 2]
     name = names[int(index)] if names else str(int(index))
-    return Box(name, [min(ys), min(xs), max(ys), max(xs)], location)
+    outline = np.c_[ys, xs] if is_polygon else None
+    return Box(name, [min(ys), min(xs), max(ys), max(xs)], location, outline=outline)

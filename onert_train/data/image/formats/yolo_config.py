@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PureWindowsPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ....errors import DataError, import_extra
+from ....settings import MAX_KEYPOINTS
 from ...base import LeftOut
 from ...folders import IMAGES, filter_by_suffix, list_files, normalize_name
 from ...splits import STANDARD_SPLITS, find_split
@@ -16,13 +17,21 @@ YAML_SUFFIXES = (".yaml", ".yml")
 MAX_CLASSES = 100_000
 
 
+class KeypointLayout(NamedTuple):
+    """The keypoints that follow each box in a label file."""
+
+    names: Sequence[str]
+    values: int  # For each: x and y, and with 3 also its visibility.
+    flip_indices: Sequence[int]
+
+
 class YoloConfig(NamedTuple):
     """The contents of a YAML file that describes a dataset."""
 
     file: Path
     names: Sequence[str]  # Empty if it has only `nc`, or neither.
     class_count: int | None
-    has_keypoints: bool
+    keypoints: KeypointLayout | None
     root: str  # The value of `path`, which the splits are relative to.
     entries: dict[str, list[str]]  # By split, its folders of images or files that list images.
 
@@ -51,7 +60,29 @@ def read_yolo_config(path: Path) -> YoloConfig | None:
             values = value if isinstance(value, list) else [value]
             entries[split] += [str(item) for item in values if item not in ("", "null", "~")]
     root = str(content.get("path") or "")
-    return YoloConfig(path, names, int(count) or None, "kpt_shape" in content, root, entries)
+    return YoloConfig(
+        path, names, int(count) or None, _read_keypoints(path, content), root, entries
+    )
+
+
+def _read_keypoints(path: Path, content: Mapping[str, Any]) -> KeypointLayout | None:
+    if "kpt_shape" not in content:
+        return None
+    try:
+        count, values = map(int, content["kpt_shape"])
+        flip_indices = list(map(int, content.get("flip_idx") or ()))
+    except (TypeError, ValueError):
+        raise DataError(f"{path}: `kpt_shape` and `flip_idx` must be lists of numbers") from None
+    if not (0 < count <= MAX_KEYPOINTS and values in (2, 3)):
+        raise DataError(f"{path}: `kpt_shape` must be 1 to {MAX_KEYPOINTS:,} keypoints, and 2 or 3")
+    if flip_indices and sorted(flip_indices) != list(range(count)):
+        raise DataError(f"{path}: `flip_idx` must have each of the {count} keypoints once")
+    names = content.get("kpt_names")
+    if isinstance(names, dict):  # By class.
+        names = next(iter(names.values()), None)
+    if not (isinstance(names, list) and len(names) == count):
+        names = range(count)
+    return KeypointLayout(list(map(str, names)), values, flip_indices)
 
 
 def find_dataset_root(config: YoloConfig) -> Path:

@@ -1,0 +1,53 @@
+"""The names of keypoints: matching the data's to the model's, and pairing left with right."""
+
+import re
+from collections.abc import Sequence
+
+from ...circle.metadata_reader import has_class_names
+from ...data.image.boxes import BoxColumn
+from ...errors import DataError
+from ..outputs.class_names import format_list
+
+COCO_KEYPOINTS = (
+    "nose",
+    *(
+        f"{side}_{part}"
+        for part in ("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")
+        for side in ("left", "right")
+    ),
+)
+
+_SIDE = re.compile(r"left|right|(?<![a-z])[lr](?![a-z])")
+_OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
+
+
+def _normalize(name: str) -> str:
+    return re.sub(r"[ _-]+", "_", name.casefold())
+
+
+def find_flip_indices(names: Sequence[str]) -> list[int]:
+    """Return the keypoint that each becomes in a mirror image, or nothing unless names show it."""
+    normalized = list(map(_normalize, names))
+    mirrored = [_SIDE.sub(lambda side: _OTHER_SIDE[side[0]], name) for name in normalized]
+    if mirrored == normalized or sorted(mirrored) != sorted(normalized):
+        return []
+    return list(map(normalized.index, mirrored))
+
+
+def match_keypoints(boxes: BoxColumn, model_names: Sequence[str]) -> list[int]:
+    """Return the data's index of each of the model's keypoints: by name, or else in order."""
+    data_names = list(map(_normalize, boxes.keypoint_names))
+    if not data_names:
+        raise DataError(
+            f"{boxes.origin} has boxes without keypoints. Keypoints are read from YOLO's labels "
+            "with `kpt_shape` in data.yaml, from COCO's JSON, and from LabelMe's points"
+        )
+    are_named = has_class_names(data_names) and has_class_names(model_names)
+    if are_named and sorted(data_names) == sorted(map(_normalize, model_names)):
+        return [data_names.index(_normalize(name)) for name in model_names]
+    if are_named or len(data_names) != len(model_names):
+        raise DataError(
+            f"{boxes.origin} has {len(data_names)} keypoints ({format_list(data_names)}), but the "
+            f"model has {len(model_names)} ({format_list(model_names)}); give --num-keypoints auto"
+        )
+    return list(range(len(model_names)))

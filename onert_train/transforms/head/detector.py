@@ -1,0 +1,144 @@
+"""Gives a detector new class heads, or appends classes to its own. Its boxes stay as they are."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ...analysis.class_axis import ClassAxisTracker
+from ...analysis.detectors import NUM_BOX_COORDINATES, Detector, find_last_layers
+from ...analysis.heads import find_class_heads, list_operations_between
+from ...graph.ir import Graph, Operation
+from ...graph.ops import get_op_def
+from ...graph.ops.activations import Softmax
+from ...graph.storage import real_values
+from ...graph.traversal import downstream_of
+from ...state import ModelState
+from ..graph_editor import GraphEditor
+from .channels import ChannelMap, map_channels, remap_heads
+from .replace import check_shapes, replace_layers
+from .resize import resize_class_axis
+from .tail_builder import TailBuilder
+
+# Nearly all anchors see no object, so each class starts at a probability of 1%, as in Lin et al.
+# 2017, "Focal Loss for Dense Object Detection".
+_PRIOR_LOGIT = -4.6
+
+
+def resize_detector_heads(
+    state: ModelState, detector: Detector, num_classes: int, keeps_classes: bool, seed: int
+) -> tuple[ModelState, list[int]]:
+    """Return the detector with this many classes, and the outputs of the heads that changed."""
+    if detector.objectness:
+        graph, heads = _resize_with_objectness(state, detector, num_classes, keeps_classes)
+    else:
+        graph, heads = _resize_class_heads(state, detector, num_classes, keeps_classes, seed)
+    outputs = [head.outputs[0] for head in heads]
+    if detector.is_end_to_end:
+        return _rebuild_selection(state, graph, detector, num_classes), outputs
+    return state.with_graph(graph), outputs
+
+
+def _resize_class_heads(
+    state: ModelState, detector: Detector, num_classes: int, keeps_classes: bool, seed: int
+) -> tuple[Graph, Sequence[Operation]]:
+    graph = state.graph
+    heads, tail = find_class_heads(graph, detector)
+    old_count = detector.num_background + detector.num_classes
+    bias = np.full(detector.num_background + num_classes, _PRIOR_LOGIT, np.float32)
+    has_softmax = any(get_op_def(operation).build is Softmax for operation in tail)
+    if has_softmax:
+        bias[: detector.num_background] = 0  # A class is unlikely only relative to the background.
+    if keeps_classes:
+        editor = GraphEditor(graph, edited_together=heads)
+        tracker = ClassAxisTracker(graph, state.report.shapes, old_count, heads, tail)
+        weights = np.eye(len(bias), old_count)
+        bias[:old_count] = 0
+        if has_softmax and detector.num_background:
+            weights[old_count:, 0] = 1
+        for head in heads:
+            repeats = tracker.layouts[head.outputs[0]].repeats
+            channels = ChannelMap(np.kron(np.eye(repeats), weights), np.tile(bias, repeats))
+            map_channels(editor, head, channels)
+        resize_class_axis(editor, tracker, len(bias))
+    else:
+        editor, tracker = replace_layers(graph, heads, tail, old_count, bias, seed)
+    if post_process := detector.post_process:
+        options = {**post_process.options, "num_classes": num_classes}
+        editor.operations[post_process.index] = replace(post_process, options=options)
+    edited = editor.build()
+    if not detector.is_end_to_end:  # Its selection does not fit yet.
+        check_shapes(edited, tracker, len(bias))
+    return edited, heads
+
+
+def _resize_with_objectness(
+    state: ModelState, detector: Detector, num_classes: int, keeps_classes: bool
+) -> tuple[Graph, Sequence[Operation]]:
+    graph = state.graph
+    first_class = NUM_BOX_COORDINATES + 1
+    weights = np.eye(first_class + num_classes, first_class + detector.num_classes)
+    bias = np.zeros(len(weights))
+    if keeps_classes:
+        bias[first_class + detector.num_classes :] = _PRIOR_LOGIT
+    else:
+        weights[NUM_BOX_COORDINATES:] = 0
+        bias[NUM_BOX_COORDINATES] = _PRIOR_LOGIT
+    maps = {}
+    heads = find_last_layers(graph, detector)
+    for head in heads:
+        repeats = state.report.shapes[head.outputs[0]][-1] // weights.shape[1]
+        maps[head] = ChannelMap(np.kron(np.eye(repeats), weights), np.tile(bias, repeats))
+    tail = list_operations_between(graph, heads, graph.outputs)
+    return remap_heads(graph, state.report.shapes, maps, tail), heads
+
+
+def _rebuild_selection(
+    state: ModelState, graph: Graph, detector: Detector, num_classes: int
+) -> ModelState:
+    """Return `graph` with new operators that select the pairs of box and class that score best."""
+    num_anchors = len(detector.anchors)
+    count = min(detector.nms.max_detections, num_anchors)
+    width = NUM_BOX_COORDINATES + num_classes
+    tail = TailBuilder(graph, [detector.boxes])
+    rows = tail.reshape(detector.boxes, *graph.tensors[detector.boxes].shape[1:])
+    if graph.tensors[detector.boxes].shape[1:] != (num_anchors, width):
+        order = tail.add_constant([1, 0], np.int32)
+        rows = tail.add("TRANSPOSE", rows, order, shape=(num_anchors, width))
+
+    def take_columns(start: int, size: int) -> int:
+        bounds = [tail.add_constant(v, np.int32) for v in ([0, start], [num_anchors, size])]
+        return tail.add("SLICE", rows, *bounds, shape=(num_anchors, size))
+
+    scores = tail.reshape(take_columns(NUM_BOX_COORDINATES, num_classes), num_anchors * num_classes)
+    best = tail.add_tensor((count,), np.float32), tail.add_tensor((count,), np.int32)
+    tail.add_operation("TOPK_V2", [scores, tail.add_constant(count, np.int32)], best)
+    divisor = tail.add_constant([num_classes], np.int32)
+    anchors = tail.add("FLOOR_DIV", best[1], divisor, shape=(count,), dtype=np.int32)
+    indices = tail.add("FLOOR_MOD", best[1], divisor, shape=(count,), dtype=np.int32)
+    parts = [
+        tail.gather(take_columns(0, NUM_BOX_COORDINATES), anchors),
+        tail.reshape(best[0], count, 1),
+        tail.reshape(tail.add("CAST", indices, shape=(count,)), count, 1),
+    ]
+    shape = (count, NUM_BOX_COORDINATES + 2)
+    result = tail.add("CONCATENATION", *parts, shape=shape, axis=1)
+    factors = _find_output_factors(state, detector)
+    if (factors != 1).any():
+        result = tail.add("MUL", result, tail.add_constant(factors), shape=shape)
+    return tail.finish(state, result, (1, *shape))
+
+
+def _find_output_factors(state: ModelState, detector: Detector) -> np.ndarray:
+    """Return the factor on each output column, by which some models normalize their boxes."""
+    graph = state.graph
+    factors = np.ones(NUM_BOX_COORDINATES + 2)
+    for index in downstream_of(graph, [detector.boxes]):
+        operation = graph.producers[index]
+        width = state.report.shapes[index][-1]
+        if operation.kind in ("MUL", "DIV") and width in (NUM_BOX_COORDINATES, len(factors)):
+            constant = graph.tensors[operation.inputs[1]]
+            if constant.data is not None and constant.is_real:
+                values = np.resize(real_values(constant), width)
+                factors[:width] *= values if operation.kind == "MUL" else 1 / values
+    return factors
