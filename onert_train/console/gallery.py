@@ -34,6 +34,7 @@ _LEGEND_CHARACTERS = 110  # So many fit across the figure.
 _COLOUR_LEVELS = 7  # Of red, green and blue each.
 _MAX_LUMA_UNDER_WHITE = 0.55
 _MASK_OPACITY = 0.55
+_ABOVE_CAPTIONS = 4  # matplotlib draws text at the level 3.
 
 _Colour = tuple[float, float, float]
 
@@ -136,7 +137,9 @@ class _ImageCanvas:
         self._axis.plot(*_outline(box), ":", color="white", lw=1)
 
     def draw_point(self, x: float, y: float, label: str) -> None:
-        self._axis.plot(x, y, "o", color=self._choose_colour(label), markersize=3)
+        self._axis.plot(
+            x, y, "o", color=self._choose_colour(label), markersize=3, zorder=_ABOVE_CAPTIONS
+        )
 
     def draw_true_point(self, x: float, y: float) -> None:
         self._axis.plot(x, y, "o", color="white", markersize=5, fillstyle="none", mew=0.7)

@@ -47,6 +47,7 @@ class Column:
     has_values = True  # Whether `read` works.
     is_generated = False  # Whether rows are made on request, and so may differ each time.
     paths: Sequence[Path] = ()  # The files that it is read from.
+    groups: Array | None = None  # Samples with equal numbers here must not be split apart.
     names: Sequence[str] = ()  # The names of the features or classes, from a table's header.
     lines: Sequence[int] | Array | None = None  # Each row's line, if it is from a text file.
     texts: Sequence[str] = ()  # The text of each sample, if the samples are or were texts.

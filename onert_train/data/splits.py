@@ -121,3 +121,11 @@ def split_positions(
     is_held_out = np.zeros(count, bool)
     is_held_out[order[spaced]] = True
     return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
+
+
+def split_groups(groups: Array, fraction: float, seed: int | None) -> tuple[Array, Array]:
+    """Return the positions for training and for validation, with each group on one side."""
+    distinct, codes = np.unique(groups, return_inverse=True)
+    _, held_out = split_positions(len(distinct), fraction, None, seed)
+    is_held_out = np.isin(codes, held_out)
+    return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)

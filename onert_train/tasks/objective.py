@@ -70,7 +70,7 @@ class Objective:
         return False
 
     @property
-    def mirroring_obstacle(self) -> str | None:
+    def no_flip_reason(self) -> str | None:
         """Why the targets cannot be mirrored with their image, if they cannot."""
         return None
 
@@ -149,7 +149,7 @@ class Objective:
         """Return the classes that no sample has, and that the loss would therefore suppress."""
         return []
 
-    def make_keeping_loss(self) -> Loss | None:
+    def make_distillation_loss(self) -> Loss | None:
         """Return a distillation loss of its own that keeps the absent classes, if it has one.
 
         Its outputs are this objective's, and its targets are those outputs of the starting model.

@@ -29,9 +29,9 @@ def prepare_run_keeping_classes(context: TaskContext, may_distill: bool) -> Trai
         return setup
     objective = setup.task.objectives[0]
     if setup.state.new_head:
-        keeping_loss = objective.make_keeping_loss()
-        if keeping_loss and may_distill and get_loss_weight(TEACHER, settings):
-            return _prepare_with_keeping_loss(context, setup, keeping_loss)
+        task_loss = objective.make_distillation_loss()
+        if task_loss and may_distill and get_loss_weight(TEACHER, settings):
+            return _prepare_with_task_loss(context, setup, task_loss)
         return setup
     absent = objective.find_absent_classes(setup.training)
     if not absent:
@@ -56,7 +56,7 @@ def prepare_run_keeping_classes(context: TaskContext, may_distill: bool) -> Trai
     return setup
 
 
-def _prepare_with_keeping_loss(
+def _prepare_with_task_loss(
     context: TaskContext, setup: TrainingSetup, loss: Loss
 ) -> TrainingSetup:
     """Return the setup with the untrained, extended model as a teacher, under the task's loss."""

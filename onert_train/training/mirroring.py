@@ -25,10 +25,10 @@ def choose_mirroring(setup: TrainingSetup, config: RunConfig, notifier: Notifier
     if not (has_images and (config.flip or config.augment)):
         return config
     for objective in setup.task.objectives:
-        if obstacle := objective.mirroring_obstacle:
+        if reason := objective.no_flip_reason:
             if config.flip:
-                raise SettingsError(f"--flip cannot be used, since {obstacle}")
-            notifier.info(f"Images are not mirrored, since {obstacle}.")
+                raise SettingsError(f"--flip cannot be used, since {reason}")
+            notifier.info(f"Images are not mirrored, since {reason}.")
             return config
     names = [name for objective in setup.task.objectives for name in objective.class_names]
     sided = [name for name in names if _SIDED_NAME.search(name)]

@@ -17,7 +17,7 @@ from ..analysis.signatures import find_coupled_layers
 from ..data.dataset import Dataset
 from ..data.leaks import drop_leaked_files
 from ..data.sampler import Sampler
-from ..data.splits import split_positions
+from ..data.splits import split_groups, split_positions
 from ..errors import SettingsError
 from ..messages import Notifier
 from ..settings import Settings, settings_to_dict
@@ -167,7 +167,12 @@ def split_samples(setup: TrainingSetup, config: RunConfig, notifier: Notifier) -
         notifier.info("The data's own validation part is left out, since a split was asked for.")
     classes = task.read_sample_classes(sampler)
     seed = config.seed if config.shuffle else None
-    train_part, val_part = split_positions(len(sampler), config.validation_split, classes, seed)
+    groups = sampler.inputs[0].column.groups if sampler.inputs else None
+    if groups is None:
+        parts = split_positions(len(sampler), config.validation_split, classes, seed)
+    else:
+        parts = split_groups(groups[sampler.rows], config.validation_split, seed)
+    train_part, val_part = parts
     for part, positions in (("training", train_part), ("validation", val_part)):
         if classes is not None and len(missing := np.setdiff1d(classes, classes[positions])):
             reason = "" if config.shuffle else ", which without shuffling is cut from the end"

@@ -17,7 +17,7 @@ _AUDIO_DEFAULTS = TaskDefaults(samples_seen=3000, augment=True)
 # about this many. A transformer needs few epochs, and the limit on their cost keeps it at those.
 _TEXTS_SEEN = 120_000
 _MAX_FLOPS_FOR_MORE_TEXTS = 1e12
-_SHORTENING_TO_KEEP_CLASSES = 3
+_ADDED_CLASSES_DIVISOR = 3
 _MAX_EPOCHS = 100
 _MAX_FLOPS = 5e13  # For a whole run: under ten minutes on two cores.
 _FORWARD_PASSES_PER_STEP = 3  # What a training step costs.
@@ -70,7 +70,7 @@ def _apply_defaults(context: TaskContext, task: BoundTask, sampler: Sampler) -> 
     step_flops = _FORWARD_PASSES_PER_STEP * sample_flops
     samples_seen = defaults.samples_seen
     if task.objectives[0].may_forget:
-        samples_seen //= _SHORTENING_TO_KEEP_CLASSES
+        samples_seen //= _ADDED_CLASSES_DIVISOR
     if has_texts and step_flops * _TEXTS_SEEN <= _MAX_FLOPS_FOR_MORE_TEXTS:
         samples_seen = _TEXTS_SEEN
     wanted = min(max(math.ceil(samples_seen / len(sampler)), DEFAULT_EPOCHS), _MAX_EPOCHS)

@@ -79,6 +79,7 @@ class BoxAnnotations(NamedTuple):
     other_files: Sequence[Path] = ()  # Files that describe the dataset, such as its class list.
     keypoint_names: Sequence[str] = ()  # Their indices, if the dataset gives them no names.
     flip_indices: Sequence[int] = ()  # Which keypoint each one becomes in a mirror image.
+    keypoint_error: str = ""  # A fault in the keypoints, which matters only to a keypoint model.
 
 
 def box_areas(boxes: Array) -> Array:
@@ -121,6 +122,7 @@ class BoxColumn(Column):
         self.classes = annotations.classes
         self.keypoint_names = annotations.keypoint_names
         self.flip_indices = annotations.flip_indices
+        self.keypoint_error = annotations.keypoint_error
         self.outlines: dict[int, Array] = {}
 
         per_image = [annotations.by_image[path] for path in images]
@@ -141,7 +143,7 @@ class BoxColumn(Column):
             to_fractions = partial(_convert_pixels, annotation.size, geometry, ignores_exif)
             has_area = box_areas(corners) > 0
             rows = []
-            for box, is_kept in zip(boxes, has_area.tolist(), strict=True):
+            for box, box_corners, is_kept in zip(boxes, corners, has_area.tolist(), strict=True):
                 if not is_kept:
                     self._empty_box_locations.append(box.location)
                     continue
@@ -154,6 +156,7 @@ class BoxColumn(Column):
                     if box.keypoints is not None:
                         points = np.c_[to_fractions(box.keypoints[:, :2]), box.keypoints[:, 2]]
                     keypoints.append(points)
+                    self._check_keypoints(points, box_corners, box.location)
                 area_shares.append(box.area_share)
             tables.append(np.hstack([np.reshape(rows, (-1, 2)), corners[has_area]]))
 
@@ -165,6 +168,16 @@ class BoxColumn(Column):
         self.labels = _BoxLabelColumn(table[:, CLASS].astype(np.intp), first_locations, origin)
         self.starts = np.cumsum([0, *map(len, tables)])
         self.resident_bytes = _BYTES_PER_BOX * len(table) + 2 * self.keypoints.nbytes
+
+    def _check_keypoints(self, keypoints: Array, corners: Array, location: str) -> None:
+        """Note keypoints that are all far from their box, as those in the wrong unit are."""
+        start, stop = corners.reshape(2, 2)
+        distances = abs(keypoints[keypoints[:, 2] > 0, :2] - (start + stop) / 2).max(axis=1)
+        if len(distances) and distances.min() > (stop - start).max() and not self.keypoint_error:
+            self.keypoint_error = (
+                f"{location} has no keypoint near its box. YOLO's are from 0 to 1, with the values "
+                "that `kpt_shape` says, and those of other formats are in pixels"
+            )
 
     @property
     def max_boxes_per_image(self) -> int:

@@ -19,6 +19,7 @@ class CropColumn(ImageColumn):
 
     def __init__(self, images: ImageColumn, rows: Array, windows: Array) -> None:
         super().__init__(images.origin, [images.paths[row] for row in rows.tolist()])
+        self.groups = rows
         self.windows = windows
         image_sizes = np.array([header.upright_size for header in self._headers])
         extents = (windows[:, 2:] - windows[:, :2])[:, ::-1]

@@ -86,8 +86,8 @@ class DetectionLoss(Loss):
     ) -> None:
         """`absent_classes` have no box in the data. Their objects may just be unlabelled there.
 
-        They learn that the data's objects are not theirs. Unless `keeps_absent` is set, they learn
-        that also of anything in an image without objects.
+        They learn only that the data's objects are not theirs. If all classes are absent, the
+        images have no objects, and teach false alarms. `keeps_absent` is for `--add-classes`.
         """
         self._absent_classes = np.array(absent_classes, np.intp)
         self._keeps_absent = keeps_absent
@@ -188,7 +188,7 @@ class DetectionLoss(Loss):
         cell_weights = np.full(logits.shape, negative_weight, logits.dtype)
         if first_class and not self._keeps_absent:
             cell_weights[:, 1:] = 0  # The objectness alone tells objects from the background.
-        if len(annotations) or self._keeps_absent:
+        if len(absent) < self._decoder.detector.num_classes:
             cell_weights[:, absent] = 0
         else:  # Only false alarms count, since lowering all scores would cost recall.
             cell_weights[:, absent] *= logits[:, absent] > _FALSE_ALARM_LOGIT

@@ -20,6 +20,7 @@ from .geometry import AREA_EPSILON, pairwise_intersection, pairwise_iou
 
 AP50 = define_metric("ap50", "AP50", is_score=True, needs_all_samples=True)
 MAP = define_metric("map", "mAP", is_score=True, needs_all_samples=True)
+FALSE_ALARMS = define_metric("false_alarms", "false alarms per image", needs_all_samples=True)
 
 DEFAULT_MIN_SCORE = 0.3
 """The score from which a detection is shown, and counts in the list of mistakes."""
@@ -130,6 +131,9 @@ class RankedDetections(Metric):
                 class_ap50[index] = ap_by_threshold[0]
                 class_map[index] = float(np.mean(ap_by_threshold))
         scores = records[:, _RECORD_SCORE]
+        if not object_counts.any():
+            false_alarms = np.count_nonzero(scores >= DEFAULT_MIN_SCORE)
+            return {"metrics": {FALSE_ALARMS: false_alarms / len(object_counts)}}
         flags = records[:, [_RECORD_MATCHED, _RECORD_IGNORED]].astype(np.intp) & _IOU50_BIT
         is_matched, is_ignored = flags.T > 0  # An unused record counts as ignored.
         kept = count_reaching(scores[~is_ignored])

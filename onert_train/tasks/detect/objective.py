@@ -30,7 +30,7 @@ from ..outputs.class_names import (
 )
 from ..outputs.description import OutputInfo
 from .decoding import BoxDecoder
-from .keeping import KeepingLoss, find_class_channels
+from .distillation import DetectionDistillationLoss, find_class_channels
 from .loss import DetectionLoss
 from .metrics import DEFAULT_MIN_SCORE, AveragePrecision, DetectionErrorAnalyzer
 from .objectness import ObjectnessDecoder
@@ -56,15 +56,15 @@ class DetectionObjective(Objective):
 
     @property
     def trains_only_heads(self) -> bool:
-        """A detector of many classes has features for any object, and much to forget."""
+        """Whether the data has no objects, or the model has features for nearly any object."""
         is_general = len(self.absent_classes) >= _MIN_GENERAL_CLASSES
         return (self.keeps_absent and is_general) or not self.has_objects
 
-    def make_keeping_loss(self) -> Loss | None:
+    def make_distillation_loss(self) -> Loss | None:
         if not self.keeps_absent:
             return None
         assert isinstance(self.loss, DetectionLoss)
-        return KeepingLoss(self.loss, self.decoder, self.absent_classes)
+        return DetectionDistillationLoss(self.loss, self.decoder, self.absent_classes)
 
     @property
     def takes_min_score(self) -> bool:

@@ -14,7 +14,7 @@ from ...analysis.yolo import MAX_RELATIVE_CENTRE
 from ...data.dataset import Dataset
 from ...data.image.boxes import VISIBLE
 from ...errors import ModelError, SettingsError
-from ...kernels.arrays import Array
+from ...kernels.arrays import Array, Shape
 from ...kernels.special import logistic
 from ...messages import SILENT
 from ...runtime.executable import Executable
@@ -31,13 +31,14 @@ _SCORE_WEIGHT = 0.1
 _DEPTH = 2  # Its position among a keypoint's values. The data has none.
 _FIRST_LOGIT = 3
 _VALUES_WITH_LOGITS = 5
-_BLAZEPOSE_SIZES = (155, 165, 195)  # The only published models with logits.
+# By the size of the output: MediaPipe's first hand model, and its pose models.
+_PUBLISHED_VALUES = {42: 2, 155: 5, 165: 5, 195: 5}
 
 
 class CoordinateModel(SingleObjectModel):
     """A model whose largest output is the keypoints, in pixels or in fractions of its input."""
 
-    kind = "a model with direct coordinates"
+    kind = "a landmark regressor"
     loss_name = "distance"
 
     def __init__(self, model: ModelInfo, data_count: int) -> None:
@@ -54,7 +55,10 @@ class CoordinateModel(SingleObjectModel):
         except (SettingsError, ValueError):
             raise _make_unknown_model_error(state) from None
         size = math.prod(shapes[self.output])
-        self._values = _count_values(size, len(state.keypoints(self.output)) or data_count)
+        self._values = _count_values(
+            shapes[self.output], len(state.keypoints(self.output)), data_count
+        )
+        self.kind += f" with {self._values} values for each keypoint"
         if size % self._values or size != shapes[head.outputs[0]][-1] or self.input_size.min() == 1:
             raise _make_unknown_model_error(state)
         self.num_keypoints = size // self._values
@@ -102,14 +106,16 @@ class CoordinateModel(SingleObjectModel):
         return self.state.with_graph(edited), self.heads[0].outputs
 
 
-def _count_values(size: int, num_keypoints: int) -> int:
+def _count_values(shape: Shape, stored_count: int, data_count: int) -> int:
     """Return how many of an output's values belong to one keypoint."""
-    for values in range(2, _VALUES_WITH_LOGITS + 1):
-        if size == values * num_keypoints:
-            return values
-    if size in _BLAZEPOSE_SIZES:
-        return _VALUES_WITH_LOGITS
-    return 2 if size % 3 else 3
+    size = math.prod(shape)
+    if stored_count:
+        return max(size // stored_count, 2)
+    if 2 <= shape[-1] <= _VALUES_WITH_LOGITS and shape[-1] < size:
+        return shape[-1]
+    if size in _PUBLISHED_VALUES:
+        return _PUBLISHED_VALUES[size]
+    return 2 if size % 3 or size == 2 * data_count else 3
 
 
 def _make_unknown_model_error(state: ModelState) -> ModelError:

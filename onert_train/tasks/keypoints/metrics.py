@@ -97,7 +97,7 @@ class KeypointErrorAnalyzer(MetricErrorAnalyzer):
         )
 
 
-class KeypointPrecision(RankedDetections):
+class KeypointAveragePrecision(RankedDetections):
     """The mean average precision, with the object keypoint similarity (OKS) in place of the IoU."""
 
     def __init__(self, model: KeypointModel, num_classes: int) -> None:
@@ -145,6 +145,8 @@ class KeypointPrecision(RankedDetections):
 
     def compute_results(self, sums: Array) -> Mapping[str, Any]:
         results = dict(super().compute_results(sums))
+        if MAP not in results["metrics"]:  # The images have no objects.
+            return results
         results["metrics"] = {OKS_MAP: results["metrics"][MAP]}
         results["class_metrics"] = {OKS_MAP: results["class_metrics"][MAP]}
         if isinstance(self._model, SingleObjectModel):

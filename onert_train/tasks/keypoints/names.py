@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from ...circle.metadata_reader import has_class_names
+from ...data.columns import Column
 from ...data.image.boxes import BoxColumn
 from ...errors import DataError
 from ..outputs.class_names import format_list
@@ -34,20 +35,33 @@ def find_flip_indices(names: Sequence[str]) -> list[int]:
     return list(map(normalized.index, mirrored))
 
 
+def are_same_keypoints(first: Sequence[str], second: Sequence[str]) -> bool:
+    """Return whether two lists have the same names, in any order and spelling."""
+    return sorted(map(_normalize, first)) == sorted(map(_normalize, second))
+
+
+def require_keypoints(column: Column | None) -> BoxColumn:
+    """Return the targets, unless they have no keypoints or faulty ones."""
+    if isinstance(column, BoxColumn) and column.keypoint_error:
+        raise DataError(column.keypoint_error)
+    if not (isinstance(column, BoxColumn) and column.keypoint_names):
+        raise DataError(
+            "a keypoint model needs --data with keypoints: a folder of images with YOLO's labels "
+            "and `kpt_shape` in data.yaml, with COCO's JSON, or with LabelMe's points"
+        )
+    return column
+
+
 def match_keypoints(boxes: BoxColumn, model_names: Sequence[str]) -> list[int]:
     """Return the data's index of each of the model's keypoints: by name, or else in order."""
     data_names = list(map(_normalize, boxes.keypoint_names))
-    if not data_names:
-        raise DataError(
-            f"{boxes.origin} has boxes without keypoints. Keypoints are read from YOLO's labels "
-            "with `kpt_shape` in data.yaml, from COCO's JSON, and from LabelMe's points"
-        )
     are_named = has_class_names(data_names) and has_class_names(model_names)
-    if are_named and sorted(data_names) == sorted(map(_normalize, model_names)):
+    if are_named and are_same_keypoints(data_names, model_names):
         return [data_names.index(_normalize(name)) for name in model_names]
     if are_named or len(data_names) != len(model_names):
         raise DataError(
             f"{boxes.origin} has {len(data_names)} keypoints ({format_list(data_names)}), but the "
-            f"model has {len(model_names)} ({format_list(model_names)}); give --num-keypoints auto"
+            f"model has {len(model_names)} ({format_list(model_names)}). Correct any misspelled "
+            "name, or give --num-keypoints auto"
         )
     return list(range(len(model_names)))

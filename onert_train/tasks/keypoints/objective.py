@@ -12,17 +12,23 @@ from ...data.image.boxes import BoxColumn
 from ...data.image.feed import get_framing
 from ...data.labels import encode_labels
 from ...data.sampler import Sampler
-from ...errors import DataError
 from ...state import ModelState
 from ..base import TaskContext
 from ..detect.objective import find_absent_classes, match_detector_classes
 from ..metrics.base import ErrorAnalyzer
 from ..objective import FedObjective, Feeds, Objective, target_field
+from ..outputs.class_names import format_list
 from ..outputs.description import OutputInfo
 from .base import KeypointModel
 from .feed import KeypointFeed
-from .metrics import CorrectKeypoints, KeypointErrorAnalyzer, KeypointPrecision
-from .names import COCO_KEYPOINTS, find_flip_indices, match_keypoints
+from .metrics import CorrectKeypoints, KeypointAveragePrecision, KeypointErrorAnalyzer
+from .names import (
+    COCO_KEYPOINTS,
+    are_same_keypoints,
+    find_flip_indices,
+    match_keypoints,
+    require_keypoints,
+)
 from .yolo import YoloPoseModel
 
 
@@ -41,7 +47,7 @@ class KeypointObjective(Objective):
         return self.output
 
     @property
-    def mirroring_obstacle(self) -> str | None:
+    def no_flip_reason(self) -> str | None:
         if self.flip_indices:
             return None
         return "neither `flip_idx` nor the keypoints' names say which are left and right"
@@ -50,8 +56,7 @@ class KeypointObjective(Objective):
         return list(self.absent_classes)
 
     def make_feed(self, column: Column, inputs: Feeds) -> Feed:
-        if not isinstance(column, BoxColumn):
-            raise DataError(f"{column.origin} has no keypoints")
+        column = require_keypoints(column)
         classes = np.zeros(len(column.boxes))
         if self.class_names:
             classes = encode_labels(column.labels, self.class_names).read_all()
@@ -76,7 +81,7 @@ def choose_keypoint_names(model: KeypointModel, data_names: Sequence[str] = ()) 
     stored = model.state.keypoints(model.output)
     if has_class_names(stored):
         return stored
-    if sorted(data_names) == sorted(COCO_KEYPOINTS) and model.num_keypoints == len(data_names):
+    if are_same_keypoints(data_names, COCO_KEYPOINTS) and model.num_keypoints == len(data_names):
         return COCO_KEYPOINTS  # Published models have this order, whatever the data's is.
     if len(data_names) == model.num_keypoints:
         return data_names
@@ -96,6 +101,16 @@ def make_keypoint_objective(
     )
     names = choose_keypoint_names(model, boxes.keypoint_names)
     order = match_keypoints(boxes, names)
+    if has_class_names(names):
+        listing = format_list(f"{index} {name}" for index, name in enumerate(names))
+        is_known = names is COCO_KEYPOINTS or has_class_names(model.state.keypoints(model.output))
+        if is_known:
+            context.notifier.info(f"Keypoints: {listing}.")
+        else:
+            context.notifier.warn(
+                f"the model does not name its keypoints, so they are taken to be {listing}. If its "
+                "order differs, name LabelMe's points by their indices."
+            )
     flip_indices = find_flip_indices(names)
     if boxes.flip_indices:
         flip_indices = [order.index(boxes.flip_indices[index]) for index in order]
@@ -111,7 +126,7 @@ def make_keypoint_objective(
         ports=[output.port for output in outputs],
         fields=[field],
         loss=model.make_loss(absent_classes),
-        evaluation_metrics=[pck, KeypointPrecision(model, len(class_names) or 1)],
+        evaluation_metrics=[pck, KeypointAveragePrecision(model, len(class_names) or 1)],
         class_names=class_names,
         head_operators=[head.index for head in model.heads],
         frozen_operators=[operation.index for operation in model.decoding],

@@ -58,7 +58,9 @@ def make_keypoint_postprocessor(
             predictions.append(Prediction(names[label], score, box, keypoints=points, index=label))
         return predictions
 
-    keypoint_format = KeypointFormat(names, choose_keypoint_names(model))
+    keypoint_format = KeypointFormat(
+        names, choose_keypoint_names(model), isinstance(model, YoloPoseModel)
+    )
     return Postprocessor(keypoint_format, decode, takes_min_score=True)
 
 
@@ -77,10 +79,13 @@ class KeypointFormat(BoxFormat):
     """Shows each keypoint as a table row, and draws it as a dot in its own colour."""
 
     task_name = "keypoints"
-    screen_columns = ("Class", ">Score", "Keypoint", ">X", ">Y", ">Its score")
+    screen_columns = ("Class", ">Score", "Keypoint", ">X", ">Y", ">Keypoint score")
 
-    def __init__(self, class_names: Sequence[str], keypoint_names: Sequence[str]) -> None:
+    def __init__(
+        self, class_names: Sequence[str], keypoint_names: Sequence[str], has_boxes: bool
+    ) -> None:
         super().__init__(class_names)
+        self._has_boxes = has_boxes
         self.keypoint_names = keypoint_names
         columns = [f"{name}_{value}" for name in keypoint_names for value in ("x", "y", "score")]
         self.file_columns = (*BoxFormat.file_columns, *columns)
@@ -104,7 +109,7 @@ class KeypointFormat(BoxFormat):
         return {**super().make_json_fields(prediction), "keypoints": _get_points(prediction)}
 
     def draw(self, canvas: Canvas, predictions: Sequence[Prediction]) -> None:
-        if list(self.class_names) != [_SINGLE_OBJECT_CLASS]:
+        if self._has_boxes:
             super().draw(canvas, predictions)
         for prediction in predictions:
             for name, (x, y, score) in zip(

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from ...analysis.model_info import ModelInfo
+from ...circle.metadata_reader import has_class_names
 from ...data.base import DataKind
 from ...data.dataset import Dataset
 from ...data.image.boxes import BoxColumn
@@ -23,7 +24,7 @@ from ..standard import StandardTask
 from .base import KeypointModel
 from .coordinates import CoordinateModel
 from .heatmaps import match_movenet, match_posenet
-from .names import COCO_KEYPOINTS
+from .names import COCO_KEYPOINTS, are_same_keypoints, require_keypoints
 from .objective import make_keypoint_objective, with_keypoint_names
 from .prediction import make_keypoint_postprocessor, read_true_objects
 from .yolo import YoloPoseModel
@@ -125,13 +126,7 @@ def _find_model(model: ModelInfo, boxes: BoxColumn | None = None) -> KeypointMod
 
 
 def _require_keypoints(context: TaskContext) -> BoxColumn:
-    boxes = context.dataset.first_target
-    if not (isinstance(boxes, BoxColumn) and boxes.keypoint_names):
-        raise DataError(
-            "a keypoint model needs --data with keypoints: a folder of images with YOLO's labels "
-            "and `kpt_shape` in data.yaml, with COCO's JSON, or with LabelMe's points"
-        )
-    return boxes
+    return require_keypoints(context.dataset.first_target)
 
 
 def _replace_keypoints(context: TaskContext, boxes: BoxColumn) -> ModelState:
@@ -146,9 +141,9 @@ def _replace_keypoints(context: TaskContext, boxes: BoxColumn) -> ModelState:
     state = context.state
     if model.num_keypoints == len(names):
         context.notifier.info(f"The model has {len(names)} keypoints already, so its heads stay.")
-        if sorted(names) in (sorted(state.keypoints(model.output)), sorted(COCO_KEYPOINTS)):
+        if not has_class_names(names) or are_same_keypoints(names, state.keypoints(model.output)):
             return state
-        return with_keypoint_names(state, model.output, names)
+        return with_keypoint_names(state, model.output, ())  # The data's names take their place.
     context.notifier.info(f"The new heads have {len(names)} keypoints.")
     resized, heads = model.resize(len(names))
     operations = [resized.graph.producers[index] for index in heads]

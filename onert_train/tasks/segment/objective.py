@@ -56,7 +56,7 @@ class SegmentationObjective(ClassificationObjective):
 
     @property
     def trains_only_heads(self) -> bool:
-        """Nothing in the new masks keeps the backbone's features useful for the old classes."""
+        """Whether the masks lack old classes, whose features training would then erase."""
         return isinstance(self.loss, AddedClassLoss)
 
     def make_feed(self, column: Column, inputs: Feeds) -> Feed:

@@ -195,7 +195,7 @@ def _compute_centered_lr(run: Run) -> float:
     if run.setup.task.defaults.is_dense:
         full_lr *= constants.DENSE_LR_FACTOR
     if run.setup.task.objectives[0].may_forget:
-        full_lr *= constants.KEEPING_LR_FACTOR
+        full_lr *= constants.ADDED_CLASSES_LR_FACTOR
     return full_lr * math.sqrt(length_factor * batch_factor)
 
 

@@ -25,7 +25,7 @@ LR_PER_MODEL = 0.5
 LR_EXTRA_LAYERS = 6
 FULL_LR_STEPS = (60, 1000)
 DENSE_LR_FACTOR = 2  # The gradient of boxes or a mask is less noisy than that of one label.
-KEEPING_LR_FACTOR = 0.1  # For a detector whose old classes the data does not label.
+ADDED_CLASSES_LR_FACTOR = 0.1  # For a detector whose old classes the data does not label.
 LAYER_DECAY = 0.97  # For a pretrained model.
 MAX_WARMUP_STEPS = 500
 # Round learning rates are easy to type, and hide floating-point differences between machines.

@@ -38,16 +38,16 @@ def test_a_form_learns_and_gives_its_boxes_in_litert(dataset, name):
         assert rows.shape[-1] == 7
 
 
-def write_scenes(root, recolour, keeps_labels):
-    """Write scenes whose red objects have another colour. Only those may be labelled."""
+def write_scenes(root, recolour):
+    """Write scenes whose red objects have another colour. Only those are labelled."""
     for seed, split in enumerate(["train", "val"]):
         for row, (image, objects) in enumerate(generate_scenes(24, seed + 7)):
             green = [(0, *box) for label, *box in objects if label == 1]
             for _, left, top, right, bottom in green:
                 image[top:bottom, left:right] = recolour
             write_file(root / split / f"{row}.png", image)
-            write_file(root / split / f"{row}.txt", to_yolo_text(green) if keeps_labels else "")
-    write_file(root / "classes.txt", "green\n" if keeps_labels else "blue\nred\n")
+            write_file(root / split / f"{row}.txt", to_yolo_text(green))
+    write_file(root / "classes.txt", "green\n")
     return root
 
 
@@ -56,7 +56,7 @@ def test_an_added_class_is_learned_and_the_unlabelled_old_ones_are_kept(dataset,
     model = (DETECTORS | FORMS)[name]()
     before = model.fit(dataset, SETTINGS).after.metrics["ap50"]
     model = load(model.to_bytes())
-    history = model.fit(write_scenes(tmp_path, (20, 230, 40), True), add_classes=True)
+    history = model.fit(write_scenes(tmp_path, (20, 230, 40)), add_classes=True)
     model = load(model.to_bytes())
     assert model.labels == ["blue", "red", "green"]
     assert history.after.metrics["ap50"] > 0.4

@@ -98,7 +98,6 @@ def test_new_head_raises_a_max_detections_that_is_too_low(dataset):
         (make_ssd, {}, DataError, "model lacks .blue, red.; give --num-classes auto"),
         (cnn, {}, DataError, "is no detector"),
         (make_ssd, {"loss": "mse"}, SettingsError, "--loss does not go with boxes"),
-        (make_ssd, {"add_classes": True}, SettingsError, "--add-classes does not go"),
     ],
 )
 def test_unsuitable_models_and_settings_are_refused(dataset, make_model, settings, error, message):
@@ -160,7 +159,7 @@ def make_other_yolo(task):
         joined = b.op("CONCATENATION", add_head(4), scores, add_head(1), axis=1)
         best = b.op("SLICE", b.op("TRANSPOSE", joined, [0, 2, 1]), [0, 0, 0], [1, 30, 6])
         return b.build(b.op("ABS", best), format="tflite")
-    extra = add_head({"pose": 6, "obb": 1, "segment": 16}[task])
+    extra = add_head({"obb": 1, "segment": 16}[task])
     output = b.op("CONCATENATION", add_head(4), scores, extra, axis=1)
     return b.build(output, *(levels[:1] if task == "segment" else []), format="tflite")
 
@@ -168,8 +167,7 @@ def make_other_yolo(task):
 @pytest.mark.parametrize(
     ("task", "has_metadata", "form"),
     [
-        ("detect", True, "an end-to-end YOLO"),
-        *(("pose", has_metadata, "a YOLO for poses") for has_metadata in (True, False)),
+        ("detect", True, "a YOLO of an unknown form"),
         *(("obb", has_metadata, "a YOLO for oriented boxes") for has_metadata in (True, False)),
         *(("segment", has_metadata, "a YOLO for instance masks") for has_metadata in (True, False)),
     ],
@@ -193,11 +191,8 @@ def test_other_yolo_forms_give_raw_outputs_and_are_named_in_training(
 @pytest.mark.parametrize(
     ("name", "form"),
     [
-        ("yolo11n_pose_256_int8", "a YOLO for poses"),
         ("yolo_obb_pothole_int8", "a YOLO for oriented boxes"),
         ("yolov8n_seg_256_int8", "a YOLO for instance masks"),
-        ("yolo26n_official_int8", "an end-to-end YOLO"),
-        ("sscma_yolov5_meter_int8", "A YOLOv5"),
     ],
 )
 def test_published_yolos_of_other_forms_are_named(dataset, name, form):

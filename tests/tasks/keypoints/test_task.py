@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from tests.builders.keypoint_models import (
     write_keypoint_dataset,
 )
 from tests.builders.task_datasets import write_detection_dataset
-from tests.builders.task_models import make_segmenter
+from tests.builders.task_models import make_segmenter, make_yolo
 from tests.support import SHARED, assert_close, needs_shared, require, run_litert, state_of
 
 MODELS = {
@@ -147,6 +148,33 @@ def test_without_pairs_images_are_not_mirrored(cli, tmp_path):
     assert "not mirrored" in cli("m.tflite", "--data", root, "--epochs", 1).out
     with pytest.raises(SettingsError, match="flip_idx"):
         load("m.tflite").fit(root, flip=True)
+
+
+def test_a_split_keeps_the_crops_of_an_image_together(cli, dataset):
+    make_landmark_model().save("m.tflite")
+    flags = (
+        "--num-keypoints",
+        "auto",
+        "--validation-split",
+        0.3,
+        "--epochs",
+        1,
+        "--report",
+        "r.json",
+    )
+    out = cli("m.tflite", "--data", dataset / "train", *flags, "--allow-worse").out
+    assert "training files too" not in out
+    assert "left out of validation" not in out
+    run = json.loads(Path("r.json").read_text())
+    assert run["run"]["samples"] + run["after"]["samples"] == 96
+
+
+def test_faulty_keypoints_stop_only_a_keypoint_model(tmp_path):
+    root = write_keypoint_dataset(tmp_path, counts=(4,))
+    (root / "data.yaml").write_text("names: [blue, red]\nkpt_shape: [4, 3]\n")
+    assert make_yolo(2).evaluate(root).samples == 4
+    with pytest.raises(DataError, match="line 1 has 9 values after its box"):
+        make_yolo_pose(2, 4).evaluate(root)
 
 
 def test_unsuitable_data_and_models_are_refused(dataset, tmp_path):

@@ -78,7 +78,7 @@ def _make_columns(
     """Return the images and their targets, in the form that the model takes."""
     images = ImageColumn(origin, paths)
     boxes = BoxColumn(origin, paths, annotations)
-    if kind == "crops" and annotations.keypoint_names:
+    if kind == "crops" and annotations.keypoint_names and not boxes.keypoint_error:
         return crop_objects(images, boxes)
     if kind == "masks":
         all_boxes = [box for image in annotations.by_image.values() for box in image.boxes]

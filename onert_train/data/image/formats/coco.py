@@ -19,7 +19,7 @@ from ...base import DataPath, Splits, leave_out
 from ...folders import filter_by_suffix, list_files
 from ...splits import FilesBySplit, find_split
 from ...tabular.json_stream import iterate_json_list
-from ...text_files import read_beginning
+from ...text_files import read_beginning, read_text
 from ...unsupported import require_no_unsupported_annotations
 from ..boxes import Box, BoxAnnotations, ImageBoxes, box_areas
 from ..folder import ImageFolder, ImageMatcher
@@ -168,6 +168,8 @@ def _read_file(
     except (TypeError, ValueError, AttributeError):
         raise DataError(f"{path} is not COCO's JSON: its entries have another form") from None
 
+    if not len(table) and split != "test" and '"annotations"' not in read_text(path):
+        raise DataError(f"{path} is not COCO's JSON: it lacks 'annotations'")
     class_names = [names[category_id] for category_id in category_ids]
     order = np.argsort(table[:, 0], kind="stable")
     rows_by_image = np.split(order, np.searchsorted(table[order, 0], np.arange(1, len(sizes))))

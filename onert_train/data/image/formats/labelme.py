@@ -5,6 +5,7 @@ the shape around it.
 """
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from ..folder import ImageFolder, ImageMatcher
 from ..shapes import make_polygon, trace_ellipse, trace_line, trace_rectangle
 from .boxes import BoxFormat, unify_spellings
 
-_MARKS = ('"shapes"', '"imagePath"', '"imageData"')
+_MARK = re.compile(r'"shapes"\s*:\s*\[|"imageData"\s*:')
 _HIDDEN_FLAGS = ("occluded", "hidden", "invisible")
 _UNNAMED_CLASS = "object"
 _MARGIN = 0.1  # Of a box, relative to its size: a keypoint may lie this far outside.
@@ -47,8 +48,9 @@ class LabelMeFormat(BoxFormat):
         objects: dict[Path, list[_Object]] = {}
         sizes = {}
         files = []
+        keypoint_errors: list[str] = []
         for path in filter_by_suffix(folder.files, [".json"]):
-            if not any(mark in read_beginning(path) for mark in _MARKS):
+            if not _MARK.search(read_beginning(path)):
                 continue
             try:
                 content = json.loads(read_text(path))
@@ -57,7 +59,7 @@ class LabelMeFormat(BoxFormat):
                 )
                 if image in objects:
                     raise DataError(f"{path} is the second annotation of {image}")
-                objects[image] = _read_objects(path, content["shapes"])
+                objects[image] = _read_objects(path, content["shapes"], keypoint_errors)
                 width, height = (content.get(key) or 0 for key in ("imageWidth", "imageHeight"))
                 sizes[image] = float(width), float(height)
             except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
@@ -66,15 +68,23 @@ class LabelMeFormat(BoxFormat):
         if not files:
             return None
         names = sorted({name for found in objects.values() for o in found for name in o.points})
+        if all(map(str.isdecimal, names)):
+            names.sort(key=int)
         by_image = {
             image: ImageBoxes([_add_keypoints(o, names) for o in found], sizes[image])
             for image, found in objects.items()
         }
         by_image, classes = unify_spellings(by_image)
-        return BoxAnnotations("LabelMe", by_image, files, classes, keypoint_names=names)
+        fault = next(iter(keypoint_errors), "")
+        return BoxAnnotations(
+            "LabelMe", by_image, files, classes, keypoint_names=names, keypoint_error=fault
+        )
 
 
-def _read_objects(path: Path, shapes: Sequence[Mapping[str, Any]]) -> list[_Object]:
+def _read_objects(
+    path: Path, shapes: Sequence[Mapping[str, Any]], keypoint_errors: list[str]
+) -> list[_Object]:
+    """Return a file's objects. A fault in their points is added to `keypoint_errors`."""
     objects = []
     by_group: dict[object, _Object] = {}
     points = []
@@ -102,10 +112,11 @@ def _read_objects(path: Path, shapes: Sequence[Mapping[str, Any]]) -> list[_Obje
 
     loose: dict[object, dict[str, _Point]] = {}
     for point in points:
-        if owner := by_group.get(point.group) or _find_owner(point, objects):
-            _add_point(owner.points, point)
-        else:
-            _add_point(loose.setdefault(point.group, {}), point)
+        try:
+            owner = by_group.get(point.group) or _find_owner(point, objects)
+            _add_point(owner.points if owner else loose.setdefault(point.group, {}), point)
+        except DataError as error:
+            keypoint_errors.append(str(error))
     return objects + [_enclose(group) for group in loose.values()]
 
 
@@ -135,7 +146,7 @@ def _find_owner(point: _Point, objects: Sequence[_Object]) -> _Object | None:
     if len(candidates) > 1:
         raise DataError(f"{point.location} lies in several shapes; give it its shape's group_id")
     if objects and not candidates and point.group is None:
-        raise DataError(f"{point.location} lies in no free shape; give it its shape's group_id")
+        raise DataError(f"{point.location} lies in no shape that lacks it; give it a group_id")
     return candidates[0] if candidates else None
 
 

@@ -17,6 +17,7 @@ from .base import get_image_folder, may_be_annotated
 
 _MASK_STEM_ENDING = re.compile(r"[_. -](masks?|seg|segmentation|labels?|gt|l|m)$", re.I)
 _LEGEND_FILES = ("labelmap.txt", "_classes.csv", "class_dict.csv", "classes.csv")
+_CVAT_ENTRY = re.compile(r"(.+):(\d{1,3}),(\d{1,3}),(\d{1,3})::")
 _HEX_COLOUR = re.compile("#[0-9a-fA-F]{6}")
 
 
@@ -116,6 +117,10 @@ def _read_legend(path: Path) -> dict[int, str]:
     """
     legend = {}
     for line in read_lines(path).values():
+        if cvat_entry := _CVAT_ENTRY.fullmatch(line.strip()):  # Its name may be any text.
+            name, *levels = cvat_entry.groups()
+            legend[int.from_bytes(bytes(min(int(level), 255) for level in levels))] = name.strip()
+            continue
         # One line may mix separators, as in "car:128,0,0::", so this is not CSV.
         cells = [cell.strip(' "') for cell in re.split(r"[,;:\t]", line) if cell.strip()]
         numbers = [int(cell) for cell in cells if cell.isdecimal()]

@@ -117,6 +117,7 @@ def _read_labels(
     if not names and config and config.class_count:
         names = [str(index) for index in range(config.class_count)]
     layout = config.keypoints if config else None
+    keypoint_errors = [layout.error] if layout and layout.error else []
     by_image: dict[Path, ImageBoxes] = {}
     for path, image in images.items():
         if not image:
@@ -124,7 +125,7 @@ def _read_labels(
         if image in by_image:
             raise DataError(f"{path} is the second annotation of {image}")
         boxes = [
-            _parse_object(cells, f"{path}, line {n}", names, layout)
+            _parse_object(cells, f"{path}, line {n}", names, layout, keypoint_errors)
             for n, cells in cells_by_file.pop(path).items()
         ]
         by_image[image] = ImageBoxes(boxes)
@@ -134,7 +135,11 @@ def _read_labels(
     moved = describe_moved_paths(config, root) if config and splits else []
     annotations = BoxAnnotations("YOLO", by_image, label_files, names, splits, moved, other_files)
     if layout:
-        return annotations._replace(keypoint_names=layout.names, flip_indices=layout.flip_indices)
+        return annotations._replace(
+            keypoint_names=layout.names,
+            flip_indices=layout.flip_indices,
+            keypoint_error=next(iter(keypoint_errors), ""),
+        )
     return annotations
 
 
@@ -208,27 +213,37 @@ def _express_below(root: Path, path: Path) -> Path:
 
 
 def _parse_object(
-    cells: Sequence[str], location: str, names: Sequence[str], layout: KeypointLayout | None
+    cells: Sequence[str],
+    location: str,
+    names: Sequence[str],
+    layout: KeypointLayout | None,
+    keypoint_errors: list[str],
 ) -> Box:
-    """Parse a box and the keypoints that follow it, if there are any."""
-    if layout is None or len(cells) == _BOX_CELLS:
+    """Parse a box and any keypoints after it. A fault in those is added to `keypoint_errors`."""
+    if layout is None:
         return _parse_box(cells, location, names)
-    count = len(layout.names) * layout.values
+    box = _parse_box(cells[:_BOX_CELLS], location, names)
     values = cells[_BOX_CELLS:]
+    if keypoint_errors or not values:
+        return box
+    count = len(layout.names) * layout.values
     if len(values) not in (count, count + 1) or not all(map(is_number, values)):  # With a score.
-        raise DataError(
+        keypoint_errors.append(
             f"{location} has {len(values)} values after its box, but `kpt_shape` needs {count}"
         )
+        return box
     x, y, *rest = np.reshape(list(map(parse_number, values[:count])), (-1, layout.values)).T
     # Without visibilities, Ultralytics marks a missing keypoint by a negative position, or by 0 0.
     visibility = rest[0] if rest else VISIBLE * ((x >= 0) & (y >= 0) & (x + y > 0))
     keypoints = np.c_[y, x, visibility]
-    is_valid = (abs(keypoints[visibility > 0, :2] - 0.5) <= 1).all()
-    if not (is_valid and np.isfinite(keypoints).all() and (abs(visibility - 1) <= 1).all()):
-        raise DataError(
-            f"{location} needs keypoints from 0 to 1, not in pixels, and visibilities from 0 to 2"
+    is_near = (abs(keypoints[visibility > 0, :2] - 0.5) <= 1).all()
+    if not (is_near and np.isfinite(keypoints).all() and (abs(visibility - 1) <= 1).all()):
+        keypoint_errors.append(
+            f"{location} needs keypoints from 0 to 1 and visibilities from 0 to 2. If it has "
+            "those, `kpt_shape` is wrong"
         )
-    return _parse_box(cells[:_BOX_CELLS], location, names)._replace(keypoints=keypoints)
+        return box
+    return box._replace(keypoints=keypoints)
 
 
 def _parse_box(cells: Sequence[str], location: str, names: Sequence[str]) -> Box:

@@ -23,6 +23,7 @@ class KeypointLayout(NamedTuple):
     names: Sequence[str]
     values: int  # For each: x and y, and with 3 also its visibility.
     flip_indices: Sequence[int]
+    error: str = ""  # What is wrong with the YAML file's description of them.
 
 
 class YoloConfig(NamedTuple):
@@ -72,11 +73,13 @@ def _read_keypoints(path: Path, content: Mapping[str, Any]) -> KeypointLayout | 
         count, values = map(int, content["kpt_shape"])
         flip_indices = list(map(int, content.get("flip_idx") or ()))
     except (TypeError, ValueError):
-        raise DataError(f"{path}: `kpt_shape` and `flip_idx` must be lists of numbers") from None
+        return KeypointLayout([], 0, [], f"{path}: `kpt_shape` and `flip_idx` must list numbers")
     if not (0 < count <= MAX_KEYPOINTS and values in (2, 3)):
-        raise DataError(f"{path}: `kpt_shape` must be 1 to {MAX_KEYPOINTS:,} keypoints, and 2 or 3")
+        error = f"{path}: `kpt_shape` must be 1 to {MAX_KEYPOINTS:,} keypoints, and 2 or 3"
+        return KeypointLayout([], 0, [], error)
     if flip_indices and sorted(flip_indices) != list(range(count)):
-        raise DataError(f"{path}: `flip_idx` must have each of the {count} keypoints once")
+        error = f"{path}: `flip_idx` must have each of the {count} keypoints once"
+        return KeypointLayout([], 0, [], error)
     names = content.get("kpt_names")
     if isinstance(names, dict):  # By class.
         names = next(iter(names.values()), None)

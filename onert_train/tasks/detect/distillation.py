@@ -1,4 +1,4 @@
-"""Holds a detector's old classes to what it detected before training.
+"""Distillation that keeps a detector's old classes while it learns new ones.
 
 Shmelkov et al. 2017, "Incremental Learning of Object Detectors without Catastrophic Forgetting".
 """
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...analysis.detectors import NUM_BOX_COORDINATES, Detector
+from ...analysis.detectors import Detector
 from ...analysis.heads import find_class_heads
 from ...graph.ir import OMITTED
 from ...graph.ops import get_op_def
@@ -24,6 +24,7 @@ from .loss import DetectionLoss
 _BOX_WEIGHT = 4  # On the squared error of a box's corners, relative to its size.
 _MIN_SCORE = 0.05  # Of the detections that are held.
 _MIN_SIZE = 0.01
+_MAX_SLOPE = 0.25  # Of the sigmoid.
 
 
 def find_class_channels(
@@ -31,16 +32,14 @@ def find_class_channels(
 ) -> dict[int, Array]:
     """Return which channels score these classes, for the weights and the bias of each head.
 
-    If those trained, distillation would let the new class take over the old ones' features, and
-    make up for that on the training images alone.
+    They are frozen, since they would otherwise adapt to images that lack their objects. YOLOv5's
+    are not: they only choose among the classes, and so must learn to lose to the new ones.
     """
-    graph = state.graph
     if detector.objectness:
-        heads = [graph.producers[index] for index in detector.objectness.heads]
-        first_class = NUM_BOX_COORDINATES + 1
-    else:
-        heads, _ = find_class_heads(graph, detector)
-        first_class = detector.num_background
+        return {}
+    graph = state.graph
+    heads, _ = find_class_heads(graph, detector)
+    first_class = detector.num_background
     channels = {}
     for head in heads:
         count = state.report.shapes[head.outputs[0]][-1]
@@ -53,14 +52,14 @@ def find_class_channels(
     return channels
 
 
-class KeepingLoss(Loss):
+class DetectionDistillationLoss(Loss):
     """The squared error of some classes' logits and boxes, against those of a teacher.
 
     The outputs are the detector's `tensors`, and the targets are the teacher's.
     """
 
     name = "logits+boxes"
-    title = "KeepingLoss"
+    title = "DetectionDistillationLoss"
 
     def __init__(self, detection: DetectionLoss, decoder: BoxDecoder, kept: Sequence[int]) -> None:
         self._detection = detection
@@ -87,13 +86,13 @@ class KeepingLoss(Loss):
         logits = decoder.read_logits(outputs)
         old_logits = decoder.read_logits(targets)
         weights = np.zeros(logits.shape, logits.dtype)
-        if decoder.detector.objectness:  # Its classes mean something only where an object is.
-            weights[:, np.r_[0, 1 + self._kept]] = scores[:, None]
-        else:
-            weights[:, self._kept] = 1
-        # Only detections are held. Holding low scores low would suppress the old classes' features.
         old = logistic(old_logits)
-        weights *= old * (1 - old) * (old > _MIN_SCORE) / TOP_K_ANCHORS
+        if decoder.detector.objectness:  # Its classes mean something only where an object is.
+            weights[...] = scores[:, None] * (scores[:, None] > _MIN_SCORE) * _MAX_SLOPE
+        else:
+            # Only detections are held. Holding low scores low would suppress their features.
+            weights[:, self._kept] = (old * (1 - old) * (old > _MIN_SCORE))[:, self._kept]
+        weights /= TOP_K_ANCHORS
         divergences = (logits - old_logits) ** 2 / 2
         decoder.write_logit_gradient(gradients, weights * (logits - old_logits))
 
