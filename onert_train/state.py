@@ -190,6 +190,11 @@ class ModelState:
         """Whether the last layer was replaced or extended, and nothing has trained since."""
         return bool(self.new_head and not self.master_weights)
 
+    @property
+    def has_added_classes(self) -> bool:
+        """Whether `--add-classes` has extended the head since the file was read."""
+        return "add_classes" in self.edits
+
     def changed_tensors(self) -> list[int]:
         """Return the tensors that have been added or replaced since the file was read."""
         originals = self.file.graph.tensors

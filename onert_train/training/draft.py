@@ -39,7 +39,7 @@ class ModelDraft:
         self._initial_state = initial_state
         self._graph = trainable.graph
         self._weights = weights
-        is_extended = "add_classes" in initial_state.edits
+        is_extended = initial_state.has_added_classes
         self._has_new_head = initial_state.has_untrained_head and not is_extended
         self._range_groups = find_output_range_groups(self._graph, outputs, trainable.parameters)
         measured = (index for group in self._range_groups for index in group.measured)

@@ -53,34 +53,34 @@ def with_new_head(
         raise SettingsError(f"--num-classes must be 1 or more, not {num_classes}")
     names = default_class_names(num_classes)
     if not loss_at and (detector := find_detector(state)):
-        return _with_detector_classes(state, detector, names, seed, num_classes=num_classes)
+        return _with_detector_classes(state, detector, names, seed, keeps_classes=False)
     output = find_class_output(state, loss_at)
     graph = replace_head(state.graph, output, num_classes, seed)
     head, tail = find_head(graph, output)
-    edited = state.with_graph(graph, num_classes=num_classes)
-    return _record_new_head(edited, [head, *tail], output, names)
+    return _record_new_head(
+        state.with_graph(graph), [head, *tail], output, names, keeps_classes=False
+    )
 
 
 def _with_detector_classes(
-    state: ModelState, detector: Detector, names: Sequence[str], seed: int, **edit: object
+    state: ModelState, detector: Detector, names: Sequence[str], seed: int, keeps_classes: bool
 ) -> ModelState:
     if detector.is_end_to_end:  # It gets a new file, which must have the edits so far.
         state = reload_as_saved(state)
         detector = find_detector(state) or detector
-    state, heads = resize_detector_heads(state, detector, len(names), "add_classes" in edit, seed)
-    state = replace(state, edits={**state.edits, **edit})
+    state, heads = resize_detector_heads(state, detector, len(names), keeps_classes, seed)
     operations = [state.graph.producers[index] for index in heads]
-    return _record_new_head(state, operations, detector.class_output, names)
+    return _record_new_head(state, operations, detector.class_output, names, keeps_classes)
 
 
 def with_extended_head(state: ModelState, loss_at: str | None, names: Sequence[str]) -> ModelState:
     """Return the model with classes appended to its head. `names` has the old, then the new."""
     if not loss_at and (detector := find_detector(state)):
-        return _with_detector_classes(state, detector, names, 0, add_classes=True)
+        return _with_detector_classes(state, detector, names, 0, keeps_classes=True)
     output = find_class_output(state, loss_at)
-    edited = state.with_graph(extend_head(state.graph, output, len(names)), add_classes=True)
+    edited = state.with_graph(extend_head(state.graph, output, len(names)))
     head, tail = find_head(edited.graph, output)
-    return _record_new_head(edited, [head, *tail], output, names)
+    return _record_new_head(edited, [head, *tail], output, names, keeps_classes=True)
 
 
 def with_max_detections(
@@ -110,11 +110,22 @@ def list_stored_inputs(graph: Graph, operations: Sequence[Operation]) -> frozens
 
 
 def _record_new_head(
-    state: ModelState, operations: Sequence[Operation], output: int, names: Sequence[str]
+    state: ModelState,
+    operations: Sequence[Operation],
+    output: int,
+    names: Sequence[str],
+    keeps_classes: bool,
 ) -> ModelState:
     """Mark the inputs of `operations` as the new head, and reset the classes of `output`."""
+    edits = dict(state.edits)
+    if keeps_classes:
+        edits["add_classes"] = True
+    else:
+        edits.pop("add_classes", None)
+        edits["num_classes"] = len(names)
     return replace(
         state,
+        edits=edits,
         new_head=list_stored_inputs(state.graph, operations),
         class_names={**state.class_names, output: names},
         class_colours={**state.class_colours, output: ()},

@@ -39,7 +39,8 @@ def compare(
     count = len(new_results.sampler)
     if not np.array_equal(old_results.sampler.rows, new_results.sampler.rows):
         raise DataError(
-            "the models split the data into different samples, so they cannot be paired"
+            "the models split the data into different samples, such as images and crops, so they "
+            "cannot be paired"
         )
     old_evaluation = old_results.evaluate(np.arange(count))
     new_evaluation = new_results.evaluate(np.arange(count))

@@ -152,7 +152,7 @@ def find_absent_classes(
 ) -> list[int]:
     """Return the classes that the detector has learned, and of which the data has no box."""
     state = context.state
-    if state.new_head and "num_classes" in state.edits:
+    if state.new_head and "num_classes" in state.edits and not state.has_added_classes:
         return []
     present = encode_labels(boxes.labels, names).read_all()
     return list(np.setdiff1d(np.arange(detector.num_classes), present).tolist())

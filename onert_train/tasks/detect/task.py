@@ -143,7 +143,8 @@ def _require_boxes_and_detector(context: TaskContext) -> tuple[BoxColumn, Detect
         raise DataError(
             f"{boxes.origin} has boxes, but {context.state.name} is no detector of a known form: "
             "an SSD with its post-processing operator, one with MediaPipe's anchors in its "
-            "metadata, or a YOLO with one output of decoded boxes and classes"
+            "metadata, or a YOLO with one output of decoded boxes and classes. A segmenter needs "
+            "masks or polygons"
         )
     return boxes, detector
 

@@ -116,7 +116,7 @@ def _has_new_classes(
     student: ModelState, teacher: Teacher, label_objectives: Sequence[Objective]
 ) -> bool:
     """Return whether the student trains a new head, for other classes than the teacher's."""
-    if not (student.new_head and label_objectives) or "add_classes" in student.edits:
+    if not (student.new_head and label_objectives) or student.has_added_classes:
         return False
     student_names = {name.casefold() for name in label_objectives[0].class_names}
     for output in teacher.state.graph.outputs:

@@ -116,7 +116,7 @@ def make_mask_objective(
     has_colours = any(colour != NO_COLOUR for colour in classes.colours)
 
     loss = _choose_mask_loss(output, layout)
-    if context.state.new_head and "add_classes" in context.state.edits:
+    if context.state.new_head and context.state.has_added_classes:
         present = [
             classes.class_by_value.get(v) for v in list_present_values(masks, ignored_values)
         ]

@@ -46,7 +46,7 @@ def choose_run_settings(
     min_steps = 0
     if _has_new_head(setup):
         min_steps = constants.MIN_NEW_HEAD_STEPS
-    elif is_costly and "add_classes" not in setup.state.edits:
+    elif is_costly and not setup.state.has_added_classes:
         min_steps = constants.STEPS_TO_FIT
     chosen["epochs"] = max(config.epochs, math.ceil(min_steps / steps_per_epoch))
     return {
@@ -113,7 +113,7 @@ def is_transfer_learning(setup: TrainingSetup) -> bool:
 
 
 def _has_new_head(setup: TrainingSetup) -> bool:
-    return setup.state.has_untrained_head and "add_classes" not in setup.state.edits
+    return setup.state.has_untrained_head and not setup.state.has_added_classes
 
 
 def may_freeze(settings: Settings) -> bool:

@@ -61,7 +61,7 @@ class RangeObserver(Callback):
         )
         self._implied_activations = implied_activations(graph) if self._groups else {}
         # Data without some of the classes may lack the large values that those cause.
-        self._may_shrink = not (setup.keeps_absent_classes or "add_classes" in setup.state.edits)
+        self._may_shrink = not (setup.keeps_absent_classes or setup.state.has_added_classes)
         self._samples = setup.training.random_subset(
             _CALIBRATION_SAMPLES, seed + Subsample.RANGE_OBSERVER
         )

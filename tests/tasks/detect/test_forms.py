@@ -68,7 +68,6 @@ LEARNS_TOO_SLOWLY = pytest.mark.xfail(reason="the low learning rate gives an AP5
 def test_an_added_class_is_learned_and_the_unlabelled_old_ones_are_kept(dataset, tmp_path, name):
     model = (DETECTORS | FORMS)[name]()
     before = model.fit(dataset, SETTINGS).after.metrics["ap50"]
-    model = load(model.to_bytes())
     history = model.fit(write_scenes(tmp_path, (20, 230, 40)), add_classes=True)
     model = load(model.to_bytes())
     assert model.labels == ["blue", "red", "green"]

@@ -45,7 +45,13 @@ class BoxFormat(DataFormat):
     def read(self, data: DataPath) -> Splits:
         annotations = data.cached(self._read_path)
         assert annotations is not None
+        if data.hints.expected == "masks":
+            annotations = self.add_outlines(annotations)
         return make_box_splits(get_image_folder(data), annotations, data.hints.expected)
+
+    def add_outlines(self, annotations: BoxAnnotations) -> BoxAnnotations:
+        """Return the annotations with their polygons, if the format reads those only for masks."""
+        return annotations
 
     def _read_path(self, data: DataPath) -> BoxAnnotations | None:
         return self.read_annotations(get_image_folder(data))

@@ -23,6 +23,7 @@ from ...text_files import read_beginning, read_text
 from ...unsupported import require_no_unsupported_annotations
 from ..boxes import Box, BoxAnnotations, ImageBoxes, box_areas
 from ..folder import ImageFolder, ImageMatcher
+from ..shapes import make_polygon
 from .boxes import BoxFormat, make_box_splits
 
 _COCO_KEYS = ('"annotations"', '"images"', '"categories"')
@@ -55,7 +56,20 @@ class CocoFormat(BoxFormat):
             *leave_out(unlisted, f"not in {data.path.name}"),
         ]
         annotations = annotations._replace(splits={"train": images}, left_out=left_out)
+        if data.hints.expected == "masks":
+            annotations = self.add_outlines(annotations)
         return make_box_splits(ImageFolder(root, images), annotations, data.hints.expected)
+
+    def add_outlines(self, annotations: BoxAnnotations) -> BoxAnnotations:
+        segmentations = {
+            path: [entry.get("segmentation") for entry in iterate_json_list(path, "annotations")]
+            for path in annotations.files
+        }
+        by_image = {}
+        for image, (boxes, size) in annotations.by_image.items():
+            assert isinstance(boxes, _StoredBoxes)
+            by_image[image] = ImageBoxes(boxes.list_polygons(segmentations), size)
+        return annotations._replace(by_image=by_image)
 
     def read_annotations(self, folder: ImageFolder) -> BoxAnnotations | None:
         all_json = filter_by_suffix(folder.files, [".json"])
@@ -228,6 +242,24 @@ class _StoredBoxes:
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    def list_polygons(self, segmentations: Mapping[Path, Sequence[Any]]) -> list[Box]:
+        """Return a box for each polygon. A crowd, or an object without polygons, keeps its box."""
+        polygons = []
+        for row, box in zip(self._rows.tolist(), self, strict=True):
+            segmentation = segmentations[self._path][row]
+            if box.is_crowd or not segmentation:
+                polygons.append(box)
+                continue
+            try:
+                parts = [np.asarray_chkfinite(part, float).reshape(-1, 2) for part in segmentation]
+                polygons += [make_polygon(box.class_name, part, box.location) for part in parts]
+            except (TypeError, ValueError):
+                raise DataError(
+                    f"{box.location} has a segmentation that is no list of polygons. Export the "
+                    "masks as PNG files"
+                ) from None
+        return polygons
 
     def __iter__(self) -> Iterator[Box]:
         for row in self._rows.tolist():

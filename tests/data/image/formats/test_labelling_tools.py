@@ -11,6 +11,8 @@ from tests.builders.task_datasets import (
     SCENE_SIZE,
     draw_mask,
     generate_scenes,
+    to_coco_json,
+    write_detection_dataset,
     write_file,
     write_segmentation_dataset,
 )
@@ -84,6 +86,31 @@ def test_shapes_are_drawn_as_masks(tmp_path, tool):
         np.testing.assert_array_equal(
             masks.read_values(row, (HEIGHT, WIDTH), None) & 255, draw_mask(objects)
         )
+
+
+def test_cocos_polygons_are_drawn_as_masks(tmp_path):
+    content = json.loads(
+        to_coco_json({f"{i}.png": objects for i, (_, objects) in enumerate(SCENES)})
+    )
+    for annotation in content["annotations"]:
+        x, y, width, height = annotation["bbox"]
+        corners = [x, y, x + width, y, x + width, y + height, x, y + height]
+        annotation["segmentation"] = [corners[:6], corners[4:] + corners[:2]]  # Two triangles.
+    write_file(write_export(tmp_path, "coco") / "training/labels.json", json.dumps(content))
+    masks = Data.open(tmp_path).load("masks").first_target
+    for row, (_, objects) in enumerate(SCENES):
+        values = masks.read_values(row, (HEIGHT, WIDTH), None)
+        np.testing.assert_array_equal(values & 255, draw_mask(objects))
+
+
+def test_other_formats_are_not_taken_for_labelme(tmp_path):
+    root = write_detection_dataset(tmp_path / "coco", "roboflow coco", (3,))
+    path = root / "train/_annotations.coco.json"
+    path.write_text(json.dumps({"info": {"description": "shapes"}} | json.loads(path.read_text())))
+    assert Data.open(root).load("boxes").first_target.format_name == "COCO"
+    root = write_detection_dataset(tmp_path / "yolo", "yolo", (1,))
+    write_file(root / "images/train/t00.json", json.dumps({"shapes": []}))
+    assert Data.open(root).load("boxes").first_target.format_name == "YOLO"
 
 
 def test_edge_impulses_classes_and_splits_are_read(tmp_path):
