@@ -208,8 +208,6 @@ class Settings:
     def _check_combinations(self) -> None:
         if self.num_classes and self.add_classes:
             raise SettingsError("--num-classes and --add-classes exclude each other")
-        if self.num_keypoints and self.task not in (None, "keypoints"):
-            raise SettingsError(f"--num-keypoints does not go with --task {self.task}")
         if self.momentum and self.optimizer != "sgd":
             raise SettingsError("--momentum goes with --optimizer sgd")
         if self.per_tensor and self.quantize not in ("int8", "int8-weights"):

@@ -63,8 +63,9 @@ def test_a_task_is_named_only_in_its_package_and_the_registry():
     for task_name in list_task_names():
         folder = get_package(task_name).removeprefix("onert_train.").replace(".", "/") + "/"
         outside = {m for m in find_modules_with_strings({task_name}) if not m.startswith(folder)}
-        # Ultralytics' metadata uses two of the same words for its own tasks.
-        assert outside - {"circle/ultralytics.py"} == {"tasks/registry.py"}, task_name
+        # Ultralytics' metadata and COCO's JSON use some of the same words.
+        formats = {"circle/ultralytics.py", "data/image/formats/coco.py", "console/label_files.py"}
+        assert outside - formats == {"tasks/registry.py"}, task_name
 
 
 def test_the_import_contract_covers_every_task():

@@ -19,7 +19,7 @@ import numpy as np
 
 from ..graph.ir import Graph, Operation, Tensor
 from ..graph.ops import find_op_def, get_op_def
-from ..graph.ops.activations import Softmax
+from ..graph.ops.activations import Softmax, computes_log_magnitude
 from ..graph.ops.base import ParameterRole, ValueEffect, find_stored_tensor
 from ..graph.storage import can_slice_rows, real_values, slice_rows
 from ..graph.traversal import execution_order
@@ -246,16 +246,16 @@ class _Dataflow:
             self._latest_layer.update(dict.fromkeys(outputs, max(layers)))
 
     def _feeds_log_magnitude(self, layer: Operation) -> bool:
-        """Return whether a layer's results go through an Abs and then a Log, as a spectrum does."""
-        kinds = []
+        """Return whether a layer's results reach the next layer through an Abs and a Log."""
+        between: list[Operation] = []
         consumers = self._graph.consumers[layer.outputs[0]]
-        while len(consumers) == 1 and not get_op_def(consumers[0][0]).has_weights:
+        while len(consumers) == 1:
             ((operation, _),) = consumers
-            if operation.kind == "LOG":
-                return "ABS" in kinds
+            if get_op_def(operation).has_weights:
+                return computes_log_magnitude(between)
             if not operation.outputs or operation.within is not None:
                 break
-            kinds.append(operation.kind)
+            between.append(operation)
             consumers = self._graph.consumers[operation.outputs[0]]
         return False
 

@@ -17,7 +17,7 @@ from ..compiler.lowering import lower
 from ..graph.ir import Graph, Operation
 from ..graph.ops import get_op_def
 from ..graph.ops.activations import Softmax
-from ..graph.ops.base import ValueEffect
+from ..graph.ops.base import Decision, ValueEffect
 from ..graph.ops.detection import NMSConfig
 from ..graph.ops.joining import Concatenation
 from ..graph.traversal import execution_order, upstream_of
@@ -105,7 +105,9 @@ def _match_end_to_end(state: ModelState) -> Detector | None:
     (output,) = graph.outputs
     _, count, values = state.report.shapes[output]
     tail = _yolo_decoding_operations(graph, output)
-    if values != _SELECTED_VALUES or not any(op.kind == "TOPK_V2" for op in tail):
+    if values != _SELECTED_VALUES or not any(
+        get_op_def(op).decision is Decision.ARGMAX for op in tail
+    ):
         return None
     for operation in sorted(tail, key=lambda operation: operation.index):
         tensor = operation.outputs[0]

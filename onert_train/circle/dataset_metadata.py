@@ -111,8 +111,8 @@ def read_dataset_metadata(source: ModelFile) -> DatasetMetadata:
                 labels[index] = list(map(str, record["labels"]))
             if record and "colours" in record:
                 colours[index] = list(map(int, record["colours"]))
-            if record and "keypoints" in record:
-                keypoints[index] = list(map(str, record["keypoints"]))
+            if record and "keypoint_names" in record:
+                keypoints[index] = list(map(str, record["keypoint_names"]))
     except _DECODING_ERRORS:
         raise ModelError(f"its metadata {_ENTRY_NAME} is damaged") from None
     return DatasetMetadata(preprocessing, labels, colours, keypoints)
@@ -198,7 +198,7 @@ def build_dataset_metadata(source: ModelFile, info: DatasetMetadata) -> dict[str
         if index in info.colours:
             record["colours"] = info.colours[index]
         if index in info.keypoints:
-            record["keypoints"] = info.keypoints[index]
+            record["keypoint_names"] = info.keypoints[index]
         output_records.append(record or None)
     stored = {"format": _FORMAT_VERSION, "inputs": input_records, "outputs": output_records}
     return {_ENTRY_NAME: json.dumps(stored).encode()}

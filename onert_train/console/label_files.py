@@ -18,7 +18,7 @@ from ..data.image.mask_values import VOID_INDEX
 from ..errors import SettingsError, WriteError, import_extra
 from ..files import make_folder, write_file
 from ..kernels.arrays import Array
-from ..tasks.prediction import Prediction, PredictionBatch, PredictionFormat
+from ..tasks.prediction import LabelKind, Prediction, PredictionBatch, PredictionFormat
 
 _MIN_KEYPOINT_SCORE = 0.3
 
@@ -26,7 +26,7 @@ _MIN_KEYPOINT_SCORE = 0.3
 class LabelWriter:
     """Writes each image and its labels. A subclass implements `_write_labels` and `finish`."""
 
-    tasks: Sequence[str]  # Those whose predictions the format can hold.
+    label_kind: LabelKind  # Of the predictions that the format can hold.
 
     def __init__(self, folder: Path, images: Sequence[Path]) -> None:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -38,7 +38,7 @@ class LabelWriter:
 
     def add(self, batch: PredictionBatch) -> None:
         predictions = batch.predictions
-        if not predictions.format or predictions.format.task_name not in self.tasks:
+        if not predictions.format or predictions.format.label_kind != self.label_kind:
             raise SettingsError(
                 "--format yolo and coco are for detectors and keypoint models, and --format png "
                 "is for segmenters"
@@ -105,7 +105,7 @@ def _list_objects(
 
 
 class _YoloWriter(LabelWriter):
-    tasks = ("detect", "keypoints")
+    label_kind = "objects"
 
     def _write_labels(self, name: Path, size: tuple[int, int], found: Sequence[Prediction]) -> None:
         lines = []
@@ -128,7 +128,7 @@ class _YoloWriter(LabelWriter):
 
 
 class _CocoWriter(LabelWriter):
-    tasks = ("detect", "keypoints")
+    label_kind = "objects"
 
     def __init__(self, folder: Path, images: Sequence[Path]) -> None:
         super().__init__(folder, images)
@@ -172,7 +172,7 @@ class _CocoWriter(LabelWriter):
 class _MaskWriter(LabelWriter):
     """Writes class indices at the image's size, with a palette so that a viewer shows them."""
 
-    tasks = ("segment",)
+    label_kind = "masks"
 
     def _write_labels(self, name: Path, size: tuple[int, int], found: Sequence[Prediction]) -> None:
         if len(self._format.class_names) > VOID_INDEX:

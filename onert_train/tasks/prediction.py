@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, Literal, NamedTuple, Protocol
 
 from ..data.feed import Feed
 from ..data.ports import Ports
@@ -10,6 +10,7 @@ from ..kernels.arrays import Array
 from .outputs.activations import OutputHead
 from .outputs.class_names import make_label_count_error
 
+LabelKind = Literal["objects", "masks"]
 PixelBox = tuple[float, float, float, float]
 """The left, top, right and bottom edges, in pixels."""
 
@@ -58,7 +59,8 @@ class PredictionFormat:
     task_name: ClassVar[str]
     screen_columns: ClassVar[Sequence[str]]  # A title that starts with > is aligned right.
     file_columns: Sequence[str]
-    # All of the model's classes and keypoints, if the predictions can be saved as labels.
+    # If the predictions can be saved as labels: their kind, and all classes and keypoints.
+    label_kind: ClassVar[LabelKind | None] = None
     class_names: Sequence[str] = ()
     keypoint_names: Sequence[str] = ()
     # Whether files also hold the raw outputs. They then have a single row for each sample.

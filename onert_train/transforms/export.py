@@ -23,7 +23,7 @@ from ..circle.packages import (
     write_package,
 )
 from ..circle.writer import write_model
-from ..errors import ModelError, WriteError
+from ..errors import ModelError, SettingsError, WriteError
 from ..files import PathLike, check_writable, write_file
 from ..graph.ir import Graph
 from ..graph.write_back import write_back_edits
@@ -82,6 +82,14 @@ def reload_model(state: ModelState, chunks: list[Chunk]) -> ModelState:
     # The new file is the result of dequantizing, so that edit must not be applied again on writing.
     edits = {option: value for option, value in state.edits.items() if option != "dequantize"}
     return replace(ModelState.read(state.name, memoryview(data), state.package), edits=edits)
+
+
+def reload_with_operators(state: ModelState, graph: Graph) -> ModelState:
+    """Return the model with the tensors and operators of `graph`, read back from a new file."""
+    if len(state.file.subgraphs) > 1:
+        raise SettingsError(f"{state.name} has several subgraphs, so its heads cannot change")
+    subgraph = replace(state.file.subgraphs[0], tensors=graph.tensors, operations=graph.operations)
+    return reload_model(state, write_model(state.file, [subgraph]))
 
 
 def reload_as_saved(state: ModelState) -> ModelState:

@@ -341,6 +341,12 @@ def make_softmax_operation(index: int, logits: int, output: int) -> Operation:
     return Operation(index, "SOFTMAX", (logits,), (output,), {"beta": 1.0})
 
 
+def computes_log_magnitude(chain: list[Operation]) -> bool:
+    """Return whether a chain of operators has an Abs, and after that a Log."""
+    kinds = [operation.kind for operation in chain]
+    return "ABS" in kinds and "LOG" in kinds[kinds.index("ABS") :]
+
+
 def make_logistic_operation(index: int, logits: int, output: int) -> Operation:
     """Return a new LOGISTIC for a graph edit."""
     return Operation(index, "LOGISTIC", (logits,), (output,), {})

@@ -79,6 +79,7 @@ class BoxFormat(PredictionFormat):
     """Shows detections as table rows, and draws their boxes on the image."""
 
     task_name = "detect"
+    label_kind = "objects"
     screen_columns: ClassVar[Sequence[str]] = (
         "Class",
         ">Score",

@@ -13,14 +13,14 @@ from ...analysis.detectors import find_layers_before
 from ...analysis.heads import list_operations_between
 from ...data.image.boxes import CORNERS
 from ...graph.ir import Graph, Operation
+from ...graph.tail_builder import TailBuilder
 from ...graph.traversal import downstream_of
 from ...kernels.arrays import Array, Shape
 from ...kernels.special import logistic
 from ...state import ModelState
-from ...transforms.export import reload_as_saved
+from ...transforms.export import reload_as_saved, reload_with_operators
 from ...transforms.graph_editor import GraphEditor
 from ...transforms.head.channels import ChannelMap, TailResizer, map_channels, remap_heads
-from ...transforms.head.tail_builder import TailBuilder
 from .base import SingleObjectModel, average_keypoints, compute_distance_loss
 
 _PEAK_WIDTH = 1 / 32  # The standard deviation of a keypoint's peak, as a share of the map's side.
@@ -251,4 +251,4 @@ def _rebuild_decoding(
     )
     scores = tail.gather(tail.reshape(heat, area * count, 1), peaks)
     result = tail.add("CONCATENATION", scaled, scores, shape=(count, 3), axis=1)
-    return tail.finish(state, result, (1, 1, count, 3))
+    return reload_with_operators(state, tail.finish(result, (1, 1, count, 3)))

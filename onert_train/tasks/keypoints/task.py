@@ -48,6 +48,8 @@ class KeypointTask(StandardTask):
 
     def _is_for_keypoints(self, model: ModelInfo, settings: Settings) -> bool:
         """Return whether the user, the model's file or its structure says so."""
+        if settings.num_keypoints and settings.task not in (None, self.name):
+            raise SettingsError(f"--num-keypoints does not go with --task {settings.task}")
         if settings.task or settings.num_keypoints:
             return settings.task in (None, self.name)
         state = model.state

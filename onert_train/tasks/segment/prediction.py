@@ -107,6 +107,7 @@ class MaskPredictionFormat(PredictionFormat):
     """Shows the fraction of the image that each class covers, and draws the masks."""
 
     task_name = "segment"
+    label_kind = "masks"
     screen_columns = ("Classes by their share",)
     file_columns = ("label", "share")
 

@@ -8,17 +8,16 @@ import numpy as np
 from ...analysis.class_axis import ClassAxisTracker
 from ...analysis.detectors import NUM_BOX_COORDINATES, Detector, find_last_layers
 from ...analysis.heads import find_class_heads, list_operations_between
+from ...graph.box_selection import find_output_factors, rebuild_box_selection
 from ...graph.ir import Graph, Operation
 from ...graph.ops import get_op_def
 from ...graph.ops.activations import Softmax
-from ...graph.storage import real_values
-from ...graph.traversal import downstream_of
 from ...state import ModelState
+from ..export import reload_with_operators
 from ..graph_editor import GraphEditor
 from .channels import ChannelMap, map_channels, remap_heads
 from .replace import check_shapes, replace_layers
 from .resize import resize_class_axis
-from .tail_builder import TailBuilder
 
 # Nearly all anchors see no object, so each class starts at a probability of 1%, as in Lin et al.
 # 2017, "Focal Loss for Dense Object Detection".
@@ -35,7 +34,11 @@ def resize_detector_heads(
         graph, heads = _resize_class_heads(state, detector, num_classes, keeps_classes, seed)
     outputs = [head.outputs[0] for head in heads]
     if detector.is_end_to_end:
-        return _rebuild_selection(state, graph, detector, num_classes), outputs
+        factors = find_output_factors(state.graph, state.report.shapes, detector.boxes)
+        num_anchors = len(detector.anchors)
+        count = min(detector.nms.max_detections, num_anchors)
+        graph = rebuild_box_selection(graph, detector.boxes, num_anchors, count, factors)
+        return reload_with_operators(state, graph), outputs
     return state.with_graph(graph), outputs
 
 
@@ -91,54 +94,3 @@ def _resize_with_objectness(
         maps[head] = ChannelMap(np.kron(np.eye(repeats), weights), np.tile(bias, repeats))
     tail = list_operations_between(graph, heads, graph.outputs)
     return remap_heads(graph, state.report.shapes, maps, tail), heads
-
-
-def _rebuild_selection(
-    state: ModelState, graph: Graph, detector: Detector, num_classes: int
-) -> ModelState:
-    """Return `graph` with new operators that select the pairs of box and class that score best."""
-    num_anchors = len(detector.anchors)
-    count = min(detector.nms.max_detections, num_anchors)
-    width = NUM_BOX_COORDINATES + num_classes
-    tail = TailBuilder(graph, [detector.boxes])
-    rows = tail.reshape(detector.boxes, *graph.tensors[detector.boxes].shape[1:])
-    if graph.tensors[detector.boxes].shape[1:] != (num_anchors, width):
-        order = tail.add_constant([1, 0], np.int32)
-        rows = tail.add("TRANSPOSE", rows, order, shape=(num_anchors, width))
-
-    def take_columns(start: int, size: int) -> int:
-        bounds = [tail.add_constant(v, np.int32) for v in ([0, start], [num_anchors, size])]
-        return tail.add("SLICE", rows, *bounds, shape=(num_anchors, size))
-
-    scores = tail.reshape(take_columns(NUM_BOX_COORDINATES, num_classes), num_anchors * num_classes)
-    best = tail.add_tensor((count,), np.float32), tail.add_tensor((count,), np.int32)
-    tail.add_operation("TOPK_V2", [scores, tail.add_constant(count, np.int32)], best)
-    divisor = tail.add_constant([num_classes], np.int32)
-    anchors = tail.add("FLOOR_DIV", best[1], divisor, shape=(count,), dtype=np.int32)
-    indices = tail.add("FLOOR_MOD", best[1], divisor, shape=(count,), dtype=np.int32)
-    parts = [
-        tail.gather(take_columns(0, NUM_BOX_COORDINATES), anchors),
-        tail.reshape(best[0], count, 1),
-        tail.reshape(tail.add("CAST", indices, shape=(count,)), count, 1),
-    ]
-    shape = (count, NUM_BOX_COORDINATES + 2)
-    result = tail.add("CONCATENATION", *parts, shape=shape, axis=1)
-    factors = _find_output_factors(state, detector)
-    if (factors != 1).any():
-        result = tail.add("MUL", result, tail.add_constant(factors), shape=shape)
-    return tail.finish(state, result, (1, *shape))
-
-
-def _find_output_factors(state: ModelState, detector: Detector) -> np.ndarray:
-    """Return the factor on each output column, by which some models normalize their boxes."""
-    graph = state.graph
-    factors = np.ones(NUM_BOX_COORDINATES + 2)
-    for index in downstream_of(graph, [detector.boxes]):
-        operation = graph.producers[index]
-        width = state.report.shapes[index][-1]
-        if operation.kind in ("MUL", "DIV") and width in (NUM_BOX_COORDINATES, len(factors)):
-            constant = graph.tensors[operation.inputs[1]]
-            if constant.data is not None and constant.is_real:
-                values = np.resize(real_values(constant), width)
-                factors[:width] *= values if operation.kind == "MUL" else 1 / values
-    return factors

@@ -104,6 +104,7 @@ OPTIONAL_SETTINGS = {
     "max_size",
     "memory_budget",
     "num_classes",
+    "num_keypoints",
     "prune",
     "quantize",
     "signature",

@@ -11,13 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ...circle.writer import write_model
-from ...errors import SettingsError
-from ...graph.ir import Graph, Operation, Tensor
-from ...graph.traversal import operations_for
-from ...kernels.arrays import Shape
-from ...state import ModelState
-from ..export import reload_model
+from ..kernels.arrays import Shape
+from .ir import Graph, Operation, Tensor
+from .traversal import operations_for
 
 
 class TailBuilder:
@@ -65,10 +61,8 @@ class TailBuilder:
         shape = (*self._tensors[indices].shape, *rows.shape[1:])
         return self.add("GATHER", table, indices, shape=shape, dtype=rows.dtype)
 
-    def finish(self, state: ModelState, result: int, shape: Shape) -> ModelState:
-        """Return the model whose output is `result` in this shape, read back from a new file."""
-        if len(state.file.subgraphs) > 1:
-            raise SettingsError(f"{state.name} has several subgraphs, so its heads cannot change")
+    def finish(self, result: int, shape: Shape) -> Graph:
+        """Return a graph to write to a file, whose output is `result` in this shape."""
         # The output tensor keeps its index and name, since signatures and metadata refer to it.
         (output,) = self._graph.outputs
         self._tensors[output] = replace(self._tensors[output], shape=shape, signature=None)
@@ -76,9 +70,5 @@ class TailBuilder:
             self.add_operation("QUANTIZE", [self.reshape(result, *shape)], [output])
         else:
             self.add_operation("RESHAPE", [result, self.add_constant(shape, np.int32)], [output])
-        subgraph = replace(
-            state.file.subgraphs[0],
-            tensors=tuple(self._tensors),
-            operations=tuple(self._operations),
-        )
-        return reload_model(state, write_model(state.file, [subgraph]))
+        graph = self._graph
+        return Graph(tuple(self._tensors), tuple(self._operations), graph.inputs, graph.outputs)
