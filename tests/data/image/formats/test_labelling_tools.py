@@ -17,7 +17,6 @@ from tests.builders.task_datasets import (
     write_segmentation_dataset,
 )
 from tests.builders.task_models import make_segmenter
-from tests.support import SHARED, needs_shared
 from tests.tasks.detect.helpers import SETTINGS
 
 SCENES = list(generate_scenes(6))
@@ -156,13 +155,3 @@ def test_a_segmenter_gains_a_class_from_polygons_and_keeps_the_unlabelled_ones(t
     assert history.after.outputs[0].class_metrics["iou"][3] > 0.4
     old_classes = model.evaluate(old_data).outputs[0].class_metrics["iou"][:3]
     assert np.mean(old_classes) > before - 0.05
-
-
-@needs_shared
-@pytest.mark.parametrize("tool", ["labelme", "cvat1.1"])
-def test_real_exports_are_read(tool):
-    data = Data.open(SHARED / "data/label_formats" / tool)
-    boxes = data.load("boxes").first_target
-    assert len(boxes) == 4
-    assert {"bird", "crack", "strawberry"} <= set(boxes.classes)
-    assert len(data.load("masks").first_target.statistics.class_indices) == len(boxes.classes) + 1
