@@ -149,6 +149,10 @@ class Objective:
         """Return the classes that no sample has, and that the loss would therefore suppress."""
         return []
 
+    def detect_absent_classes(self, outputs: Sequence[Array], target: Array) -> dict[str, bool]:
+        """Return by name whether one sample's outputs show each class that has no labels."""
+        return {}
+
     def make_distillation_loss(self) -> Loss | None:
         """Return a distillation loss of its own that keeps the absent classes, if it has one.
 

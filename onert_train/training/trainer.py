@@ -7,8 +7,8 @@ model.
 
 import math
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -85,6 +85,7 @@ class Trainer:
             trainable, state.master_weights, config.seed, np.dtype(float_type), backend
         )
         state.release_mapped_pages()
+        self._frozen_channels = self._list_frozen_channels()
         self.draft = ModelDraft(task.annotate(state), trainable, self.weights, task.outputs)
         # The scales and zero points that training has changed.
         self.quantization: QuantizationOverrides = {}
@@ -217,7 +218,8 @@ class Trainer:
                 sampler, batch, scoring, factors, self.profiler
             )
             self.weights.mask_sparse_gradient(gradient)
-            self._mask_frozen_channels(gradient)
+            for place, is_frozen in self._frozen_channels:
+                gradient[place].reshape(len(is_frozen), -1)[is_frozen] = 0
             scoring.accumulate(sums, results, sample_weights)
         # `results` has an array for each loss, and then any extra outputs.
         self.range_extents = results[len(factors) :]
@@ -225,11 +227,26 @@ class Trainer:
         self._cluster.all_reduce(sums)
         return gradient, sums
 
-    def _mask_frozen_channels(self, gradient: Array) -> None:
-        for objective in self.setup.task.objectives:
-            for tensor, is_frozen in objective.frozen_channels.items():
-                if tensor in self.weights.slices and tensor not in self.setup.trainable.lora_ranks:
-                    gradient[self.weights.slices[tensor]].reshape(len(is_frozen), -1)[is_frozen] = 0
+    def _list_frozen_channels(self) -> list[tuple[slice, Array]]:
+        """Return the places in the flat weights of layers with frozen filters, and their masks."""
+        return [
+            (self.weights.slices[tensor], is_frozen)
+            for objective in self.setup.task.objectives
+            for tensor, is_frozen in objective.frozen_channels.items()
+            if tensor in self.weights.slices and tensor not in self.setup.trainable.lora_ranks
+        ]
+
+    @contextmanager
+    def _keep_frozen_channels(self) -> Iterator[None]:
+        """Undo an update's changes to frozen filters. Weight decay needs no gradient."""
+        layers = [
+            (self.weights.flat[place].reshape(len(is_frozen), -1), is_frozen)
+            for place, is_frozen in self._frozen_channels
+        ]
+        saved = [filters[is_frozen] for filters, is_frozen in layers]
+        yield
+        for (filters, is_frozen), values in zip(layers, saved, strict=True):
+            filters[is_frozen] = values
 
     def step(self, sampler: Sampler, rows: Array, learning_rate: float) -> Array:
         """Make one update. Return the sums of losses and metrics from before it."""
@@ -250,7 +267,10 @@ class Trainer:
             )
             self.optimizer.add_penalty(gradient)
             self.centering.center_gradient(gradient)
-            with self.centering.use_centered_biases(self.weights.flat):
+            with (
+                self._keep_frozen_channels(),
+                self.centering.use_centered_biases(self.weights.flat),
+            ):
                 self.executable.for_each_weight_slice(update)
             self.mark_weights_changed()
         if self.profiler:

@@ -9,13 +9,13 @@ from ...analysis.detectors import Detector, find_head_and_decode_operators
 from ...circle.metadata_reader import default_class_names, has_class_names
 from ...data.columns import Column
 from ...data.feed import Feed
-from ...data.image.boxes import BoxColumn, BoxFeed
+from ...data.image.boxes import CLASS, CORNERS, BoxColumn, BoxFeed
 from ...data.image.column import find_image_layout
 from ...data.image.feed import get_framing
 from ...data.labels import encode_labels, find_class_names
 from ...data.sampler import Sampler
 from ...errors import DataError
-from ...kernels.arrays import Shape
+from ...kernels.arrays import Array, Shape
 from ...state import ModelState
 from ..base import TaskContext
 from ..losses.base import Loss
@@ -31,11 +31,13 @@ from ..outputs.class_names import (
 from ..outputs.description import OutputInfo
 from .decoding import BoxDecoder
 from .distillation import DetectionDistillationLoss, find_class_channels
+from .geometry import pairwise_intersection
 from .loss import DetectionLoss
 from .metrics import DEFAULT_MIN_SCORE, AveragePrecision, DetectionErrorAnalyzer
 from .objectness import ObjectnessDecoder
 
 _MIN_GENERAL_CLASSES = 20
+_MIN_MARGIN = 0.3  # By which a class must lead the next, to count as found without a label.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -59,6 +61,16 @@ class DetectionObjective(Objective):
         """Whether the data has no objects, or the model has features for nearly any object."""
         is_general = len(self.absent_classes) >= _MIN_GENERAL_CLASSES
         return (self.keeps_absent and is_general) or not self.has_objects
+
+    def detect_absent_classes(self, outputs: Sequence[Array], target: Array) -> dict[str, bool]:
+        scores = self.decoder.read_scores(outputs, are_logits=True)
+        runner_up, best = np.sort(scores, axis=1)[:, -2:].T
+        anchors = np.flatnonzero(best - runner_up >= _MIN_MARGIN)
+        boxes, _ = self.decoder.decode_boxes(outputs[0], anchors)
+        # A labelled object is of a new class, whatever the model takes it for.
+        overlaps = pairwise_intersection(boxes, target[target[:, CLASS] >= 0][:, CORNERS])
+        found = scores[anchors[~overlaps.any(axis=1)]].argmax(axis=1)
+        return {self.class_names[index]: index in found for index in self.absent_classes}
 
     def make_distillation_loss(self) -> Loss | None:
         if not self.keeps_absent:

@@ -29,6 +29,7 @@ from . import constants
 from .backbone import count_layers, is_pretrained
 from .head_stage import HeadStage, count_head_epochs, has_free_head, must_prepare_new_head
 from .lr_finder import LRFinder
+from .rehearsal import choose_added_classes_factor
 from .run_settings import can_center_steps, count_labels
 
 
@@ -195,7 +196,7 @@ def _compute_centered_lr(run: Run) -> float:
     if run.setup.task.defaults.is_dense:
         full_lr *= constants.DENSE_LR_FACTOR
     if run.setup.task.objectives[0].may_forget:
-        full_lr *= constants.ADDED_CLASSES_LR_FACTOR
+        full_lr *= choose_added_classes_factor(run)
     return full_lr * math.sqrt(length_factor * batch_factor)
 
 

@@ -8,7 +8,7 @@ import pytest
 from onert_train import Settings, load
 from tests.builders.keypoint_models import make_end_to_end_yolo, make_yolov5
 from tests.builders.task_datasets import generate_scenes, to_yolo_text, write_file
-from tests.support import assert_close, run_litert
+from tests.support import Recorder, assert_close, run_litert
 from tests.tasks.detect.helpers import DETECTORS, SETTINGS
 
 FORMS = {
@@ -74,6 +74,29 @@ def test_an_added_class_is_learned_and_the_unlabelled_old_ones_are_kept(dataset,
     assert history.after.metrics["ap50"] > 0.4
     assert model.evaluate(dataset).metrics["ap50"] > before - 0.1
     run_litert(model.to_bytes(), [X])
+
+
+def test_old_images_without_labels_let_a_small_detector_learn_faster(dataset, tmp_path):
+    model = DETECTORS["yolo"]()
+    before = model.fit(dataset, SETTINGS).after.metrics["ap50"]
+    write_scenes(tmp_path, (20, 230, 40))
+    notes = Recorder()
+    load(model.to_bytes()).fit(tmp_path, add_classes=True, observer=notes)
+    assert notes.said("hardly show the old classes")
+
+    for row, (image, _) in enumerate(generate_scenes(24, seed=11)):
+        write_file(tmp_path / "train" / f"old{row}.png", image)
+        write_file(tmp_path / "train" / f"old{row}.txt", "")
+    assert model.fit(tmp_path, add_classes=True).after.metrics["ap50"] > 0.4
+    assert model.evaluate(dataset).metrics["ap50"] > before - 0.1
+
+
+def test_weight_decay_leaves_the_old_classes_filters_alone(dataset, tmp_path):
+    model = DETECTORS["yolo"]()
+    model.fit(dataset, SETTINGS)
+    before = model.predict(X)[0]
+    model.fit(write_scenes(tmp_path, (20, 230, 40)), add_classes=True, train_last=1, weight_decay=1)
+    assert_close(model.predict(X)[0][:, 4:6], before[:, 4:6], 1e-6)
 
 
 def test_images_without_objects_teach_false_alarms_and_cost_no_class(dataset, tmp_path):
