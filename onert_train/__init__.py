@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from .diagnostics.targets.check import TargetReport
     from .history import History
     from .model import Model, Stepper, TensorInfo, load
-    from .settings import Settings
+    from .settings import BatchLoss, Settings
     from .starters.registry import new
     from .tasks.metrics.results import Evaluation
     from .training.results import Epoch, Observer, RunInfo
@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = [
     "Audit",
+    "BatchLoss",
     "BudgetError",
     "CheckpointError",
     "Comparison",
@@ -72,6 +73,7 @@ __all__ = [
 # These names are imported on first use, so that `onert-train --help` does not wait for NumPy.
 _MODULE_BY_NAME = {
     "Audit": ".diagnostics.audit.results",
+    "BatchLoss": ".settings",
     "Comparison": ".diagnostics.compare.results",
     "Costs": ".analysis.costs",
     "TargetReport": ".diagnostics.targets.check",

@@ -239,6 +239,7 @@ class Model:
         *,
         min_score: float | None = None,
         max_tokens: int | None = None,
+        timeline: bool = False,
         **options: Any,
     ) -> Predictions:
         """Run the model, and return a list with one array per output and the samples on axis 0.
@@ -246,12 +247,14 @@ class Model:
         `data` may also be arrays, texts, Pillow images, uint8 RGB frames of any size, or paths of
         images, audio files and folders. Quantized outputs are dequantized. The list has two more
         attributes: `samples`, the file name or text of each sample, and `answers`, its predicted
-        classes, boxes, masks or text. Classes and boxes below `min_score` are omitted.
+        classes, boxes, masks or text. Classes and boxes below `min_score` are omitted. With
+        `timeline`, the answers are each recording's events, and there are no arrays.
         """
         graph = self._live.state.graph
         data = to_prediction_data(data, [graph.tensors[index] for index in graph.inputs])
         data, settings, observer = normalize_arguments("predict", data, settings, observer, options)
-        context = self._make_context(data, settings, observer, "predict", min_score)
+        purpose: Purpose = "timeline" if timeline else "predict"
+        context = self._make_context(data, settings, observer, purpose, min_score)
         return predict(replace(context, max_tokens=max_tokens), observer)
 
     def _make_context(

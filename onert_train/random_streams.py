@@ -20,6 +20,7 @@ class Stream(IntEnum):
     HARD_NEGATIVES = 11
     BOOTSTRAP = 12
     AUDIT = 13
+    AUDIO_MIXING = 14
 
 
 class Subsample(IntEnum):

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, NoReturn, get_args
 
@@ -27,6 +28,7 @@ InputRange = Literal["0..1", "-1..1", "0..255", "imagenet"]
 ResizeMode = Literal["stretch", "letterbox", "crop"]
 TargetName = Literal["litert", "onert", "tflite-micro", "ethos-u"]
 IOType = Literal["float32", "int8", "uint8"]
+FrontendName = Literal["mfcc", "micro", "micro-10ms", "micro-20ms"]
 Interpolation = Literal["bilinear", "antialias"]
 
 INPUT_RANGES: Mapping[str, tuple[Sequence[float], Sequence[float]]] = {
@@ -48,6 +50,20 @@ MAX_INPUT_SIDE = 4096
 DEFAULT_EPOCHS = 5
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_MAX_DROP = 2.0  # In points, for `compare`.
+
+
+@dataclass(frozen=True)
+class BatchLoss:
+    """A loss function that compares the samples of a batch, such as a contrastive loss.
+
+    `func(outputs, targets)` gets the whole batch. It returns one number, and a list with that
+    number's gradient for each output.
+    """
+
+    func: LossFunction
+
+    def __call__(self, outputs: list[Any], targets: list[Any]) -> tuple[Any, Sequence[Any]]:
+        return self.func(outputs, targets)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -322,7 +338,8 @@ def _to_json_value(value: Any) -> Any:
 
 def get_function_name(function: Callable[..., object]) -> str:
     """Return the name that reports show for a custom loss, such as "my_loss()"."""
-    function = getattr(function, "func", function)  # Unwrap a `functools.partial`.
+    while isinstance(function, BatchLoss | partial):
+        function = function.func
     return f"{getattr(function, '__name__', type(function).__name__)}()"
 
 

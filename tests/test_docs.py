@@ -25,9 +25,16 @@ from tests.builders.keypoint_models import (
     write_keypoint_dataset,
 )
 from tests.builders.language_models import write_bundle, write_chats
-from tests.builders.task_datasets import write_audio_dataset, write_text_dataset
+from tests.builders.task_datasets import (
+    write_audio_dataset,
+    write_recordings,
+    write_stream,
+    write_text_dataset,
+    write_words,
+)
 from tests.builders.task_models import add_conv
 from tests.builders.trained_classifiers import with_normalization
+from tests.builders.wake_word_models import make_keyword_spotter, make_streaming_spotter
 from tests.graph.subgraph_models import rnn_cell, streaming_model, two_signatures
 from tests.support import ROOT, blobs, cnn, dense, mlp, needs_posix, normal, require
 
@@ -180,6 +187,22 @@ def folder(project):
     mlp((6, 3, 6), None).save(project / "autoencoder.tflite")
     np.save(project / "faulty.npy", y == 2)
     write_audio_dataset(project / "sounds")
+    make_keyword_spotter().save(project / "kws.tflite")
+    make_streaming_spotter().save(project / "microwakeword.tflite")
+    write_words(project / "words", 2)
+    write_stream(project / "recording.wav", [2000])
+    write_stream(project / "backgrounds/room.wav", [])
+    mlp((60, 8, 3)).save(project / "gesture.tflite")
+    write_recordings(project / "recordings")
+    b = GraphBuilder()
+    vector = b.op("MEAN", add_conv(b, b.input((1, 8, 8, 3)), 16), [1, 2])
+    embedder = b.build(b.op("L2_NORMALIZATION", vector), format="tflite")
+    with_normalization(embedder, [127.5], [127.5]).save(project / "embedder.tflite")
+    for i in range(24):
+        path = project / f"people/{'abcdef'[i % 6]}/{i}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        image.new("RGB", (9, 9), (50 * (i % 6), i, 100)).save(path)
+    (project / "pairs.csv").write_text("anchor,positive\ngood film,very good\nbad film,very bad\n")
     write_text_dataset(project)
     write_bundle(project / "smollm2.litertlm")
     write_chats(project / "chats.jsonl")

@@ -5,6 +5,7 @@ index. `layer_slots` has the positions of a layer's data, weights and bias among
 empty for other operators.
 """
 
+import math
 from collections.abc import Sequence
 
 from ..compiler.graph_check import check_graph
@@ -16,6 +17,8 @@ from ..graph.traversal import execution_order, upstream_of
 from ..state import ModelState
 from .class_axis import ClassAxisTracker
 from .detectors import Detector, find_last_computation, find_last_layers
+
+_IMAGENET_CLASS_COUNTS = (1000, 1001)
 
 
 def find_class_output(state: ModelState, loss_at: str | None) -> int:
@@ -69,6 +72,29 @@ def ends_in_features(state: ModelState, output: int) -> bool:
     if any(_gives_probabilities(operation) or get_op_def(operation).decision for operation in tail):
         return False
     return any(map(_is_nonlinear, [head, *tail]))
+
+
+def find_classifier_features(state: ModelState) -> int | None:
+    """Return the input of the head, if the model evidently classifies whole samples.
+
+    An embedder may end in a linear layer too. So that needs class names, probabilities or
+    ImageNet's number of classes.
+    """
+    graph = state.graph
+    output, *others = graph.outputs
+    if others or state.report.list_unsupported(graph, [output]):
+        return None
+    try:
+        head, tail = find_head(graph, output)
+    except SettingsError:
+        return None
+    shape = state.report.shapes[head.outputs[0]]
+    has_decision = any(_gives_probabilities(op) or get_op_def(op).decision for op in tail)
+    is_classifier = has_decision or state.labels(output) or shape[-1] in _IMAGENET_CLASS_COUNTS
+    features = head.inputs[0]
+    if is_classifier and math.prod(shape[1:-1]) == 1 and features in graph.producers:
+        return features
+    return None
 
 
 def _gives_probabilities(operation: Operation) -> bool:

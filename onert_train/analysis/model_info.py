@@ -64,7 +64,9 @@ class ModelInfo:
 
     @property
     def could_take_audio(self) -> bool:
-        """Whether the first input has the shape of a mono or stereo waveform."""
+        """Whether the first input has a front end, or the shape of a mono or stereo waveform."""
+        if self.state.input_preprocessing(self.state.graph.inputs[0]).frontend:
+            return True
         sizes = [size for size in self.input_sample_shape if size != 1]
         return len(sizes) < 2 or (len(sizes) == 2 and min(sizes) <= _MAX_AUDIO_CHANNELS)
 

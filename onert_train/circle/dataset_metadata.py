@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, get_args
 
 from ..errors import ModelError
-from ..settings import Interpolation, ResizeMode
+from ..settings import FrontendName, Interpolation, ResizeMode
 from .reader import ModelFile
 
 _ENTRY_NAME = "onert_train"
@@ -57,6 +57,7 @@ class Preprocessing(NamedTuple):
     interpolation: Interpolation | None = None
     columns: Sequence[str] = ()  # The names of a table's features, in the model's order.
     sample_rate: int | None = None
+    frontend: str | None = None  # What turns audio into the input's features.
     tokenizer: TokenizerFile | None = None
     sequence_length: int | None = None  # Texts are truncated to this many tokens.
 
@@ -137,7 +138,11 @@ def decode_preprocessing(record: Mapping[str, Any]) -> Preprocessing:
     interpolation = record.get("interpolation")
     if interpolation not in (None, *get_args(Interpolation)):
         raise ValueError("the interpolation is unknown")
+    frontend = record.get("frontend")
+    if frontend not in (None, *get_args(FrontendName)):
+        raise ValueError("the front end is unknown")
     return Preprocessing(
+        frontend=frontend,
         scaling=_decode_scaling(record["scaling"]) if "scaling" in record else None,
         resize=resize,
         interpolation=interpolation,

@@ -107,6 +107,18 @@ def build_resized_metadata(
     return _serialize_metadata(root, subgraph) if has_changed else {}
 
 
+def build_metadata_without_classes(source: ModelFile) -> dict[str, bytes]:
+    """Return the TFLITE_METADATA entry without any output's labels, or {} if there is none."""
+    if meta.NAME not in source.metadata:
+        return {}
+    root = parse_metadata_table(source)
+    subgraph = _ensure_tables(root, meta.ModelMetadataField.SUBGRAPHS, 1)[0]
+    for table in subgraph.editable_tables(meta.SubgraphMetadataField.OUTPUTS):
+        table.children.clear()
+        _describe_tensor(table, "embedding", _make_union(meta.FEATURE, Table()))
+    return _serialize_metadata(root, subgraph)
+
+
 def _serialize_metadata(root: Table, subgraph: Table) -> dict[str, bytes]:
     for entry in subgraph.tables(meta.SubgraphMetadataField.CUSTOM_METADATA):
         if data := entry.vector(meta.CustomField.DATA):

@@ -41,6 +41,8 @@ _FILE_OPTIONS = (
     "ignore_column",
     "exclude",
     "sample_rate",
+    "frontend",
+    "noise",
     "resize",
     "interpolation",
 )

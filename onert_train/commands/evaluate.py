@@ -64,7 +64,9 @@ def run_eval(options: Options) -> None:
         report = make_evaluation_report(reported | {"min_score": min_score}, main, validation)
         report["sha256"] = hash_inputs(options["model"], context.dataset)
         write_report(Path(options["report"]), report)
-    if "plot" in options:
+    if "plot" in options and not main.outputs:
+        notifier.warn("false accepts are not plotted.")
+    elif "plot" in options:
         preview = predict_preview(model.state, context.dataset, settings, gallery.MAX_IMAGES)
         shown = validation or main
         column = (context.dataset.validation or context.dataset).inputs[0].column

@@ -125,6 +125,13 @@ _DATA = group(
         "HZ",
     ),
     option(
+        "--frontend",
+        get_args(settings.FrontendName),
+        "The features that the model takes in place of a waveform: mfcc as in MLPerf Tiny, or "
+        "micro as in tflite-micro.",
+        "NAME",
+    ),
+    option(
         "--tokenizer",
         _PATH,
         "A tokenizer.json, SentencePiece model, vocab.txt or .litertlm bundle, if the model "
@@ -190,8 +197,9 @@ _AUGMENTATION = group(
     option(
         "--no-augment",
         bool,
-        "Turn augmentation off. For audio, use each clip's loudest window, not a random one.",
+        "Turn augmentation off. For audio, use each clip's loudest window as it is.",
     ),
+    option("--noise", _PATH, "Mix this audio into the clips (default: synthetic noise).", "FOLDER"),
     option(
         "--views",
         int,
@@ -599,6 +607,7 @@ _PREDICTION_OUTPUTS = group(
         "and keypoints, png for masks.",
         "NAME",
     ),
+    option("--timeline", bool, "List the events in long recordings, with their times."),
     option("--max-tokens", int, "The maximum length of a language model's answer (default: 256)."),
     option(
         "--plot",

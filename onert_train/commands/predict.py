@@ -22,7 +22,7 @@ from ..errors import SettingsError, WriteError
 from ..graph.ir import Graph, format_shape
 from ..inference.predict import iterate_predictions
 from ..messages import Notifier
-from ..tasks.base import TaskContext
+from ..tasks.base import Purpose, TaskContext
 from ..tasks.prediction import PredictionBatch
 from ..tasks.selection import make_context
 from .arguments import (
@@ -55,7 +55,10 @@ def run_predict(options: Options) -> None:
     state = model.state
     data = make_data_from_arguments(state, options) if has_arguments else make_data(options)
     notifier = Notifier(screen.note)
-    context = make_context(state, data, settings, notifier, "predict", options.get("min_score"))
+    if "timeline" in options and options.keys() & {"format", "plot"}:
+        raise SettingsError("--timeline writes its events with -o, and not with --format or --plot")
+    purpose: Purpose = "timeline" if "timeline" in options else "predict"
+    context = make_context(state, data, settings, notifier, purpose, options.get("min_score"))
     context = replace(context, max_tokens=options.get("max_tokens"))
     tensors = state.find_loss_tensors(settings.loss_at)
     label_writer = _open_label_writer(options, context.dataset)

@@ -21,6 +21,7 @@ class TimeUnrolling(NamedTuple):
     batch: int  # The batch size in the model file.
     frame_shapes: Mapping[int, Shape]  # One time step's shape, for the inputs with a time axis.
     stacked: Collection[int]  # The outputs with a time axis. The others give their last step.
+    pooled: Collection[int] = ()  # Those of the others that give their maximum over time instead.
 
 
 @dataclass(frozen=True)

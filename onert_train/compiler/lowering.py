@@ -21,6 +21,7 @@ from ..graph.ir import OMITTED, Graph, Operation, format_shape
 from ..graph.limits import MAX_ITERATIONS, MAX_UNROLLED_OPERATORS
 from ..graph.ops import get_op_def, op_label
 from ..graph.ops.control_flow import ControlFlowOp, Loop, control_flow_tensors
+from ..graph.ops.reductions import ReduceExtreme
 from ..graph.ops.site import Site
 from ..graph.traversal import downstream_of, execution_order, upstream_of
 from ..graph.value import Value, constant
@@ -34,7 +35,7 @@ from .dynamic_control_flow import (
 )
 from .emitter import Emitter
 from .parallel_decode import parallelize_decoder
-from .program import Node, Program, make_outputs
+from .program import Node, Program, make_outputs, make_site
 
 
 def lower(graph: Graph, outputs: Sequence[int], bindings: Bindings) -> Program:
@@ -59,6 +60,8 @@ def lower(graph: Graph, outputs: Sequence[int], bindings: Bindings) -> Program:
             is_observed = position >= len(outputs)  # Its range is measured over all time steps.
             if is_observed or outputs[position] in timing.stacked:
                 results.append(lowering.stack_time_steps(values, timing.batch))
+            elif outputs[position] in timing.pooled:
+                results.append(lowering.pool_time_steps(values, timing.batch))
             else:
                 results.append(values[-1])
     else:
@@ -193,6 +196,12 @@ class Lowering(Emitter):
         shape = steps[0].shape
         axis = 1 if shape[:1] == (model_batch_size,) else 0
         return self.row_lists.concatenate(steps, (*shape[:axis], len(steps), *shape[axis:]), axis)
+
+    def pool_time_steps(self, steps: Sequence[Value], model_batch_size: int) -> Value:
+        """Return each element's maximum over the time steps."""
+        axis = 1 if steps[0].shape[:1] == (model_batch_size,) else 0
+        inputs = [self.stack_time_steps(steps, model_batch_size), constant(np.array([axis]))]
+        return self._emit_helper_op(ReduceExtreme(make_site(*inputs), np.maximum), inputs, None)[0]
 
     def _encloses(self, control: Operation, operation: Operation) -> bool:
         """Return whether `operation` is inside `control`, at any depth."""

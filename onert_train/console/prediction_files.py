@@ -127,7 +127,9 @@ def write_records(
 
 def _require_arrays(batch: PredictionBatch) -> None:
     if not batch.predictions:
-        raise SettingsError("the answers are texts, so -o must be a .csv, .tsv or .json file")
+        raise SettingsError(
+            "the answers are texts or events, so -o must be a .csv, .tsv or .json file"
+        )
 
 
 class _NpyWriter(PredictionWriter):

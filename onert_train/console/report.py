@@ -93,6 +93,7 @@ def _evaluation_to_dict(evaluation: Evaluation | None) -> dict[str, Any] | None:
     entry = _get_fields(evaluation, exclude=["mistakes"])
     entry["outputs"] = [_output_to_dict(output) for output in evaluation.outputs]
     entry["metrics"] = evaluation.metrics
+    entry["false_accepts"] = list(map(asdict, evaluation.false_accepts or ())) or None
     return _drop_none(entry)
 
 

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from ..kernels.arrays import Array
 from ..tasks.metrics.definitions import get_metric_definition
-from ..tasks.metrics.results import Evaluation, OutputMetrics
+from ..tasks.metrics.results import Evaluation, FalseAccepts, OutputMetrics
 from ..training.results import History, RunInfo
 from .class_metrics import MAX_CLASS_ROWS, show_class_metrics, show_thresholds
 from .formatting import (
@@ -47,7 +47,8 @@ def show_outcome(screen: Screen, history: History) -> None:
 
 def show_evaluation(screen: Screen, title: str, evaluation: Evaluation) -> None:
     """Print the total loss and metrics, and then those of each output and class."""
-    screen.heading(f"{title}: {_summarize(evaluation)}")
+    if evaluation.outputs:
+        screen.heading(f"{title}: {_summarize(evaluation)}")
     for output in evaluation.outputs:
         phrases = [f"{output.loss_name} {format_number(output.loss)}"]
         phrases += format_metrics(output.accuracy, output.metrics)
@@ -58,6 +59,14 @@ def show_evaluation(screen: Screen, title: str, evaluation: Evaluation) -> None:
         if output.confusion is not None and output.confusion.any():
             _show_confusion(screen, output, output.confusion)
         show_thresholds(screen, output)
+    if evaluation.false_accepts:
+        _show_false_accepts(screen, evaluation.false_accepts)
+
+
+def _show_false_accepts(screen: Screen, rates: Sequence[FalseAccepts]) -> None:
+    screen.heading(f"False accepts in {60 * rates[0].hours:,.1f} minutes of background audio")
+    rows = [(f"{rate.min_score:g}", f"{rate.count:,}", f"{rate.per_hour:,.1f}") for rate in rates]
+    screen.table([">--min-score", ">False accepts", ">Per hour"], rows)
 
 
 def _summarize(evaluation: Evaluation) -> str:

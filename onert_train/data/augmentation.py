@@ -1,4 +1,4 @@
-"""Data augmentation: random flips, crops and colours of images, and random windows of audio."""
+"""Data augmentation: random flips, crops and colours of images, and windows of recordings."""
 
 from typing import NamedTuple
 
@@ -43,7 +43,7 @@ class AugmentParams(NamedTuple):
 
     flip: bool = False  # Horizontally.
     crop_window: CropWindow | None = None
-    audio_offset: float | None = None  # From 0, the start of the clip, to 1, its last window.
+    window_offset: float | None = None  # From 0, a recording's first window, to 1, its last.
     colour: ColourJitter = ColourJitter()
 
 
@@ -54,8 +54,12 @@ class Augmentation(NamedTuple):
     view: int  # The epoch, unless `--views` repeats the augmentation.
     flip: bool
     crop: bool
-    jitter: bool = False  # Zoom, stretch and colour for images; a random window for audio.
+    jitter: bool = False  # Zoom, stretch and colour for images; a random window of a recording.
     backend: str = "auto"  # Whose kernel changes the images.
+    mixes_audio: bool = False  # Whether clips get a random place, speed and level, and noise.
+
+    def make_audio_rng(self, row: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed, Stream.AUDIO_MIXING, self.view, row])
 
     @property
     def crops(self) -> bool:

@@ -7,8 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
+from ..kernels.arrays import Shape
 from .columns import Column
 from .folders import is_excluded, list_files, list_subfolders
 
@@ -32,6 +33,14 @@ SUPPORTED_DATA = "--data takes an .npz, CSV or JSONL file, or a folder of arrays
 MAX_NAMED_FILES = 5
 
 
+class WindowHints(NamedTuple):
+    """The model input that a table's rows may have to be grouped into windows for."""
+
+    shape: Shape  # Of one sample, without axes of length 1.
+    columns: Sequence[str] = ()  # The names of the columns that the model was trained on.
+    sample: Literal["window", "recording", "file"] = "window"  # What one sample is.
+
+
 class FormatHints(NamedTuple):
     """What is known before a path is read: the user's choice of columns, and the model's needs."""
 
@@ -40,6 +49,7 @@ class FormatHints(NamedTuple):
     expected: DataKind = None
     ignored_columns: Sequence[str | int] = ()
     excluded: Sequence[str] = ()  # Patterns of files and folders to leave out.
+    windows: WindowHints | None = None
 
     @property
     def selects_columns(self) -> bool:

@@ -45,6 +45,7 @@ class Column:
     dtype: np.dtype[Any]
     resident_bytes = 0  # The memory that it occupies throughout a run.
     has_values = True  # Whether `read` works.
+    has_named_samples = False  # Whether `locate` gives each sample a name, such as its file's.
     is_generated = False  # Whether rows are made on request, and so may differ each time.
     paths: Sequence[Path] = ()  # The files that it is read from.
     groups: Array | None = None  # Samples with equal numbers here must not be split apart.
@@ -112,6 +113,7 @@ class FilesColumn(Column):
     """A column with one file per sample. Samples get a shape only from the feed that reads them."""
 
     has_values = False
+    has_named_samples = True
     notes: Sequence[str] = ()  # Messages about data that was left out, which `inspect` reports.
 
     def __init__(self, origin: object, paths: Sequence[Path]) -> None:

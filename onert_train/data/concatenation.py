@@ -1,6 +1,7 @@
 """Joining the samples of several tables, for a prediction over all of their rows."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from .base import Splits
 from .columns import ArrayColumn, Column
 from .media import open_media_files
 from .packed_list import PackedList
+from .sensors.column import RecordingColumn
 from .tabular.numeric_table import reorder_features
 from .text.labelled_texts import TextColumn
 
@@ -27,6 +29,9 @@ def concatenate_tables(tables: Sequence[Splits]) -> Splits:
         joined = first
     elif isinstance(first, TextColumn):
         joined = TextColumn(PackedList(text for column in columns for text in column.texts), origin)
+    elif isinstance(first, RecordingColumn):
+        recordings = [r for column in columns for r in cast(RecordingColumn, column).recordings]
+        joined = RecordingColumn(origin, recordings, first.window)
     elif first.has_values:
         arrays = [reorder_features(first.names, column).read_all() for column in columns]
         joined = ArrayColumn(np.concatenate(arrays), origin)

@@ -12,9 +12,10 @@ from pathlib import Path
 from ..files import PathLike
 from ..kernels.arrays import Array
 from ..messages import Notifier
-from ..settings import Interpolation, ResizeMode, Settings
-from .base import DataKind, LeftOut
+from ..settings import FrontendName, Interpolation, ResizeMode, Settings
+from .base import DataKind, LeftOut, WindowHints
 from .columns import Column, FetchedSamples, NamedColumn
+from .folders import list_files
 from .labels import read_labels
 from .scaling import ChannelValues
 
@@ -35,6 +36,8 @@ class DataOptions:
     tokenizer: Path | None = None
     sequence_length: int | None = None
     sample_rate: int | None = None
+    frontend: FrontendName | None = None
+    noise: Path | None = None
 
     @property
     def has_scaling(self) -> bool:
@@ -110,6 +113,7 @@ class Dataset:
     # The kind of data that the model takes, such as "boxes" or "text", or None if that is unknown.
     # It decides how files are read that several formats could read.
     kind: DataKind = None
+    windows: WindowHints | None = None  # The model's input, if it could take sensor recordings.
     options: DataOptions = DataOptions()
     input_count: int = 0
     target_names: Sequence[str | None] = ()  # None for a target that is given by position.
@@ -194,6 +198,12 @@ class Dataset:
             yield Path(self.options.labels)
         if self.options.tokenizer:
             yield self.options.tokenizer
+        if self.options.noise:
+            yield from (
+                list_files(self.options.noise)
+                if self.options.noise.is_dir()
+                else [self.options.noise]
+            )
         for validation in (self.explicit_validation, contents.validation):
             if validation:
                 yield from validation.list_files()

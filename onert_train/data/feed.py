@@ -50,7 +50,8 @@ class Feed:
     prefetches = False
     part_counts: Array | None = None  # By row, the number of model-sized parts of a long sample.
     lengths: Array | None = None  # By row, the sample's length, if the model takes any length.
-    _part_feed: "Feed | None" = None
+    identities: Array | None = None  # By row, if a batch needs several samples of each.
+    _part_feed: "_PartFeed | None" = None
 
     def fill(self, batch: BatchIndex, out: Array) -> None:
         """Write the batch's samples to `out`, along axis 0."""
@@ -75,7 +76,8 @@ class Feed:
 
         `sample_rows` has each part's sample: [0, 0, 1] if sample 0 has two parts and sample 1 one.
         """
-        if self._part_feed is None:  # It is created once, because caches know feeds by identity.
+        # It is created once for each feed, because caches know feeds by identity.
+        if self._part_feed is None or self._part_feed.source is not self:
             self._part_feed = _PartFeed(self, sample_rows)
         return self._part_feed
 
@@ -106,7 +108,8 @@ class _PartFeed(Feed):
         self.shape = feed.shape
         self.dtype = feed.dtype
         self.prefetches = feed.prefetches
-        self._feed = feed
+        self.identities = None if feed.identities is None else feed.identities[sample_rows]
+        self.source = feed
         self._sample_rows = sample_rows
 
     def _to_sample_batch(self, batch: BatchIndex) -> BatchIndex:
@@ -116,10 +119,10 @@ class _PartFeed(Feed):
         return batch._replace(rows=rows, parts=batch.rows - first_parts)
 
     def plan_prefetch(self, batch: BatchIndex, cache: bool) -> Sequence[Callable[[], None]]:
-        return self._feed.plan_prefetch(self._to_sample_batch(batch), cache)
+        return self.source.plan_prefetch(self._to_sample_batch(batch), cache)
 
     def fill(self, batch: BatchIndex, out: Array) -> None:
-        self._feed.fill(self._to_sample_batch(batch), out)
+        self.source.fill(self._to_sample_batch(batch), out)
 
     def read(self, batch: BatchIndex) -> Array:
-        return self._feed.read(self._to_sample_batch(batch))
+        return self.source.read(self._to_sample_batch(batch))

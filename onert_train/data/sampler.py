@@ -18,6 +18,8 @@ from ..random_streams import Stream
 from .augmentation import Augmentation
 from .columns import Column, FetchedSamples
 from .feed import BatchIndex, Feed
+from .identities import draw_balanced, shuffle_in_runs
+from .windows import WindowFeed
 
 
 class Field(NamedTuple):
@@ -80,6 +82,22 @@ class Sampler:
                 return feed.part_counts
         return None
 
+    @property
+    def window_feed(self) -> WindowFeed | None:
+        """The input that takes windows of audio or of sensor recordings, if there is one."""
+        return next((feed for feed in self.inputs if isinstance(feed, WindowFeed)), None)
+
+    @cached_property
+    def identities(self) -> Array | None:
+        """By row, the sample's identity, if the loss compares samples by that."""
+        return next((f.identities for f in self.feeds.values() if f.identities is not None), None)
+
+    def shuffle(self, rng: np.random.Generator) -> "Sampler":
+        """Return the samples of one epoch, in a random order."""
+        if self.identities is None:
+            return self.with_rows(rng.permutation(self.rows))
+        return self.subset(draw_balanced(self.identities[self.rows], rng))
+
     def split_into_parts(self) -> "Sampler":
         """Return a sampler with a row for each part of a long sample, with the sample's targets."""
         counts = self.part_counts
@@ -105,6 +123,8 @@ class Sampler:
     def random_subset(self, count: int, seed: int) -> "Sampler":
         """Return a sampler with up to `count` of the rows, chosen and ordered at random."""
         rng = np.random.default_rng([seed, Stream.SUBSAMPLE])
+        if self.identities is not None:
+            return self.subset(shuffle_in_runs(self.identities[self.rows], rng)[:count])
         return self.subset(rng.choice(len(self), min(count, len(self)), replace=False))
 
     def inspect(self, notifier: Notifier) -> None:

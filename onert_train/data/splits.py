@@ -123,9 +123,20 @@ def split_positions(
     return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
 
 
-def split_groups(groups: Array, fraction: float, seed: int | None) -> tuple[Array, Array]:
-    """Return the positions for training and for validation, with each group on one side."""
-    distinct, codes = np.unique(groups, return_inverse=True)
-    _, held_out = split_positions(len(distinct), fraction, None, seed)
+def split_groups(
+    groups: Array, fraction: float, labels: Array | None, seed: int | None
+) -> tuple[Array, Array]:
+    """Return the positions for training and for validation, with each group on one side.
+
+    The groups are stratified by the label of their first sample.
+    """
+    distinct, first, codes = np.unique(groups, return_index=True, return_inverse=True)
+    if not 0 < round(len(distinct) * fraction) < len(distinct):
+        raise DataError(
+            f"the samples are from {len(distinct):,} images, recordings or identities, which stay "
+            f"whole, so holding out {fraction:g} of those leaves one side empty"
+        )
+    group_labels = None if labels is None else labels[first]
+    _, held_out = split_positions(len(distinct), fraction, group_labels, seed)
     is_held_out = np.isin(codes, held_out)
     return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)

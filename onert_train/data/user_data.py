@@ -18,9 +18,16 @@ from ..errors import DataError
 from ..files import PathLike
 from ..graph.ir import format_shape
 from ..kernels.arrays import Array
-from ..settings import INPUT_RANGES, InputRange, Interpolation, ResizeMode, require_number
+from ..settings import (
+    INPUT_RANGES,
+    FrontendName,
+    InputRange,
+    Interpolation,
+    ResizeMode,
+    require_number,
+)
 from .arrays.numpy_files import open_array
-from .base import DataKind, FormatHints
+from .base import DataKind, FormatHints, WindowHints
 from .columns import ArrayColumn, Column, Constraint, NamedColumn, require_numeric
 from .dataset import Contents, DataOptions, Dataset, LabelSource, LazyContents
 from .folders import MEDIA_SUFFIXES, filter_by_suffix
@@ -51,7 +58,7 @@ class _Primary(NamedTuple):
     Its inputs and targets come before any that are given as `inputs` and `targets`.
     """
 
-    open: Callable[[DataKind], Contents]
+    open: Callable[[DataKind, WindowHints | None], Contents]
     target_names: Sequence[str | None]
 
 
@@ -95,7 +102,7 @@ class Data:
             sequence_length=sequence_length,
         )
         self._primary: _Primary | None = None
-        self._cache: tuple[DataKind, LazyContents] | None = None
+        self._cache: tuple[object, LazyContents] | None = None
 
     @classmethod
     def open(
@@ -109,6 +116,8 @@ class Data:
         tokenizer: PathLike | None = None,
         sequence_length: int | None = None,
         sample_rate: int | None = None,
+        frontend: FrontendName | None = None,
+        noise: PathLike | None = None,
         resize: ResizeMode | None = None,
         interpolation: Interpolation | None = None,
         inputs: Sources = (),
@@ -141,8 +150,14 @@ class Data:
         _require_count("sample_rate", sample_rate)
         _require_choice("--resize", resize, get_args(ResizeMode))
         _require_choice("--interpolation", interpolation, get_args(Interpolation))
+        _require_choice("--frontend", frontend, get_args(FrontendName))
         data._options = replace(
-            data._options, sample_rate=sample_rate, resize=resize, interpolation=interpolation
+            data._options,
+            sample_rate=sample_rate,
+            frontend=frontend,
+            noise=Path(noise) if noise else None,
+            resize=resize,
+            interpolation=interpolation,
         )
         paths = Path(path) if isinstance(path, str | os.PathLike) else list(map(Path, path))
         hints = FormatHints(
@@ -188,16 +203,23 @@ class Data:
     def has_tokenizer(self) -> bool:
         return self._options.tokenizer is not None
 
-    def load(self, kind: DataKind = None) -> Dataset:
+    @property
+    def has_frontend(self) -> bool:
+        return self._options.frontend is not None
+
+    def load(self, kind: DataKind = None, windows: WindowHints | None = None) -> Dataset:
         """Return the dataset that a task reads. `kind` says what the model takes, such as boxes.
 
         Files that an earlier run opened for the same kind are reused, unless they have changed.
         """
         if kind is None and self.has_tokenizer:
             kind = "text"
-        if self._cache is None or self._cache[0] != kind or self._cache[1].is_stale():
+        if self._cache is None or self._cache[0] != (kind, windows) or self._cache[1].is_stale():
             arguments = self._primary, self._inputs, self._targets, self._sample_weights, kind
-            self._cache = kind, LazyContents(partial(_open_contents, *arguments))
+            self._cache = (
+                (kind, windows),
+                LazyContents(partial(_open_contents, *arguments, windows)),
+            )
         input_count = len(self._inputs)
         target_names = [name for name, _ in self._targets]
         if self._primary:
@@ -205,10 +227,11 @@ class Data:
             target_names = [*self._primary.target_names, *target_names]
         return Dataset(
             kind=kind,
+            windows=windows,
             options=self._options,
             input_count=input_count,
             target_names=target_names,
-            explicit_validation=self._validation.load(kind) if self._validation else None,
+            explicit_validation=self._validation.load(kind, windows) if self._validation else None,
             contents=self._cache[1],
         )
 
@@ -303,8 +326,9 @@ def _open_contents(
     targets: _NamedSources,
     sample_weights: SampleWeights,
     kind: DataKind,
+    windows: WindowHints | None,
 ) -> Contents:
-    contents = primary.open(kind) if primary else Contents()
+    contents = primary.open(kind, windows) if primary else Contents()
     return replace(
         contents,
         inputs=[*contents.inputs, *_open_sources(inputs, "input")],
@@ -342,7 +366,9 @@ def _open_sample_weights(weights: SampleWeights) -> Column | None:
     )
 
 
-def _open_samples(samples: IndexableReader, kind: DataKind) -> Contents:
+def _open_samples(
+    samples: IndexableReader, kind: DataKind, windows: WindowHints | None
+) -> Contents:
     inputs, targets = samples.open()
     return Contents(inputs, targets, fetch=samples.fetch)
 
@@ -352,14 +378,16 @@ def _open_test_split(root: Path | list[Path], files: list[Path], hints: FormatHi
     common = Path(os.path.commonpath(files))
     named = [path for path in (common, *common.parents) if find_split(path.stem) == "test"]
     if isinstance(root, Path) and named and root in named[0].parents:
-        return _open_path(named[0], hints, hints.expected)
-    return _open_path(filter_by_suffix(files, MEDIA_SUFFIXES) or files, hints, None)
+        return _open_path(named[0], hints, hints.expected, hints.windows)
+    return _open_path(filter_by_suffix(files, MEDIA_SUFFIXES) or files, hints, None, hints.windows)
 
 
-def _open_path(path: Path | list[Path], hints: FormatHints, kind: DataKind) -> Contents:
+def _open_path(
+    path: Path | list[Path], hints: FormatHints, kind: DataKind, windows: WindowHints | None
+) -> Contents:
     if not path:
         raise DataError("the list of files is empty")
-    hints = hints._replace(expected=kind)
+    hints = hints._replace(expected=kind, windows=windows)
     splits = open_path(path, hints) if isinstance(path, Path) else open_files(path, hints)
     inputs, *targets = splits.train
     validation = None

@@ -24,6 +24,7 @@ _RELATIVE_LOSS_NOISE = 1e-14  # The rounding error of a loss in float64.
 _JITTER = 1e-3  # The relative size of the noise that is added to the weights before the check.
 
 _BATCH_SIZE = 2
+_COMPARED_SAMPLES = 8  # For a loss across the batch, which needs two identities or more.
 _LARGE_MODEL_FLOPS = 1e9  # Such a model is checked on a single sample.
 _FLOPS_BUDGET = 6e10  # For the whole check.
 _OVERHEAD_FLOPS_PER_NODE = 1e6  # The time that Python needs to call an operator.
@@ -47,7 +48,10 @@ def check_gradients(setup: TrainingSetup, settings: Settings) -> list[SlopeCompa
     The model runs in float64 and without quantization.
     """
     flops = setup.count_flops()
-    setup = _make_check_setup(setup, 1 if flops >= _LARGE_MODEL_FLOPS else _BATCH_SIZE)
+    num_samples = 1 if flops >= _LARGE_MODEL_FLOPS else _BATCH_SIZE
+    if setup.task.spans_batch:
+        num_samples = _COMPARED_SAMPLES
+    setup = _make_check_setup(setup, num_samples)
     samples = setup.training
     trainer = Trainer(setup, _make_check_config(settings), float_type=np.float64)
     rng = np.random.default_rng(settings.seed)
@@ -92,6 +96,8 @@ def _make_check_setup(setup: TrainingSetup, num_samples: int) -> TrainingSetup:
     task, trainable = setup.task, setup.trainable
     samples = task.drop_ignored_samples(setup.training, SILENT)
     samples = task.select_training_samples(samples, SILENT)
+    if samples.identities is not None:
+        samples = samples.random_subset(num_samples, 0)
     ranks = {index: trainable.lora_ranks[index] for index in trainable.deferred_merges}
     return replace(
         setup,

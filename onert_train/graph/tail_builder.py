@@ -48,10 +48,15 @@ class TailBuilder:
         data = np.array(values, dtype)
         return self.add_tensor(data.shape, dtype, data)
 
+    def dequantize(self, tensor: int) -> int:
+        """Add a Dequantize if the tensor is quantized, and return the real values."""
+        if not self._tensors[tensor].quantization:
+            return tensor
+        return self.add("DEQUANTIZE", tensor, shape=self._tensors[tensor].shape)
+
     def reshape(self, tensor: int, *shape: int) -> int:
         """Add a Reshape, after a Dequantize if the tensor is quantized."""
-        if self._tensors[tensor].quantization:
-            tensor = self.add("DEQUANTIZE", tensor, shape=self._tensors[tensor].shape)
+        tensor = self.dequantize(tensor)
         sizes = self.add_constant(shape, np.int32)
         return self.add("RESHAPE", tensor, sizes, shape=shape, dtype=self._tensors[tensor].dtype)
 
@@ -60,6 +65,17 @@ class TailBuilder:
         rows = self._tensors[table]
         shape = (*self._tensors[indices].shape, *rows.shape[1:])
         return self.add("GATHER", table, indices, shape=shape, dtype=rows.dtype)
+
+    def get_tensor(self, index: int) -> Tensor:
+        return self._tensors[index]
+
+    def finish_as(self, result: int, tensor: Tensor) -> Graph:
+        """Return a graph to write to a file, whose output is `result` reshaped to `tensor`."""
+        (output,) = self._graph.outputs
+        self._tensors[output] = tensor
+        sizes = self.add_constant(tensor.signature or tensor.shape, np.int32)
+        self.add_operation("RESHAPE", [result, sizes], [output])
+        return self._build()
 
     def finish(self, result: int, shape: Shape) -> Graph:
         """Return a graph to write to a file, whose output is `result` in this shape."""
@@ -70,5 +86,8 @@ class TailBuilder:
             self.add_operation("QUANTIZE", [self.reshape(result, *shape)], [output])
         else:
             self.add_operation("RESHAPE", [result, self.add_constant(shape, np.int32)], [output])
+        return self._build()
+
+    def _build(self) -> Graph:
         graph = self._graph
         return Graph(tuple(self._tensors), tuple(self._operations), graph.inputs, graph.outputs)

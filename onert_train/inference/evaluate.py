@@ -10,6 +10,7 @@ from ..data.dataset import Dataset
 from ..data.leaks import drop_leaked_files
 from ..data.sampler import Sampler
 from ..errors import SettingsError
+from ..messages import SILENT
 from ..runtime.executable import Executable
 from ..tasks.base import TaskContext
 from ..tasks.bound_task import BoundTask
@@ -23,6 +24,7 @@ from ..tasks.selection import select_task
 from ..training.config import Hardware
 from ..training.measurement import measure
 from ..training.results import Observer
+from .false_accepts import find_negative_audio, measure_false_accepts
 
 
 class BoundModel:
@@ -77,6 +79,20 @@ def evaluate(
     context: TaskContext, observer: Observer, top_k: int, list_mistakes: bool = False
 ) -> Iterator[Evaluation]:
     """Yield the evaluation of the dataset, and then that of its validation split if it has one."""
+    named_task = context.named_task
+    may_find_events = (
+        not named_task or named_task.predicts_classes
+    ) and not context.settings.teacher
+    has_audio = may_find_events and context.dataset.kind == "audio" and context.may_open_data
+    negatives = find_negative_audio(context.dataset) if has_audio else None
+    if negatives and not context.dataset.targets:
+        context.notifier.info("The audio has no classes, so each event in it is a false accept.")
+        context.dataset.report_left_out(context.notifier)
+        rates = measure_false_accepts(context, negatives, observer)
+        yield Evaluation(
+            samples=len(negatives), loss=0, accuracy=None, outputs=[], false_accepts=rates
+        )
+        return
     model = BoundModel(context, observer)
 
     def evaluate_samples(task: BoundTask, dataset: Dataset, sampler: Sampler) -> Evaluation:
@@ -89,6 +105,10 @@ def evaluate(
         if evaluation.mistakes is not None:
             mistakes = describe_wrong_answers(evaluation.mistakes, answers, sampler)
             evaluation = replace(evaluation, mistakes=mistakes)
+        is_classifier = evaluation.accuracy is not None
+        if has_audio and is_classifier and (clips := find_negative_audio(dataset)):
+            rates = measure_false_accepts(replace(context, notifier=SILENT), clips, observer)
+            evaluation = replace(evaluation, false_accepts=rates)
         return with_exact_match(evaluation, [answer.is_correct for answer in answers])
 
     sampler = model.select_samples(model.task, model.sampler)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..data.columns import Column, FilesColumn
+from ..data.columns import Column
 from ..data.feed import BatchIndex, Feed
 from ..data.ports import Ports
 from ..data.sampler import Sampler
@@ -32,6 +32,8 @@ from ..tasks.prediction import (
 from ..tasks.registry import iterate_tasks
 from ..training.config import Hardware
 from ..training.results import Observer
+from .events import DEFAULT_MIN_SCORE, EventFormat
+from .timeline import Timeline
 
 _MAX_OUTPUT_BYTES = 4 << 20  # Under a memory budget, batches shrink until their outputs fit this.
 
@@ -67,6 +69,9 @@ def iterate_predictions(
 
     `max_samples` limits the run to that many samples, evenly spread over the dataset.
     """
+    if context.purpose == "timeline":
+        yield from _iterate_events(context, observer)
+        return
     # A task may run its kind of model itself, as that of language models does.
     tasks = [task for task in iterate_tasks() if task.matches_prediction(context)]
     for task in tasks:
@@ -101,6 +106,21 @@ def iterate_predictions(
         yield PredictionBatch(results, done, len(sampler))
         done += len(batch.rows)
         observer.on_progress("Predicting", done, len(sampler))
+
+
+def _iterate_events(context: TaskContext, observer: Observer) -> Iterator[PredictionBatch]:
+    """Yield the events of one recording after another."""
+    timeline = Timeline(context)
+    context.dataset.report_left_out(context.notifier)
+    min_score = DEFAULT_MIN_SCORE if context.min_score is None else context.min_score
+    total = len(timeline.sampler)
+    for row in range(total):
+        results = Predictions()
+        results.samples = [timeline.sampler.locate(row)]
+        results.answers = [timeline.list_events(row, min_score)]
+        results.format = EventFormat()
+        yield PredictionBatch(results, row, total)
+        observer.on_progress("Predicting", row + 1, total)
 
 
 def _bind(
@@ -142,7 +162,7 @@ def _choose_limits(settings: Settings, ports: Ports) -> ResourceLimits:
 
 def _name_samples(column: Column, rows: Array) -> list[str]:
     """Return each sample's file or text, or nothing for the rows of an array."""
-    if isinstance(column, FilesColumn):
+    if column.has_named_samples:
         return list(map(column.locate, rows.tolist()))
     return [column.texts[row] for row in rows.tolist()] if column.texts else []
 

@@ -235,7 +235,7 @@ class Executable:
     ) -> list[Array]:
         """Run a batch, and return the outputs of the model or of `tail`, each as (rows, elements).
 
-        `row_weights` are the tail's inputs with one number per row. With `backward`, the gradients
+        `row_weights` are the tail's last inputs, by row. With `backward`, the gradients
         are added to the workers' gradient arrays.
         """
         input_feeds: Sequence[Feed] = sampler.inputs

@@ -18,7 +18,7 @@ from ..state import ModelState
 
 FLOAT_BYTES = 4
 # Python with NumPy and the command line. It is not measured, so that plans are reproducible.
-_INTERPRETER_BYTES = 58 * MB
+_INTERPRETER_BYTES = 60 * MB
 _THREAD_BYTES = 2 * MB
 _ROW_BYTES = 48  # A row's index in the source, in the epoch's order and in a split, and its weight.
 STEP_BYTES = 8 << 10  # A step's Python objects, for all plans and micro-batch sizes of a run.

@@ -58,7 +58,7 @@ class BatchJob(NamedTuple):
     feeds: Sequence[Feed]  # They fill the plan's first inputs.
     batch_index: BatchIndex  # The batch's rows.
     model_batch_size: int  # The batch size in the model file, and so the rows per lane.
-    row_weights: Sequence[Array] = ()  # The plan's last inputs, each with one number per row.
+    row_weights: Sequence[Array] = ()  # The plan's last inputs, with the rows on axis 0.
     step_hook: StepHook | None = None
     revisits_rows: bool = False  # Later jobs may ask for the same rows.
     micro_batches: Sequence[slice] = ()  # A fixed split of the rows. By default the engine splits.
@@ -203,7 +203,7 @@ class Worker:
             else:  # An input without a batch axis takes the first row of each lane.
                 feed.fill(batch_index._replace(rows=batch_index.rows[::rows_per_lane]), array)
         for weights, array in zip(job.row_weights, inputs[len(job.feeds) :], strict=True):
-            flat = array.reshape(-1)
+            flat = array.reshape(-1, *weights.shape[1:])
             flat[:num_rows] = weights[micro_batch]
             flat[num_rows:] = 0
         if job.step_hook:

@@ -23,7 +23,7 @@ from .outputs.head_size import resize_head
 from .prediction import AnnotationReader, Postprocessor, PredictionBatch, PredictionIO
 from .registry import get_task
 
-Purpose = Literal["train", "evaluate", "compare", "predict"]
+Purpose = Literal["train", "evaluate", "compare", "predict", "timeline"]
 
 
 @dataclass(frozen=True, eq=False)

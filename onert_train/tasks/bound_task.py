@@ -78,6 +78,16 @@ class BoundTask:
         return all(objective.has_class_labels for objective in self.primary_task.objectives)
 
     @property
+    def is_unaffected_by_noise(self) -> bool:
+        """Whether augmentation may change the level of audio, and mix in noise."""
+        return all(objective.is_unaffected_by_noise for objective in self.primary_task.objectives)
+
+    @property
+    def spans_batch(self) -> bool:
+        """Whether a loss compares the samples of a batch with each other."""
+        return any(objective.loss.spans_batch for objective in self.objectives)
+
+    @property
     def outputs(self) -> list[int]:
         return [port.index for port in self.ports.outputs]
 
@@ -178,6 +188,8 @@ class BoundTask:
 
         They would only take up places in a batch. This applies to training and evaluation alike.
         """
+        if self.spans_batch and sampler.sample_weights is not None:
+            raise SettingsError("--sample-weights does not go with a loss across the batch")
         all_can_ignore = all(objective.loss.ignores_targets for objective in self.objectives)
         if sampler.sample_weights is None and not all_can_ignore:
             return sampler

@@ -15,8 +15,9 @@ from ..data.columns import Column, require_numeric
 from ..data.feed import Feed
 from ..data.labels import encode_labels, find_class_names
 from ..data.sampler import Field
+from ..settings import DEFAULT_BATCH_SIZE, BatchLoss
 from .base import TaskContext
-from .losses.custom import FunctionLoss
+from .losses.custom import BatchFunctionLoss, FunctionLoss
 from .objective import FedObjective, Feeds, Objective, target_field
 from .outputs.class_names import assign_class_names, count_classes, match_class_names
 from .outputs.description import OutputInfo
@@ -67,11 +68,14 @@ def _make_objective(
         if names := _resolve_class_names(context, output):
             class_names = names
             break
+    loss = FunctionLoss(function)
+    if isinstance(function, BatchLoss):
+        loss = BatchFunctionLoss(function, context.settings.batch_size or DEFAULT_BATCH_SIZE)
     objective = CustomObjective(
         name="+".join(output.port.name for output in outputs),
         ports=[output.port for output in outputs],
         fields=list(columns),
-        loss=FunctionLoss(function),
+        loss=loss,
         class_names=tuple(class_names),
     )
     return objective, objective.make_feeds(columns, {})

@@ -21,6 +21,7 @@ from ..settings import ClassWeights
 from ..state import ModelState
 from .losses.base import Loss
 from .metrics.base import ErrorAnalyzer, HighestLossAnalyzer, Metric
+from .metrics.results import Evaluation
 
 Feeds = Mapping[Field, Feed]
 
@@ -75,6 +76,11 @@ class Objective:
         return None
 
     @property
+    def is_unaffected_by_noise(self) -> bool:
+        """Whether the targets of audio stay right at another level and with noise mixed in."""
+        return False
+
+    @property
     def may_forget(self) -> bool:
         """Whether the loss leaves out classes of the model, which only small changes keep."""
         return False
@@ -114,6 +120,10 @@ class Objective:
         them.
         """
         return average_groups(windows, counts)
+
+    def estimate_skill(self, evaluation: Evaluation) -> float:
+        """Return how good an embedding is, from 0 for guessing to 1 for perfect."""
+        return 0.0
 
     def make_error_analyzers(self) -> Sequence[ErrorAnalyzer]:
         """Return what describes each sample's mistake for `--mistakes`."""

@@ -17,7 +17,7 @@ PixelBox = tuple[float, float, float, float]
 
 @dataclass(frozen=True)
 class Prediction:
-    """A class with its probability, a detected object, or a class with its share of an image."""
+    """A class with its probability, an object, an event, or a class with its share of an image."""
 
     label: str
     score: float | None  # None if the model gives only the class, or for a true annotation.
@@ -25,6 +25,8 @@ class Prediction:
     mask: Array | None = field(default=None, compare=False, repr=False)  # At the output's size.
     keypoints: Array | None = field(default=None, compare=False)  # Rows of x, y and a score.
     index: int | None = field(default=None, compare=False)  # Of an object's or a mask's class.
+    start: float | None = None  # The times of an event.
+    end: float | None = None
 
 
 class Canvas(Protocol):

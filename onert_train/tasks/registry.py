@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 # this order whether they match a run, so specific ones come before general ones.
 _BUILT_IN = {
     "language": "causal_lm",
+    "embed": "embed",
     "reconstruct": "anomaly",
     "keypoints": "keypoints",
     "detect": "detect",

@@ -4,8 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..analysis.model_info import ModelInfo
-from ..data.base import DataKind
+from ..data.base import DataKind, WindowHints
 from ..data.dataset import Dataset
+from ..data.inputs import resolve_dynamic_shape
+from ..data.ports import make_port, squeeze_shape
 from ..data.user_data import Data
 from ..errors import DataError
 from ..messages import SILENT, Notifier
@@ -29,14 +31,30 @@ def load_dataset(
     input_kind: DataKind = None
     if model.takes_tokens or data.has_tokenizer:
         input_kind = "text"
-    elif model.could_take_audio:
+    elif model.could_take_audio or data.has_frontend:
         input_kind = "audio"
     for task in iterate_tasks():
         if kind := task.choose_data_kind(model, settings, input_kind):
             if purpose == "predict":
                 kind = task.prediction_data_kind or kind
             return data.load(kind)
-    return data.load(input_kind)
+    return data.load(input_kind, _describe_windows(model, purpose))
+
+
+def _describe_windows(model: ModelInfo, purpose: Purpose) -> WindowHints | None:
+    """Return what a table of sensor readings must know of the model's first input."""
+    state = model.state
+    index = state.graph.inputs[0]
+    if not state.graph.tensors[index].is_real:
+        return None
+    shape = resolve_dynamic_shape(
+        make_port(state.graph, index, state.graph.tensors[index].shape, 1), None
+    )
+    columns = tuple(state.input_preprocessing(index).columns)
+    hints = WindowHints(squeeze_shape(shape[1:] or shape), columns)
+    if purpose == "timeline":
+        return hints._replace(sample="file")
+    return hints._replace(sample="recording") if purpose == "predict" else hints
 
 
 def make_context(

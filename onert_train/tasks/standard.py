@@ -37,6 +37,7 @@ class StandardTask(Task):
     # Whether each output has a target of its own. Such tasks can share a model with each other
     # and with the user's loss functions, and outputs without a target are left out.
     is_per_output: ClassVar[bool] = True
+    takes_batch_loss: ClassVar[bool] = False  # Whether a user's `BatchLoss` can replace its own.
 
     def find_loss_tensors(self, context: TaskContext) -> Sequence[int]:
         """Return the tensors that losses attach to. By default they are the model's outputs."""
@@ -60,7 +61,7 @@ class StandardTask(Task):
     def bind(self, context: TaskContext) -> tuple[BoundTask, Sampler]:
         self.check(context)
         state, dataset, settings = context.state, context.dataset, context.settings
-        if callable(settings.loss) and not self.is_per_output:
+        if callable(settings.loss) and not (self.is_per_output or self.takes_batch_loss):
             raise SettingsError("a loss function needs arrays as targets, and no --task")
         candidates = get_tensor_names(state.graph, self.find_loss_tensors(context))
         losses = split_by_output(settings.loss)

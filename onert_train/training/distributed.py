@@ -43,6 +43,10 @@ class Cluster:
         """Return the value that rank 0 passed."""
         return value
 
+    def gather_objects(self, value: _T) -> list[_T]:
+        """Return the values of all ranks, in their order."""
+        return [value]
+
     def any(self, flag: bool) -> bool:
         """Return whether any rank passed True."""
         return flag
@@ -84,6 +88,9 @@ class MpiCluster(Cluster):
     def broadcast_object(self, value: _T) -> _T:
         received: _T = self._world.bcast(value)
         return received
+
+    def gather_objects(self, value: _T) -> list[_T]:
+        return list(self._world.allgather(value))
 
     def any(self, flag: bool) -> bool:
         return bool(self._world.allreduce(bool(flag), self._mpi.LOR))

@@ -15,6 +15,7 @@ from ..data.sampler import Sampler
 from ..errors import DivergedError
 from ..kernels.arrays import Array
 from ..random_streams import Stream
+from ..tasks.bound_task import BoundTask
 from ..tasks.metrics.results import Evaluation
 from .callbacks.base import StepResult
 from .config import RunConfig
@@ -32,7 +33,10 @@ def run_epochs(run: Run, sampler: Sampler, validate: Validate) -> None:
             while not run.is_finished:
                 epoch = run.progress.epoch
                 low_resolution = run.trainer.use_low_resolution(epoch < run.config.low_res_epochs)
-                _run_steps(run, arrange_for_epoch(low_resolution or sampler, run.config, epoch))
+                _run_steps(
+                    run,
+                    arrange_for_epoch(low_resolution or sampler, run.setup.task, run.config, epoch),
+                )
                 _end_epoch(run, validate)
     except (StopRequested, Exception) as error:
         for callback in run.callbacks:
@@ -40,18 +44,23 @@ def run_epochs(run: Run, sampler: Sampler, validate: Validate) -> None:
         raise
 
 
-def arrange_for_epoch(sampler: Sampler, config: RunConfig, epoch: int) -> Sampler:
+def arrange_for_epoch(sampler: Sampler, task: BoundTask, config: RunConfig, epoch: int) -> Sampler:
     """Shuffle and augment from the seed and the epoch alone, so that resuming repeats both."""
-    rows = sampler.rows
     if config.shuffle:
-        rows = np.random.default_rng([config.seed, Stream.SHUFFLE, epoch]).permutation(rows)
+        sampler = sampler.shuffle(np.random.default_rng([config.seed, Stream.SHUFFLE, epoch]))
     augmentation = None
     if config.has_augmentation:
         view = epoch % config.views if config.views else epoch
         augmentation = Augmentation(
-            config.seed, view, config.flip, config.crop, config.augment, config.hardware.backend
+            config.seed,
+            view,
+            config.flip,
+            config.crop,
+            config.augment,
+            config.hardware.backend,
+            mixes_audio=config.augment and task.is_unaffected_by_noise,
         )
-    return replace(sampler, rows=rows, augmentation=augmentation)
+    return replace(sampler, augmentation=augmentation)
 
 
 def _run_steps(run: Run, sampler: Sampler) -> None:

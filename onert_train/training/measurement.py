@@ -14,7 +14,8 @@ from ..errors import DivergedError
 from ..kernels.arrays import Array
 from ..runtime.executable import Executable
 from ..tasks.metrics.results import Evaluation
-from ..tasks.scoring.scoring import LossInputsTail, Scoring
+from ..tasks.scoring.scoring import Scoring
+from .batch_losses import read_loss_arguments, score_dataset
 from .distributed import Cluster
 
 ProgressReport = Callable[[int, int], None]
@@ -25,16 +26,17 @@ def iterate_rows(
     executable: Executable, scoring: Scoring, sampler: Sampler
 ) -> Iterator[tuple[Array, Sequence[Array]]]:
     """Yield each batch's dataset rows, and for each objective the losses and metrics by sample."""
+    if scoring.spans_batch:
+        yield sampler.rows, score_dataset(executable, scoring, sampler, Cluster(), None)
+        return
     for batch in executable.iterate_batches(sampler, sampler.rows):
         if sampler.part_counts is None:
             # For each loss, the factor on each sample's gradient. No gradient is needed here.
             no_gradient = [np.zeros(len(batch.rows))] * len(scoring.loss_weights)
             yield batch.rows, executable.run(sampler, batch, scoring, no_gradient)
         else:  # Long recordings run window by window, and are then scored as a whole.
-            tail = LossInputsTail(scoring)
-            windows = executable.run_in_parts(sampler.with_rows(batch.rows), tail)
-            counts = sampler.part_counts[batch.rows]
-            yield batch.rows, scoring.score_windows(windows, counts, sampler, batch)
+            arguments = read_loss_arguments(executable, scoring, sampler, batch, in_parts=True)
+            yield batch.rows, scoring.score(arguments)
 
 
 def sum_scores(
@@ -45,8 +47,15 @@ def sum_scores(
     report_progress: ProgressReport | None = None,
 ) -> Array:
     """Return the scoring's sums over all samples. Each rank runs its share of them."""
-    positions = cluster.take_share(np.arange(len(sampler)))
     sums = scoring.make_sums(len(sampler))
+    if scoring.spans_batch:
+        with executable.limit_threads():
+            rows_by_objective = score_dataset(
+                executable, scoring, sampler, cluster, report_progress
+            )
+        scoring.accumulate(sums, rows_by_objective, np.ones(len(sampler)), np.arange(len(sampler)))
+        return sums
+    positions = cluster.take_share(np.arange(len(sampler)))
     done = 0
     with executable.limit_threads():
         for rows, results in iterate_rows(executable, scoring, sampler.subset(positions)):

@@ -61,6 +61,11 @@ class TrainingSetup:
     def state(self) -> ModelState:
         return self.model.state
 
+    @property
+    def learns_identities(self) -> bool:
+        """Whether the loss compares samples by identity, as that of an embedding does."""
+        return self.training.identities is not None
+
     def count_flops(self) -> int:
         """Return the cost of a forward pass, over all time steps of a sample."""
         runs = self.task.count_runs_per_sample(self.training)
@@ -168,10 +173,12 @@ def split_samples(setup: TrainingSetup, config: RunConfig, notifier: Notifier) -
     classes = task.read_sample_classes(sampler)
     seed = config.seed if config.shuffle else None
     groups = sampler.inputs[0].column.groups if sampler.inputs else None
+    if sampler.identities is not None:
+        groups = sampler.identities
     if groups is None:
         parts = split_positions(len(sampler), config.validation_split, classes, seed)
     else:
-        parts = split_groups(groups[sampler.rows], config.validation_split, seed)
+        parts = split_groups(groups[sampler.rows], config.validation_split, classes, seed)
     train_part, val_part = parts
     for part, positions in (("training", train_part), ("validation", val_part)):
         if classes is not None and len(missing := np.setdiff1d(classes, classes[positions])):
@@ -189,11 +196,14 @@ def validate_run(
     """Refuse now what would fail or hang later, and warn of what will go stale in the file."""
     state, trainable = setup.state, setup.trainable
     has_images = any(feed.is_augmented for feed in setup.training.inputs)
-    has_audio = setup.training.part_counts is not None  # Recordings are cut into windows.
+    has_recordings = setup.training.window_feed is not None
     if (config.flip or config.crop) and not has_images:
         raise SettingsError("--flip and --crop need a folder of images as --data")
-    if config.augment and not (has_images or has_audio):
-        raise SettingsError("--augment needs a folder of images or audio as --data")
+    if config.augment and not (has_images or has_recordings):
+        raise SettingsError("--augment needs images, audio or sensor recordings as --data")
+    mixes_noise = config.augment and setup.task.is_unaffected_by_noise
+    if setup.dataset.options.noise and not mixes_noise:
+        raise SettingsError("--noise is for classes or identities, and not for --no-augment")
     if config.views and not (config.has_augmentation and has_images):
         raise SettingsError("--views needs images with --augment, --flip or --crop")
     if config.low_res_epochs >= config.epochs > 0:

@@ -10,7 +10,7 @@ from ..data.user_data import Data
 from ..errors import DataError, SettingsError
 from ..kernels.arrays import Array
 from ..messages import SILENT, Notifier
-from ..settings import Settings, flag_for, list_non_default, require_number
+from ..settings import DEFAULT_BATCH_SIZE, Settings, flag_for, list_non_default, require_number
 from ..state import ModelState
 from ..tasks.selection import make_context
 from ..transforms.set_weights import validate_weights
@@ -66,7 +66,7 @@ class BatchTrainer:
         self, state: ModelState, first_batch: Data, settings: Settings, notifier: Notifier
     ) -> None:
         # Set these two, so that the task does not choose them: the caller's loop decides both.
-        one_step = replace(settings, epochs=1, batch_size=1)
+        one_step = replace(settings, epochs=1, batch_size=DEFAULT_BATCH_SIZE)
         setup = prepare_run(make_context(state, first_batch, one_step, notifier))
         if setup.task.is_synthetic:
             raise DataError("a step needs inputs and targets")
@@ -90,7 +90,7 @@ class BatchTrainer:
             sampler = setup.training
             self._first_batch = None
         else:
-            sampler = setup.task.bind_dataset(batch.load(setup.dataset.kind))
+            sampler = setup.task.bind_dataset(batch.load(setup.dataset.kind, setup.dataset.windows))
         sampler = setup.task.select_training_samples(sampler, SILENT)
         if learning_rate is None:
             # The total number of steps is unknown. With 0, only the warmup applies.

@@ -4,15 +4,17 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from ..data.audio.feed import AudioFeed
 from ..data.sampler import Sampler
 from ..messages import Notifier
 from ..settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, format_flags
 from ..tasks.base import TaskContext
 from ..tasks.bound_task import BoundTask
-from ..tasks.defaults import TaskDefaults
 
-# Audio gets enough epochs for the model to see about 3000 samples.
-_AUDIO_DEFAULTS = TaskDefaults(samples_seen=3000, augment=True)
+_WINDOWS_SEEN = 3000  # Of audio or of sensor recordings.
+# Short clips must be heard in many places and noises. Such runs last as long as their cost allows.
+_MIXED_CLIPS_SEEN = 24_000
+_MAX_FLOPS_FOR_MIXED_CLIPS = 1e13
 # A word-embedding model learns each word from the few texts that have it, and converges only after
 # about this many. A transformer needs few epochs, and the limit on their cost keeps it at those.
 _TEXTS_SEEN = 120_000
@@ -48,16 +50,24 @@ def report_task_settings(chosen: Mapping[str, Any], notifier: Notifier) -> None:
         notifier.info(f"Chosen for this task: {format_flags(chosen)}")
 
 
+def has_mixable_clips(task: BoundTask, sampler: Sampler) -> bool:
+    """Return whether the samples are short clips that augmentation would move and add noise to."""
+    feed = sampler.window_feed
+    return isinstance(feed, AudioFeed) and feed.has_short_clips and task.is_unaffected_by_noise
+
+
 def _apply_defaults(context: TaskContext, task: BoundTask, sampler: Sampler) -> dict[str, Any]:
     """Return the task's default batch size and augmentation, and as many epochs as time allows."""
     settings = context.settings
-    has_audio = sampler.part_counts is not None  # Recordings are cut into windows.
+    windows = sampler.window_feed
     has_texts = any(feed.column.texts for feed in sampler.inputs)
-    defaults = _AUDIO_DEFAULTS if has_audio else task.defaults
+    defaults = task.defaults
+    if windows:
+        defaults = defaults._replace(samples_seen=_WINDOWS_SEEN, augment=True)
     chosen: dict[str, Any] = {}
     if defaults.batch_size and settings.batch_size is None:
         chosen["batch_size"] = defaults.batch_size
-    can_augment = has_audio or any(feed.is_augmented for feed in sampler.inputs)
+    can_augment = windows or any(feed.is_augmented for feed in sampler.inputs)
     if defaults.augment and can_augment and settings.augment is None:
         chosen["augment"] = True
     selects_layers = settings.train or settings.freeze or settings.lora_rank or settings.train_last
@@ -71,6 +81,9 @@ def _apply_defaults(context: TaskContext, task: BoundTask, sampler: Sampler) -> 
     samples_seen = defaults.samples_seen
     if task.objectives[0].may_forget:
         samples_seen //= _ADDED_CLASSES_DIVISOR
+    if has_mixable_clips(task, sampler) and settings.augment is not False:
+        affordable_clips = int(_MAX_FLOPS_FOR_MIXED_CLIPS / (step_flops * task.time_steps))
+        samples_seen = max(samples_seen, min(_MIXED_CLIPS_SEEN, affordable_clips))
     if has_texts and step_flops * _TEXTS_SEEN <= _MAX_FLOPS_FOR_MORE_TEXTS:
         samples_seen = _TEXTS_SEEN
     wanted = min(max(math.ceil(samples_seen / len(sampler)), DEFAULT_EPOCHS), _MAX_EPOCHS)

@@ -33,6 +33,7 @@ from ..runtime.step_hooks import Profiler
 from ..runtime.tensor_statistics import collect_statistics
 from ..tasks.scoring.scoring import Scoring
 from ..transforms.quantization.requantize import QuantizationOverrides, with_quantization_overrides
+from .batch_losses import compute_batch_losses
 from .config import RunConfig
 from .draft import ModelDraft
 from .measurement import sum_scores
@@ -214,9 +215,15 @@ class Trainer:
             for weight, total in zip(scoring.loss_weights, totals, strict=True)
         ]
         with self.executable.limit_threads():
+            batch_losses = compute_batch_losses(executable, scoring, sampler, batch, self._cluster)
+            for position, loss in batch_losses.items():
+                factors[position] = factors[position][:, None] * loss.gradient
             gradient, results = executable.compute_gradient(
                 sampler, batch, scoring, factors, self.profiler
             )
+            if results:  # A rank may have no sample of a small batch.
+                for position, loss in batch_losses.items():
+                    results[position] = loss.rows
             self.weights.mask_sparse_gradient(gradient)
             for place, is_frozen in self._frozen_channels:
                 gradient[place].reshape(len(is_frozen), -1)[is_frozen] = 0

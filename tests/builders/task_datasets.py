@@ -204,3 +204,55 @@ def write_text_dataset(root):
     write_file(root / "tokenizer.json", json.dumps(tokenizer))
     rows = "".join(f'"{text}",{label}\n' for text, label in make_reviews())
     return write_file(root / "reviews.csv", "text,label\n" + rows)
+
+
+MOTIONS = ("shake", "wave")
+
+
+def make_motion(name, rows, seed):
+    """Return accelerometer readings that swing fast for "shake", and slowly for "wave"."""
+    rng = np.random.default_rng(seed)
+    angles = np.arange(rows)[:, None] * (1.5 if name == "shake" else 0.3) + rng.uniform(0, 6, 3)
+    return (np.sin(angles) + rng.normal(0, 0.05, (rows, 3))).round(4)
+
+
+def format_readings(values):
+    return "\n".join(",".join(f"{value:.15g}" for value in row) for row in values)
+
+
+def write_recordings(root, rows=60):
+    """Write a folder of eight CSV files for each of `MOTIONS`."""
+    for name in MOTIONS:
+        for seed in range(8):
+            readings = format_readings(make_motion(name, rows, seed))
+            write_file(root / name / f"{seed}.csv", f"ax,ay,az\n{readings}")
+    return root
+
+
+def make_word(frequency, seed):
+    """Return a third of a second at 16 kHz, in which a tone swells and fades."""
+    rng = np.random.default_rng(seed)
+    tone = make_tone(frequency * rng.uniform(0.95, 1.05), 1 / 3, 16_000)
+    return tone * np.hanning(len(tone)) * rng.uniform(0.2, 0.5)
+
+
+def write_words(root, clips_per_class=8):
+    """Write the wake word `alexa`, which is a tone of 2 kHz, and `other` tones."""
+    for seed in range(clips_per_class):
+        for name, frequency in ("alexa", 2000), ("other", (300, 700)[seed % 2]):
+            (root / name).mkdir(parents=True, exist_ok=True)
+            require("soundfile").write(
+                root / name / f"{seed}.wav", make_word(frequency, seed), 16_000
+            )
+    return root
+
+
+def write_stream(path, frequencies, gap_seconds=2):
+    """Write words with faint noise. Word n starts at `gap_seconds * (n + 1)`."""
+    audio = np.random.default_rng(0).normal(0, 0.002, 16_000 * gap_seconds * (len(frequencies) + 1))
+    for index, frequency in enumerate(frequencies):
+        word = make_word(frequency, 100 + index)
+        audio[16_000 * gap_seconds * (index + 1) :][: len(word)] += word
+    path.parent.mkdir(parents=True, exist_ok=True)
+    require("soundfile").write(path, audio, 16_000)
+    return path

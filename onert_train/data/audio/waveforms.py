@@ -1,4 +1,4 @@
-"""Audio files as samples: resampled to a model's rate, and cut into windows of its length."""
+"""Audio files as samples, decoded once at a model's sample rate."""
 
 import math
 import re
@@ -10,25 +10,15 @@ from typing import Any
 import numpy as np
 
 from ...errors import DataError, import_extra
-from ...graph.ir import format_shape
 from ...kernels.arrays import Array
 from ..arrays.disk_array import DiskArray, has_room
-from ..arrays.feed import ArrayFeed
 from ..columns import FilesColumn
-from ..feed import BatchIndex
-from ..ports import Port, squeeze_shape
-from ..scaling import Scaling
 
 BLOCK_FRAMES = 1024  # Decoded audio is stored in blocks of this length.
 DECODE_FRAMES = 1 << 16  # A file is decoded in chunks of this length.
 MAX_AMPLITUDE = 16  # Files of floats may go somewhat beyond 1.
 
 _LIBRARY_BYTES = 4 << 20  # The memory of soundfile and soxr, and of a chunk on its way.
-
-# A model input beyond these limits is taken for features, not a waveform.
-MIN_WAVEFORM_FRAMES = 256
-MAX_CHANNELS = 2
-
 
 # For recognising files that are cut short.
 _CHUNK_SIZES = re.compile(r"(?:data|SSND) : (\d+) \(should be (\d+)\)")
@@ -37,11 +27,6 @@ _UNKNOWN_LENGTH = 1 << 62
 _PLACEHOLDER_SIZE = 0x7F000000
 _MAX_MISSING_BYTES = 64  # Some writers count their header in the size.
 _MIN_DECODED_SHARE = 0.9  # Of the declared frames, which an MP3 file may only estimate.
-
-_FEATURES_ADVICE = (
-    "A model that takes features, such as spectrograms, needs them computed as its app does: give "
-    "them as arrays, or with Data.from_samples"
-)
 
 
 @contextmanager
@@ -76,6 +61,8 @@ class AudioColumn(FilesColumn):
     """A column of audio clips, one file per sample."""
 
     dtype = np.dtype(np.float32)
+    noise: "AudioColumn | None" = None  # The clips of the dataset's `_background_noise_` folder.
+    is_background: Array | None = None  # By row, whether its class stands for anything else.
 
     def __init__(self, origin: object, paths: Sequence[Path]) -> None:
         super().__init__(origin, paths)
@@ -109,7 +96,7 @@ class AudioColumn(FilesColumn):
                 yield chunk
 
 
-class _DecodedClips:
+class DecodedClips:
     """All clips of a column, decoded once and stored end to end in blocks of equal length."""
 
     def __init__(self, column: AudioColumn, sample_rate: int, channels: int, window: int) -> None:
@@ -160,6 +147,8 @@ class _DecodedClips:
     def read_window(self, row: int, start: int, window: int) -> Array:
         """Return `window` frames of a clip from `start` on, padded with silence."""
         stop = min(start + window, int(self.lengths[row]))
+        if stop <= start:
+            return np.zeros((window, self._channels), np.float32)
         block_range = np.arange(start // BLOCK_FRAMES, math.ceil(stop / BLOCK_FRAMES))
         blocks = self._blocks.column.read(self._first_blocks[row] + block_range)
         frames = np.concatenate(blocks)[start % BLOCK_FRAMES :]
@@ -176,61 +165,3 @@ def _find_loudest_window(block_energies: Sequence[float], window: int) -> int:
     totals = np.cumsum([0, *block_energies])
     window_energies = totals[window_blocks:] - totals[:-window_blocks]
     return BLOCK_FRAMES * int(window_energies.argmax()) if len(window_energies) else 0
-
-
-class AudioFeed(ArrayFeed):
-    """A feed of waveforms, which takes one window of the model's input length from each clip.
-
-    If the batch has `parts`, part n is the clip's n-th consecutive window. Otherwise the window is
-    random under augmentation, and else the loudest. `port` describes the model's input.
-    """
-
-    def __init__(
-        self, column: AudioColumn, port: Port, sample_rate: int | None, scaling: Scaling | None
-    ) -> None:
-        super().__init__(column, port.sample_shape, port.dtype, scaling)
-        sizes = squeeze_shape(port.sample_shape)
-        self._window = max(sizes, default=1)
-        channels = min(sizes) if len(sizes) > 1 else 1
-        model_input = f"the input '{port.name}' is {format_shape(port.shape)}"
-        if len(sizes) > 2 or channels > MAX_CHANNELS or self._window < MIN_WAVEFORM_FRAMES:
-            raise DataError(f"{column.origin} holds audio, but {model_input}. {_FEATURES_ADVICE}")
-        if not sample_rate:
-            raise DataError(
-                f"{column.origin} holds audio, and {model_input}. If that is a waveform, give its "
-                f"--sample-rate, since the model does not state it. {_FEATURES_ADVICE}"
-            )
-        if port.dtype.kind != "f" and port.dtype != np.int16:
-            raise DataError(f"audio needs an input of real numbers or int16, not {port.dtype}")
-        self._sample_rate = sample_rate
-        self._channels_first = sizes[0] == channels
-        self._clips = _DecodedClips(column, sample_rate, channels, self._window)
-        self.resident_bytes = self._clips.resident_bytes
-        self.part_counts = np.maximum(np.rint(self._clips.lengths / self._window), 1).astype(
-            np.intp
-        )
-
-    def digest(self) -> str:
-        return f"{self.column.digest()} at {self._sample_rate} Hz"
-
-    def fill(self, batch: BatchIndex, out: Array) -> None:
-        for position, (row, sample) in enumerate(zip(batch.rows.tolist(), out, strict=True)):
-            start = self._choose_start(batch, position, row)
-            frames = self._clips.read_window(row, start, self._window)
-            if self.dtype == np.int16:
-                frames = np.rint(frames.clip(-1, 1) * np.iinfo(np.int16).max)
-            if self._channels_first:
-                frames = frames.T
-            np.copyto(sample, frames.reshape(sample.shape), casting="unsafe")
-        if self.scaling:
-            self.scaling.apply(out, out)
-
-    def _choose_start(self, batch: BatchIndex, position: int, row: int) -> int:
-        """Return the first frame of the window for the sample at this position in the batch."""
-        if batch.parts is not None:
-            return int(batch.parts[position]) * self._window
-        last_start = max(0, int(self._clips.lengths[row]) - self._window)
-        offset = batch.draw_augmentation(row).audio_offset
-        if offset is None:
-            return min(int(self._clips.loudest_starts[row]), last_start)
-        return round(offset * last_start)

@@ -1,6 +1,6 @@
 """A table that lists image or audio files, with a label or some numbers for each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -58,7 +58,7 @@ class FileTableFormat(DataFormat):
         file_position = next(positions, None)
         if file_position is None:
             raise DataError(f"{data.path}: --ignore-column leaves no column of file names")
-        files = _locate_files(table, file_position)
+        files = locate_files(table, ((line, cells[file_position]) for line, cells in table.rows))
         inputs = open_media_files(str(data.path), files, data.hints.expected)
 
         target_positions = _find_target_positions(table, file_position, label_key)
@@ -113,15 +113,16 @@ def _read_numbers(table: RecordTable, positions: Sequence[int]) -> np.ndarray:
     return np.array([[parse_number(cells[i]) for i in positions] for _, cells in table.rows])
 
 
-def _locate_files(table: RecordTable, position: int) -> list[Path]:
+def locate_files(table: RecordTable, names: Iterable[tuple[int, str]]) -> list[Path]:
+    """Return the files that a table names. Each name comes after its line number."""
     finder = _FileFinder(table.path.parent)
     files = []
-    for line, cells in table.rows:
-        matches = finder.find(cells[position])
+    for line, name in names:
+        matches = finder.find(name)
         if len(matches) != 1:
             problem = f"fits {len(matches)} files" if matches else "is not"
             raise DataError(
-                f"{table.locate(line)} names '{cells[position]}', which {problem} in "
+                f"{table.locate(line)} names '{name}', which {problem} in "
                 f"{table.path.parent.resolve()}"
             )
         files += matches

@@ -8,7 +8,7 @@ import sys
 import unicodedata
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -68,7 +68,7 @@ def _read_path(data: DataPath) -> Splits:
 
 def read_table(path: Path, hints: FormatHints) -> Splits:
     """Return a table's features and, if it has a column for them, its labels."""
-    return _NumericTable(path, hints).read()
+    return NumericTable(path, hints).read()
 
 
 def read_numbers(path: Path) -> ArrayColumn:
@@ -107,10 +107,12 @@ def _make_column(values: Array, path: Path, lines: Sequence[int] | Array) -> Arr
     return column
 
 
-class _NumericTable:
+class NumericTable:
     """A table's width, header and first sample, as detected from its first rows."""
 
-    def __init__(self, path: Path, hints: FormatHints) -> None:
+    def __init__(self, path: Path, hints: FormatHints, label_names: Sequence[str] = ()) -> None:
+        """`label_names` mark the label column, in addition to the usual names."""
+        self._label_names = {*LABEL_COLUMN_NAMES, *label_names}
         self._path = path
         self._label_column = hints.label_column
         self._reader = CsvReader(path, numeric=True)
@@ -128,10 +130,10 @@ class _NumericTable:
             )
         self._first_line = rows[start][0]
         self._first_samples = [cells for _, cells in rows[start:]]
-        header_line, self._header = self._find_header(rows[:start])
+        header_line, self.header = self._find_header(rows[:start])
         self._title_lines = [line for line, _ in rows[:start] if line != header_line]
-        self._ignored = {
-            find_column(path, self._header, self._width, key) for key in hints.ignored_columns
+        self.ignored = {
+            find_column(path, self.header, self._width, key) for key in hints.ignored_columns
         }
 
     def _is_sample(self, cells: Sequence[str]) -> bool:
@@ -182,38 +184,54 @@ class _NumericTable:
         """Return whether a column is ignored by the user, or only identifies its rows."""
         cells = [row[position] for row in self._first_samples if len(row) > position]
         has_file_names = all(map(is_file_name, cells))
-        return position in self._ignored or has_file_names or self._is_index_column(position)
+        return position in self.ignored or has_file_names or self._is_index_column(position)
 
     def _is_index_column(self, position: int) -> bool:
         """Return whether a column holds row numbers or names: leading, unnamed, no fractions."""
-        if not self._header or not all(map(_INDEX_HEADER.fullmatch, self._header[: position + 1])):
+        if not self.header or not all(map(_INDEX_HEADER.fullmatch, self.header[: position + 1])):
             return False
         cells = (row[position] for row in self._first_samples if len(row) > position)
         return all(cell.isdigit() or not is_number(cell) for cell in cells)
 
+    def find_named_label(self) -> int | None:
+        """Return the position of the label column, if the user or the header names one."""
+        if self._label_column is not None:
+            return find_column(self._path, self.header, self._width, self._label_column)
+        named = [i for i, name in enumerate(self.header) if name.casefold() in self._label_names]
+        named = [position for position in named if position not in self.ignored]
+        if len(named) > 1:
+            raise DataError(describe_missing_label_column(self._path))
+        return named[0] if named else None
+
     def _find_label_position(self) -> int | None:
         """Return the position of the label column, or None for a table of features alone."""
-        if self._label_column is not None:
-            return find_column(self._path, self._header, self._width, self._label_column)
-        named = [i for i, name in enumerate(self._header) if name.casefold() in LABEL_COLUMN_NAMES]
-        named = [position for position in named if position not in self._ignored]
-        if len(named) == 1:
-            return named[0]
+        if (named := self.find_named_label()) is not None:
+            return named
         has_words = any(
             cell and not is_number(cell) and not self._is_left_out(position)
             for position, cell in enumerate(self._first_samples[0])
         )
-        if named or has_words:
+        if has_words:
             raise DataError(describe_missing_label_column(self._path))
         return None
+
+    def list_feature_positions(self) -> list[int]:
+        label_position = self._find_label_position()
+        return [i for i in range(self._width) if i != label_position and not self._is_left_out(i)]
+
+    def read_cells(self, positions: Sequence[int]) -> Iterator[list[str]]:
+        """Yield each sample's cells in these columns. Call `read` first, which checks the rows."""
+        for line, cells in self._reader.rows():
+            if line >= self._first_line:
+                yield [cells[position] for position in positions]
 
     def read(self) -> Splits:
         """Read the whole file. Return the features and, if there are any, the labels."""
         label_position = self._find_label_position()
         others = [position for position in range(self._width) if position != label_position]
-        feature_positions = [position for position in others if not self._is_left_out(position)]
+        feature_positions = self.list_feature_positions()
         features, lines, labels = self._read_samples(feature_positions, label_position)
-        if not self._header and _starts_with_numeric_header(features[:SNIFFED_ROWS], labels):
+        if not self.header and _starts_with_numeric_header(features[:SNIFFED_ROWS], labels):
             beginning = ", ".join(self._first_samples[0][:3])
             raise DataError(
                 f"{self._path}, line {self._first_line} ({beginning} ...) may be a header of "
@@ -224,10 +242,10 @@ class _NumericTable:
         if label_position is not None:
             columns.append(_make_column(self._parse_labels(labels, lines), self._path, line_array))
         self._parser.require_unambiguous()
-        if self._header:
-            columns[0].names = [self._header[i] for i in feature_positions]
-        unused = [i for i in others if i not in feature_positions and i not in self._ignored]
-        names = [(self._header[i] if self._header else "") or str(i) for i in unused]
+        if self.header:
+            columns[0].names = [self.header[i] for i in feature_positions]
+        unused = [i for i in others if i not in feature_positions and i not in self.ignored]
+        names = [(self.header[i] if self.header else "") or str(i) for i in unused]
         return Splits(
             columns,
             no_targets_message=describe_missing_label_column(self._path),

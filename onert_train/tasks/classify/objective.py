@@ -75,6 +75,10 @@ class ClassificationObjective(Objective):
         return self.multi_label is not None
 
     @property
+    def is_unaffected_by_noise(self) -> bool:
+        return self._output_size == self.encoding.classes.size
+
+    @property
     def _output_size(self) -> int:
         return math.prod(self.ports[0].sample_shape)
 

@@ -6,12 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ...analysis.gradient_flow import find_output_decision
-from ...data.columns import FilesColumn
 from ...data.ports import Port, squeeze_shape
 from ...graph.ops.base import Decision
 from ...kernels.arrays import Array
 from ..base import TaskContext
-from ..outputs.activations import OutputHead, to_probabilities
+from ..outputs.activations import OutputHead, to_class_probabilities
 from ..prediction import (
     Canvas,
     Prediction,
@@ -50,7 +49,7 @@ def describe_class_output(context: TaskContext, io: PredictionIO) -> ClassOutput
     """
     task = context.named_task
     is_requested = task or context.min_score is not None
-    if not (is_requested or io.feed.column.texts or isinstance(io.feed.column, FilesColumn)):
+    if not (is_requested or io.feed.column.texts or io.feed.column.has_named_samples):
         return None
     port = io.ports.outputs[0]
     head = io.heads[0]
@@ -71,15 +70,7 @@ def rank_classes(values: Array, output: ClassOutput, min_score: float | None) ->
     names = output.class_names
     if output.holds_indices:
         return [Prediction(get_class_name(names, index), None) for index in values.tolist()]
-    is_binary = len(values) == 1
-    if not output.head.activation:
-        scores = to_probabilities(values, "logistic" if is_binary else "softmax")
-    elif values.min() < 0:  # The model ends in a LogSoftmax.
-        scores = np.exp(values)
-    else:
-        scores = values
-    if is_binary:
-        scores = np.concatenate([1 - scores, scores])
+    scores = to_class_probabilities(values, output.head.activation)
     if min_score is None:
         # After a sigmoid, any number of classes can be present.
         count = max(_MAX_CLASSES_SHOWN, int(np.count_nonzero(scores >= DEFAULT_MIN_SCORE)))

@@ -10,6 +10,8 @@ from ...analysis.heads import ends_in_features
 from ...circle.metadata_reader import has_class_names
 from ...data import synthetic
 from ...data.arrays.feed import ArrayFeed
+from ...data.audio.background import is_background_class
+from ...data.audio.waveforms import AudioColumn
 from ...data.columns import Column
 from ...data.labels import (
     ClassIndex,
@@ -158,5 +160,11 @@ def _resolve_class_names(
     known_names = get_known_class_names(output, count, context)
     if context.class_names and not known_names:
         raise make_label_count_error(context.class_names, [count])
+    has_audio = isinstance(context.dataset.inputs[0].column, AudioColumn)
+    if has_audio and math.prod(output.port.sample_shape) == 1 and not known_names:
+        # The one score is the wake word's, whichever name comes first.
+        names = find_class_names(column)
+        if len(names) == 2 and sum(map(is_background_class, names)) == 1:
+            known_names = sorted(names, key=is_background_class, reverse=True)
     are_from_user = len(context.class_names) == count
     return assign_class_names(column, known_names, count, are_from_user, context.notifier)

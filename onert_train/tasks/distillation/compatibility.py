@@ -56,7 +56,7 @@ def adapt_options_to_teacher(dataset: Dataset, teacher: Teacher) -> Dataset:
     if scaling and scaling.is_for_pixels and (has_pixels or options.has_pixel_range):
         options = replace(options, mean=None, std=None, has_pixel_range=None)
     if state.input_preprocessing(index).sample_rate or state.description.sample_rates.get(index):
-        options = replace(options, sample_rate=None)
+        options = replace(options, sample_rate=None, frontend=None)
     return replace(dataset, options=options)
 
 

@@ -16,6 +16,8 @@ from ...analysis.model_info import ModelInfo
 from ...analysis.signatures import list_signatures
 from ...compiler.bindings import Bindings, TimeUnrolling
 from ...compiler.program import Program
+from ...data.audio.feed import AudioLayout
+from ...data.audio.waveforms import AudioColumn
 from ...data.columns import Column
 from ...data.dataset import DataOptions, Dataset
 from ...data.feed import Feed
@@ -23,6 +25,7 @@ from ...data.inputs import resolve_dynamic_shape
 from ...data.ports import Ports, infer_file_batch_size, make_port
 from ...data.sampler import Field, Sampler
 from ...data.synthetic import make_random_input
+from ...errors import DataError
 from ...graph.ir import Graph, format_shape
 from ...graph.traversal import upstream_of
 from ...kernels.arrays import Shape
@@ -30,6 +33,8 @@ from ...messages import Notifier
 from ...runtime.programs import lower_model
 from ...state import ModelState
 from ..objective import target_field
+from ..outputs.activations import find_output_head
+from .audio import choose_audio_layout, count_stream_steps
 from .lookup_tables import find_table_sizes
 from .normalization import warn_of_damaged_metadata
 from .pipeline import InputPipeline
@@ -94,12 +99,18 @@ def bind_inputs(
             for port in ports.inputs
             if port.index not in columns
         }
+    layouts = _choose_audio_layouts(state, ports, columns, dataset.options)
     if steps:
         unrolled = _add_time_axis(ports, sequence_shapes, steps, targets())
         ports, program = _lower_with_ports(state, outputs, unrolled.make_bindings(fixed_inputs))
+    elif stateful and layouts:
+        unrolled = _unroll_for_audio(ports, program, layouts)
+        ports, program = _lower_with_ports(state, outputs, unrolled.make_bindings(fixed_inputs))
+    calls = ports.timing.steps if ports.timing and not steps else 1
+    pipeline = replace(pipeline, audio={index: (layouts[index], calls) for index in layouts})
 
     _report_signature(graph, notifier)
-    if stateful or ports.timing:
+    if ports.timing or (stateful and not layouts):
         _report_time_steps(ports, notifier)
     warn_of_damaged_metadata(state, notifier)
 
@@ -123,10 +134,11 @@ def rebind_outputs(
     """Return the ports and the program for the same inputs, but other output tensors.
 
     If samples are sequences, the outputs in `stacked` get a time axis, and the others give their
-    last step.
+    last step, or their maximum if the model's own outputs do.
     """
     if ports.timing:
-        ports = replace(ports, timing=ports.timing._replace(stacked=stacked))
+        pooled = outputs if ports.timing.pooled and not stacked else ()
+        ports = replace(ports, timing=ports.timing._replace(stacked=stacked, pooled=pooled))
     fixed_inputs = sampler.get_planning_group().fixed_inputs
     return _lower_with_ports(state, outputs, ports.make_bindings(fixed_inputs))
 
@@ -216,6 +228,43 @@ def _add_time_axis(
     return replace(ports, inputs=inputs, timing=timing)
 
 
+def _choose_audio_layouts(
+    state: ModelState, ports: Ports, columns: Mapping[int, Column], options: DataOptions
+) -> dict[int, AudioLayout]:
+    """Return the layout of each input that gets audio files."""
+    layouts = {
+        port.index: choose_audio_layout(state, port, column, options)
+        for port in ports.inputs
+        if isinstance(column := columns.get(port.index), AudioColumn)
+    }
+    if not layouts and (options.frontend or options.noise):
+        flag = "--frontend" if options.frontend else "--noise"
+        raise DataError(f"{flag} needs audio files as the data")
+    return layouts
+
+
+def _unroll_for_audio(ports: Ports, program: Program, layouts: Mapping[int, AudioLayout]) -> Ports:
+    """Return a streaming model's ports for whole clips, each with one answer.
+
+    A sigmoid's answer is its highest value, which is what triggers on a device: Sun et al. 2016,
+    "Max-Pooling Loss Training of Long Short-Term Memory Networks for Small-Footprint Keyword
+    Spotting".
+    """
+    producers = program.producers()
+    pooled = [
+        port.index
+        for port, value in zip(ports.outputs, program.outputs, strict=True)
+        if find_output_head(producers, value).activation == "logistic"
+    ]
+    steps = count_stream_steps(next(iter(layouts.values())), bool(pooled))
+    if not steps:
+        return ports
+    shapes = {p.index: (steps, *p.sample_shape) for p in ports.inputs if p.index in layouts}
+    unrolled = _add_time_axis(ports, shapes, steps, {})
+    assert unrolled.timing is not None
+    return replace(unrolled, timing=unrolled.timing._replace(stacked=(), pooled=pooled))
+
+
 def _report_signature(graph: Graph, notifier: Notifier) -> None:
     """Say which signature is used, if the model has several."""
     if graph.entry and graph.entry.names and len(graph.entries) > 1:
@@ -236,6 +285,8 @@ def _report_time_steps(ports: Ports, notifier: Notifier) -> None:
         return
     message = f"A sample is {ports.timing.steps:,} time steps from a fresh state."
     last_step_outputs = [f"'{port.name}'" for port in ports.outputs if not port.has_time_axis]
-    if last_step_outputs:
+    if ports.timing.pooled:
+        message += " Its score is the highest of those."
+    elif last_step_outputs:
         message += f" For {' and '.join(last_step_outputs)}, only the last one counts."
     notifier.info(message)

@@ -17,8 +17,9 @@ from ...analysis.preprocessing import find_pixel_convention, suggest_input_range
 from ...data.columns import Column
 from ...data.dataset import DataOptions
 from ...data.image.column import ImageColumn, find_image_layout
-from ...data.ports import Port
-from ...data.scaling import Scaling, make_dequantizing_scaling, make_scaling
+from ...data.ports import Port, squeeze_shape
+from ...data.scaling import ChannelValues, Scaling, make_dequantizing_scaling, make_scaling
+from ...data.sensors.column import RecordingColumn
 from ...errors import DataError, ModelError
 from ...graph.activation_ranges import quantized_bounds
 from ...kernels.arrays import Array
@@ -136,7 +137,10 @@ def make_user_normalization(
     """
     if not (options.has_scaling and port.tensor.is_real):
         return None
-    scaling = make_scaling(port, options.mean, options.std)
+    mean, std = options.mean, options.std
+    if isinstance(column, RecordingColumn):
+        mean, std = (_repeat_for_window(values, column, port) for values in (mean, std))
+    scaling = make_scaling(port, mean, std)
     if holds_pixels(column, port) and scaling.std.max() < 1:
         for_pixels = Scaling(scaling.mean * 255, scaling.std * 255)
         raise DataError(
@@ -145,8 +149,19 @@ def make_user_normalization(
         )
     has_pixel_units = max(scaling.mean.max(), scaling.std.max()) > MAX_NORMALIZED_VALUE
     describes_pixels = options.has_pixel_range or (has_pixel_units and scaling.mean.min() >= 0)
-    is_for_pixels = holds_pixels(column, port) or (describes_pixels and is_image_input(port))
+    is_for_pixels = holds_pixels(column, port) or (
+        describes_pixels and column.has_values and is_image_input(port)
+    )
     return Normalization(scaling, bool(is_for_pixels))
+
+
+def _repeat_for_window(values: ChannelValues, column: RecordingColumn, port: Port) -> ChannelValues:
+    """Return a value for each channel as one for each element of a flat input."""
+    channels = column.recordings[0].values.shape[1]
+    sizes = squeeze_shape(port.sample_shape)
+    if values is None or len(sizes) != 1 or not np.size(values) == channels > 1:
+        return values
+    return list(np.resize(values, sizes))
 
 
 def choose_normalization(
@@ -164,6 +179,8 @@ def choose_normalization(
             if candidate and candidate.is_for_pixels:
                 return candidate
         raise _make_unknown_range_error(state, column, port)
+    if not column.has_values and stated and stated.is_for_pixels:
+        return user  # A spectrogram or a window of readings only has the shape of an image.
     is_quantized = port.tensor.quantization and column.dtype == port.tensor.dtype
     if is_quantized and not user and stated and stated.is_for_pixels:
         return None

@@ -14,7 +14,8 @@ from ...analysis.model_info import ModelInfo
 from ...analysis.preprocessing import find_resize_convention
 from ...circle.dataset_metadata import InputScaling, Preprocessing
 from ...data.arrays.feed import ArrayFeed
-from ...data.audio.waveforms import AudioColumn, AudioFeed
+from ...data.audio.feed import AudioFeed, AudioLayout
+from ...data.audio.waveforms import AudioColumn
 from ...data.columns import Column
 from ...data.dataset import DataOptions, Dataset
 from ...data.feed import Feed
@@ -23,6 +24,8 @@ from ...data.image.feed import ImageFeed, require_image_input
 from ...data.inputs import make_input_feed
 from ...data.ports import Port, match_columns_to_tensors
 from ...data.sampler import Field
+from ...data.sensors.column import RecordingColumn
+from ...data.sensors.feed import RecordingFeed
 from ...data.synthetic import RandomColumn
 from ...data.tabular.numeric_table import reorder_features
 from ...data.text.labelled_texts import TextColumn
@@ -30,6 +33,7 @@ from ...errors import DataError
 from ...graph.ir import format_shape
 from ...messages import SILENT, Notifier
 from ...settings import Resizing
+from .audio import open_noise
 from .normalization import (
     Normalization,
     choose_normalization,
@@ -57,6 +61,9 @@ class InputPipeline:
     # The order of a table's features: the one that the model was trained on, or the first table's.
     feature_names: Mapping[int, Sequence[str]]
     is_strict: bool = True  # Whether data that does not fit its preprocessing is refused.
+
+    # For an input that gets audio: the layout of one call, and the number of calls for a sample.
+    audio: Mapping[int, tuple[AudioLayout, int]] = field(default_factory=dict)
 
     # These are set by `with_ports`.
     ports: Sequence[Port] = ()  # The inputs that take samples.
@@ -173,7 +180,12 @@ class InputPipeline:
         if isinstance(column, ImageColumn):
             return ImageFeed(column, port, scaling, self._choose_resizing(port))
         if isinstance(column, AudioColumn):
-            return AudioFeed(column, port, self._choose_sample_rate(port), scaling)
+            if port.index not in self.audio:
+                raise DataError(f"{column.origin} holds audio, unlike the training data")
+            layout, calls = self.audio[port.index]
+            return AudioFeed(column, port, layout, calls, scaling, open_noise(column, self.options))
+        if isinstance(column, RecordingColumn):
+            return RecordingFeed(column, port, self.feature_names[port.index], scaling)
         table_size = self.table_sizes.get(port.index)
         return make_input_feed(column, port, scaling, may_be_constant, table_size)
 
@@ -208,19 +220,6 @@ class InputPipeline:
             self.options.interpolation or stored.interpolation or usual.interpolation,
         )
 
-    def _choose_sample_rate(self, port: Port) -> int | None:
-        """Return the sample rate of an audio input: the one in the file, or else the user's."""
-        state = self.model.state
-        stated = state.input_preprocessing(port.index).sample_rate
-        stated = stated or state.description.sample_rates.get(port.index)
-        given = self.options.sample_rate
-        if given and stated and given != stated:
-            raise DataError(
-                f"{state.name} takes audio at {stated} Hz, but --sample-rate is {given}. Leave "
-                "that option out: audio files of any rate are resampled to the model's"
-            )
-        return stated or given
-
     def _describe_preprocessing(
         self, port: Port, feed: ArrayFeed, notifier: Notifier
     ) -> Preprocessing:
@@ -235,7 +234,13 @@ class InputPipeline:
             steps = steps._replace(
                 resize=self.options.resize, interpolation=self.options.interpolation
             )
-        if isinstance(feed, AudioFeed) and not state.description.sample_rates.get(port.index):
+        if isinstance(feed, RecordingFeed):
+            notifier.info(feed.describe_windows())
+            return steps._replace(columns=tuple(feed.channel_names))
+        if isinstance(feed, AudioFeed) and feed.layout.features:
+            steps = steps._replace(frontend=feed.layout.features.frontend.name)
+            notifier.info(f"Audio goes through the front end {steps.frontend}.")
+        elif isinstance(feed, AudioFeed) and not state.description.sample_rates.get(port.index):
             steps = steps._replace(sample_rate=self.options.sample_rate)
         return steps._replace(columns=tuple(feed.column.names))
 

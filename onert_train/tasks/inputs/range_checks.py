@@ -79,7 +79,7 @@ def find_mismatch(
     if chosen and chosen.is_for_pixels:
         if not holds_pixels(feed.column, port):
             mismatch = _check_raw_pixels(feed, chosen)
-    elif stated and stated.is_for_pixels and chosen:
+    elif stated and stated.is_for_pixels and chosen and feed.column.has_values:
         mismatch = _check_normalized_pixels(origin, values, stated)
     if mismatch is None and port.tensor.quantization:
         mismatch = _check_quantized_range(origin, values, port)

@@ -29,6 +29,10 @@ class Loss:
     name: str  # Shown in results, such as "mse".
     # The activation that the loss applies itself. If it is set, `compute` receives logits.
     activation: OutputActivation | None = None
+    # Whether a sample's loss depends on the others. `compute` then gets whole batches, and returns
+    # one value per sample.
+    spans_batch = False
+    evaluation_batch_size = 0  # The size of those batches in an evaluation.
 
     @property
     def title(self) -> str:

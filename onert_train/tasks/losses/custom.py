@@ -1,4 +1,4 @@
-"""`FunctionLoss`: a loss function that the user supplies."""
+"""Loss functions that the user supplies, for each sample or for a whole batch."""
 
 import threading
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import numpy as np
 from ...errors import SettingsError
 from ...graph.ir import format_shape
 from ...kernels.arrays import Array, Shape
-from ...settings import LossFunction, get_function_name
+from ...settings import BatchLoss, LossFunction, get_function_name
 from .base import Loss
 
 # How much a sample's loss may depend on its batch: relative to the largest loss, and absolute.
@@ -55,8 +55,9 @@ class FunctionLoss(Loss):
         )
         if not (_is_sequence_of(result, 2) and _is_sequence_of(result[1], len(outputs))):
             noun = "gradients" if len(outputs) > 1 else "gradient"
+            subject = "the batch's" if self.spans_batch else "each sample's"
             raise SettingsError(
-                f"the loss {self.name} must return each sample's loss and a list of "
+                f"the loss {self.name} must return {subject} loss and a list of "
                 f"{len(outputs)} {noun}, one for each output"
             )
         returned_losses, returned_gradients = result
@@ -64,8 +65,11 @@ class FunctionLoss(Loss):
             self._require_array(returned_gradients[index], output.shape, f"gradient {index}")
             for index, output in enumerate(outputs)
         ]
-        losses = self._require_array(returned_losses, (len(outputs[0]),), "losses")
+        losses = self._require_losses(returned_losses, len(outputs[0]))
         return losses.astype(outputs[0].dtype), gradients
+
+    def _require_losses(self, returned: object, count: int) -> Array:
+        return self._require_array(returned, (count,), "losses")
 
     def _require_independent_samples(
         self, outputs: Sequence[Array], targets: Sequence[Array], losses: Array
@@ -89,7 +93,8 @@ class FunctionLoss(Loss):
             raise SettingsError(
                 f"the loss {self.name} gives a sample {loss_alone:.6g} alone, but {losses[0]:.6g} "
                 f"among others. It must not mix samples; its outputs are "
-                f"{_format_shapes(outputs)}, and its targets {_format_shapes(targets)}"
+                f"{_format_shapes(outputs)}, and its targets {_format_shapes(targets)}. If it "
+                "is meant to compare them, wrap it in BatchLoss"
             )
 
     def _require_array(self, value: object, shape: Shape, description: str) -> Array:
@@ -102,6 +107,31 @@ class FunctionLoss(Loss):
                 f"of shape {format_shape(shape)}"
             )
         return array
+
+
+class BatchFunctionLoss(FunctionLoss):
+    """Calls a user's `BatchLoss`, which returns one loss for the batch and its gradients."""
+
+    spans_batch = True
+
+    def __init__(self, function: BatchLoss, batch_size: int) -> None:
+        super().__init__(function)
+        self.evaluation_batch_size = batch_size
+
+    def compute(
+        self, outputs: Sequence[Array], targets: Sequence[Array], gradients: Sequence[Array]
+    ) -> Array:
+        # Each sample gets the batch's loss, so their sum is that many times as large.
+        losses, returned_gradients = self._call(outputs, targets)
+        for gradient, returned in zip(gradients, returned_gradients, strict=True):
+            gradient[...] = len(losses) * returned
+        return losses
+
+    def _require_losses(self, returned: object, count: int) -> Array:
+        loss = np.asarray(returned)
+        if loss.size != 1 or loss.dtype.kind not in "fiu":
+            raise SettingsError(f"the loss {self.name} must return one number for the whole batch")
+        return np.full(count, loss.item())
 
 
 def _is_sequence_of(value: object, length: int) -> bool:

@@ -37,6 +37,9 @@ class Metric:
     # Whether `compute_results` gets the rows of all samples in place of sums. A metric that ranks
     # samples, such as the AUC, needs this. Its `sum_count` is 0.
     keeps_rows = False
+    # Whether `measure` gets all of a dataset's samples at once, as a search for neighbours needs.
+    # That is only for evaluations, beside a loss that spans the batch.
+    compares_samples = False
 
     def measure(self, outputs: Sequence[Array], targets: Sequence[Array], out: Array) -> None:
         """Fill `out`, of shape (samples, values_per_sample). This runs in the worker threads.
@@ -98,6 +101,7 @@ class MetricErrorAnalyzer(ErrorAnalyzer):
     def __init__(self, metric: Metric) -> None:
         self._metric = metric
         self.values_per_sample = metric.values_per_sample
+        self.compares_samples = metric.compares_samples
 
     def measure(self, outputs: Sequence[Array], targets: Sequence[Array], out: Array) -> None:
         self._metric.measure(outputs, targets, out)

@@ -62,6 +62,16 @@ class Mistake:
 
 
 @dataclass(frozen=True, kw_only=True)
+class FalseAccepts:
+    """How often a model triggers at one threshold, on audio that lacks its words."""
+
+    min_score: float
+    count: int
+    hours: float  # The length of that audio.
+    per_hour: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Evaluation:
     """A model's loss and metrics on a dataset."""
 
@@ -70,6 +80,7 @@ class Evaluation:
     accuracy: float | None  # The mean over the outputs that have an accuracy.
     outputs: Sequence[OutputMetrics]
     mistakes: Sequence[Mistake] | None = None  # The worst first, or None if not requested.
+    false_accepts: Sequence[FalseAccepts] | None = None  # If the data has long background audio.
 
     @property
     def losses(self) -> dict[str, float] | None:
@@ -81,4 +92,4 @@ class Evaluation:
     @property
     def metrics(self) -> Mapping[str, float] | None:
         """The task-specific metrics, such as `ap50` or `mean_iou`, if there is only one output."""
-        return None if len(self.outputs) > 1 else self.outputs[0].metrics
+        return self.outputs[0].metrics if len(self.outputs) == 1 else None

@@ -18,7 +18,7 @@ from ...data.targets import ClassAxis
 from ...graph.ops.activations import Clamp, Softmax, Unary, UnaryFormula
 from ...graph.ops.joining import Concatenation
 from ...graph.ops.pooling import AveragePool2D
-from ...graph.ops.reductions import Mean
+from ...graph.ops.reductions import Mean, ReduceExtreme
 from ...graph.ops.resizing import Resize
 from ...graph.ops.slicing import Selection, Transpose
 from ...graph.ops.views import View
@@ -80,6 +80,16 @@ def to_probabilities(logits: Array, activation: OutputActivation, axis: int = -1
     return np.asarray(exponentials / exponentials.sum(axis=axis, keepdims=True))
 
 
+def to_class_probabilities(outputs: Array, activation: OutputActivation | None) -> Array:
+    """Return a classifier's outputs as probabilities along the last axis. One score gives two."""
+    is_binary = outputs.shape[-1] == 1
+    if not activation:
+        outputs = to_probabilities(outputs, "logistic" if is_binary else "softmax")
+    elif outputs.min() < 0:  # The model ends in a LogSoftmax.
+        outputs = np.exp(outputs)
+    return np.concatenate([1 - outputs, outputs], axis=-1) if is_binary else outputs
+
+
 def make_unary_node(formula: UnaryFormula, value: Value) -> Node:
     """Return a new node that applies an elementwise function to a value."""
     op = Unary(make_site(value), formula)
@@ -93,12 +103,15 @@ def find_output_head(producers: Mapping[Value, Node], output: Value, depth: int 
     """
     trailing_nodes = []  # The nodes after the activation, last first.
     node = producers.get(output)
-    while node and (_preserves_values(node) or _averages_or_selects(node)):
+    while node and (
+        _preserves_values(node) or _averages_or_selects(node) or _pools_probabilities(node)
+    ):
         trailing_nodes.append(node)
         data_slot = node.op.data_slot if isinstance(node.op, Selection) else 0
         node = producers.get(node.operand(data_slot))
     head = _match_activation(producers, node, depth) if node else None
-    if head is None:
+    is_pooled = any(map(_pools_probabilities, trailing_nodes))
+    if head is None or (is_pooled and head.activation != "logistic"):
         return OutputHead(None, None, output)
     for node in reversed(trailing_nodes):
         head = _propagate_head(head, node)
@@ -112,6 +125,11 @@ def _preserves_values(node: Node) -> bool:
         # The largest probability that an 8-bit tensor holds is 255/256.
         return bounds.low <= 0 and (bounds.high > 0.99 or bool(bounds.step))
     return isinstance(node.op, View | Transpose)
+
+
+def _pools_probabilities(node: Node) -> bool:
+    """Return whether a node takes a maximum, which a sigmoid before it does not change."""
+    return isinstance(node.op, ReduceExtreme) and node.op.ufunc is np.maximum
 
 
 def _averages_or_selects(node: Node) -> bool:
@@ -163,7 +181,7 @@ def _propagate_head(head: OutputHead, node: Node) -> OutputHead:
     if isinstance(node.op, Clamp):
         return head
     class_axis = head.class_axis
-    if not _preserves_values(node):
+    if not (_preserves_values(node) or _pools_probabilities(node)):
         last_axis = ClassAxis(math.prod(node.outputs[0].shape[-1:]))
         if class_axis and class_axis != last_axis:
             # Some classes are gone, so the remaining probabilities no longer add up to 1.

@@ -81,11 +81,34 @@ class ObjectiveScorer:
         else:
             rows[:, WEIGHT_COLUMN] = sample_mask
         for metric, columns, _ in self.slots:
+            if metric.compares_samples:
+                continue
             if discrete_output is not None and metric.reads_discrete_output:
                 metric.measure([discrete_output], targets, rows[:, columns])
             else:
                 metric.measure(outputs, targets, rows[:, columns])
         return losses.size
+
+    def score(
+        self, outputs: Sequence[Array], targets: Sequence[Array]
+    ) -> tuple[Array, list[Array]]:
+        """Return the results of `measure` in new arrays: the rows, and the gradients."""
+        rows = np.zeros((len(outputs[0]), self.row_width), outputs[0].dtype)
+        gradients = [np.empty_like(output) for output in outputs]
+        self.measure(outputs, targets, gradients, rows)
+        return rows, gradients
+
+    @property
+    def compares_samples(self) -> bool:
+        return any(slot.metric.compares_samples for slot in self.slots)
+
+    def compare_samples(
+        self, outputs: Sequence[Array], targets: Sequence[Array], rows: Array
+    ) -> None:
+        """Fill the columns of the metrics that need all of a dataset's samples at once."""
+        for metric, columns, _ in self.slots:
+            if metric.compares_samples:
+                metric.measure(outputs, targets, rows[:, columns])
 
     def accumulate(self, sums: Array, rows: Array, weights: Array) -> None:
         """Add a batch's rows to the objective's sums. `weights` are the sample weights."""

@@ -84,6 +84,27 @@ class LossOp(Op):
         return values[:, ::k].astype(np.int64)
 
 
+class GivenGradientOp(Op):
+    """Starts the backward pass from a gradient that was computed outside the program.
+
+    The inputs are the model outputs, and then their gradients end to end. The outputs are as those
+    of `LossOp`, but the rows are only zeros.
+    """
+
+    def __init__(self, batch_size: int, loss_inputs: Sequence[Value]) -> None:
+        self.outputs = [TensorSpec((batch_size, 1), loss_inputs[0].dtype)]
+        self.outputs += [TensorSpec(value.shape, value.dtype) for value in loss_inputs]
+
+    def forward(self, call: Call) -> None:
+        call.y.fill(0)
+        *_, given = call.inputs
+        given = given.reshape(call.y.size, -1)
+        for gradient in call.outputs[1:]:
+            size = gradient.size // len(given)
+            gradient[...] = given[:, :size].reshape(gradient.shape)
+            given = given[:, size:]
+
+
 class FusedCrossEntropyOp(LossOp):
     """The fast path for the commonest case: softmax cross-entropy and accuracy in one kernel."""
 

@@ -26,7 +26,7 @@ from ..objective import Objective
 from ..outputs.activations import find_output_head
 from ..outputs.discrete import DiscreteOutput, find_discrete_output
 from .objective_scorer import LOSS_COLUMN, WEIGHT_COLUMN, ObjectiveScorer, make_consecutive_slices
-from .ops import FusedCrossEntropyOp, LossOp
+from .ops import FusedCrossEntropyOp, GivenGradientOp, LossOp
 
 
 class ObjectiveInputs(NamedTuple):
@@ -34,6 +34,13 @@ class ObjectiveInputs(NamedTuple):
 
     values: list[Value]  # For each of its outputs: the output itself, or its logits or scores.
     discrete: DiscreteOutput | None  # Set if an output is discrete, such as an ArgMax.
+
+
+class LossArguments(NamedTuple):
+    """What one objective's loss reads for some samples."""
+
+    outputs: Sequence[Array]
+    targets: Sequence[Array]
 
 
 class Scoring:
@@ -63,7 +70,7 @@ class Scoring:
         self._ports = ports
         self._keeps_extra_outputs = keep_extra_outputs
         self._is_full_evaluation = bool(top_k)
-        self._scorers: list[ObjectiveScorer] = []
+        self.scorers: list[ObjectiveScorer] = []
         for objective in objectives:
             metrics = list(objective.metrics)
             if for_evaluation or top_k:
@@ -72,11 +79,11 @@ class Scoring:
                 metrics += objective.make_report_metrics(top_k)
             if analyze_errors:
                 metrics += objective.make_error_analyzers()
-            self._scorers.append(ObjectiveScorer(objective, metrics))
+            self.scorers.append(ObjectiveScorer(objective, metrics))
 
         # Each objective's part of the running sums, and its columns in the sample table.
-        sum_counts = [scorer.sum_count for scorer in self._scorers]
-        table_widths = [len(scorer.table_columns) for scorer in self._scorers]
+        sum_counts = [scorer.sum_count for scorer in self.scorers]
+        table_widths = [len(scorer.table_columns) for scorer in self.scorers]
         self._sum_slices = make_consecutive_slices(0, sum_counts)
         self._table_slices = make_consecutive_slices(0, table_widths)
         self._sum_count = sum(sum_counts)
@@ -84,13 +91,15 @@ class Scoring:
 
         self.fields = [field for objective in objectives for field in objective.fields]
         self.ignores_targets = any(objective.loss.ignores_targets for objective in objectives)
+        self.spans_batch = any(objective.loss.spans_batch for objective in objectives)
         self.loss_weights = [objective.weight for objective in objectives]
 
     def attach(self, program: Program, feeds: Sequence[Feed]) -> tuple[Program, GradientSeeds]:
         """Return the program with a loss node for each objective, and the gradient seeds.
 
         The seeds map each gradient that a loss outputs to the value that it is the gradient of.
-        The new inputs are the targets, and then each objective's gradient weights by sample.
+        The new inputs are the targets, and then each objective's gradient weights by sample. A
+        loss that spans the batch has been computed before, and gets its gradient in their place.
         """
         nodes, inputs_by_objective = self.find_loss_inputs(program)
         float_type = _find_float_type(program)
@@ -103,10 +112,15 @@ class Scoring:
         gradient_weights: list[Value] = []
         outputs: list[Value] = []
         seeds: dict[Value, Value] = {}
-        for scorer, loss_inputs in zip(self._scorers, inputs_by_objective, strict=True):
-            weights = Value((batch_size,), float_type)
-            objective_targets = [targets[field] for field in scorer.objective.fields]
-            node = _make_loss_node(scorer, batch_size, loss_inputs, objective_targets, weights)
+        for scorer, loss_inputs in zip(self.scorers, inputs_by_objective, strict=True):
+            if scorer.loss.spans_batch:
+                size = sum(value.size for value in loss_inputs.values) // batch_size
+                weights = Value((batch_size, size), float_type)
+                node = _make_given_gradient_node(scorer, loss_inputs.values, weights)
+            else:
+                weights = Value((batch_size,), float_type)
+                objective_targets = [targets[field] for field in scorer.objective.fields]
+                node = _make_loss_node(scorer, batch_size, loss_inputs, objective_targets, weights)
             rows, *gradients = node.outputs
             nodes.append(node)
             gradient_weights.append(weights)
@@ -129,7 +143,7 @@ class Scoring:
             for port, value in zip(self._ports.outputs, program.outputs, strict=False)
         }
         inputs_by_objective = []
-        for scorer in self._scorers:
+        for scorer in self.scorers:
             objective = scorer.objective
             values = []
             discrete = None
@@ -164,26 +178,31 @@ class Scoring:
         node = Node(cast, [discrete.result], make_outputs(cast, [discrete.result]), "answer")
         return node.outputs[0], [*discrete.nodes, node]
 
-    def score_windows(
-        self, windows: Sequence[Array], counts: Array, sampler: Sampler, batch: BatchIndex
-    ) -> list[Array]:
-        """Return each objective's rows for long samples, which ran as `counts` windows each.
+    def make_arguments(
+        self,
+        results: Sequence[Array],
+        sampler: Sampler,
+        batch: BatchIndex,
+        window_counts: Array | None = None,
+    ) -> list[LossArguments]:
+        """Return each objective's outputs and targets, from the results of `LossInputsTail`.
 
-        `windows` has the outputs of `LossInputsTail`. They are averaged by sample, and then scored.
+        Long samples ran as `window_counts` windows each, which are averaged here.
         """
-        remaining = iter(windows)
-        results = []
-        for scorer in self._scorers:
+        remaining = iter(results)
+        arguments = []
+        for scorer in self.scorers:
             objective = scorer.objective
-            outputs = [
-                objective.average_windows(next(remaining).reshape(-1, *port.sample_shape), counts)
-                for port in objective.ports
-            ]
-            targets = _read_targets(objective, sampler, batch)
-            rows = np.empty((len(counts), scorer.row_width), np.float32)
-            scorer.measure(outputs, targets, [np.empty_like(output) for output in outputs], rows)
-            results.append(rows)
-        return results
+            outputs = [next(remaining).reshape(-1, *port.sample_shape) for port in objective.ports]
+            if window_counts is not None:
+                outputs = [objective.average_windows(windows, window_counts) for windows in outputs]
+            arguments.append(LossArguments(outputs, _read_targets(objective, sampler, batch)))
+        return arguments
+
+    def score(self, arguments: Sequence[LossArguments]) -> list[Array]:
+        """Return each objective's rows, computed outside the program."""
+        pairs = zip(self.scorers, arguments, strict=True)
+        return [scorer.score(outputs, targets)[0] for scorer, (outputs, targets) in pairs]
 
     def compute_sample_weights(self, sampler: Sampler, batch: BatchIndex) -> list[Array]:
         """Return each sample's weight in each objective's loss, without running the model.
@@ -192,7 +211,7 @@ class Scoring:
         """
         dataset_weights = sampler.get_weights(batch.rows)
         weights = []
-        for scorer in self._scorers:
+        for scorer in self.scorers:
             if scorer.loss.ignores_targets and len(dataset_weights):
                 targets = _read_targets(scorer.objective, sampler, batch)
                 weights.append(dataset_weights * scorer.loss.compute_sample_weights(targets))
@@ -217,7 +236,7 @@ class Scoring:
         self, sums: Array, results: Sequence[Array], weights: Array, positions: Array | None = None
     ) -> None:
         """Add a batch's results to `sums`. `positions` are its rows in the sample table."""
-        for index, (scorer, rows) in enumerate(zip(self._scorers, results, strict=False)):
+        for index, (scorer, rows) in enumerate(zip(self.scorers, results, strict=False)):
             scorer.accumulate(sums[self._sum_slices[index]], rows, weights)
             if scorer.has_table:
                 self._get_tables(sums)[index][positions] = rows[:, scorer.table_columns]
@@ -242,9 +261,7 @@ class Scoring:
         tables = self._get_tables(sums)
         outputs = [
             scorer.compute_results(sums[sum_slice], table)
-            for scorer, sum_slice, table in zip(
-                self._scorers, self._sum_slices, tables, strict=True
-            )
+            for scorer, sum_slice, table in zip(self.scorers, self._sum_slices, tables, strict=True)
         ]
         accuracies = [output.accuracy for output in outputs if output.accuracy is not None]
         accuracy = float(np.mean(accuracies)) if accuracies else None
@@ -255,7 +272,7 @@ class Scoring:
     def list_mistakes(self, sums: Array, sampler: Sampler) -> list[Mistake]:
         """Return the mistakes on all outputs, the worst first: by severity, and then by loss."""
         mistakes: list[Mistake] = []
-        for scorer, table in zip(self._scorers, self._get_tables(sums), strict=True):
+        for scorer, table in zip(self.scorers, self._get_tables(sums), strict=True):
             mistakes.extend(scorer.iterate_mistakes(table, sampler))
         return sorted(mistakes, key=lambda mistake: (mistake.severity, mistake.loss), reverse=True)
 
@@ -292,6 +309,14 @@ def _make_loss_node(
     if discrete:
         inputs.append(discrete.result)
     inputs.append(gradient_weights)
+    return Node(op, inputs, make_outputs(op, inputs), scorer.loss.title, has_gradient=False)
+
+
+def _make_given_gradient_node(
+    scorer: ObjectiveScorer, values: Sequence[Value], gradient: Value
+) -> Node:
+    op = GivenGradientOp(gradient.shape[0], values)
+    inputs = [*values, gradient]
     return Node(op, inputs, make_outputs(op, inputs), scorer.loss.title, has_gradient=False)
 
 

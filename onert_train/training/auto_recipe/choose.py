@@ -25,8 +25,10 @@ from ..progress import Progress
 from ..recipe import Recipe
 from ..results import Epoch
 from ..run import Run
+from ..task_defaults import has_mixable_clips
 from . import constants
 from .backbone import count_layers, is_pretrained
+from .embedding import choose_embedding_factor
 from .head_stage import HeadStage, count_head_epochs, has_free_head, must_prepare_new_head
 from .lr_finder import LRFinder
 from .rehearsal import choose_added_classes_factor
@@ -51,7 +53,9 @@ def start_manual_recipe(run: Run, checkpoints: Checkpoints) -> None:
 
 def start_automatic_recipe(run: Run, checkpoints: Checkpoints, finder: LRFinder) -> None:
     """Choose what the user left open, train the head first if that helps, and start the recipe."""
-    skill = 0.0 if run.setup.state.has_untrained_head else finder.measure_skill(run.trainer)
+    # Mismatched targets, which measure skill, leave most samples with others of their identity.
+    is_measurable = not (run.setup.state.has_untrained_head or run.setup.learns_identities)
+    skill = finder.measure_skill(run.trainer) if is_measurable else 0.0
     recipe = _choose_schedule_and_step_scale(run)
     head_epoch = None
     if head_epochs := _choose_head_epochs(run, checkpoints, finder, recipe, skill):
@@ -156,6 +160,8 @@ def _choose_head_epochs(
     if setup.state.has_untrained_head:
         is_short = _count_total_steps(run) < constants.MIN_STEPS_WITHOUT_HEAD_STAGE
         is_needed = is_short or must_prepare_new_head(setup, recipe.step_scale == "centered")
+    elif config.augment and has_mixable_clips(setup.task, setup.training):
+        is_needed = False  # A head that fits the clean clips is far off for the mixed ones.
     else:
         is_needed = (
             len(setup.training) >= constants.MIN_SAMPLES_TO_REFIT_HEAD
@@ -197,6 +203,8 @@ def _compute_centered_lr(run: Run) -> float:
         full_lr *= constants.DENSE_LR_FACTOR
     if run.setup.task.objectives[0].may_forget:
         full_lr *= choose_added_classes_factor(run)
+    if run.setup.learns_identities and is_pretrained(run.setup):
+        full_lr *= choose_embedding_factor(run)
     return full_lr * math.sqrt(length_factor * batch_factor)
 
 

@@ -19,6 +19,7 @@ from ..progress import Progress
 from ..results import Epoch
 from ..run import Run
 from ..setup import TrainingSetup
+from ..task_defaults import has_mixable_clips
 from ..trainer import Trainer
 from . import constants
 
@@ -35,9 +36,11 @@ def must_prepare_new_head(setup: TrainingSetup, is_centered: bool) -> bool:
 
     A head that fits the training data leaves the backbone little to learn, so centred steps start
     without one. But a head must not start far from its targets, since the backbone would then be
-    bent to make up for that. A new softmax starts well, and so do the heads for boxes.
+    bent to make up for that. A new softmax starts well, and so do the heads for boxes. A wake word's
+    score starts better than it would after fitting only the clean clips.
     """
     starts_well = setup.task.has_class_labels or setup.task.defaults.is_dense
+    starts_well |= has_mixable_clips(setup.task, setup.training)
     is_extended = setup.kept_classes > 0
     return setup.state.has_untrained_head and (is_extended or not (starts_well and is_centered))
 

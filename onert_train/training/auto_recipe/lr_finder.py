@@ -135,6 +135,8 @@ def _store_samples(sampler: Sampler) -> Sampler:
     target_fields = [field for field in sampler.feeds if field.role == "target"]
     shifted_targets = _store_feeds(sampler.with_rows(np.roll(sampler.rows, 1)), target_fields)
     feeds = _store_feeds(sampler, sampler.feeds)
+    if sampler.identities is not None:
+        feeds[target_fields[0]].identities = sampler.identities[sampler.rows]
     for field, feed in shifted_targets.items():
         feeds[_mismatched_field(field)] = feed
     return Sampler(feeds, np.arange(len(sampler)), weights)

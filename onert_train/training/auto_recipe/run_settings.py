@@ -59,7 +59,9 @@ def choose_run_settings(
 def _choose_for_transfer(
     context: TaskContext, setup: TrainingSetup, config: RunConfig
 ) -> ChosenSettings:
-    chosen: ChosenSettings = {"batch_size": _choose_batch_size(setup, config)}
+    chosen: ChosenSettings = {}
+    if not setup.task.spans_batch:  # Such a loss needs many samples to compare.
+        chosen["batch_size"] = _choose_batch_size(setup, config)
     if count_labels(setup) < constants.MIN_TRANSFER_SAMPLES:
         return chosen
     if may_freeze(config.settings) and (num_layers := _choose_train_last(setup)):
@@ -108,8 +110,8 @@ def count_labels(setup: TrainingSetup) -> int:
 
 
 def is_transfer_learning(setup: TrainingSetup) -> bool:
-    """Return whether the run trains a wholly new head on a pretrained backbone."""
-    return _has_new_head(setup) and is_pretrained(setup)
+    """Return whether the run trains a wholly new head or an embedding on a pretrained backbone."""
+    return (_has_new_head(setup) or setup.learns_identities) and is_pretrained(setup)
 
 
 def _has_new_head(setup: TrainingSetup) -> bool:

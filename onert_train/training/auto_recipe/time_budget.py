@@ -119,7 +119,7 @@ def _measure_run_time(setup: TrainingSetup, config: RunConfig) -> Callable[[int]
 def _time_samples(trainer: Trainer) -> SampleTimes:
     """Time the first batches. The learning rate is 0, so that nothing can diverge."""
     config = trainer.config
-    sampler = arrange_for_epoch(trainer.setup.training, config, 0)
+    sampler = arrange_for_epoch(trainer.setup.training, trainer.setup.task, config, 0)
     rows = np.sort(sampler.rows)  # The feature cache is filled in runs of consecutive rows.
     batches = (rows[block] for block in blocks(len(rows), config.batch_size))
     warmup_batch = next(batches)

@@ -35,14 +35,11 @@ class EdgeImpulseFormat(DataFormat):
 
     def matches(self, data: DataPath) -> bool:
         has_media = any(path.suffix.lower() in MEDIA_SUFFIXES for path in data.files)
-        return data.may_be_media_folder and has_media and bool(_list_label_files(data))
+        return data.may_be_media_folder and has_media and bool(list_label_files(data))
 
     def read(self, data: DataPath) -> Splits:
-        label_files = _list_label_files(data)
-        samples: dict[Path, _Sample] = {}
-        # The root's file repeats those of the splits, and `info.labels` is read last.
-        for path in sorted(label_files, key=lambda path: path.name):
-            samples |= _read_file(path, data)
+        label_files = list_label_files(data)
+        samples = _read_samples(data)
         splits: FilesBySplit = {}
         for path, sample in sorted(samples.items()):
             splits.setdefault(sample.split, []).append(path)
@@ -57,8 +54,21 @@ class EdgeImpulseFormat(DataFormat):
         return make_box_splits(get_image_folder(data), annotations, data.hints.expected)
 
 
-def _list_label_files(data: DataPath) -> list[Path]:
+def list_label_files(data: DataPath) -> list[Path]:
     return [path for path in data.files if path.name.casefold() in _FILE_NAMES]
+
+
+def _read_samples(data: DataPath) -> dict[Path, _Sample]:
+    samples: dict[Path, _Sample] = {}
+    # The root's file repeats those of the splits, and `info.labels` is read last.
+    for path in sorted(list_label_files(data), key=lambda path: path.name):
+        samples |= _read_file(path, data)
+    return samples
+
+
+def read_sample_labels(data: DataPath) -> dict[Path, str | None]:
+    """Return the class of each file that a folder's label files list."""
+    return {path: sample.label for path, sample in _read_samples(data).items()}
 
 
 def _read_file(path: Path, data: DataPath) -> dict[Path, _Sample]:

@@ -1,0 +1,1 @@
+"""Front ends: the features that a device computes from audio before it runs a model."""
