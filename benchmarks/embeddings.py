@@ -46,17 +46,17 @@ def contrastive_loss(vectors: torch.Tensor, labels: torch.Tensor) -> torch.Tenso
 def compare_gradients() -> None:
     """Print how far one step of SGD at a learning rate of 1 is from PyTorch's gradient."""
     rng = np.random.default_rng(0)
-    x, labels = rng.normal(size=(200, 20)).astype(np.float32), np.arange(200) // 4
-    weights = [rng.normal(0, 0.2, shape).astype(np.float32) for shape in [(64, 20), (16, 64)]]
+    x, labels = rng.normal(size=(1000, 256)).astype(np.float32), np.arange(1000) // 4
+    weights = [np.float32(rng.normal(0, 0.02, shape)) for shape in [(4096, 256), (16, 4096)]]
     first, second = (torch.tensor(w, dtype=torch.float64, requires_grad=True) for w in weights)
     vectors = (torch.tensor(x).double() @ first.T).tanh() @ second.T
     contrastive_loss(vectors, torch.tensor(labels)).backward()
     for threads in 1, 2, 7:
         b = onert_train.GraphBuilder()
-        hidden = b.op("TANH", b.op("FULLY_CONNECTED", b.input((1, 20)), weights[0]))
+        hidden = b.op("TANH", b.op("FULLY_CONNECTED", b.input((1, 256)), weights[0]))
         model = b.build(b.op("FULLY_CONNECTED", hidden, weights[1]))
         settings = onert_train.Settings(task="embed", optimizer="sgd", learning_rate=1, epochs=1)
-        history = model.fit(onert_train.Data(x, labels), settings, batch_size=200, threads=threads)
+        history = model.fit(onert_train.Data(x, labels), settings, batch_size=1000, threads=threads)
         trained = zip(weights, model.weights().values(), (first.grad, second.grad), strict=True)
         error = max(abs(old - new - g.numpy()).max() / g.abs().max() for old, new, g in trained)
         print(f"{threads} threads, micro-batch {history.info.micro_batch}: error {error:.1e}")

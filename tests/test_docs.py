@@ -192,6 +192,7 @@ def folder(project):
     write_words(project / "words", 2)
     write_stream(project / "recording.wav", [2000])
     write_stream(project / "backgrounds/room.wav", [])
+    write_stream(project / "radio/talk.wav", [300])
     mlp((60, 8, 3)).save(project / "gesture.tflite")
     write_recordings(project / "recordings")
     b = GraphBuilder()

@@ -35,7 +35,7 @@ Options = Mapping[str, Any]
 DATA_OPTIONS = ("input_mean", "input_std", "input_range", "sample_weights", "labels")
 _TEXT_OPTIONS = ("tokenizer", "sequence_length")
 # Only `Data.open` takes these.
-_FILE_OPTIONS = (
+FILE_OPTIONS = (
     "label_column",
     "text_column",
     "ignore_column",
@@ -160,7 +160,7 @@ def make_data(options: Options) -> Data:
     No file is opened yet, so that a model that cannot run is refused first.
     """
     keywords = _collect_data_keywords(options)
-    file_keywords = select_options(options, _FILE_OPTIONS)
+    file_keywords = select_options(options, FILE_OPTIONS)
     inputs = split_named_paths(options.get("inputs", ()))
     targets = split_named_paths(options.get("targets", ()))
     if path := options.get("validation_data"):
@@ -180,7 +180,7 @@ def make_data_from_arguments(state: ModelState, options: Options) -> Data:
         raise click.UsageError("Give the samples either as arguments or with --data or --input.")
     arguments = options["samples"]
     keywords = _collect_data_keywords(options)
-    file_keywords = select_options(options, _FILE_OPTIONS)
+    file_keywords = select_options(options, FILE_OPTIONS)
     suffix = Path(arguments[0][-_SUFFIX_SEARCH_LENGTH:]).suffix.lower()
     if len(arguments) == 1 and _is_data_file(arguments[0]):
         return Data.open(arguments[0], **file_keywords, **keywords)

@@ -46,7 +46,7 @@ _DATA = group(
         "--data",
         _PATH,
         "The data set: an .npz file with x and y, a CSV or JSONL file, a folder of images or audio "
-        "per class, images with boxes or masks, or chats or plain text.",
+        "per class, annotated images, sensor recordings, pairs, or chats or plain text.",
         "PATH",
     ),
     option(
@@ -192,7 +192,8 @@ _AUGMENTATION = group(
     option(
         "--augment",
         bool,
-        "Flip, crop, scale and recolour images at random (default: on for boxes and masks).",
+        "Flip, crop, scale and recolour images, or shift recordings and add noise to audio "
+        "(default: on, except for images with classes).",
     ),
     option(
         "--no-augment",

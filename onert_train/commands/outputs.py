@@ -31,7 +31,7 @@ from ..transforms import export
 from ..transforms.lora.adapter_file import require_only_adapters, save_adapter
 from ..upstream.checkpoint import serialize_checkpoint
 from ..upstream.circle_plus import check_circle_plus_support, export_circle, export_circle_plus
-from .arguments import DATA_OPTIONS, Options, find_auxiliary_files, select_options
+from .arguments import DATA_OPTIONS, FILE_OPTIONS, Options, find_auxiliary_files, select_options
 from .provenance import hash_inputs, list_repeatable_options, warn_of_changed_inputs
 
 # The options that name an output file, in the order of writing. An adapter is small, so it may
@@ -47,11 +47,7 @@ _REPORTED_OPTIONS = (
     *DATA_OPTIONS,
     "tokenizer",
     "sequence_length",
-    "sample_rate",
-    "resize",
-    "interpolation",
-    "ignore_column",
-    "exclude",
+    *FILE_OPTIONS,
     "num_classes",
     "num_keypoints",
     "dequantize",

@@ -22,6 +22,7 @@ class TimeUnrolling(NamedTuple):
     frame_shapes: Mapping[int, Shape]  # One time step's shape, for the inputs with a time axis.
     stacked: Collection[int]  # The outputs with a time axis. The others give their last step.
     pooled: Collection[int] = ()  # Those of the others that give their maximum over time instead.
+    warm_up: int = 0  # The first steps, which that maximum leaves out.
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ def lower(graph: Graph, outputs: Sequence[int], bindings: Bindings) -> Program:
             if is_observed or outputs[position] in timing.stacked:
                 results.append(lowering.stack_time_steps(values, timing.batch))
             elif outputs[position] in timing.pooled:
-                results.append(lowering.pool_time_steps(values, timing.batch))
+                results.append(lowering.pool_time_steps(values[timing.warm_up :], timing.batch))
             else:
                 results.append(values[-1])
     else:

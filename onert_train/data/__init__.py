@@ -6,6 +6,6 @@
    one of the model's inputs or outputs (a `Port`).
 3. The feeds of a run and the rows that it uses form a `Sampler`, from which batches are read.
 
-Each kind of data has a subpackage: `arrays`, `tabular`, `image`, `audio` and `text`. To add a
-format, see `base.py`.
+Each kind of data has a subpackage: `arrays`, `tabular`, `image`, `audio`, `sensors` and `text`. To
+add a format, see `base.py`.
 """

@@ -4,7 +4,8 @@ An *identity* is what an embedding should tell apart: a person, an intent, or on
 Hermans et al. 2017, "In Defense of the Triplet Loss for Person Re-Identification".
 """
 
-from itertools import cycle, islice
+from collections import Counter
+from itertools import chain, count, cycle, islice
 
 import numpy as np
 
@@ -30,12 +31,21 @@ def shuffle_in_runs(identities: Array, rng: np.random.Generator) -> Array:
     return np.concatenate([runs[index] for index in rng.permutation(len(runs))])
 
 
-def draw_balanced(identities: Array, rng: np.random.Generator) -> Array:
-    """Return an epoch's positions, in rounds that have one run of each identity."""
+def draw_balanced(identities: Array, batch_size: int, rng: np.random.Generator) -> Array:
+    """Return an epoch's positions, in rounds that have one run of each identity.
+
+    No batch has a sample twice, since that would be its own nearest neighbour.
+    """
     members = _shuffle_by_identity(identities, rng)
     queues = [cycle(positions.tolist()) for positions in members]
+    turns = chain.from_iterable(rng.permutation(len(members)).tolist() for _ in count())
     drawn: list[int] = []
     while len(drawn) < len(identities):
-        for index in rng.permutation(len(members)):
-            drawn += islice(queues[index], min(SAMPLES_PER_IDENTITY, len(members[index])))
-    return np.array(drawn[: len(identities)])
+        end = min(len(drawn) + batch_size, len(identities))
+        taken = Counter[int]()
+        while len(drawn) < end:
+            index = next(turns)
+            size = min(SAMPLES_PER_IDENTITY, len(members[index]) - taken[index], end - len(drawn))
+            drawn += islice(queues[index], size)
+            taken[index] += size
+    return np.array(drawn)

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import DataError
-from .audio.background import is_background_class
 from .audio.waveforms import AudioColumn
 from .base import (
     SUPPORTED_DATA,
@@ -165,8 +164,6 @@ def _read_class_folders(
         for subfolder, _ in groups
     ]
     labels = ClassNameColumn(np.repeat(class_names, counts), str(folder))
-    if isinstance(column, AudioColumn):
-        column.is_background = np.repeat(list(map(is_background_class, class_names)), counts)
     labels.doubt = _describe_repeated_subfolders(data, class_folders)
     return column, labels
 

@@ -7,14 +7,13 @@ from pathlib import Path
 from ..errors import DataError
 from .accounting import account_for_files
 from .arrays.formats import ArrayFileFormat, ArrayFolderFormat, is_archive
-from .audio.background import NOISE_FOLDER
-from .audio.waveforms import AudioColumn
-from .base import SUPPORTED_DATA, DataFormat, DataPath, FormatHints, LeftOut, Splits
+from .audio.background import mark_background
+from .audio.noise_folder import NOISE_FOLDER, attach_noise, list_noise_files
+from .base import SUPPORTED_DATA, DataFormat, DataPath, FormatHints, Splits
 from .concatenation import concatenate_tables
-from .folders import AUDIO, filter_by_suffix
+from .edge_impulse import EdgeImpulseFormat
 from .image.formats.coco import CocoFormat
 from .image.formats.cvat import CvatFormat
-from .image.formats.edge_impulse import EdgeImpulseFormat
 from .image.formats.labelme import LabelMeFormat
 from .image.formats.masks import MaskFormat
 from .image.formats.voc import VocFormat
@@ -63,41 +62,28 @@ def open_path(path: Path, hints: FormatHints) -> Splits:
     """Read a file or folder with the first format that matches it, and account for its files."""
     _require_exists(path)
     data = DataPath(path, hints, _read_any_format)
-    if not data.is_folder:
-        return _read_any_format(data)
-    audio_files = filter_by_suffix(data.files, AUDIO.suffixes)
-    noise_files = [file for file in audio_files if NOISE_FOLDER in data.get_names(file)]
-    if noise_files:
-        return _open_with_noise(data, noise_files)
-    return account_for_files(data, _read_any_format(data))
-
-
-def _open_with_noise(data: DataPath, noise_files: Sequence[Path]) -> Splits:
-    """Read a folder of audio, whose `_background_noise_` folders are no class."""
-    rest = DataPath(
-        data.path,
-        data.hints._replace(excluded=(*data.hints.excluded, NOISE_FOLDER)),
-        _read_any_format,
-    )
-    splits = _read_any_format(rest)
-    if isinstance(clips := splits.train[0], AudioColumn):
-        clips.noise = AudioColumn(noise_files[0].parent, noise_files)
-    note = LeftOut(f"{noise_files[0].parent} is no class, but noise for training", noise_files)
-    return account_for_files(data, splits._replace(left_out=[*splits.left_out, note]))
+    if list_noise_files(data):
+        rest = hints._replace(excluded=(*hints.excluded, NOISE_FOLDER))
+        splits = attach_noise(data, _read_any_format(DataPath(path, rest, _read_any_format)))
+    else:
+        splits = _read_any_format(data)
+    mark_background(splits.train)
+    mark_background(splits.validation)
+    return account_for_files(data, splits) if data.is_folder else splits
 
 
 def open_files(paths: Sequence[Path], hints: FormatHints) -> Splits:
     """Read samples without targets: the rows of tables, or the images or audio at these paths."""
     for path in paths:
         _require_exists(path)
-    if all(
-        path.suffix.lower() in (*TABLE_SUFFIXES, *JSON_SUFFIXES, ".cbor") for path in paths
-    ) or all(
-        path.is_dir() and RecordingsFormat().matches(DataPath(path, hints, _read_any_format))
-        for path in paths
-    ):
+    sources = [DataPath(path, hints, _read_any_format) for path in paths]
+    if all(map(_holds_tables, sources)):
         return concatenate_tables([open_path(path, hints) for path in paths])
-    return read_unlabelled([DataPath(path, hints, _read_any_format) for path in paths])
+    return read_unlabelled(sources)
+
+
+def _holds_tables(data: DataPath) -> bool:
+    return data.suffix in (*TABLE_SUFFIXES, *JSON_SUFFIXES) or RecordingsFormat().matches(data)
 
 
 def _require_exists(path: Path) -> None:

@@ -92,11 +92,11 @@ class Sampler:
         """By row, the sample's identity, if the loss compares samples by that."""
         return next((f.identities for f in self.feeds.values() if f.identities is not None), None)
 
-    def shuffle(self, rng: np.random.Generator) -> "Sampler":
+    def shuffle(self, batch_size: int, rng: np.random.Generator) -> "Sampler":
         """Return the samples of one epoch, in a random order."""
         if self.identities is None:
             return self.with_rows(rng.permutation(self.rows))
-        return self.subset(draw_balanced(self.identities[self.rows], rng))
+        return self.subset(draw_balanced(self.identities[self.rows], batch_size, rng))
 
     def split_into_parts(self) -> "Sampler":
         """Return a sampler with a row for each part of a long sample, with the sample's targets."""

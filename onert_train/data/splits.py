@@ -139,4 +139,12 @@ def split_groups(
     group_labels = None if labels is None else labels[first]
     _, held_out = split_positions(len(distinct), fraction, group_labels, seed)
     is_held_out = np.isin(codes, held_out)
+    if labels is not None:  # A class that is all in held-out groups could not be learned.
+        is_lost = ~np.isin(labels, labels[~is_held_out])
+        is_held_out &= ~np.isin(codes, codes[is_lost])
+    if not is_held_out.any():
+        raise DataError(
+            "a split keeps each recording whole, and no class has one to spare. Record each class "
+            "several times, or give --validation-data"
+        )
     return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)

@@ -1,6 +1,7 @@
 """Evaluates a model on a dataset."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -107,8 +108,9 @@ def evaluate(
             evaluation = replace(evaluation, mistakes=mistakes)
         is_classifier = evaluation.accuracy is not None
         if has_audio and is_classifier and (clips := find_negative_audio(dataset)):
-            rates = measure_false_accepts(replace(context, notifier=SILENT), clips, observer)
-            evaluation = replace(evaluation, false_accepts=rates)
+            with suppress(SettingsError):  # A model without scores has no thresholds.
+                rates = measure_false_accepts(replace(context, notifier=SILENT), clips, observer)
+                evaluation = replace(evaluation, false_accepts=rates)
         return with_exact_match(evaluation, [answer.is_correct for answer in answers])
 
     sampler = model.select_samples(model.task, model.sampler)

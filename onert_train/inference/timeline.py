@@ -22,7 +22,7 @@ from ..training.config import Hardware
 from .events import Event, ScoreTrack, find_events
 
 _HOPS_PER_WINDOW = 10
-# A streaming model's window starts from a fresh state, so only its last third is used.
+# Without a warm-up, a streaming model starts each window afresh, so only the last third is used.
 _HOPS_PER_STREAM_WINDOW = 3
 # The scores of this many consecutive windows or calls are averaged. microWakeWord averages 5 calls.
 _SMOOTHED_WINDOWS = 3
@@ -43,6 +43,7 @@ class Timeline:
         ports, program = rebind_outputs(state, inputs.ports, self.sampler, outputs, outputs)
         self._activation = find_output_head(program.producers(), program.outputs[0]).activation
         self._steps = ports.timing.steps if ports.timing else 0
+        self._warm_up = ports.timing.warm_up if ports.timing else 0
         (port,) = ports.outputs
         size = math.prod(port.step_shape)
         require_name_count(context.class_names, size)
@@ -61,7 +62,9 @@ class Timeline:
 
         self._call_stride = feed.layout.stride if self._steps and isinstance(feed, AudioFeed) else 0
         hop = max(1, feed.window // _HOPS_PER_WINDOW)
-        if self._steps:
+        if self._warm_up:
+            hop = self._call_stride * (self._steps - self._warm_up)
+        elif self._steps:
             hop = self._call_stride * max(1, self._steps // _HOPS_PER_STREAM_WINDOW)
         self.feed: WindowFeed = feed.slide(hop)
         feeds = {field: self.feed if old is feed else old for field, old in inputs.feeds.items()}
@@ -100,10 +103,10 @@ class Timeline:
         for batch in self._executable.iterate_batches(self._parts, rows):
             (values,) = self._executable.run(self._parts, batch)
             if self._steps:
-                by_window = values.reshape(len(values), self._steps, -1)
+                by_window = values.reshape(len(values), self._steps, -1)[:, self._warm_up :]
                 new_steps = self.feed.hop // self._call_stride
-                warm_up = by_window[0, :-new_steps] if batch.rows[0] == first else by_window[0, :0]
-                values = np.concatenate([warm_up, *by_window[:, -new_steps:]])
+                start = by_window[0, :-new_steps] if batch.rows[0] == first else by_window[0, :0]
+                values = np.concatenate([start, *by_window[:, -new_steps:]])
             yield to_class_probabilities(values, self._activation)
 
     def find_events(self, track: ScoreTrack, min_score: float) -> list[Event]:

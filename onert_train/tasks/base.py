@@ -118,6 +118,10 @@ class Task:
         if unsupported := list_non_default(context.settings, self.unsupported_options):
             raise SettingsError(f"{flag_for(unsupported[0])} {self.unsupported_reason}")
 
+    def removes_head(self, context: TaskContext) -> bool:
+        """Return whether `adapt_head` changes the model's output without any option for that."""
+        return False
+
     def adapt_head(self, context: TaskContext) -> HeadChange:
         """Apply `--num-classes` or `--add-classes`. By default the last layer is resized."""
         state, kept_classes = resize_head(

@@ -78,9 +78,9 @@ class BoundTask:
         return all(objective.has_class_labels for objective in self.primary_task.objectives)
 
     @property
-    def is_unaffected_by_noise(self) -> bool:
+    def allows_noise(self) -> bool:
         """Whether augmentation may change the level of audio, and mix in noise."""
-        return all(objective.is_unaffected_by_noise for objective in self.primary_task.objectives)
+        return all(objective.allows_noise for objective in self.primary_task.objectives)
 
     @property
     def spans_batch(self) -> bool:

@@ -21,7 +21,7 @@ from ..settings import ClassWeights
 from ..state import ModelState
 from .losses.base import Loss
 from .metrics.base import ErrorAnalyzer, HighestLossAnalyzer, Metric
-from .metrics.results import Evaluation
+from .probe import Probe
 
 Feeds = Mapping[Field, Feed]
 
@@ -76,7 +76,7 @@ class Objective:
         return None
 
     @property
-    def is_unaffected_by_noise(self) -> bool:
+    def allows_noise(self) -> bool:
         """Whether the targets of audio stay right at another level and with noise mixed in."""
         return False
 
@@ -121,9 +121,9 @@ class Objective:
         """
         return average_groups(windows, counts)
 
-    def estimate_skill(self, evaluation: Evaluation) -> float:
-        """Return how good an embedding is, from 0 for guessing to 1 for perfect."""
-        return 0.0
+    def choose_lr_factor(self, probe: Probe) -> float:
+        """Return a factor on the automatic learning rate, for a model with something to lose."""
+        return 1.0
 
     def make_error_analyzers(self) -> Sequence[ErrorAnalyzer]:
         """Return what describes each sample's mistake for `--mistakes`."""
@@ -158,10 +158,6 @@ class Objective:
     def find_absent_classes(self, sampler: Sampler) -> list[int]:
         """Return the classes that no sample has, and that the loss would therefore suppress."""
         return []
-
-    def detect_absent_classes(self, outputs: Sequence[Array], target: Array) -> dict[str, bool]:
-        """Return by name whether one sample's outputs show each class that has no labels."""
-        return {}
 
     def make_distillation_loss(self) -> Loss | None:
         """Return a distillation loss of its own that keeps the absent classes, if it has one.

@@ -47,7 +47,8 @@ def run_epochs(run: Run, sampler: Sampler, validate: Validate) -> None:
 def arrange_for_epoch(sampler: Sampler, task: BoundTask, config: RunConfig, epoch: int) -> Sampler:
     """Shuffle and augment from the seed and the epoch alone, so that resuming repeats both."""
     if config.shuffle:
-        sampler = sampler.shuffle(np.random.default_rng([config.seed, Stream.SHUFFLE, epoch]))
+        rng = np.random.default_rng([config.seed, Stream.SHUFFLE, epoch])
+        sampler = sampler.shuffle(config.batch_size, rng)
     augmentation = None
     if config.has_augmentation:
         view = epoch % config.views if config.views else epoch
@@ -58,7 +59,7 @@ def arrange_for_epoch(sampler: Sampler, task: BoundTask, config: RunConfig, epoc
             config.crop,
             config.augment,
             config.hardware.backend,
-            mixes_audio=config.augment and task.is_unaffected_by_noise,
+            mixes_audio=config.augment and task.allows_noise,
         )
     return replace(sampler, augmentation=augmentation)
 

@@ -41,8 +41,7 @@ def plan_memory(
     chooses_learning_rate = config.is_open("learning_rate") and not setup.task.is_synthetic
     if chooses_learning_rate:
         reserved += _AUTO_RECIPE_BYTES
-    has_images = setup.training.window_feed is None  # Otherwise a step picks a window.
-    repeats_augmentation = config.views > 0 and has_images
+    repeats_augmentation = config.views > 0 and setup.training.window_feed is None
     samples_vary = setup.training.fetch or (config.has_augmentation and not repeats_augmentation)
     low_resolution = setup.low_resolution.training if setup.low_resolution else None
     return replace(

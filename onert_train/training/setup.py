@@ -201,7 +201,7 @@ def validate_run(
         raise SettingsError("--flip and --crop need a folder of images as --data")
     if config.augment and not (has_images or has_recordings):
         raise SettingsError("--augment needs images, audio or sensor recordings as --data")
-    mixes_noise = config.augment and setup.task.is_unaffected_by_noise
+    mixes_noise = config.augment and setup.task.allows_noise
     if setup.dataset.options.noise and not mixes_noise:
         raise SettingsError("--noise is for classes or identities, and not for --no-augment")
     if config.views and not (config.has_augmentation and has_images):

@@ -78,8 +78,14 @@ def run_stages(context: TaskContext, fit_stage: FitStage, deadline: Deadline) ->
     results: list[StageResult] = []
     changes_head = settings.num_classes or settings.add_classes or settings.num_keypoints
     has_new_head = changes_head or source.has_untrained_head
-    if (has_new_head or settings.input_size) and (prunes or settings.quantize):
-        goal = "its new classes" if has_new_head else "its new input size"
+    goal = None
+    if context.named_task and context.named_task.removes_head(context):
+        goal = "its new task"
+    elif has_new_head:
+        goal = "its new classes"
+    elif settings.input_size:
+        goal = "its new input size"
+    if goal and (prunes or settings.quantize):
         context.notifier.info(f"The model first learns {goal}, before it is made smaller.")
         context = _run_early_stage(context, "float", teacher, fit_stage, results, deadline)
     if prunes:

@@ -53,7 +53,7 @@ def report_task_settings(chosen: Mapping[str, Any], notifier: Notifier) -> None:
 def has_mixable_clips(task: BoundTask, sampler: Sampler) -> bool:
     """Return whether the samples are short clips that augmentation would move and add noise to."""
     feed = sampler.window_feed
-    return isinstance(feed, AudioFeed) and feed.has_short_clips and task.is_unaffected_by_noise
+    return isinstance(feed, AudioFeed) and feed.has_short_clips and task.allows_noise
 
 
 def _apply_defaults(context: TaskContext, task: BoundTask, sampler: Sampler) -> dict[str, Any]:

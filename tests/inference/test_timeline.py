@@ -67,12 +67,16 @@ def test_a_streaming_model_keeps_one_score_which_is_the_highest_of_its_calls(tmp
     clip, _ = soundfile.read(tmp_path / "alexa/0.wav")
     scores = []
     for call in (
-        MicroFrontend10ms().compute(np.pad(clip, (0, 48_320 - len(clip)))).reshape(-1, 1, 3, 40)
+        MicroFrontend10ms()
+        .compute(np.pad(clip, (24_000, 32_480 - len(clip))))
+        .reshape(-1, 1, 3, 40)
     ):
         interpreter.set_tensor(interpreter.get_input_details()[0]["index"], np.float32(call))
         interpreter.invoke()
         scores.append(interpreter.get_tensor(interpreter.get_output_details()[0]["index"]).item())
-    assert model.predict(tmp_path / "alexa/0.wav")[0].item() == pytest.approx(max(scores), abs=1e-5)
+    assert model.predict(tmp_path / "alexa/0.wav")[0].item() == pytest.approx(
+        max(scores[50:]), abs=1e-5
+    )
 
 
 def test_a_short_pause_does_not_end_an_event_and_another_class_does():
@@ -84,3 +88,13 @@ def test_a_short_pause_does_not_end_an_event_and_another_class_does():
 def test_a_timeline_needs_recordings():
     with pytest.raises(SettingsError, match="needs audio files or sensor recordings"):
         mlp().predict(normal(3, 6), timeline=True)
+
+
+def test_a_rare_wake_word_is_only_partly_balanced_and_the_run_resumes(tmp_path):
+    words = write_words(tmp_path / "words", 9)
+    for path in sorted(words.glob("alexa/*"))[1:]:
+        path.unlink()
+    settings = {"frontend": "mfcc", "num_classes": "auto", "checkpoint_dir": tmp_path / "run"}
+    for _ in range(2):
+        history = make_keyword_spotter().fit(words, epochs=6, **settings)
+        assert list(history.info.settings.class_weights) == [2.24, 0.75]

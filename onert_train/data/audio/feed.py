@@ -29,13 +29,15 @@ _FEATURES_ADVICE = (
 
 
 class AudioLayout(NamedTuple):
-    """The audio that one call of a model takes."""
+    """The audio that a model takes for one sample."""
 
     sample_rate: int
     stride: int  # The audio samples that a call of a streaming model moves on by.
     channels: int = 1
     is_channels_first: bool = False
     features: FeatureLayout | None = None
+    calls: int = 1  # A streaming model gets several.
+    warm_up: int = 0  # The first of those, which take the audio before the sample's window.
 
     def count_samples(self, calls: int) -> int:
         """Return the length of the audio for this many consecutive calls."""
@@ -83,18 +85,18 @@ class AudioFeed(WindowFeed):
         column: AudioColumn,
         port: Port,
         layout: AudioLayout,
-        calls: int,
         scaling: Scaling | None,
         noise: AudioColumn | None,
     ) -> None:
         super().__init__(column, port.sample_shape, port.dtype, scaling)
         self.layout = layout
-        self._calls = calls
-        window = layout.count_samples(calls)
+        window = layout.count_samples(layout.calls - layout.warm_up)
         self._clips = DecodedClips(column, layout.sample_rate, layout.channels, window)
         # On a device, a front end has adapted to the noise before a window begins.
         is_adaptive = layout.features is not None and layout.features.frontend.is_causal
-        self._lead = SAMPLE_RATE if is_adaptive and calls == 1 else 0
+        self._lead = layout.warm_up * layout.stride
+        if is_adaptive and layout.calls == 1:
+            self._lead = SAMPLE_RATE
         self._mixer = AudioMixer(noise, layout.sample_rate, layout.channels, window, self._lead)
         self.resident_bytes = self._clips.resident_bytes
         self.set_windows(window, self._clips.lengths)
@@ -144,8 +146,8 @@ class AudioFeed(WindowFeed):
             return clips.read_window(row, start, self.window)
 
         rng = batch.augmentation.make_audio_rng(row)
-        is_background = self.column.is_background is not None and self.column.is_background[row]
-        if is_background and rng.random() < LONE_NOISE_SHARE:
+        replaceable = self.column.may_be_lone_noise
+        if replaceable is not None and replaceable[row] and rng.random() < LONE_NOISE_SHARE:
             return mixer.draw_lone_noise(rng)
         assert self.part_counts is not None
         if self.part_counts[row] == 1:
@@ -158,13 +160,16 @@ class AudioFeed(WindowFeed):
 
     def _convert(self, audio: Array) -> Array:
         """Return a window of audio as the model's calls take it, one after another."""
+        calls = self.layout.calls
+        if (missing := self.layout.count_samples(calls) - len(audio)) > 0:
+            audio = np.pad(audio, [(missing, 0), (0, 0)])  # A warm-up on silence.
         if features := self.layout.features:
-            values = features.frontend.compute(audio[:, 0])[-self._calls * features.frames :]
+            values = features.frontend.compute(audio[:, 0])[-calls * features.frames :]
             is_transposed = features.is_transposed
         else:
             values = audio
             is_transposed = self.layout.is_channels_first
             if self.dtype == np.int16:
                 values = np.rint(audio.clip(-1, 1) * np.iinfo(np.int16).max)
-        by_call = values.reshape(self._calls, -1, values.shape[1])
+        by_call = values.reshape(calls, -1, values.shape[1])
         return by_call.swapaxes(1, 2) if is_transposed else by_call

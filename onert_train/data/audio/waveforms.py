@@ -62,7 +62,8 @@ class AudioColumn(FilesColumn):
 
     dtype = np.dtype(np.float32)
     noise: "AudioColumn | None" = None  # The clips of the dataset's `_background_noise_` folder.
-    is_background: Array | None = None  # By row, whether its class stands for anything else.
+    is_background: Array | None = None  # By row, whether its class stands for no event.
+    may_be_lone_noise: Array | None = None  # By row, whether noise alone has the same class.
 
     def __init__(self, origin: object, paths: Sequence[Path]) -> None:
         super().__init__(origin, paths)

@@ -48,7 +48,7 @@ class RecordingColumn(Column):
 
 
 def _list_window_starts(length: int, window: int | None) -> list[int]:
-    """Return the starts of consecutive windows. The last one ends with the recording."""
+    """Return the starts of consecutive windows. A rest of under half a window gets none."""
     if window is None or length <= window:
         return [0]
     return [min(index * window, length - window) for index in range(round(length / window))]

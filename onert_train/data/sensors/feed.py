@@ -36,6 +36,12 @@ class RecordingFeed(WindowFeed):
         self._is_channels_first = len(shape) == 2 and shape[1] != channels
         self._order = list(range(channels))
         self.channel_names = column.channel_names
+        # A model that was trained on a table of whole windows has a name for each value.
+        if len(names) not in (0, channels, window * channels):
+            raise DataError(
+                f"{column.origin} has {channels} channels, but the model was trained on "
+                f"{', '.join(names)}"
+            )
         if len(names) == channels and column.channel_names:
             self._order = find_channel_order(column.origin, column.channel_names, names)
             self.channel_names = names

@@ -1,9 +1,7 @@
 """The data format of sensor recordings: finds their files, classes and splits."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -12,16 +10,15 @@ from ...errors import DataError
 from ...graph.ir import format_shape
 from ..base import DataFormat, DataPath, LeftOut, Splits, leave_out
 from ..columns import ClassNameColumn, Column
+from ..edge_impulse import list_label_files, read_sample_labels
 from ..folders import MEDIA_SUFFIXES, filter_by_suffix, normalize_accents
-from ..image.formats.edge_impulse import list_label_files, read_sample_labels
-from ..splits import assign_splits, find_split, group_by_split
+from ..splits import assign_splits, group_by_split
 from ..tabular.records import CSV_SUFFIXES, TABLE_SUFFIXES, find_column
+from .class_names import find_file_classes
 from .column import RecordingColumn
 from .edge_impulse import is_edge_impulse_recording, read_edge_impulse_recording
 from .recording import Recording, count_window_rows
 from .tables import RecordingTable
-
-_NUMBER_SUFFIX = re.compile(r"[ _-]+\(?\d+\)?$")
 
 
 class RecordingsFormat(DataFormat):
@@ -76,25 +73,6 @@ def _have_class_names(data: DataPath, files: Sequence[Path]) -> bool:
     return max(map(len, group_by_split(files, lambda path: _get_names(data, path)).values())) > 1
 
 
-def _find_class_folders(data: DataPath, files: Sequence[Path]) -> dict[Path, str]:
-    """Return the class of each file that is in a folder which is no split."""
-    folders = {
-        path: [n for n in _get_names(data, path)[:-1] if not find_split(n, whole_name=True)]
-        for path in files
-    }
-    # Folders that all files are in, such as an archive's own, name no class.
-    levels = zip(*folders.values(), strict=False)
-    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
-    return {path: names[min(shared, len(names) - 1)] for path, names in folders.items() if names}
-
-
-def _name_by_stems(files: Sequence[Path]) -> dict[Path, str]:
-    """Return the class that each file is named for, as in wave.csv, wave.3.csv or wave_3.csv."""
-    stems = {path: path.name.partition(".")[0] for path in files}
-    stripped = {path: _NUMBER_SUFFIX.sub("", stem) for path, stem in stems.items()}
-    return stripped if len(set(stripped.values())) > 1 else stems
-
-
 class _Reader:
     """Reads the files of one dataset, and collects what it leaves out."""
 
@@ -106,10 +84,13 @@ class _Reader:
         self.left_out: list[LeftOut] = []
         self._own_labels: Mapping[Path, str | None] = {}  # For files that are one recording each.
         self._stem_labels: Mapping[Path, str] = {}
+        self._doubt = ""
         if data.is_folder:
-            self._own_labels = _find_class_folders(data, files) | read_sample_labels(data)
-            named = [path for path in files if not find_split(path.stem, whole_name=True)]
-            self._stem_labels = _name_by_stems(named) if len(files) > 1 else {}
+            names = find_file_classes(data, files)
+            listed = read_sample_labels(data)
+            self._own_labels = names.by_folder | listed
+            self._stem_labels = names.by_stem
+            self._doubt = "" if listed else names.doubt
 
     def read(self, files: Sequence[Path]) -> Sequence[Column]:
         """Return a column of these files' samples, and one of their classes if they have any."""
@@ -127,7 +108,9 @@ class _Reader:
         if not has_labels:
             return [column]
         labels = np.array([normalize_accents(str(recording.label)) for recording in recordings])
-        return column, ClassNameColumn(labels[column.owners], column.origin)
+        classes = ClassNameColumn(labels[column.owners], column.origin)
+        classes.doubt = self._doubt
+        return column, classes
 
     def _read_file(self, path: Path) -> list[Recording]:
         label = self._own_labels.get(path, self._stem_labels.get(path))
@@ -141,6 +124,8 @@ class _Reader:
                 None if self._windows.sample == "file" else window, path not in self._own_labels
             )
             self.left_out += left_out
+        if any(recording.label for recording in recordings):
+            self._doubt = ""  # A column names the classes, and not the path.
         return [recording._replace(label=recording.label or label) for recording in recordings]
 
     def _drop_ignored_channels(self, recording: Recording) -> Recording:

@@ -16,9 +16,9 @@ _TIME_NAME = re.compile(
     re.IGNORECASE,
 )
 _COUNTER_NAMES = ("id", "index", "sample", "row", "counter", "date")
-_GROUP_NAME = re.compile(
-    r"(recording|series|sequence|trial|session|subject|user|participant)([ _]?(id|no|number))?",
-    re.IGNORECASE,
+_PERSON_NAME = re.compile(r"(subject|user|participant)([ _]?(id|no|number))?", re.IGNORECASE)
+_RECORDING_NAME = re.compile(
+    r"(recording|series|sequence|trial|session)([ _]?(id|no|number))?", re.IGNORECASE
 )
 
 
@@ -26,9 +26,13 @@ def is_time_column(name: str) -> bool:
     return _TIME_NAME.fullmatch(name) is not None
 
 
+def is_person_column(name: str) -> bool:
+    return _PERSON_NAME.fullmatch(name) is not None
+
+
 def is_group_column(name: str) -> bool:
     """Return whether a column says which recording, or whose, each row is from."""
-    return _GROUP_NAME.fullmatch(name) is not None
+    return is_person_column(name) or _RECORDING_NAME.fullmatch(name) is not None
 
 
 def is_channel(name: str) -> bool:

@@ -11,7 +11,7 @@ from ..base import FormatHints, LeftOut, leave_out_columns
 from ..columns import require_numeric
 from ..tabular.numbers import is_number, parse_number
 from ..tabular.numeric_table import NumericTable
-from .recording import Recording, is_channel, is_group_column, is_time_column
+from .recording import Recording, is_channel, is_group_column, is_person_column, is_time_column
 
 _LABEL_NAMES = ("activity", "gesture")  # Beyond those of any table.
 
@@ -24,21 +24,21 @@ class RecordingTable:
         self._path = path
         self._table = NumericTable(path, hints, _LABEL_NAMES)
         header = self._table.header
+        label = self._table.find_named_label()
         self._time_columns = [i for i, name in enumerate(header) if is_time_column(name)]
         self._group_columns = [
             i
             for i, name in enumerate(header)
-            if is_group_column(name) and i not in self._table.ignored
+            if is_group_column(name) and i not in (label, *self._table.ignored)
         ]
         trained = {name.casefold() for name in hints.windows.columns}
         others = [
             i
             for i, name in enumerate(header)
-            if not (is_channel(name) or name.casefold() in trained)
+            if not (is_channel(name) or name.casefold() in trained or i == label)
         ]
         self._unused: list[int] = []
         if trained and trained <= set(map(str.casefold, header)):
-            label = self._table.find_named_label()
             self._unused = [
                 i
                 for i, name in enumerate(header)
@@ -62,9 +62,10 @@ class RecordingTable:
         values = require_numeric(readings).read_all()
         lines = np.asarray(readings.lines)
         names = _to_names(labels[0].read_all()) if labels else None
-        groups = None
-        if self._group_columns:
-            groups = np.array(list(map("\n".join, self._table.read_cells(self._group_columns))))
+        groups = self._read_keys(self._group_columns)
+        # All trials of a person stay on one side of a split.
+        persons = [i for i in self._group_columns if is_person_column(self._table.header[i])]
+        split_keys = self._read_keys(persons) if persons else groups
         bounds = [0, len(values)]
         if window:
             ends = {len(values), *(_find_block_ends(lines, window) if splits_blocks else ())}
@@ -81,12 +82,18 @@ class RecordingTable:
                 times[start:stop],
                 lines[start:stop] if len(bounds) > 2 else None,
                 None if names is None else str(names[start]),
-                None if groups is None else str(groups[start]),
+                None if split_keys is None else str(split_keys[start]),
             )
             for start, stop in pairwise(bounds)
         ]
         unused = [self._table.header[position] for position in self._unused]
         return recordings, [*splits.left_out, *leave_out_columns(self._path, unused)]
+
+    def _read_keys(self, positions: Sequence[int]) -> Array | None:
+        """Return the cells of these columns as one text for each row."""
+        if not positions:
+            return None
+        return np.array(list(map("\n".join, self._table.read_cells(positions))))
 
     def _read_times(self, count: int) -> Array:
         """Return the first column of times if it holds numbers, or else the rows' numbers."""

@@ -48,7 +48,12 @@ class PairsFormat(DataFormat):
         beginning = _simplify(read_beginning(data.path))
         if not any(first in beginning and second in beginning for first, second in _MEMBER_NAMES):
             return False
-        return _find_members(data.cached(_read_table).header) is not None
+        table = data.cached(_read_table)
+        members = _find_members(table.header)
+        if members is None or data.hints.expected == "text":
+            return members is not None
+        # For another model, columns such as question1 and question2 may just be features.
+        return any(is_file_name(cell) for _, cells in table.rows[:1] for cell in cells)
 
     def read(self, data: DataPath) -> Splits:
         table, ignored = data.cached(_read_table).without_columns(data.hints.ignored_columns)
@@ -59,6 +64,12 @@ class PairsFormat(DataFormat):
         score = _find_score(table, data.hints.label_column)
         unused = [i for i in range(table.width) if i not in (*members, score, *ignored)]
         table.require_no_split_column(unused)
+        names = [table.header[position] for position in unused if table.header[position]]
+        if score is None and names and _simplify(table.header[members[1]]) != "positive":
+            raise DataError(
+                f"{data.path} has the column '{names[-1]}', which may say which pairs match. Give "
+                "it as --label-column, or if all pairs match, leave it out with --ignore-column"
+            )
         samples = _read_members(table, members)
         lines = [line for line, _ in table.rows for _ in members]
         targets: Column
@@ -69,7 +80,6 @@ class PairsFormat(DataFormat):
         else:
             targets = _read_scores(table, score, lines)
         targets.paths = [data.path]
-        names = [table.header[position] for position in unused if table.header[position]]
         left_out = [*table.list_skipped_lines(), *leave_out_columns(data.path, names)]
         return Splits([_open_samples(data, table, samples, lines), targets], left_out=left_out)
 

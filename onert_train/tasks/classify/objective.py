@@ -75,7 +75,7 @@ class ClassificationObjective(Objective):
         return self.multi_label is not None
 
     @property
-    def is_unaffected_by_noise(self) -> bool:
+    def allows_noise(self) -> bool:
         return self._output_size == self.encoding.classes.size
 
     @property

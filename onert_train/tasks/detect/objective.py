@@ -29,6 +29,7 @@ from ..outputs.class_names import (
     match_class_names,
 )
 from ..outputs.description import OutputInfo
+from ..probe import Probe
 from .decoding import BoxDecoder
 from .distillation import DetectionDistillationLoss, find_class_channels
 from .geometry import pairwise_intersection
@@ -37,6 +38,12 @@ from .metrics import DEFAULT_MIN_SCORE, AveragePrecision, DetectionErrorAnalyzer
 from .objectness import ObjectnessDecoder
 
 _MIN_GENERAL_CLASSES = 20
+# Distillation holds unlabelled old classes only in images that show them, so the larger factor on
+# the learning rate needs a share of such images for each class.
+_CAUTIOUS_LR_FACTOR = 0.1
+_REHEARSED_LR_FACTOR = 0.3
+_MIN_SEEN_SHARE = 0.1
+_PROBE_SAMPLES = 64
 _MIN_MARGIN = 0.3  # By which a class must lead the next, to count as found without a label.
 
 
@@ -62,7 +69,24 @@ class DetectionObjective(Objective):
         is_general = len(self.absent_classes) >= _MIN_GENERAL_CLASSES
         return (self.keeps_absent and is_general) or not self.has_objects
 
-    def detect_absent_classes(self, outputs: Sequence[Array], target: Array) -> dict[str, bool]:
+    def choose_lr_factor(self, probe: Probe) -> float:
+        """Be cautious with unlabelled old classes, and warn if nothing holds them in place."""
+        if not self.may_forget:
+            return 1.0
+        if self.trains_only_heads:
+            return _CAUTIOUS_LR_FACTOR
+        found = [self._detect_absent_classes(*s) for s in probe.iterate_outputs(_PROBE_SAMPLES)]
+        unseen = [name for name in found[0] if np.mean([f[name] for f in found]) < _MIN_SEEN_SHARE]
+        if not unseen:
+            return _REHEARSED_LR_FACTOR
+        probe.notifier.warn(
+            f"the training images hardly show the old classes {format_list(unseen)}, so the model "
+            "may forget them. Add a few dozen images that do; those need only an empty label file."
+        )
+        return _CAUTIOUS_LR_FACTOR
+
+    def _detect_absent_classes(self, outputs: Sequence[Array], target: Array) -> dict[str, bool]:
+        """Return by name whether one sample's outputs show each class that has no labels."""
         scores = self.decoder.read_scores(outputs, are_logits=True)
         runner_up, best = np.sort(scores, axis=1)[:, -2:].T
         anchors = np.flatnonzero(best - runner_up >= _MIN_MARGIN)

@@ -55,7 +55,8 @@ def adapt_options_to_teacher(dataset: Dataset, teacher: Teacher) -> Dataset:
     has_pixels = any(column.dtype == np.uint8 for _, column in dataset.inputs[:1])
     if scaling and scaling.is_for_pixels and (has_pixels or options.has_pixel_range):
         options = replace(options, mean=None, std=None, has_pixel_range=None)
-    if state.input_preprocessing(index).sample_rate or state.description.sample_rates.get(index):
+    stored = state.input_preprocessing(index)
+    if stored.sample_rate or stored.frontend or state.description.sample_rates.get(index):
         options = replace(options, sample_rate=None, frontend=None)
     return replace(dataset, options=options)
 

@@ -15,9 +15,15 @@ from ...data.tabular.pairs import PAIR, ScoredPairColumn
 from ...errors import DataError
 from ...messages import Notifier
 from ..metrics.base import ErrorAnalyzer
-from ..metrics.results import Evaluation
 from ..objective import Feeds, Objective
+from ..probe import Probe
 from .metrics import EER, SPEARMAN, NeighbourAnalyzer
+
+# The factors on the learning rate at two skills, where 0 is guessing and 1 is perfect. Larger steps
+# fit the training identities at the cost of all others, most of all in a text model.
+_SKILLS = (0.7, 0.95)
+_LR_FACTORS = (0.3, 0.01)
+_PROBE_SAMPLES = 256
 
 
 def list_identities(column: Column) -> list[str]:
@@ -37,14 +43,29 @@ def _as_text(column: Column) -> Column:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class IdentityObjective(Objective):
+class EmbeddingObjective(Objective):
+    """What the objectives for identities and for scored pairs share."""
+
+    @property
+    def allows_noise(self) -> bool:
+        return True
+
+    def choose_lr_factor(self, probe: Probe) -> float:
+        """Return a lower factor the better the embedding is, since it then has more to lose."""
+        if not probe.is_pretrained:
+            return 1.0
+        if probe.has_texts:
+            return min(_LR_FACTORS)
+        metrics = probe.evaluate(_PROBE_SAMPLES).metrics or {}
+        skill = 1 - 2 * metrics[EER] if EER in metrics else metrics.get(SPEARMAN, 0.0)
+        return float(np.exp(np.interp(skill, _SKILLS, np.log(_LR_FACTORS))))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class IdentityObjective(EmbeddingObjective):
     """Brings the samples of each identity together. Each dataset may have other identities."""
 
     identity_names: Sequence[str]  # Those of the first dataset and of its validation data.
-
-    @property
-    def is_unaffected_by_noise(self) -> bool:
-        return True
 
     def make_feed(self, column: Column, inputs: Feeds) -> Feed:
         if isinstance(column, ScoredPairColumn):
@@ -66,20 +87,13 @@ class IdentityObjective(Objective):
             )
         return sampler
 
-    def estimate_skill(self, evaluation: Evaluation) -> float:
-        return 1 - 2 * (evaluation.metrics or {}).get(EER, 0.5)
-
     def make_error_analyzers(self) -> Sequence[ErrorAnalyzer]:
         return [NeighbourAnalyzer(self.identity_names)]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class PairObjective(Objective):
+class PairObjective(EmbeddingObjective):
     """Orders the similarities of pairs as their scores are. Each pair counts as an identity."""
-
-    @property
-    def is_unaffected_by_noise(self) -> bool:
-        return True
 
     def make_feed(self, column: Column, inputs: Feeds) -> Feed:
         if not isinstance(column, ScoredPairColumn):
@@ -87,6 +101,3 @@ class PairObjective(Objective):
         feed = ArrayFeed(column, column.shape[1:])
         feed.identities = column.read_all()[:, PAIR].astype(np.intp)
         return feed
-
-    def estimate_skill(self, evaluation: Evaluation) -> float:
-        return (evaluation.metrics or {}).get(SPEARMAN, 0.0)

@@ -9,7 +9,7 @@ from ...data.ports import squeeze_shape
 from ...data.tabular.pairs import LinkedPairColumn, ScoredPairColumn
 from ...errors import DataError, ModelError, SettingsError
 from ...graph.ir import format_shape
-from ...settings import BatchLoss
+from ...settings import SELF_TEACHER, BatchLoss
 from ...transforms.head.remove import remove_head
 from ..base import HeadChange, TaskContext
 from ..defaults import TaskDefaults
@@ -57,16 +57,24 @@ class EmbedTask(StandardTask):
             raise SettingsError("an embedding has its own loss; only a BatchLoss can replace it")
         if context.purpose != "train":
             return
+        if settings.teacher == SELF_TEACHER and self.removes_head(context):
+            raise SettingsError(
+                "--teacher self needs a model without a head. Remove that first, with --task embed "
+                "--epochs 0"
+            )
         if not settings.shuffle:
             raise SettingsError("--no-shuffle does not go with batches that balance the identities")
         if (settings.batch_size or _MIN_BATCH_SIZE) < _MIN_BATCH_SIZE:
             raise SettingsError(f"an embedding needs a --batch-size of {_MIN_BATCH_SIZE} or more")
 
+    def removes_head(self, context: TaskContext) -> bool:
+        return not context.settings.loss_at and bool(find_classifier_features(context.state))
+
     def adapt_head(self, context: TaskContext) -> HeadChange:
         """Remove a classifier's head, so that the features before it are the output."""
         self.check(context)
-        features = None if context.settings.loss_at else find_classifier_features(context.state)
-        if features is None:
+        features = find_classifier_features(context.state)
+        if features is None or context.settings.loss_at:
             return HeadChange(context.state)
         state = remove_head(context.state, features)
         size = state.report.shapes[state.graph.outputs[0]][-1]
@@ -106,7 +114,7 @@ class EmbedTask(StandardTask):
 
     def make_postprocessor(self, context: TaskContext, io: PredictionIO) -> Postprocessor | None:
         """Leave the vectors as they are, after making sure that they are not class scores."""
-        if not context.settings.loss_at and find_classifier_features(context.state):
+        if self.removes_head(context):
             raise SettingsError(
                 f"{context.state.name} is a classifier. Train it with --task embed first; with "
                 "--epochs 0, that only removes its head"

@@ -12,7 +12,10 @@ from ...state import ModelState
 
 # A streaming model with a sigmoid is scored by its highest output in this much audio. Another must
 # give its answer at the end, and so gets no more than it can be expected to remember.
-POOLED_SECONDS = 3
+POOLED_SECONDS = 2
+# The audio before that. A fresh state gives the same scores whatever is heard, and if one of them
+# were the highest, no gradient would reach the word.
+WARM_UP_SECONDS = 1.5
 LAST_STEP_SECONDS = 1
 _MAX_CALL_SECONDS = 0.25  # A stateful model with a longer input takes a whole window at once.
 
@@ -37,17 +40,22 @@ def choose_audio_layout(
     return describe_audio_input(column.origin, port, stated_rate or options.sample_rate, frontend)
 
 
-def count_stream_steps(layout: AudioLayout, is_pooled: bool) -> int:
-    """Return how often a stateful model is called for a clip, or 0 if it takes a clip at once."""
+def count_stream_steps(layout: AudioLayout, is_pooled: bool) -> tuple[int, int]:
+    """Return a stateful model's calls for a clip, and how many of them are only a warm-up.
+
+    Both are 0 if it takes a clip at once.
+    """
     if layout.stride > _MAX_CALL_SECONDS * layout.sample_rate:
-        return 0
+        return 0, 0
     if layout.features and not layout.features.frontend.is_causal:
         raise DataError(
             f"--frontend {layout.features.frontend.name} needs a whole clip at once, but the model "
             "is a streaming one"
         )
     seconds = POOLED_SECONDS if is_pooled else LAST_STEP_SECONDS
-    return math.ceil(seconds * layout.sample_rate / layout.stride)
+    calls_per_second = layout.sample_rate / layout.stride
+    warm_up = round(WARM_UP_SECONDS * calls_per_second) if is_pooled else 0
+    return warm_up + math.ceil(seconds * calls_per_second), warm_up
 
 
 def open_noise(column: AudioColumn, options: DataOptions) -> AudioColumn | None:

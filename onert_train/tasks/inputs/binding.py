@@ -106,8 +106,12 @@ def bind_inputs(
     elif stateful and layouts:
         unrolled = _unroll_for_audio(ports, program, layouts)
         ports, program = _lower_with_ports(state, outputs, unrolled.make_bindings(fixed_inputs))
-    calls = ports.timing.steps if ports.timing and not steps else 1
-    pipeline = replace(pipeline, audio={index: (layouts[index], calls) for index in layouts})
+    if ports.timing and not steps:
+        calls, warm_up = ports.timing.steps, ports.timing.warm_up
+        layouts = {
+            i: layout._replace(calls=calls, warm_up=warm_up) for i, layout in layouts.items()
+        }
+    pipeline = replace(pipeline, audio=layouts)
 
     _report_signature(graph, notifier)
     if ports.timing or (stateful and not layouts):
@@ -137,7 +141,7 @@ def rebind_outputs(
     last step, or their maximum if the model's own outputs do.
     """
     if ports.timing:
-        pooled = outputs if ports.timing.pooled and not stacked else ()
+        pooled = [index for index in outputs if ports.timing.pooled and index not in stacked]
         ports = replace(ports, timing=ports.timing._replace(stacked=stacked, pooled=pooled))
     fixed_inputs = sampler.get_planning_group().fixed_inputs
     return _lower_with_ports(state, outputs, ports.make_bindings(fixed_inputs))
@@ -256,13 +260,14 @@ def _unroll_for_audio(ports: Ports, program: Program, layouts: Mapping[int, Audi
         for port, value in zip(ports.outputs, program.outputs, strict=True)
         if find_output_head(producers, value).activation == "logistic"
     ]
-    steps = count_stream_steps(next(iter(layouts.values())), bool(pooled))
+    steps, warm_up = count_stream_steps(next(iter(layouts.values())), bool(pooled))
     if not steps:
         return ports
     shapes = {p.index: (steps, *p.sample_shape) for p in ports.inputs if p.index in layouts}
     unrolled = _add_time_axis(ports, shapes, steps, {})
     assert unrolled.timing is not None
-    return replace(unrolled, timing=unrolled.timing._replace(stacked=(), pooled=pooled))
+    timing = unrolled.timing._replace(stacked=(), pooled=pooled, warm_up=warm_up)
+    return replace(unrolled, timing=timing)
 
 
 def _report_signature(graph: Graph, notifier: Notifier) -> None:
@@ -286,7 +291,7 @@ def _report_time_steps(ports: Ports, notifier: Notifier) -> None:
     message = f"A sample is {ports.timing.steps:,} time steps from a fresh state."
     last_step_outputs = [f"'{port.name}'" for port in ports.outputs if not port.has_time_axis]
     if ports.timing.pooled:
-        message += " Its score is the highest of those."
+        message += f" Its score is the highest after the first {ports.timing.warm_up}."
     elif last_step_outputs:
         message += f" For {' and '.join(last_step_outputs)}, only the last one counts."
     notifier.info(message)

@@ -62,8 +62,7 @@ class InputPipeline:
     feature_names: Mapping[int, Sequence[str]]
     is_strict: bool = True  # Whether data that does not fit its preprocessing is refused.
 
-    # For an input that gets audio: the layout of one call, and the number of calls for a sample.
-    audio: Mapping[int, tuple[AudioLayout, int]] = field(default_factory=dict)
+    audio: Mapping[int, AudioLayout] = field(default_factory=dict)  # For inputs that get audio.
 
     # These are set by `with_ports`.
     ports: Sequence[Port] = ()  # The inputs that take samples.
@@ -182,8 +181,8 @@ class InputPipeline:
         if isinstance(column, AudioColumn):
             if port.index not in self.audio:
                 raise DataError(f"{column.origin} holds audio, unlike the training data")
-            layout, calls = self.audio[port.index]
-            return AudioFeed(column, port, layout, calls, scaling, open_noise(column, self.options))
+            noise = open_noise(column, self.options)
+            return AudioFeed(column, port, self.audio[port.index], scaling, noise)
         if isinstance(column, RecordingColumn):
             return RecordingFeed(column, port, self.feature_names[port.index], scaling)
         table_size = self.table_sizes.get(port.index)

@@ -90,7 +90,7 @@ def resize_head(
             "the data has a single class, and a head needs two or more; --add-classes appends it "
             "to the model's"
         )
-    if old_count == 1 and new_count == 2 and state.graph.states:
+    if old_count == 1 and new_count == 2 and state.graph.states and dataset.kind == "audio":
         notifier.info("The new head has one score for both classes, as a wake word's app expects.")
         return changes.with_new_head(state, loss_at, 1, settings.seed), 0
     notifier.info(f"The new head has {new_count} classes.")

@@ -28,10 +28,9 @@ from ..run import Run
 from ..task_defaults import has_mixable_clips
 from . import constants
 from .backbone import count_layers, is_pretrained
-from .embedding import choose_embedding_factor
 from .head_stage import HeadStage, count_head_epochs, has_free_head, must_prepare_new_head
 from .lr_finder import LRFinder
-from .rehearsal import choose_added_classes_factor
+from .probe import RunProbe
 from .run_settings import can_center_steps, count_labels
 
 
@@ -201,10 +200,8 @@ def _compute_centered_lr(run: Run) -> float:
     full_lr = constants.LR_PER_MODEL / (count_layers(run.setup) + constants.LR_EXTRA_LAYERS)
     if run.setup.task.defaults.is_dense:
         full_lr *= constants.DENSE_LR_FACTOR
-    if run.setup.task.objectives[0].may_forget:
-        full_lr *= choose_added_classes_factor(run)
-    if run.setup.learns_identities and is_pretrained(run.setup):
-        full_lr *= choose_embedding_factor(run)
+    task_factor = run.setup.task.objectives[0].choose_lr_factor(RunProbe(run))
+    full_lr *= run.config.hardware.cluster.broadcast_object(task_factor)
     return full_lr * math.sqrt(length_factor * batch_factor)
 
 

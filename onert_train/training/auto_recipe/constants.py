@@ -25,15 +25,6 @@ LR_PER_MODEL = 0.5
 LR_EXTRA_LAYERS = 6
 FULL_LR_STEPS = (60, 1000)
 DENSE_LR_FACTOR = 2  # The gradient of boxes or a mask is less noisy than that of one label.
-# For a detector whose old classes the data does not label. Distillation holds them only in images
-# that show them, so the larger factor needs a share of such images for each class.
-ADDED_CLASSES_LR_FACTORS = (0.1, 0.3)
-MIN_REHEARSAL_SHARE = 0.1
-# For a pretrained embedding, at the two skills. Larger steps fit the training identities at the
-# cost of all others. A text model always gets the smaller factor.
-EMBEDDING_LR_FACTORS = (0.3, 0.01)
-EMBEDDING_SKILLS = (0.7, 0.95)
-EMBEDDING_PROBE_SAMPLES = 256
 LAYER_DECAY = 0.97  # For a pretrained model.
 MAX_WARMUP_STEPS = 500
 # Round learning rates are easy to type, and hide floating-point differences between machines.

@@ -36,8 +36,8 @@ def must_prepare_new_head(setup: TrainingSetup, is_centered: bool) -> bool:
 
     A head that fits the training data leaves the backbone little to learn, so centred steps start
     without one. But a head must not start far from its targets, since the backbone would then be
-    bent to make up for that. A new softmax starts well, and so do the heads for boxes. A wake word's
-    score starts better than it would after fitting only the clean clips.
+    bent to make up for that. A new softmax starts well, and so do the heads for boxes. A wake
+    word's score starts better than it would after fitting only the clean clips.
     """
     starts_well = setup.task.has_class_labels or setup.task.defaults.is_dense
     starts_well |= has_mixable_clips(setup.task, setup.training)

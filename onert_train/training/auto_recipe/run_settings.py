@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ...data.audio.background import is_background_class
 from ...errors import SettingsError
 from ...kernels.backend import load_backend
 from ...settings import Settings, list_non_default
@@ -38,8 +39,8 @@ def choose_run_settings(
         chosen["precision"] = "mixed"
     if is_costly and is_transfer_learning(setup):
         chosen |= _choose_for_transfer(context, setup, config)
-    if _is_imbalanced(setup):
-        chosen["class_weights"] = "balanced"
+    if class_weights := _choose_class_weights(setup):
+        chosen["class_weights"] = class_weights
     steps_per_epoch = math.ceil(
         len(setup.training) / (given.batch_size or chosen.get("batch_size", config.batch_size))
     )
@@ -85,17 +86,26 @@ def _choose_for_transfer(
     return chosen
 
 
-def _is_imbalanced(setup: TrainingSetup) -> bool:
-    """Return whether the samples have one class each, and some classes are much rarer."""
+def _choose_class_weights(setup: TrainingSetup) -> str | tuple[float, ...] | None:
+    """Return weights if the samples have one class each, and some classes are much rarer."""
     task = setup.task.primary_task
     if setup.training.sample_weights is not None or len(task.objectives) > 1:
-        return False
-    if not task.objectives[0].takes_class_weights:
-        return False
+        return None
+    objective = task.objectives[0]
+    if not objective.takes_class_weights:
+        return None
     classes = task.read_sample_classes(setup.training)
     assert classes is not None
-    _, counts = np.unique(classes, return_counts=True)
-    return bool(counts.max() >= constants.MIN_IMBALANCE * counts.min())
+    present, counts = np.unique(classes, return_counts=True)
+    if counts.max() < constants.MIN_IMBALANCE * counts.min():
+        return None
+    names = objective.class_names
+    has_all_classes = len(present) == len(names)
+    is_audio = setup.dataset.kind == "audio"
+    if is_audio and has_all_classes and is_background_class(names[int(counts.argmax())]):
+        # A wake word is rare on the device too, so full balance would give many false accepts.
+        return tuple(np.sqrt(counts.mean() / counts).round(2).tolist())
+    return "balanced"
 
 
 def can_center_steps(setup: TrainingSetup, config: RunConfig) -> bool:

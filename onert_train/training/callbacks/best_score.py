@@ -7,7 +7,10 @@ from ...tasks.metrics.results import Evaluation
 from ..results import Epoch
 from ..run import Run
 from ..snapshot import Snapshot
+from ..task_defaults import has_mixable_clips
 from .base import Callback, CallbackState
+
+_MIXED_CLIPS_SHARE = 0.75  # Of the epochs.
 
 
 class Rank(NamedTuple):
@@ -39,6 +42,8 @@ class BestScore(Callback):
             self._rank = _rank_epoch(head)
 
     def on_epoch_end(self, run: Run, epoch: Epoch) -> None:
+        if _is_too_early(run, epoch):
+            return
         rank = _rank_epoch(epoch)
         if rank is not None and (self._rank is None or rank > self._rank):
             self.weights = run.trainer.snapshot()
@@ -57,6 +62,12 @@ class BestScore(Callback):
         self.epoch = int(values["epoch"])
         if "score" in values:
             self._rank = Rank(values["score"], values["negative_loss"])
+
+
+def _is_too_early(run: Run, epoch: Epoch) -> bool:
+    """Return whether a model is still learning to bear noise, which clean clips do not measure."""
+    is_mixed = run.config.augment and has_mixable_clips(run.setup.task, run.setup.training)
+    return is_mixed and epoch.epoch < _MIXED_CLIPS_SHARE * run.config.epochs
 
 
 def _rank_epoch(epoch: Epoch) -> Rank | None:

@@ -78,3 +78,15 @@ def test_noise_that_cannot_be_used_is_refused(tmp_path):
         make_model().fit(words, noise=tmp_path / "missing")
     with pytest.raises(SettingsError, match="--no-augment"):
         make_model().fit(words, noise=write_hum(tmp_path / "noise"), augment=False)
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [(["yes", "other"], [0, 1]), (["yes", "_unknown_", "_silence_"], [0, 0, 1])],
+)
+def test_noise_alone_gets_one_class(tmp_path, names, expected):
+    (clip,) = write_words(tmp_path / "words", 1).glob("alexa/*")
+    table = "".join(f"words/alexa/{clip.name},{name}\n" for name in names)
+    (tmp_path / "list.csv").write_text(f"file,label\n{table}")
+    clips = Data.open(tmp_path / "list.csv").load("audio").inputs[0].column
+    assert clips.may_be_lone_noise.tolist() == expected

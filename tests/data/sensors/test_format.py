@@ -190,3 +190,59 @@ def test_a_table_of_samples_with_too_few_columns_is_not_taken_for_a_recording(tm
     write_file(tmp_path / "t.csv", "a,b,c,label\n" + "1,2,3,x\n4,5,6,y\n" * 30)
     with pytest.raises(DataError, match="it needs 60 columns"):
         prepare(tmp_path / "t.csv", make_model((60,)))
+
+
+def write_named(root, names):
+    for name in names:
+        write_file(root / f"{name}.csv", "ax,ay,az\n" + format_readings(RECORDINGS[0][1]))
+    return root
+
+
+@pytest.mark.parametrize(
+    ("names", "classes"),
+    [
+        (["wave1", "wave2", "punch1"], ["punch", "wave"]),
+        (["wave", "wave (1)", "punch"], ["punch", "wave"]),
+        (["gesture1", "gesture2"], ["gesture1", "gesture2"]),
+        (["export/training/wave.1", "export/training/punch.1"], ["punch", "wave"]),
+        (["a/sample1", "a/sample2", "b/sample1", "b/sample2"], ["a", "b"]),
+    ],
+)
+def test_paths_name_the_classes(tmp_path, names, classes):
+    model = make_model()
+    model.fit(write_named(tmp_path, names), num_classes="auto", epochs=0)
+    assert model.labels == classes
+
+
+@pytest.mark.parametrize(
+    "names", [["gesture_1", "gesture_2", "idle"], ["al/walk", "al/run", "bo/walk", "bo/run"]]
+)
+def test_paths_with_two_readings_are_refused(tmp_path, names):
+    with pytest.raises(DataError, match="a folder per class"):
+        make_model().fit(write_named(tmp_path, names), num_classes="auto", epochs=0)
+
+
+def test_a_split_never_takes_the_only_recording_of_a_class(tmp_path):
+    with pytest.raises(DataError, match="no class has one to spare"):
+        prepare(write_named(tmp_path, ["wave", "punch"]), validation_split=0.5)
+
+
+def test_all_trials_of_a_subject_stay_on_one_side(tmp_path):
+    rows = [
+        f"{subject},{trial},{MOTIONS[trial % 2]},{subject},0,0"
+        for subject in range(4)
+        for trial in range(4)
+        for _ in range(WINDOW)
+    ]
+    path = write_file(tmp_path / "all.csv", "\n".join(["subject,trial,label,ax,ay,az", *rows]))
+    setup = prepare(path, validation_split=0.25)
+    assert len(set(setup.validation.rows // 4)) == 1
+    assert len(setup.validation) == 4
+
+
+def test_a_flat_model_refuses_fewer_channels_than_it_learned(tmp_path):
+    model = make_model((3 * WINDOW,))
+    model.fit(write_recordings(tmp_path / "all"), epochs=0)
+    path = write_file(tmp_path / "two.csv", "ax,ay\n" + "1,2\n" * 60)
+    with pytest.raises(DataError, match="was trained on ax, ay, az"):
+        model.predict(path)

@@ -11,7 +11,8 @@ from onert_train.messages import SILENT
 from onert_train.tasks.selection import make_context
 from onert_train.training.config import resolve_config
 from onert_train.training.setup import prepare_run, split_samples
-from tests.builders.task_datasets import write_file
+from tests.builders.task_datasets import write_file, write_text_dataset
+from tests.builders.task_models import make_text_classifier
 from tests.support import (
     assert_close,
     blobs,
@@ -81,7 +82,9 @@ def test_a_split_holds_out_whole_identities():
 def test_batches_balance_the_identities_and_evaluations_keep_every_sample():
     identities = np.repeat([0, 1, 2], [100, 10, 10])
     rng = np.random.default_rng(0)
-    assert np.bincount(identities[draw_balanced(identities, rng)]).tolist() == [40, 40, 40]
+    assert np.bincount(identities[draw_balanced(identities, 6, rng)]).min() > 25
+    batches = draw_balanced(identities, 40, rng).reshape(-1, 40)
+    assert all(len(set(batch)) == 40 for batch in batches.tolist())
     assert sorted(shuffle_in_runs(identities, rng)) == list(range(120))
 
 
@@ -188,3 +191,24 @@ def test_an_output_that_is_no_vector_is_refused():
     model = b.build(b.op("CONV_2D", b.input((1, 4, 4, 3)), normal(5, 1, 1, 3), normal(5)))
     with pytest.raises(ModelError, match="--loss-at"):
         model.fit(Data(normal(8, 4, 4, 3), np.arange(8) % 2), task="embed")
+
+
+def test_an_unknown_column_beside_pairs_may_be_their_score(tmp_path):
+    write_text_dataset(tmp_path)
+    path = write_file(tmp_path / "p.csv", "text1,text2,gold\ngood,fine,1\ngood,bad,0\n")
+    with pytest.raises(DataError, match="'gold', which may say which pairs match"):
+        make_text_classifier().fit(path, tokenizer=tmp_path / "tokenizer.json")
+
+
+def test_numeric_columns_that_are_named_like_pairs_are_features(tmp_path):
+    path = write_file(tmp_path / "t.csv", "question1,question2,label\n1,2,0\n3,4,1\n")
+    assert mlp((2, 4, 2)).evaluate(path).accuracy is not None
+
+
+@pytest.mark.parametrize("options", [{"quantize": "int8"}, {"prune": 0.2}])
+def test_a_classifier_becomes_an_embedder_before_it_is_made_smaller(options):
+    require("litert_quantizer")
+    model = mlp((8, 32, 16, 3), format="tflite")
+    history = model.fit(Data(*make_people(0, 12)), task="embed", epochs=2, **options)
+    assert "recall_at_1" in history.after.metrics
+    assert model.outputs[0].shape == (1, 16)

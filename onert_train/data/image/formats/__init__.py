@@ -1,1 +1,1 @@
-"""Annotation formats of image datasets: Pascal VOC, YOLO, COCO and segmentation masks."""
+"""Annotation formats of image datasets: Pascal VOC, YOLO, COCO, CVAT, LabelMe and masks."""

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....errors import DataError
-from ...base import DataFormat, DataPath, Splits, leave_out
-from ...columns import ClassNameColumn, Column
-from ...folders import MEDIA_SUFFIXES
-from ...media import open_media_files
-from ...splits import FilesBySplit, assign_splits, find_split
-from ...text_files import read_text
-from ..boxes import Box, BoxAnnotations, ImageBoxes
-from .base import get_image_folder
-from .boxes import make_box_splits, unify_spellings
+from ..errors import DataError
+from .base import DataFormat, DataPath, Splits, leave_out
+from .columns import ClassNameColumn, Column
+from .folders import MEDIA_SUFFIXES
+from .image.boxes import Box, BoxAnnotations, ImageBoxes
+from .image.formats.base import get_image_folder
+from .image.formats.boxes import make_box_splits, unify_spellings
+from .media import open_media_files
+from .splits import FilesBySplit, assign_splits, find_split
+from .text_files import read_text
 
 _FILE_NAMES = ("info.labels", "bounding_boxes.labels")
 
