@@ -14,6 +14,7 @@ from .timeline import Timeline
 
 MIN_SCORES = (0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99)
 MIN_LONG_SECONDS = 10
+_MAX_WORD_SECONDS = 3  # A folder of such clips is more likely one class than a recording.
 _SECONDS_PER_HOUR = 3600
 
 
@@ -23,7 +24,7 @@ def find_negative_audio(dataset: Dataset) -> AudioColumn | None:
     if not isinstance(clips, AudioColumn):
         return None
     if not dataset.targets:
-        return clips
+        return clips if max(clips.durations) > _MAX_WORD_SECONDS else None
     if clips.is_background is None:
         return None
     rows = np.flatnonzero(clips.is_background & (np.array(clips.durations) >= MIN_LONG_SECONDS))
@@ -39,6 +40,11 @@ def measure_false_accepts(
     contents = LazyContents(lambda: Contents([NamedColumn(None, clips)]))
     dataset = replace(context.dataset, contents=contents, explicit_validation=None)
     timeline = Timeline(replace(context, dataset=dataset))
+    if not timeline.has_background:
+        context.notifier.warn(
+            "the model has no background class, so every answer counts as a false accept. Name "
+            "that class 'other', or rename it here with --labels."
+        )
     min_scores = sorted({*MIN_SCORES, context.min_score or MIN_SCORES[0]})
     counts = np.zeros(len(min_scores), int)
     for row in range(len(clips)):

@@ -59,6 +59,7 @@ class Timeline:
         if isinstance(feed, AudioFeed):
             self._is_event = ~np.array(list(map(is_background_class, self._names)))
             self._is_event[0] &= size > 1 or not self._is_event[1]
+        self.has_background = not self._is_event.all()
 
         self._call_stride = feed.layout.stride if self._steps and isinstance(feed, AudioFeed) else 0
         hop = max(1, feed.window // _HOPS_PER_WINDOW)

@@ -18,7 +18,7 @@ from ..data.dataset import Dataset
 from ..data.leaks import drop_leaked_files
 from ..data.sampler import Sampler
 from ..data.splits import split_groups, split_positions
-from ..errors import SettingsError
+from ..errors import DataError, SettingsError
 from ..messages import Notifier
 from ..settings import Settings, settings_to_dict
 from ..state import ModelState
@@ -180,6 +180,11 @@ def split_samples(setup: TrainingSetup, config: RunConfig, notifier: Notifier) -
     else:
         parts = split_groups(groups[sampler.rows], config.validation_split, classes, seed)
     train_part, val_part = parts
+    if sampler.identities is not None and not np.ptp(sampler.identities[sampler.rows[val_part]]):
+        raise DataError(
+            f"--validation-split {config.validation_split:g} holds out one identity, and the "
+            "metrics need two. Hold out more, or give --validation-data"
+        )
     for part, positions in (("training", train_part), ("validation", val_part)):
         if classes is not None and len(missing := np.setdiff1d(classes, classes[positions])):
             reason = "" if config.shuffle else ", which without shuffling is cut from the end"
@@ -203,7 +208,7 @@ def validate_run(
         raise SettingsError("--augment needs images, audio or sensor recordings as --data")
     mixes_noise = config.augment and setup.task.allows_noise
     if setup.dataset.options.noise and not mixes_noise:
-        raise SettingsError("--noise is for classes or identities, and not for --no-augment")
+        raise SettingsError("--noise needs a classifier or an embedding, and no --no-augment")
     if config.views and not (config.has_augmentation and has_images):
         raise SettingsError("--views needs images with --augment, --flip or --crop")
     if config.low_res_epochs >= config.epochs > 0:

@@ -97,4 +97,4 @@ def test_a_rare_wake_word_is_only_partly_balanced_and_the_run_resumes(tmp_path):
     settings = {"frontend": "mfcc", "num_classes": "auto", "checkpoint_dir": tmp_path / "run"}
     for _ in range(2):
         history = make_keyword_spotter().fit(words, epochs=6, **settings)
-        assert list(history.info.settings.class_weights) == [2.24, 0.75]
+        assert list(history.info.settings.class_weights) == [1.71, 0.82]

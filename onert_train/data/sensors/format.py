@@ -99,6 +99,7 @@ class _Reader:
             return [RecordingColumn(self._data.path, recordings, None)]
         window = self._find_window(recordings[0].path, recordings[0].values.shape[1])
         recordings = self._drop_short(recordings, window)
+        self._warn_of_other_width(recordings, window)
         has_labels = any(recording.label for recording in recordings)
         if has_labels:
             unlabelled = [recording.path for recording in recordings if not recording.label]
@@ -121,7 +122,9 @@ class _Reader:
             table = RecordingTable(path, self._data.hints)
             window = self._find_window(path, table.num_channels)
             recordings, left_out = table.read(
-                None if self._windows.sample == "file" else window, path not in self._own_labels
+                window,
+                splits_labels=self._windows.sample != "file",
+                splits_blocks=path not in self._own_labels,
             )
             self.left_out += left_out
         if any(recording.label for recording in recordings):
@@ -148,6 +151,19 @@ class _Reader:
             f"model's input of {format_shape(self._windows.shape)}. --ignore-column leaves one out"
         )
 
+    def _warn_of_other_width(self, recordings: Sequence[Recording], window: int) -> None:
+        """Warn if each recording would fill a flat input exactly, but with other columns."""
+        (rows, channels), *others = {recording.values.shape for recording in recordings}
+        size, *other_sizes = self._windows.shape
+        if others or other_sizes or self._windows.columns or size % rows or not rows % window:
+            return
+        message = (
+            f"each recording has {rows:,} rows, which would fill the model's input with "
+            f"{size // rows} columns. They have {channels}, so a window is {window:,} rows; check "
+            "that your app sends the same"
+        )
+        self.left_out.append(LeftOut(message, is_warning=True))
+
     def _drop_short(self, recordings: Sequence[Recording], window: int) -> list[Recording]:
         """Return the recordings that fill half a window. Most rows must be in those."""
         kept = [recording for recording in recordings if 2 * len(recording.values) >= window]
@@ -159,7 +175,8 @@ class _Reader:
             raise DataError(
                 f"{short[0].location} is a recording of {len(short[0].values):,} rows, but the "
                 f"model takes windows of {window:,} rows of {channels} columns. If each row is a "
-                f"sample, it needs {window * channels:,} columns"
+                f"sample, it needs {window * channels:,} columns. If the rows of several subjects "
+                "alternate, sort them by subject"
             )
         message = (
             f"{len(short):,} of {len(recordings):,} recordings are left out, such as "

@@ -12,11 +12,11 @@ MIN_FLAT_WINDOW = 8  # With fewer rows, a table more likely just has the wrong n
 
 _TIME_NAME = re.compile(
     r"((unix|epoch|elapsed|sample|relative|date)[ _]?)?(time([ _]?stamps?)?|ts|t|millis|micros|ms"
-    r"|seconds([ _]elapsed)?)([ _]?[(\[]?(s|sec|seconds|ms|millis|us|µs|ns|utc)[)\]]?)?",
+    r"|elapsed|seconds([ _]elapsed)?)([ _]?[(\[]?(s|sec|seconds|ms|millis|us|µs|ns|utc)[)\]]?)?",
     re.IGNORECASE,
 )
 _COUNTER_NAMES = ("id", "index", "sample", "row", "counter", "date")
-_PERSON_NAME = re.compile(r"(subject|user|participant)([ _]?(id|no|number))?", re.IGNORECASE)
+_PERSON_NAME = re.compile(r"(subject|user|participant|person)([ _]?(id|no|number))?", re.IGNORECASE)
 _RECORDING_NAME = re.compile(
     r"(recording|series|sequence|trial|session)([ _]?(id|no|number))?", re.IGNORECASE
 )

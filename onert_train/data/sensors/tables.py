@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ...errors import DataError
 from ...kernels.arrays import Array
 from ..base import FormatHints, LeftOut, leave_out_columns
 from ..columns import require_numeric
@@ -50,12 +51,11 @@ class RecordingTable:
         self.num_columns = self.num_channels + len(others)
 
     def read(
-        self, window: int | None, splits_blocks: bool
+        self, window: int, splits_labels: bool, splits_blocks: bool
     ) -> tuple[list[Recording], list[LeftOut]]:
-        """Return the recordings, or the whole file as one if there is no `window`.
+        """Return the recordings. One ends where a column such as `subject` changes.
 
-        One ends where the label or a column such as `subject` changes and, with `splits_blocks`,
-        at the empty lines between blocks of rows.
+        The flags also end one where the label changes, and at empty lines between blocks of rows.
         """
         splits = self._table.read()
         readings, *labels = splits.train
@@ -66,14 +66,15 @@ class RecordingTable:
         # All trials of a person stay on one side of a split.
         persons = [i for i in self._group_columns if is_person_column(self._table.header[i])]
         split_keys = self._read_keys(persons) if persons else groups
-        bounds = [0, len(values)]
-        if window:
-            ends = {len(values), *(_find_block_ends(lines, window) if splits_blocks else ())}
-            for keys in names, groups:
-                if keys is not None:
-                    ends.update((np.flatnonzero(keys[1:] != keys[:-1]) + 1).tolist())
-            bounds = [0, *sorted(ends)]
+        ends = {len(values), *(_find_block_ends(lines, window) if splits_blocks else ())}
+        for keys in names if splits_labels else None, groups:
+            if keys is not None:
+                ends.update((np.flatnonzero(keys[1:] != keys[:-1]) + 1).tolist())
+        bounds = [0, *sorted(ends)]
         times = self._read_times(len(values))
+        steps = np.diff(times)
+        if np.count_nonzero(steps < 0) > len(steps) / 2:
+            raise DataError(f"the times in {self._path} run backwards; put the oldest row first")
         recordings = [
             Recording(
                 self._path,

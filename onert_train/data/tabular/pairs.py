@@ -25,6 +25,7 @@ _MEMBER_NAMES = (
     *((f"{stem}1", f"{stem}2") for stem in _STEMS),
     *((f"{stem}a", f"{stem}b") for stem in _STEMS),
 )
+_ANSWERS = {"yes": "1", "true": "1", "no": "0", "false": "0"}
 _SCORE_NAMES = ("score", "similarity", "label", "isduplicate", "same")
 
 
@@ -62,6 +63,8 @@ class PairsFormat(DataFormat):
             raise DataError(f"{data.path} has no pairs")
         table.require_even_rows()
         score = _find_score(table, data.hints.label_column)
+        if score in ignored:
+            score = None
         unused = [i for i in range(table.width) if i not in (*members, score, *ignored)]
         table.require_no_split_column(unused)
         names = [table.header[position] for position in unused if table.header[position]]
@@ -124,9 +127,17 @@ def _read_members(table: RecordTable, positions: Sequence[int]) -> list[str]:
 
 def _read_scores(table: RecordTable, position: int, lines: Sequence[int]) -> ScoredPairColumn:
     parser = NumberParser(table.path, ",")
-    scores = np.array([parser.parse_row(line, [cells[position]]) for line, cells in table.rows])
+    texts = [(line, cells[position]) for line, cells in table.rows]
+    scores = np.array(
+        [parser.parse_row(line, [_ANSWERS.get(text.casefold(), text)]) for line, text in texts]
+    )
     if not np.isfinite(scores).all():
         raise DataError(f"{table.path} has a score that is not a finite number")
+    if not np.ptp(scores):
+        raise DataError(
+            f"all pairs in {table.path} have the same score, so none is more similar. If they all "
+            f"match, give --ignore-column {table.header[position]}"
+        )
     rows = np.column_stack([np.arange(len(scores)), scores]).astype(np.float32)
     return ScoredPairColumn(rows.repeat(2, axis=0), str(table.path), lines)
 

@@ -36,20 +36,23 @@ class SimilarityLoss(Loss):
     spans_batch = True
     evaluation_batch_size = 64
 
-    def score_similarities(self, logits: Array, targets: Array) -> tuple[float, Array]:
-        """Return the batch's loss and its gradient, for all similarities over the temperature."""
+    def score_similarities(self, logits: Array, targets: Array) -> tuple[Array, Array]:
+        """Return each sample's share of the batch's loss, and the gradient of their sum.
+
+        `logits` are all similarities over the temperature.
+        """
         raise NotImplementedError
 
     def compute(
         self, outputs: Sequence[Array], targets: Sequence[Array], gradients: Sequence[Array]
     ) -> Array:
         units, norms = normalize_embeddings(outputs[0])
-        loss, grad_logits = self.score_similarities(units @ units.T / TEMPERATURE, targets[0])
+        shares, grad_logits = self.score_similarities(units @ units.T / TEMPERATURE, targets[0])
         grad_units = (grad_logits + grad_logits.T) @ units / TEMPERATURE
         grad_units -= units * (grad_units * units).sum(axis=1, keepdims=True)
-        # Each sample gets the batch's loss, so their sum is that many times as large.
+        # The batch's loss is to be the mean of the samples' losses, not their sum.
         gradients[0][...] = (len(units) * grad_units / norms).reshape(gradients[0].shape)
-        return np.full(len(units), loss, units.dtype)
+        return np.asarray(len(units) * shares, units.dtype)
 
 
 class SupervisedContrastiveLoss(SimilarityLoss):
@@ -58,19 +61,21 @@ class SupervisedContrastiveLoss(SimilarityLoss):
     name = "contrastive"
     title = "SupervisedContrastiveLoss"
 
-    def score_similarities(self, logits: Array, targets: Array) -> tuple[float, Array]:
+    def score_similarities(self, logits: Array, targets: Array) -> tuple[Array, Array]:
         is_other = ~np.eye(len(logits), dtype=bool)
         is_positive = (targets[:, None] == targets) & is_other
         counts = is_positive.sum(axis=1)
         anchors = np.flatnonzero(counts)  # The others serve only as negatives.
         gradient = np.zeros_like(logits)
+        losses = np.zeros(len(logits))
         if not len(anchors):
-            return 0.0, gradient
+            return losses, gradient
         exponentials = np.exp(logits[anchors]) * is_other[anchors]
         totals = exponentials.sum(axis=1, keepdims=True)
         shares = is_positive[anchors] / counts[anchors, None]
         gradient[anchors] = (exponentials / totals - shares) / len(anchors)
-        return float((shares * (np.log(totals) - logits[anchors])).sum() / len(anchors)), gradient
+        losses[anchors] = (shares * (np.log(totals) - logits[anchors])).sum(axis=1) / len(anchors)
+        return losses, gradient
 
 
 class CosentLoss(SimilarityLoss):
@@ -79,7 +84,7 @@ class CosentLoss(SimilarityLoss):
     name = "cosent"
     title = "CosentLoss"
 
-    def score_similarities(self, logits: Array, targets: Array) -> tuple[float, Array]:
+    def score_similarities(self, logits: Array, targets: Array) -> tuple[Array, Array]:
         first, second = find_pairs(targets)
         scores = targets[first, SCORE]
         similarities = logits[first, second]
@@ -87,4 +92,9 @@ class CosentLoss(SimilarityLoss):
         total = 1 + violations.sum()
         gradient = np.zeros_like(logits)
         gradient[first, second] = (violations.sum(axis=1) - violations.sum(axis=0)) / total
-        return float(np.log(total)), gradient
+        losses = np.zeros(len(logits))
+        if total > 1:  # The four samples of each violation share the blame for it.
+            blame = (violations.sum(axis=1) + violations.sum(axis=0)) / (4 * violations.sum())
+            losses[first] = np.log(total) * blame
+            losses[second] = losses[first]
+        return losses, gradient

@@ -13,6 +13,7 @@ from ...data.labels import factorize_labels
 from ...data.sampler import Sampler
 from ...data.tabular.pairs import PAIR, ScoredPairColumn
 from ...errors import DataError
+from ...kernels.arrays import Array
 from ...messages import Notifier
 from ..metrics.base import ErrorAnalyzer
 from ..objective import Feeds, Objective
@@ -34,6 +35,16 @@ def list_identities(column: Column) -> list[str]:
             f"{column.origin} has other targets"
         )
     return list(factorize_labels(_as_text(column))[0].tolist())
+
+
+def _require_comparable(identities: Array, origin: str) -> None:
+    _, counts = np.unique(identities, return_counts=True)
+    if len(counts) < 2 or counts.max() < 2:
+        raise DataError(
+            f"an embedding needs two identities or more, some with several samples, but {origin} "
+            f"has {len(identities):,} samples of {len(counts):,}. In a table of pairs, name the "
+            "columns anchor and positive"
+        )
 
 
 def _as_text(column: Column) -> Column:
@@ -73,18 +84,14 @@ class IdentityObjective(EmbeddingObjective):
         indices = {name: index for index, name in enumerate(self.identity_names)}
         known = [indices.setdefault(name, len(indices)) for name in list_identities(column)]
         identities = np.array(known)[factorize_labels(_as_text(column))[1].ravel()]
+        _require_comparable(identities, column.origin)
         feed = ArrayFeed(ArrayColumn(identities, column.origin), (), np.int64)
         feed.identities = identities
         return feed
 
     def select_training_samples(self, sampler: Sampler, notifier: Notifier) -> Sampler:
         assert sampler.identities is not None
-        _, counts = np.unique(sampler.identities[sampler.rows], return_counts=True)
-        if len(counts) < 2 or counts.max() < 2:
-            raise DataError(
-                f"an embedding needs two identities or more, some with several samples, but the "
-                f"training data has {len(sampler):,} samples of {len(counts):,}"
-            )
+        _require_comparable(sampler.identities[sampler.rows], "the training data")
         return sampler
 
     def make_error_analyzers(self) -> Sequence[ErrorAnalyzer]:

@@ -104,7 +104,7 @@ def _choose_class_weights(setup: TrainingSetup) -> str | tuple[float, ...] | Non
     is_audio = setup.dataset.kind == "audio"
     if is_audio and has_all_classes and is_background_class(names[int(counts.argmax())]):
         # A wake word is rare on the device too, so full balance would give many false accepts.
-        return tuple(np.sqrt(counts.mean() / counts).round(2).tolist())
+        return tuple(np.cbrt(counts.mean() / counts).round(2).tolist())
     return "balanced"
 
 

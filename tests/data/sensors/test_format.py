@@ -246,3 +246,21 @@ def test_a_flat_model_refuses_fewer_channels_than_it_learned(tmp_path):
     path = write_file(tmp_path / "two.csv", "ax,ay\n" + "1,2\n" * 60)
     with pytest.raises(DataError, match="was trained on ax, ay, az"):
         model.predict(path)
+
+
+def test_times_that_run_backwards_are_refused(tmp_path):
+    rows = "".join(f"{99 - row},1,2,3\n" for row in range(WINDOW))
+    with pytest.raises(DataError, match="run backwards"):
+        make_model().predict(write_file(tmp_path / "r.csv", f"time,ax,ay,az\n{rows}"))
+
+
+def test_a_timeline_does_not_slide_from_one_block_to_the_next(tmp_path):
+    blocks = "\n\n".join(format_readings(values) for _, values in RECORDINGS)
+    path = write_file(tmp_path / "r.csv", f"ax,ay,az\n{blocks}")
+    assert len(make_model().predict(path, timeline=True).answers) == len(RECORDINGS)
+
+
+def test_recordings_that_fill_a_flat_input_with_other_columns_get_a_warning(tmp_path):
+    notes = Recorder()
+    make_model((120,)).fit(write_recordings(tmp_path), epochs=0, observer=notes)
+    assert notes.said("would fill the model's input with 2 columns")

@@ -212,3 +212,15 @@ def test_a_classifier_becomes_an_embedder_before_it_is_made_smaller(options):
     history = model.fit(Data(*make_people(0, 12)), task="embed", epochs=2, **options)
     assert "recall_at_1" in history.after.metrics
     assert model.outputs[0].shape == (1, 16)
+
+
+def test_data_that_measures_nothing_is_refused(tmp_path):
+    model = make_identity_model(8)
+    with pytest.raises(DataError, match="holds out one identity"):
+        model.fit(Data(*make_people(0, 4)), task="embed", validation_split=0.25)
+    with pytest.raises(DataError, match="has 5 samples of 5"):
+        model.evaluate(Data(*make_people(0, 5, 1)), task="embed")
+    write_text_dataset(tmp_path)
+    path = write_file(tmp_path / "p.csv", "text1,text2,same\ngood,fine,yes\nbad,poor,Yes\n")
+    with pytest.raises(DataError, match="the same score"):
+        make_text_classifier().fit(path, tokenizer=tmp_path / "tokenizer.json")
