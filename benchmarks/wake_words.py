@@ -117,7 +117,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_shared_option(parser)
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--words", nargs="+", default=["3", "5", "1"])
+    parser.add_argument("--words", nargs="+", default=["5", "2"])
     parser.add_argument("--flags", default="", help="More flags for training.")
     options = parser.parse_args()
     digits = options.shared / "data/spoken_digits"

@@ -45,8 +45,8 @@ _DATA = group(
     option(
         "--data",
         _PATH,
-        "The data set: an .npz file with x and y, a CSV or JSONL file, a folder of images or audio "
-        "per class, annotated images, sensor recordings, pairs, or chats or plain text.",
+        "The data set: an .npz, CSV or JSONL file, or a folder of images, audio, sensor recordings "
+        "or texts, with their classes or annotations.",
         "PATH",
     ),
     option(
