@@ -39,6 +39,12 @@ class DataOptions:
     frontend: FrontendName | None = None
     noise: Path | None = None
 
+    def list_noise_files(self) -> list[Path]:
+        """Return the files of `--noise`, which is a folder or one file."""
+        if self.noise is None:
+            return []
+        return list_files(self.noise) if self.noise.is_dir() else [self.noise]
+
     @property
     def has_scaling(self) -> bool:
         return self.mean is not None or self.std is not None
@@ -198,12 +204,7 @@ class Dataset:
             yield Path(self.options.labels)
         if self.options.tokenizer:
             yield self.options.tokenizer
-        if self.options.noise:
-            yield from (
-                list_files(self.options.noise)
-                if self.options.noise.is_dir()
-                else [self.options.noise]
-            )
+        yield from self.options.list_noise_files()
         for validation in (self.explicit_validation, contents.validation):
             if validation:
                 yield from validation.list_files()

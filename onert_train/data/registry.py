@@ -62,9 +62,10 @@ def open_path(path: Path, hints: FormatHints) -> Splits:
     """Read a file or folder with the first format that matches it, and account for its files."""
     _require_exists(path)
     data = DataPath(path, hints, _read_any_format)
-    if list_noise_files(data):
+    if noise_files := list_noise_files(data):
         rest = hints._replace(excluded=(*hints.excluded, NOISE_FOLDER))
-        splits = attach_noise(data, _read_any_format(DataPath(path, rest, _read_any_format)))
+        splits = _read_any_format(DataPath(path, rest, _read_any_format))
+        splits = attach_noise(data, noise_files, splits)
     else:
         splits = _read_any_format(data)
     mark_background(splits.train)

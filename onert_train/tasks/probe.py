@@ -12,8 +12,10 @@ class Probe(Protocol):
     """The starting model of a run, with its training samples."""
 
     notifier: Notifier
-    is_pretrained: bool
     has_texts: bool
+
+    def is_pretrained(self) -> bool:
+        """Return whether the model's weights look trained."""
 
     def evaluate(self, count: int) -> Evaluation:
         """Return the metrics on this many random samples."""

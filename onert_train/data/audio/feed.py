@@ -1,6 +1,5 @@
 """The feed of an audio input, which takes a waveform or a front end's features."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from ..scaling import Scaling
 from ..windows import WindowFeed
 from .frontends.base import SAMPLE_RATE
 from .frontends.registry import FeatureLayout, choose_frontend
-from .mixing import LONE_NOISE_SHARE, AudioMixer
+from .mixing import LONE_NOISE_SHARE, AudioMixer, compute_rms
 from .waveforms import AudioColumn, DecodedClips
 
 # A model input beyond these limits is taken for features, not a waveform.
@@ -102,10 +101,6 @@ class AudioFeed(WindowFeed):
         self.set_windows(window, self._clips.lengths)
 
     @property
-    def has_recorded_noise(self) -> bool:
-        return self._mixer.noise is not None
-
-    @property
     def has_short_clips(self) -> bool:
         """Whether most clips are about one window long or shorter, as spoken words are."""
         assert self.part_counts is not None
@@ -154,9 +149,9 @@ class AudioFeed(WindowFeed):
             return mixer.add_noise(*mixer.place(clips.read_window(row, 0, length), rng), rng)
         window = clips.read_window(row, start, self.window)
         # A long clip may be of rain, which synthetic noise is like.
-        if not self.has_recorded_noise:
+        if mixer.noise is None:
             return window
-        return mixer.add_noise(window, math.sqrt(np.mean(np.square(window))), rng)
+        return mixer.add_noise(window, compute_rms(window), rng)
 
     def _convert(self, audio: Array) -> Array:
         """Return a window of audio as the model's calls take it, one after another."""

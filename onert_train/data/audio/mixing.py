@@ -22,7 +22,7 @@ _SPECTRUM_POINTS = 8  # At which synthetic noise has a random gain.
 _MAX_HARMONICS = 8
 
 
-def _compute_rms(audio: Array) -> float:
+def compute_rms(audio: Array) -> float:
     return float(np.sqrt(np.mean(np.square(audio))))
 
 
@@ -91,7 +91,7 @@ class AudioMixer:
         window = np.zeros((self._window, self._channels), np.float32)
         visible = clip[max(0, -start) : self._window - start]
         window[max(0, start) :][: len(visible)] = visible
-        return window, _compute_rms(clip)
+        return window, compute_rms(clip)
 
     def add_noise(self, window: Array, signal_rms: float, rng: np.random.Generator) -> Array:
         """Return most windows with noise at a random signal-to-noise ratio."""
@@ -121,4 +121,4 @@ class AudioMixer:
             start = int(rng.integers(max(0, length - self._window) + 1))
             noise = self._noise_clips.read_window(row, start, min(length, self._window))
             noise = np.resize(noise, (self._window, self._channels))  # A short one repeats.
-        return noise * (rms / (_compute_rms(noise) or 1))
+        return noise * (rms / (compute_rms(noise) or 1))

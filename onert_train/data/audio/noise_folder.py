@@ -15,9 +15,8 @@ def list_noise_files(data: DataPath) -> list[Path]:
     return [file for file in files if NOISE_FOLDER in data.get_names(file)]
 
 
-def attach_noise(data: DataPath, splits: Splits) -> Splits:
+def attach_noise(data: DataPath, files: list[Path], splits: Splits) -> Splits:
     """Give the training clips the noise that is in no held-out split, and account for all of it."""
-    files = list_noise_files(data)
     for_training = [
         file
         for file in files

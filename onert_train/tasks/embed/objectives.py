@@ -63,7 +63,7 @@ class EmbeddingObjective(Objective):
 
     def choose_lr_factor(self, probe: Probe) -> float:
         """Return a lower factor the better the embedding is, since it then has more to lose."""
-        if not probe.is_pretrained:
+        if not probe.is_pretrained():
             return 1.0
         if probe.has_texts:
             return min(_LR_FACTORS)

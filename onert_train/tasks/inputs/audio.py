@@ -5,7 +5,7 @@ import math
 from ...data.audio.feed import AudioLayout, describe_audio_input
 from ...data.audio.waveforms import AudioColumn
 from ...data.dataset import DataOptions
-from ...data.folders import AUDIO, filter_by_suffix, list_files
+from ...data.folders import AUDIO, filter_by_suffix
 from ...data.ports import Port
 from ...errors import DataError
 from ...state import ModelState
@@ -62,7 +62,7 @@ def open_noise(column: AudioColumn, options: DataOptions) -> AudioColumn | None:
     """Return the audio of `--noise`, or else the noise that the clips came with."""
     if options.noise is None:
         return column.noise
-    files = list_files(options.noise) if options.noise.is_dir() else [options.noise]
+    files = options.list_noise_files()
     AUDIO.require_supported(files)
     if not (clips := filter_by_suffix(files, AUDIO.suffixes)):
         raise DataError(f"--noise takes a folder of audio files, but {options.noise} has none")

@@ -15,8 +15,10 @@ class RunProbe:
     def __init__(self, run: Run) -> None:
         self._run = run
         self.notifier = run.notifier
-        self.is_pretrained = is_pretrained(run.setup)
         self.has_texts = any(feed.column.texts for feed in run.setup.training.inputs)
+
+    def is_pretrained(self) -> bool:
+        return is_pretrained(self._run.setup)
 
     def evaluate(self, count: int) -> Evaluation:
         run = self._run
